@@ -1,0 +1,5 @@
+"""Moves a trainer's weights into generation engines."""
+
+from weight_sync.sync import WeightSync
+
+__all__ = ["WeightSync"]

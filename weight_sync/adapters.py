@@ -1,0 +1,99 @@
+"""Reads PEFT's modules, following the branches that their own forward methods take."""
+
+from collections.abc import Mapping
+
+from peft import PeftConfig, PeftMixedModel, PeftModel, PeftType
+from peft.tuners import lora
+from peft.tuners.lora.variants import DoraEmbeddingVariant, DoraLinearVariant
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.tuners.tuners_utils import BaseTuner
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+from torch import nn
+
+from weight_sync.merge import LowRank, Rows, Shift, Weight
+
+# Matched exactly: a subclass (AdaLoRA's, a quantised one, a user's own) computes something else.
+_LAYERS = (lora.Linear, lora.Embedding, TrainableTokensLayer)
+
+
+def delegate(module: nn.Module, where: str) -> nn.Module | None:
+    """The module that a PEFT wrapper hands its forward to, or None for a layer that `add_edits` reads."""
+    if type(module) in _LAYERS:
+        return None
+    if isinstance(module, PeftModel | PeftMixedModel):
+        _check_methods(module.peft_config)
+        return module.base_model
+    if isinstance(module, BaseTuner):
+        _check_methods(module.peft_config)
+        return module.model
+    if isinstance(module, TrainableTokensWrapper):
+        return module.token_adapter
+    if isinstance(module, ModulesToSaveWrapper):
+        active = module.active_adapters
+        if module.disable_adapters or not active or any(name not in module.modules_to_save for name in active):
+            return module.original_module
+        return module.modules_to_save[active[0]]
+    raise ValueError(
+        f"{where} is a {type(module).__module__}.{type(module).__name__}, which cannot be merged: "
+        "only LoRA and DoRA on linear and embedding layers, and trainable tokens, can"
+    )
+
+
+def add_edits(layer: nn.Module, prefix: str, weights: Mapping[str, Weight]) -> None:
+    """Add the layer's active adapters to the weights of its base layer, which are in `weights` under `prefix`."""
+    if layer.disable_adapters and layer.merged:
+        raise ValueError(
+            f"the adapters of {prefix}weight are merged and also disabled, so its next forward would rewrite it: "
+            "call unmerge_adapter() first"
+        )
+    if layer.disable_adapters or layer.merged:
+        return
+    for adapter in layer.active_adapters:
+        if isinstance(layer, TrainableTokensLayer):
+            _add_tokens(layer, adapter, weights[prefix + "weight"])
+        else:
+            _add_lora(layer, adapter, prefix, weights)
+
+
+def _check_methods(configs: Mapping[str, PeftConfig]) -> None:
+    # Prompt learning and X-LoRA change the forward without a layer that would give them away.
+    for adapter, config in configs.items():
+        if config.peft_type not in (PeftType.LORA, PeftType.TRAINABLE_TOKENS):
+            raise ValueError(
+                f"adapter {adapter!r} uses {PeftType(config.peft_type).value}, which cannot be merged: "
+                "only LoRA, DoRA and trainable tokens can"
+            )
+
+
+def _add_tokens(layer: TrainableTokensLayer, adapter: str, weight: Weight) -> None:
+    if adapter in layer.trainable_tokens_delta:
+        weight.edits += (Rows(adapter, list(layer.token_indices[adapter]), layer.trainable_tokens_delta[adapter]),)
+
+
+def _add_lora(layer: lora.LoraLayer, adapter: str, prefix: str, weights: Mapping[str, Weight]) -> None:
+    if adapter in layer.lora_A:
+        up = layer.lora_B[adapter]
+        a, b, shift = layer.lora_A[adapter].weight, up.weight, getattr(up, "bias", None)
+        transposed = layer.is_target_conv_1d_layer
+    elif adapter in layer.lora_embedding_A:
+        a, b, shift = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter], None
+        transposed = True
+    else:
+        return
+    where = f"adapter {adapter!r} of {prefix}weight"
+    scale, bias = layer.scaling[adapter], weights.get(prefix + "bias")
+
+    magnitude = None
+    if (variant := layer.lora_variant.get(adapter)) is not None:
+        if type(variant) not in (DoraLinearVariant, DoraEmbeddingVariant):
+            raise ValueError(f"{where} uses {type(variant).__name__}, which cannot be merged: only LoRA and DoRA can")
+        if bias is not None and bias.edits:
+            raise ValueError(f"{where} uses DoRA on top of an adapter with lora_bias, which cannot be merged")
+        magnitude = layer.lora_magnitude_vector[adapter].weight.unsqueeze(0 if transposed else 1)
+
+    left, right = (a.t(), b.t()) if transposed else (b, a)  # a: [rank, in], b: [out, rank]
+    weights[prefix + "weight"].edits += (LowRank(adapter, left, right, scale, magnitude),)
+    if shift is not None:
+        if bias is None:
+            raise ValueError(f"{where} uses lora_bias, but the layer has no bias to merge it into")
+        bias.edits += (Shift(adapter, shift, scale),)
