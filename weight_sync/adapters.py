@@ -6,11 +6,11 @@ from peft import PeftConfig, PeftMixedModel, PeftModel, PeftType
 from peft.tuners import lora
 from peft.tuners.lora.variants import DoraEmbeddingVariant, DoraLinearVariant
 from peft.tuners.trainable_tokens import TrainableTokensLayer
-from peft.tuners.tuners_utils import BaseTuner
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 
-from weight_sync.merge import LowRank, Rows, Shift, Weight
+from weight_sync.merge import Edit, LowRank, Rows, Shift
 
 # Matched exactly: a subclass (AdaLoRA's, a quantised one, a user's own) computes something else.
 _LAYERS = (lora.Linear, lora.Embedding, TrainableTokensLayer)
@@ -39,8 +39,8 @@ def delegate(module: nn.Module, where: str) -> nn.Module | None:
     )
 
 
-def add_edits(layer: nn.Module, prefix: str, weights: Mapping[str, Weight]) -> None:
-    """Add the layer's active adapters to the weights of its base layer, which are in `weights` under `prefix`."""
+def add_edits(layer: BaseTunerLayer, prefix: str, edits: dict[str, list[Edit]]) -> None:
+    """Append what the layer's active adapters do to the edits of its weight and bias, whose names start `prefix`."""
     if layer.disable_adapters and layer.merged:
         raise ValueError(
             f"the adapters of {prefix}weight are merged and also disabled, so its next forward would rewrite it: "
@@ -50,9 +50,9 @@ def add_edits(layer: nn.Module, prefix: str, weights: Mapping[str, Weight]) -> N
         return
     for adapter in layer.active_adapters:
         if isinstance(layer, TrainableTokensLayer):
-            _add_tokens(layer, adapter, weights[prefix + "weight"])
+            _add_tokens(layer, adapter, prefix, edits)
         else:
-            _add_lora(layer, adapter, prefix, weights)
+            _add_lora(layer, adapter, prefix, edits)
 
 
 def _check_methods(configs: Mapping[str, PeftConfig]) -> None:
@@ -65,12 +65,13 @@ def _check_methods(configs: Mapping[str, PeftConfig]) -> None:
             )
 
 
-def _add_tokens(layer: TrainableTokensLayer, adapter: str, weight: Weight) -> None:
+def _add_tokens(layer: TrainableTokensLayer, adapter: str, prefix: str, edits: dict[str, list[Edit]]) -> None:
     if adapter in layer.trainable_tokens_delta:
-        weight.edits += (Rows(adapter, list(layer.token_indices[adapter]), layer.trainable_tokens_delta[adapter]),)
+        rows = Rows(adapter, list(layer.token_indices[adapter]), layer.trainable_tokens_delta[adapter])
+        edits.setdefault(prefix + "weight", []).append(rows)
 
 
-def _add_lora(layer: lora.LoraLayer, adapter: str, prefix: str, weights: Mapping[str, Weight]) -> None:
+def _add_lora(layer: lora.LoraLayer, adapter: str, prefix: str, edits: dict[str, list[Edit]]) -> None:
     if adapter in layer.lora_A:
         up = layer.lora_B[adapter]
         a, b, shift = layer.lora_A[adapter].weight, up.weight, getattr(up, "bias", None)
@@ -81,19 +82,19 @@ def _add_lora(layer: lora.LoraLayer, adapter: str, prefix: str, weights: Mapping
     else:
         return
     where = f"adapter {adapter!r} of {prefix}weight"
-    scale, bias = layer.scaling[adapter], weights.get(prefix + "bias")
+    scale = layer.scaling[adapter]
 
     magnitude = None
     if (variant := layer.lora_variant.get(adapter)) is not None:
         if type(variant) not in (DoraLinearVariant, DoraEmbeddingVariant):
             raise ValueError(f"{where} uses {type(variant).__name__}, which cannot be merged: only LoRA and DoRA can")
-        if bias is not None and bias.edits:
+        if prefix + "bias" in edits:
             raise ValueError(f"{where} uses DoRA on top of an adapter with lora_bias, which cannot be merged")
         magnitude = layer.lora_magnitude_vector[adapter].weight.unsqueeze(0 if transposed else 1)
 
     left, right = (a.t(), b.t()) if transposed else (b, a)  # a: [rank, in], b: [out, rank]
-    weights[prefix + "weight"].edits += (LowRank(adapter, left, right, scale, magnitude),)
+    edits.setdefault(prefix + "weight", []).append(LowRank(adapter, left, right, scale, magnitude))
     if shift is not None:
-        if bias is None:
+        if layer.get_base_layer().bias is None:
             raise ValueError(f"{where} uses lora_bias, but the layer has no bias to merge it into")
-        bias.edits += (Shift(adapter, shift, scale),)
+        edits.setdefault(prefix + "bias", []).append(Shift(adapter, shift, scale))

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import torch
 
 Bucket = list[tuple[str, torch.Tensor]]
-"""Whole tensors under their Hugging Face names, in any dtype and on any device."""
+"""Whole tensors under their Hugging Face names, in any dtype and on any device.
+
+They may be a trainer's own parameters: read them under `torch.no_grad()`, and never write to them.
+"""
 
 
 @dataclass(frozen=True)

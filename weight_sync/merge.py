@@ -1,6 +1,6 @@
 """The arithmetic of folding adapters into a copy of a weight."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -54,12 +54,12 @@ class Rows:
 Edit = LowRank | Shift | Rows
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Weight:
     """A weight as the model's forward sees it: a stored tensor, then the edits of its active adapters in order."""
 
     base: torch.Tensor
-    edits: tuple[Edit, ...] = ()
+    edits: Sequence[Edit]
 
     @property
     def merged_dtype(self) -> torch.dtype:
@@ -73,10 +73,6 @@ class Weight:
         for edit in self.edits:
             edit.apply(merged, self.base)
         return merged
-
-    def adapter_tensors(self) -> list[tuple[str, torch.Tensor]]:
-        """Every tensor that the edits read, with the name of its adapter."""
-        return [(edit.adapter, value) for edit in self.edits for value in vars(edit).values() if torch.is_tensor(value)]
 
     def is_tied_to(self, other: "Weight") -> bool:
         """Whether both are computed in the same way from the same memory, and so are equal without looking."""

@@ -3,20 +3,26 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from statistics import mode
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import nn
 
+from weight_sync.layout import Layout, find_model
 from weight_sync.manifest import Bucket, Manifest
 from weight_sync.merge import Weight
-from weight_sync.unwrap import find_model, find_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _PLAIN_TYPES = (nn.Parameter, torch.Tensor)
 _PLAIN_DTYPES = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
+
+
+class _Reading(NamedTuple):
+    tensors: dict[str, torch.Tensor]  # everything to send, as it is stored
+    adapted: dict[str, Weight]  # those of them that need merging
+    tied: bool | None  # whether the head was left out for being the embedding; None without a head
 
 
 class ModelSource:
@@ -29,6 +35,7 @@ class ModelSource:
     def __init__(self, model: nn.Module, bucket_bytes: int = 256 << 20) -> None:
         self._wrapped = model
         self._bucket_bytes = bucket_bytes
+        self._layout = Layout(self.model)
         self._read()  # refuse at set-up, not at the first push
 
     @property
@@ -47,18 +54,17 @@ class ModelSource:
         return mode(matrix.device for matrix in self._matrices())
 
     def manifest(self) -> Manifest:
-        weights, tied = self._read()
-        return Manifest({name: tuple(weight.base.shape) for name, weight in weights.items()}, full=True, tied=tied)
+        tensors, _, tied = self._read()
+        return Manifest({name: tuple(tensor.shape) for name, tensor in tensors.items()}, full=True, tied=tied)
 
     def buckets(self) -> Iterator[Bucket]:
         """The manifest's tensors. Refusals are raised by this call, before anything is iterated.
 
-        The first bucket aliases every tensor that needs no merging, so that a receiver can check them all before
+        The first bucket holds every tensor that needs no merging, so that a receiver can check them all before
         it writes any. The others are merged on demand, about `bucket_bytes` at a time, from inputs checked here.
         """
-        weights, _ = self._read()
-        stored = [(name, weight.base.detach()) for name, weight in weights.items() if not weight.edits]
-        adapted = {name: weight for name, weight in weights.items() if weight.edits}
+        tensors, adapted, _ = self._read()
+        stored = [(name, tensor) for name, tensor in tensors.items() if name not in adapted]
         if adapted:
             _check_finite(adapted)
         return itertools.chain([stored], self._merge(adapted))
@@ -77,29 +83,38 @@ class ModelSource:
             yield bucket
 
     def _matrices(self) -> list[torch.Tensor]:
-        weights, _ = self._read()
-        return [weight.base for weight in weights.values() if weight.base.ndim > 1]
+        return [tensor for tensor in self._read().tensors.values() if tensor.ndim > 1]
 
-    def _read(self) -> tuple[dict[str, Weight], bool | None]:
-        """The weights to send, and whether the head is left out for being the embedding (None without a head)."""
-        model = self.model
+    def _read(self) -> _Reading:
+        model, layout = self.model, self._layout
         if getattr(model, "is_quantized", False):
             raise ValueError(f"{type(model).__name__} is quantised, which is not supported")
-        weights, prefixes = find_weights(model)
-        for name, weight in weights.items():
-            _check_plain(name, weight.base)
-            if weight.edits:
-                for adapter, tensor in weight.adapter_tensors():
-                    _check_plain(f"adapter {adapter!r} of {name}", tensor)
+        if layout.model is not model or not layout.is_current():
+            layout = self._layout = Layout(model)
 
+        tensors = layout.tensors()
+        adapted = {name: Weight(tensors[name], edits) for name, edits in layout.edits.items()}
+        for name, tensor in itertools.chain(tensors.items(), _adapter_tensors(adapted)):
+            _check_plain(name, tensor)
         if (head := model.get_output_embeddings()) is None:
-            return weights, None
+            return _Reading(tensors, adapted, tied=None)
+
         # The config is no guide: adapters untie a tied model, and so does replacing a parameter.
-        head_name = prefixes[head] + "weight"
-        tied = weights[head_name].is_tied_to(weights[prefixes[model.get_input_embeddings()] + "weight"])
-        if tied:
-            del weights[head_name]
-        return weights, tied
+        names = [layout.prefixes[module] + "weight" for module in (head, model.get_input_embeddings())]
+        output, embedding = (Weight(tensors[name], layout.edits.get(name, ())) for name in names)
+        if tied := output.is_tied_to(embedding):
+            del tensors[names[0]]
+            adapted.pop(names[0], None)
+        return _Reading(tensors, adapted, tied)
+
+
+def _adapter_tensors(weights: Mapping[str, Weight]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Every tensor that the edits read, described for an error message."""
+    for name, weight in weights.items():
+        for edit in weight.edits:
+            for value in vars(edit).values():
+                if isinstance(value, torch.Tensor):
+                    yield f"adapter {edit.adapter!r} of {name}", value
 
 
 def _check_plain(name: str, tensor: torch.Tensor) -> None:
@@ -118,8 +133,7 @@ def _check_plain(name: str, tensor: torch.Tensor) -> None:
 def _check_finite(weights: Mapping[str, Weight]) -> None:
     """Find NaN and infinity before merging, since a receiver would find them only after writing earlier buckets."""
     inputs = [(name, weight.base) for name, weight in weights.items()]
-    for name, weight in weights.items():
-        inputs += [(f"adapter {adapter!r} of {name}", tensor) for adapter, tensor in weight.adapter_tensors()]
+    inputs += _adapter_tensors(weights)
     # One wait for the device clears them all. A norm can also overflow, so it convicts nothing.
     if nn.utils.get_total_norm([tensor for _, tensor in inputs]).isfinite():
         return

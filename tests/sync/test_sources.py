@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import peft
@@ -106,13 +107,6 @@ def test_a_plain_model_is_one_bucket_of_its_own_memory(family, tied):
     assert {name: tensor.data_ptr() for name, tensor in bucket} == {
         name: parameter.data_ptr() for name, parameter in model.named_parameters()
     }
-    assert not any(tensor.requires_grad for _, tensor in bucket)
-
-
-def test_persistent_buffers_are_sent():
-    model = tiny()
-    model.model.register_buffer("expert_counts", torch.arange(4))
-    assert sent(ModelSource(model)).keys() == model.state_dict().keys()
 
 
 def test_a_model_without_a_head_states_no_tie():
@@ -121,13 +115,43 @@ def test_a_model_without_a_head_states_no_tie():
     assert "score.weight" in manifest.shapes
 
 
-def test_replaced_parameters_are_seen():
+def test_replaced_parameters_and_modules_are_seen():
     model = tiny(tied=True)
     source = ModelSource(model)
     assert source.manifest().tied
     model.lm_head.weight = nn.Parameter(torch.randn_like(model.lm_head.weight))
-    model.model.norm = train(copy.deepcopy(model.model.norm))
     assert source.manifest().tied is False
+    assert_matches(source, model)
+    model.model.norm = train(copy.deepcopy(model.model.norm))
+    assert_matches(source, model)
+
+
+def test_added_and_removed_tensors_are_seen():
+    model = tiny()
+    source = ModelSource(model)
+    for change in (
+        lambda: setattr(model.lm_head, "bias", nn.Parameter(torch.ones(VOCABULARY))),
+        lambda: model.model.register_buffer("expert_counts", torch.arange(4)),
+        lambda: delattr(model.get_submodule(Q_PROJ), "bias"),
+        lambda: model.model.layers.pop(0),
+    ):
+        change()
+        assert sent(source).keys() == model.state_dict().keys()
+
+
+def test_a_replaced_parameter_is_not_kept_alive():
+    model = tiny()
+    source = ModelSource(model)
+    old = weakref.ref(model.lm_head.weight)
+    model.lm_head.weight = nn.Parameter(torch.ones_like(old()))
+    assert old() is None
+    assert_matches(source, model)
+
+
+def test_the_model_inside_a_wrapper_can_be_replaced():
+    model = WithValueHead(tiny())
+    source = ModelSource(model)
+    model.pretrained_model = tiny("llama")
     assert_matches(source, model)
 
 
@@ -227,6 +251,7 @@ def test_saved_modules_follow_the_active_adapter():
         assert_matches(source, train(model))
 
 
+@pytest.mark.skipif(peft.__version__ == "0.18.1", reason="transformers' add_adapter needs a later PEFT")
 def test_adapters_injected_after_the_source_was_made():
     model = tiny()
     source = ModelSource(model)
@@ -282,7 +307,7 @@ def test_a_bf16_base_is_merged_in_fp32_whatever_the_callers_modes():
         for bucket in source.buckets():
             assert torch.is_grad_enabled()
             assert torch.is_autocast_enabled("cpu")
-            assert not any(tensor.requires_grad for _, tensor in bucket)
+            assert all(tensor.grad_fn is None for _, tensor in bucket)
         merged = sent(source)[f"{Q_PROJ}.weight"]
     torch.testing.assert_close(merged.double(), exact, rtol=0, atol=1e-6)
     with torch.inference_mode():
@@ -392,10 +417,10 @@ def test_a_quantised_model_is_refused():
 
 @pytest.mark.usefixtures("process_group")
 def test_fsdp_is_refused_even_while_its_parameters_are_gathered():
-    model = fully_shard(tiny(), mesh=init_device_mesh("cpu", (1,)))
-    model.unshard()
+    source = ModelSource(tiny())
+    fully_shard(source.model, mesh=init_device_mesh("cpu", (1,))).unshard()
     with pytest.raises(ValueError, match="FSDP"):
-        ModelSource(model)
+        source.manifest()
 
 
 def test_a_parametrization_is_refused():

@@ -1,0 +1,111 @@
+"""Finds the weights of a transformers model, under their plain names, beneath whatever a trainer wrapped it in."""
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from weight_sync.merge import Edit
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# torch.compile, activation checkpointing and FSDP 1 each keep the real module as their only child.
+_WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def find_model(module: nn.Module) -> "PreTrainedModel":
+    """The transformers model that `module` is, or wraps."""
+    from transformers import PreTrainedModel  # takes seconds, unless the caller already has such a model
+
+    while not isinstance(module, PreTrainedModel):
+        inner = _delegate(module, "")
+        if inner is None:
+            inner = getattr(module, "pretrained_model", None)  # beside a value head
+        if not isinstance(inner, nn.Module):
+            raise ValueError(f"{type(module).__name__} is neither a transformers model nor a known wrapper around one")
+        module = inner
+    return module
+
+
+class Layout:
+    """Where a model keeps each tensor of its bare `state_dict`, and what its active adapters do to them.
+
+    Walking a model takes about as long as a GPU takes to copy it, so a layout is kept while `is_current`.
+    It refers to places, not to tensors: a replaced parameter is seen, and its predecessor is not kept alive.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.prefixes: dict[nn.Module, str] = {}
+        self.edits: dict[str, list[Edit]] = {}
+        self._places: list[tuple[str, Mapping[str, torch.Tensor | None], str]] = []  # name, a module's table, key
+        self._visit(model, "")
+        self._uses_peft = any(map(_is_peft, self.prefixes))
+        self._children = [dict(module._modules) for module in self.prefixes]
+        self._tables = [table for module in self.prefixes for table in (module._parameters, module._buffers)]
+        self._outline = self._read_outline()
+
+    def is_current(self) -> bool:
+        """Whether walking the model again would find the same. Adapters switch without a trace, so never with PEFT."""
+        return (
+            not self._uses_peft
+            and self._children == [module._modules for module in self.prefixes]
+            and self._outline == self._read_outline()
+        )
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The stored tensors, before any edits."""
+        return {name: tensor for name, table, key in self._places if (tensor := table[key]) is not None}
+
+    def _read_outline(self) -> list[object]:
+        """The modules' classes, which FSDP 2 changes, and the keys of their tensors."""
+        return [*map(type, self.prefixes), *chain.from_iterable(self._tables)]
+
+    def _visit(self, module: nn.Module, prefix: str) -> None:
+        self.prefixes[module] = prefix
+        if "_is_fsdp_managed_module" in vars(module):
+            raise ValueError(f"{_describe(prefix)} is sharded by FSDP, which is not supported")
+        if "parametrizations" in module._modules:
+            raise ValueError(f"{_describe(prefix)} has a torch parametrization, which is not supported")
+
+        if (inner := _delegate(module, prefix)) is not None:
+            self._visit(inner, prefix)
+        elif _is_peft(module):
+            from weight_sync import adapters
+
+            self._visit(module.get_submodule("base_layer"), prefix)
+            adapters.add_edits(module, prefix, self.edits)
+        else:
+            buffers = [key for key in module._buffers if key not in module._non_persistent_buffers_set]
+            self._places += [(prefix + key, module._parameters, key) for key in module._parameters]
+            self._places += [(prefix + key, module._buffers, key) for key in buffers]
+            for key, child in module._modules.items():
+                if child is not None:
+                    self._visit(child, f"{prefix}{key}.")
+
+
+def _delegate(module: nn.Module, prefix: str) -> nn.Module | None:
+    """The module that a wrapper hands its forward to, or None if this is no wrapper."""
+    children = module._modules
+    if len(children) == 1:
+        [(name, child)] = children.items()
+        if name in _WRAPPED or isinstance(module, _DATA_PARALLEL):
+            return child
+    if _is_peft(module):
+        from weight_sync import adapters  # imports PEFT, which only those who use it have
+
+        return adapters.delegate(module, _describe(prefix))
+    return None
+
+
+def _is_peft(module: nn.Module) -> bool:
+    # Every PEFT module has a child, which spares most others the search.
+    return bool(module._modules) and any(cls.__module__.startswith("peft.") for cls in type(module).__mro__)
+
+
+def _describe(prefix: str) -> str:
+    return prefix.removesuffix(".") or "the model"
