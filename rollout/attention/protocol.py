@@ -1,0 +1,34 @@
+"""What the runner asks of an attention back end."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from rollout.kernels.tables import RowTables, StepTokens
+from rollout.memory import Region
+from rollout.step import Limits, StepPlan
+
+
+class Setup(NamedTuple):
+    heads: int
+    windows: list[int | None]  # by layer
+    cache: Tensor  # [pages, layers, 2, kv_heads, page_size, dim]
+    tables: RowTables
+    limits: Limits
+    region: Region  # for the back end's own buffers; they hold nothing from one `prepare` to the next
+
+
+class Attention(Protocol):
+    capturable: bool  # `begin` and `attend` can go into a CUDA graph
+    follows_device: bool  # one `prepare` serves for as long as the same rows decode
+
+    def prepare(self, plan: StepPlan, graph_size: int | None) -> None:
+        """The host's part, outside any graph. With `graph_size`, the plan only decodes, padded to that many tokens."""
+
+    def begin(self, tokens: StepTokens) -> None:
+        """Once a step, when the tokens' positions are on the device."""
+
+    def attend(self, layer: int, qkv: Tensor, out: Tensor) -> None:
+        """From the queries in `qkv` [T, heads + 2 * kv_heads, dim] to `out` [T, heads, dim]."""

@@ -1,0 +1,73 @@
+"""Attention on our Triton kernels. Decoding is planned on the device, so a graph can repeat without the host."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.attention.protocol import Setup
+from rollout.attention.sharing import find_runs
+from rollout.kernels.attention_triton import PagedAttention
+from rollout.kernels.launch_triton import INTERPRETED
+from rollout.kernels.tables import StepTokens
+from rollout.memory.staging import upload, upload_into
+from rollout.step import StepPlan
+from rollout.types import Ints
+
+
+class TritonAttention:
+    capturable = True
+    follows_device = True
+
+    def __init__(self, setup: Setup) -> None:
+        if not setup.cache.is_cuda and not INTERPRETED:
+            raise ValueError("attention_backend='triton' needs a CUDA device")
+        if setup.limits.page_size < 16:
+            raise ValueError(f"the Triton back end needs a page_size of at least 16, not {setup.limits.page_size}")
+        self._setup = setup
+        self._kernels = {
+            window: PagedAttention(
+                setup.region, setup.tables, setup.heads, setup.cache[:, 0], window, setup.limits.rows
+            )
+            for window in dict.fromkeys(setup.windows)
+        }
+        self._any = self._kernels[setup.windows[0]]
+        self._runs = setup.region.take((2, setup.tables.rows), torch.int32)  # as find_runs gives them
+        self._decoding = 0
+        self._prompt_items: Tensor | None = None
+
+    def prepare(self, plan: StepPlan, graph_size: int | None) -> None:
+        self._decoding = graph_size or plan.decoding
+        runs = np.zeros(self._runs.shape, np.int32)
+        if None in self._kernels:  # a windowed layer reads little, and every row for itself
+            rows, starts = plan.rows[: plan.decoding], plan.starts[: plan.decoding]
+            full_pages = starts // self._setup.limits.page_size
+            runs[:, : plan.decoding] = find_runs(plan.page_table, rows, full_pages, self._any.siblings_per_tile)
+        upload_into(self._runs, runs)
+        prefills = plan.decoding < len(plan.rows)
+        self._prompt_items = upload(self._cut_prompts(plan), self._runs.device, np.int32) if prefills else None
+
+    def _cut_prompts(self, plan: StepPlan) -> Ints:
+        tile = self._any.prompt_tokens_per_tile
+        tiles = -(-plan.counts // tile)
+        tiles[: plan.decoding] = 0
+        entry = np.repeat(np.arange(len(tiles)), tiles)
+        offset = (np.arange(len(entry)) - (tiles.cumsum() - tiles)[entry]) * tile
+        first_token, start = (plan.counts.cumsum() - plan.counts)[entry] + offset, plan.starts[entry] + offset
+        items = np.stack([first_token, np.minimum(tile, plan.counts[entry] - offset), plan.rows[entry], start], axis=1)
+        longest_first: Ints = items[np.argsort(-start, kind="stable")]
+        return longest_first
+
+    def begin(self, tokens: StepTokens) -> None:
+        self._tokens, self._decoding_tokens = tokens, tokens.first(self._decoding)
+        if self._decoding:
+            for kernels in self._kernels.values():
+                kernels.list_items(self._decoding_tokens, *self._runs)
+
+    def attend(self, layer: int, qkv: Tensor, out: Tensor) -> None:
+        kernels, cache = self._kernels[self._setup.windows[layer]], self._setup.cache[:, layer]
+        if self._decoding:
+            kernels.decode(qkv, cache, self._decoding_tokens, out)
+        if self._prompt_items is not None:
+            kernels.prefill(qkv, cache, self._tokens, self._prompt_items, out)

@@ -1,0 +1,44 @@
+"""From a finished request to `Rollouts`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from rollout.results import Rollouts
+from rollout.text.decoding import final_text
+from rollout.text.tokenizer import Tokenizer
+from rollout.types import Details, Request, Sample
+
+
+def collect(request: Request, tokenizer: Tokenizer | None, pad_token_id: int) -> Rollouts:
+    samples = request.samples
+    prompts = {prompt: prompt.ids.tolist() for prompt in {sample.prompt for sample in samples}}
+    batch = Rollouts(
+        prompt_ids=[prompts[sample.prompt].copy() for sample in samples],
+        completion_ids=[sample.ids.copy() for sample in samples],  # the texts are decoded later, from the originals
+        logprobs=[sample.logprobs for sample in samples],
+        weight_versions=[_versions(sample) for sample in samples],
+        seeds=[sample.seed for sample in samples],
+        finish_reasons=[sample.finish.reason for sample in samples if sample.finish],
+        pad_token_id=pad_token_id,
+        _decode=None if tokenizer is None else lambda: [final_text(tokenizer, sample) for sample in samples],
+    )
+    if samples:
+        params = samples[0].prompt.params
+
+        def column(asked: object, read: Callable[[Details], Any]) -> list[list[Any]] | None:
+            return [[read(details) for details in sample.details] for sample in samples] if asked else None
+
+        batch.top_logprobs = column(params.top_logprobs_num, lambda details: dict(details.top))
+        batch.token_ids_logprobs = column(params.token_ids_logprob, lambda details: dict(details.chosen))
+        batch.entropies = column(params.return_entropy, lambda details: details.entropy)
+        batch.candidates = column(params.return_candidates, lambda details: details.candidates)
+    return batch
+
+
+def _versions(sample: Sample) -> list[int]:
+    versions: list[int] = []
+    for version, start, end in sample.version_spans(len(sample.ids)):
+        versions += [version] * (end - start)
+    return versions

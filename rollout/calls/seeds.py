@@ -1,0 +1,54 @@
+"""Where each sample's 64-bit seed comes from. No global random state is read or changed."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import threading
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import Any
+
+import torch.distributed
+
+from rollout import checks
+
+_SAMPLE_STRIDE = 0x9E3779B97F4A7C15  # SGLang's, so that its clients can replay one sample of a group
+
+
+def derive(*parts: int) -> int:
+    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def sample_seed(prompt_seed: int, sample: int) -> int:
+    return (prompt_seed + sample * _SAMPLE_STRIDE) % (1 << 64)
+
+
+def rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return int(os.environ.get("RANK") or 0)
+
+
+class Seeds:
+    """A new seed for each call that brings none."""
+
+    def __init__(self, random_seed: int | None) -> None:
+        self.random_seed = secrets.randbits(63) if random_seed is None else random_seed
+        self._calls = 0
+        self._lock = threading.Lock()
+
+    def next(self) -> int:
+        with self._lock:
+            self._calls += 1
+            return derive(self.random_seed, rank(), self._calls)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"random_seed": self.random_seed, "calls": self._calls}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        checks.known("key in the engine's state", checks.mapping("state", state), self.state_dict())
+        self.random_seed, self._calls = (
+            checks.integer("the state's random_seed", state.get("random_seed")),
+            checks.integer("the state's calls", state.get("calls"), 0),
+        )

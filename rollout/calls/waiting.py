@@ -1,0 +1,98 @@
+"""How callers wait for a request: blocking or in an event loop, for the whole or for a stream."""
+
+from __future__ import annotations
+
+import asyncio
+import queue
+import sys
+from collections.abc import AsyncIterator, Iterator
+from concurrent import futures
+from contextlib import contextmanager, suppress
+
+from rollout.calls.seeds import rank
+from rollout.loop import Loop
+from rollout.types import Progress, Request
+
+_BAR_AFTER_SECONDS = 2.0
+_BAR_EVERY_SECONDS = 0.2
+
+
+@contextmanager
+def _running(loop: Loop, request: Request) -> Iterator[None]:
+    """However the caller stops waiting (Ctrl-C, cancellation, a dropped stream), the samples stop too."""
+    try:
+        yield
+    finally:
+        loop.cancel(request)
+
+
+def _bar(request: Request) -> Iterator[float | None]:
+    """Yields how long to wait before the next look, and shows a progress bar on long calls to a terminal."""
+    if not (sys.stderr is not None and sys.stderr.isatty() and rank() == 0):
+        while True:
+            yield None
+    yield _BAR_AFTER_SECONDS
+    from tqdm import tqdm
+
+    with tqdm(total=len(request.samples), initial=request.finished, desc="rollout", unit="sample", leave=False) as bar:
+        while True:
+            yield _BAR_EVERY_SECONDS
+            bar.update(request.finished - bar.n)
+            bar.refresh()
+
+
+def wait(loop: Loop, request: Request) -> None:
+    with _running(loop, request):
+        loop.submit(request)
+        for seconds in _bar(request):
+            if futures.wait([request.future], seconds).done:
+                break
+    request.future.result()
+
+
+async def async_wait(loop: Loop, request: Request) -> None:
+    with _running(loop, request):
+        loop.submit(request)
+        await asyncio.wrap_future(request.future)
+
+
+def stream(loop: Loop, request: Request) -> Iterator[Progress]:
+    """The request starts now, not at the first `next`."""
+    events: queue.SimpleQueue[Progress | None] = queue.SimpleQueue()
+    request.listener = events.put
+    request.future.add_done_callback(lambda _: events.put(None))
+
+    def follow() -> Iterator[Progress]:
+        with _running(loop, request):
+            loop.submit(request)
+            yield None  # type: ignore[misc]  # taken below: only a started generator cleans up when it is dropped
+            yield from iter(events.get, None)
+        request.future.result()
+
+    followed = follow()
+    next(followed)
+    return followed
+
+
+async def async_stream(loop: Loop, request: Request) -> AsyncIterator[Progress]:
+    events: asyncio.Queue[Progress | None] = asyncio.Queue()
+    event_loop = asyncio.get_running_loop()
+
+    def put(event: Progress | None) -> None:
+        with suppress(RuntimeError):  # the event loop has closed
+            event_loop.call_soon_threadsafe(events.put_nowait, event)
+
+    request.listener = put
+    request.future.add_done_callback(lambda _: put(None))
+
+    async def follow() -> AsyncIterator[Progress]:
+        with _running(loop, request):
+            loop.submit(request)
+            yield None  # type: ignore[misc]  # as in `stream`
+            while (event := await events.get()) is not None:
+                yield event
+        request.future.result()
+
+    followed = follow()
+    await anext(followed)
+    return followed

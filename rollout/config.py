@@ -1,0 +1,145 @@
+"""The engine's options, validated."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from rollout import checks
+
+_DTYPES = {
+    "float32": torch.float32,
+    "float": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+}
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """None leaves a choice to the engine. docs/engine.md describes each option."""
+
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+    context_length: int | None = None
+    mem_fraction_static: float | None = None
+    max_total_tokens: int | None = None
+    max_running_requests: int | None = None
+    chunked_prefill_size: int | None = None
+    page_size: int | None = None
+    attention_backend: str = "auto"
+    disable_cuda_graph: bool = False
+    disable_radix_cache: bool = False
+    disable_overlap_schedule: bool = False
+    skip_tokenizer_init: bool = False
+    load_format: str = "auto"
+    random_seed: int | None = None
+    trust_remote_code: bool = False
+    tokenizer_path: str | None = None
+    revision: str | None = None
+    download_dir: str | None = None
+    json_model_override_args: Mapping[str, Any] = field(default_factory=dict)
+    tp_size: int = 1
+    dp_size: int = 1
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> EngineOptions:
+        checks.known("engine option", options, _PARSERS)
+        return cls(**{name: _PARSERS[name](name, value) for name, value in options.items() if value is not None})
+
+    def pick_device(self, model_device: torch.device | None) -> torch.device:
+        device = self.device
+        if device is None and model_device is not None and model_device.type == "cuda":
+            device = model_device
+        if device is None:
+            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if device.type == "cpu":
+            return torch.device("cpu")
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"device is {str(device)!r}, but torch sees {torch.cuda.device_count()} CUDA devices")
+        return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+    def pick_dtype(self, model_dtype: torch.dtype | None) -> torch.dtype:
+        dtype = self.dtype or model_dtype or torch.float32
+        if dtype not in _DTYPES.values():
+            raise ValueError(f"the model's dtype is {dtype}; pass dtype='float32', 'bfloat16' or 'float16'")
+        return dtype
+
+
+def _dtype(name: str, value: Any) -> torch.dtype | None:
+    if isinstance(value, torch.dtype):
+        value = str(value).removeprefix("torch.")
+    return _DTYPES.get(checks.choice(name, value, ["auto", *_DTYPES]))
+
+
+def _device(name: str, value: Any) -> torch.device | None:
+    if value == "auto":
+        return None
+    try:
+        device = torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {value!r}")
+    return device
+
+
+def _chunk(name: str, value: Any) -> int:
+    return -1 if value == -1 else checks.integer(name, value, 1)
+
+
+def _page_size(name: str, value: Any) -> int:
+    size = checks.integer(name, value, 1, 128)
+    if size & (size - 1):
+        raise ValueError(f"{name} must be a power of two, not {size}")
+    return size
+
+
+def _path(name: str, value: Any) -> str:
+    return checks.string(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _overrides(name: str, value: Any) -> dict[str, Any]:
+    try:
+        return checks.mapping(name, json.loads(value) if isinstance(value, str) else value)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{name} is not valid JSON: {error}") from None
+
+
+def _one_device(name: str, value: Any) -> int:
+    if checks.integer(name, value, 1) != 1:
+        raise ValueError(f"{name}={value} is not supported: an engine runs on one device. Start one engine per rank")
+    return 1
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "dtype": _dtype,
+    "device": _device,
+    "context_length": partial(checks.integer, low=2),
+    "mem_fraction_static": partial(checks.number, low=0, high=1, above=True),
+    "max_total_tokens": partial(checks.integer, low=2),
+    "max_running_requests": partial(checks.integer, low=1, high=8192),
+    "chunked_prefill_size": _chunk,
+    "page_size": _page_size,
+    "attention_backend": partial(checks.choice, choices=("auto", "triton", "flashinfer", "torch")),
+    "disable_cuda_graph": checks.flag,
+    "disable_radix_cache": checks.flag,
+    "disable_overlap_schedule": checks.flag,
+    "skip_tokenizer_init": checks.flag,
+    "load_format": partial(checks.choice, choices=("auto", "safetensors", "dummy")),
+    "random_seed": checks.integer,
+    "trust_remote_code": checks.flag,
+    "tokenizer_path": _path,
+    "revision": checks.string,
+    "download_dir": _path,
+    "json_model_override_args": _overrides,
+    "tp_size": _one_device,
+    "dp_size": _one_device,
+}

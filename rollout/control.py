@@ -1,0 +1,155 @@
+"""The commands that change the engine's state. Each runs in the caller's thread, while no step is in flight."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from rollout import checks
+from rollout.errors import StateError
+from rollout.lifecycle import PAUSE_MODES, TAGS
+from rollout.loop import Loop
+from rollout.models.weights import Weights
+from rollout.update import Update, Versions
+from weight_sync.manifest import Manifest
+from weight_sync.receiver import IN_FLIGHT_MODES
+
+
+class Control:
+    def __init__(self, loop: Loop, weights: Weights) -> None:
+        self._loop, self._weights = loop, weights
+        self._state, self._scheduler, self._runner = loop.state, loop.scheduler, loop.runner
+        self.versions = Versions()
+        self._updating = False
+        self._awake = 0
+        self._awake_lock = threading.Lock()
+
+    def pause(self, mode: str) -> None:
+        checks.choice("mode", mode, PAUSE_MODES)
+        with self._loop.turn():
+            self._state.paused = True
+            if mode == "abort":
+                self._loop.abort(lambda _: True)
+            elif mode == "retract":
+                self._scheduler.retract()
+
+    def proceed(self) -> None:
+        with self._loop.turn():
+            if self._state.unwritten and not self._scheduler.idle:
+                self._state.check_weights()
+            self._state.paused = False
+
+    def abort(self, rid: str | None, abort_all: bool) -> None:
+        if not checks.flag("abort_all", abort_all) and not isinstance(rid, str):
+            raise ValueError(f"abort_request needs a rid, which is a string, or abort_all=True; got {rid!r}")
+        with self._loop.turn():
+            self._loop.abort(lambda sample: abort_all or rid in sample.names)
+
+    def flush(self) -> None:
+        with self._loop.turn():
+            self._scheduler.pool.flush()
+
+    def release(self, tags: Any, keep_weights: bool) -> int:
+        tags = _parse_tags(tags)
+        checks.flag("keep_weights", keep_weights)
+        with self._loop.turn(), torch.inference_mode():
+            if self._state.computes and not self._scheduler.idle:
+                raise StateError(
+                    "the engine is generating, so its memory is in use: wait for the requests, "
+                    "or first call pause_generation('retract') or abort_request(abort_all=True)"
+                )
+            freed = 0
+            if "weights" in tags:  # first, because parking can fail
+                freed += self._weights.release(keep_weights)
+                if not keep_weights:
+                    self._state.unwritten, self._state.damage = self._weights.names, "discarded"
+            self._state.released |= tags
+            if tags != {"weights"}:
+                self._scheduler.retract()
+                if "kv_cache" in tags:
+                    self._scheduler.pool.empty()
+                freed += self._runner.release(cache="kv_cache" in tags)
+            if "cuda_graph" in tags and self._runner.device.type == "cuda":
+                torch.cuda.empty_cache()  # our few temporaries, which another process could not get at
+            return freed
+
+    def resume(self, tags: Any) -> None:
+        tags = _parse_tags(tags)
+        with self._loop.turn(), torch.inference_mode():
+            waking = tags & self._state.released
+            # Mapped here rather than at the next step, so that a shortage is this call's error.
+            with_workspace = waking and waking == self._state.released and not self._runner.workspace.mapped
+            if with_workspace:
+                self._runner.wake()
+            try:
+                if "weights" in waking:
+                    self._weights.restore()
+            except BaseException:
+                if with_workspace:
+                    self._runner.release(cache=False)
+                raise
+            self._state.released -= tags
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        with self._awake_lock:
+            self.resume(None)
+            self._awake += 1
+        try:
+            yield
+        finally:
+            with self._awake_lock:
+                self._awake -= 1
+                if not self._awake and not self._state.closed:
+                    with self._loop.settled_turn():
+                        self.release(["kv_cache"], keep_weights=True)
+
+    @contextmanager
+    def update(self, manifest: Manifest, in_flight: str) -> Iterator[Update]:
+        checks.choice("in_flight", in_flight, IN_FLIGHT_MODES)
+        self._weights.check_manifest(manifest)
+        with self._loop.settled_turn() if in_flight == "wait" else self._loop.turn():
+            if self._updating:
+                raise StateError("an update is already open in this thread: leave its block first")
+            self._updating = True
+            update = Update(self._weights, manifest, self.versions, lambda: self._make_way(in_flight))
+            try:
+                yield update
+            finally:
+                self._updating = False
+                self._conclude(update)
+
+    def _make_way(self, in_flight: str) -> None:
+        """Just before the first byte is written, so that an update that is refused changes nothing."""
+        if "weights" in self._state.released:
+            self._weights.restore()
+            self._state.released.remove("weights")
+        if in_flight == "abort":
+            self._scheduler.abort(lambda _: True)
+        elif in_flight == "retract":
+            self._scheduler.retract()
+
+    def _conclude(self, update: Update) -> None:
+        if not update.touched:
+            return
+        state = self._state
+        self._scheduler.change_weights(self.versions.current)
+        if update.committed:
+            state.unwritten = self._weights.distinct(state.unwritten) - update.names
+            return
+        state.unwritten, state.damage = self._weights.distinct(state.unwritten) | update.names, "half written"
+        if not state.paused:  # nothing tells these callers to expect a wait
+            try:
+                state.check_weights()
+            except StateError as error:
+                self._loop.fail_all(error)
+
+
+def _parse_tags(tags: Any) -> set[str]:
+    names = [tags] if isinstance(tags, str) else [] if tags is None else tags
+    names = sorted(names, key=str) if isinstance(names, set | frozenset) else checks.listing("tags", names)
+    return {checks.choice("a tag", name, TAGS) for name in names or TAGS}

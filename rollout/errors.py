@@ -1,0 +1,9 @@
+"""What the engine raises besides ValueError."""
+
+
+class StateError(RuntimeError):
+    """The call does not fit the engine's state. The message names the state and the call that mends it."""
+
+
+class OutOfMemoryError(RuntimeError):
+    """The device has too little free memory. Nothing is left half mapped, so the call can be repeated."""

@@ -1,0 +1,324 @@
+"""The Triton twin of `attention`.
+
+All work is a list of items: some consecutive tokens, and a range of one row's pages. A program takes one item and one
+key head, and packs the tokens' query heads into one matrix tile. A chunk of a prompt makes items that see their whole
+range. Decoding makes two kinds, on the device: siblings against the pages they share, which are thus read once, and
+each token against its own. Long ranges are cut so that they fill the chip, and the parts are merged by log-sum-exp.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels.launch_triton import await_inputs, overlap, processors
+from rollout.kernels.tables import RowTables, StepTokens
+from rollout.memory import Region
+
+ITEM = tl.constexpr(8)  # cells of an item: first token, tokens, row, first page, end page, part, and padding
+MAX_PARTS = tl.constexpr(32)  # that one range is cut into
+LOG2_E = tl.constexpr(1.4426950408889634)
+FAR = tl.constexpr(1 << 30)  # the window of a layer that has none
+
+
+class Tuning(NamedTuple):
+    shared_tile: int = 64  # queries in the tile of siblings
+    private_tile: int = 16
+    stages: int = 3
+    warps: int = 4
+    waves: int = 8  # most programs per processor that ranges are cut for
+    prompt_tile: int = 128
+    prompt_stages: int = 3
+    prompt_warps: int = 8
+
+
+def tuning(group: int, dim: int, page_size: int, dtype: torch.dtype) -> Tuning:
+    least = max(16, triton.next_power_of_2(group))
+    if triton.next_power_of_2(dim) * max(page_size, 64) * dtype.itemsize > 16384:  # would not fit shared memory
+        return Tuning(max(32, least), least, stages=1, prompt_tile=max(32, least), prompt_stages=1, prompt_warps=4)
+    return Tuning(max(64, least), least, prompt_tile=max(128, least), prompt_warps=8 if dim > 64 else 4)
+
+
+@triton.jit
+def _attend_item(
+    qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor,
+    first_token: tl.tensor, count: tl.tensor, first_page: tl.tensor, end_page: tl.tensor, window: tl.tensor,
+    TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Each query's output and log2 of its total weight; then its token, its head and whether it is real."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
+    lines, dims, offsets = tl.arange(0, TILE), tl.arange(0, BLOCK_DIM), tl.arange(0, PAGE)
+    real = lines < count * GROUP
+    token, head = first_token + lines // GROUP, kv_head * GROUP + lines % GROUP
+    in_dim = dims[None, :] < DIM
+    cells = (token.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head)[:, None] * DIM + dims[None, :]
+    q = tl.load(qkv + cells, real[:, None] & in_dim, other=0.0)
+    position = tl.load(positions + token, real, other=-1)
+    last = tl.max(position)
+
+    top = tl.full([TILE], -1e30, tl.float32)
+    total = tl.zeros([TILE], tl.float32)
+    out = tl.zeros([TILE, BLOCK_DIM], tl.float32)
+    tile = cache + kv_head * (PAGE * DIM) + offsets[:, None] * DIM + dims[None, :]
+    for index in range(first_page, end_page):
+        page = tile + tl.load(pages + index).to(tl.int64) * PAGE_STRIDE
+        keys = index * PAGE + offsets
+        written = (keys <= last)[:, None] & in_dim  # the rest may hold NaN
+        k = tl.load(page, written, other=0.0)
+        v = tl.load(page + KV_HEADS * PAGE * DIM, written, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (LOG2_E * DIM**-0.5)
+        # Unsigned, a key ahead of the query is further away than any window.
+        distance = (position[:, None] - keys[None, :]).to(tl.uint32, bitcast=True)
+        scores = tl.where(distance < window.to(tl.uint32), scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_top[:, None])
+        shrink = tl.exp2(top - new_top)
+        total = total * shrink + tl.sum(weights, 1)
+        out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None], input_precision="ieee")
+        top = new_top
+    total = tl.where(total == 0, 1.0, total)  # no key was visible: the part gets the weight 2**-1e30
+    return out * (1 / total)[:, None], top + tl.log2(total), token, head, real
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend_prompts(
+    qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, items: tl.tensor, out: tl.tensor,
+    row_pages: int, window: int,
+    TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    item = items + tl.program_id(0) // KV_HEADS * 4  # first token, tokens, row, first position
+    first_token, count, row, start = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+    await_inputs(OVERLAP)
+    result, _, token, head, real = _attend_item(
+        qkv, cache, pages + row * row_pages, positions, first_token, count,
+        tl.maximum(start - window + 1, 0) // PAGE, tl.cdiv(start + count, PAGE), window,
+        TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE,
+    )  # fmt: skip
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    tl.store(out + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
+
+
+@triton.jit
+def _attend_part(
+    qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, first_parts: tl.tensor,
+    parts: tl.tensor, weights: tl.tensor, first_token: tl.tensor, count: tl.tensor,
+    first_page: tl.tensor, end_page: tl.tensor, part: tl.tensor, window: tl.tensor,
+    TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    lines = tl.arange(0, TILE) // (HEADS // KV_HEADS)
+    part += tl.load(first_parts + first_token + lines, lines < count, other=0)
+    result, weight, _, head, real = _attend_item(
+        qkv, cache, pages, positions, first_token, count, first_page, end_page, window,
+        TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE,
+    )  # fmt: skip
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    tl.store(parts + (part * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
+    tl.store(weights + part * HEADS + head, weight, real)
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend_parts(
+    qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, items: tl.tensor,
+    first_parts: tl.tensor, parts: tl.tensor, weights: tl.tensor, row_pages: int, window: int,
+    SHARED_TILE: tl.constexpr, PRIVATE_TILE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0) // KV_HEADS
+    item = items + (1 + index) * ITEM  # after the count of items
+    exists = index < tl.load(items)
+    first_token, count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    first_page, end_page, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    await_inputs(OVERLAP)
+    if exists:
+        if SHARED_TILE != PRIVATE_TILE and count * (HEADS // KV_HEADS) <= PRIVATE_TILE:
+            _attend_part(
+                qkv, cache, pages + row * row_pages, positions, first_parts, parts, weights, first_token, count,
+                first_page, end_page, part, window, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE,
+            )  # fmt: skip
+        else:
+            _attend_part(
+                qkv, cache, pages + row * row_pages, positions, first_parts, parts, weights, first_token, count,
+                first_page, end_page, part, window, SHARED_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE,
+            )  # fmt: skip
+
+
+@triton.jit
+def _merge_parts(
+    parts: tl.tensor, weights: tl.tensor, first_parts: tl.tensor, out: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    dims = tl.arange(0, BLOCK_DIM)
+    first, end = tl.load(first_parts + token), tl.load(first_parts + token + 1)
+    await_inputs(OVERLAP)
+    top = tl.full([BLOCK_HEADS], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_HEADS], tl.float32)
+    merged = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
+    for start in range(first, end, BLOCK_PARTS):
+        index = start + tl.arange(0, BLOCK_PARTS)[:, None]
+        lines, inside = index * HEADS + heads[None, :], (index < end) & (heads[None, :] < HEADS)
+        weight = tl.load(weights + lines, inside, other=float("-inf"))
+        values = tl.load(parts + lines[:, :, None] * DIM + dims, inside[:, :, None] & (dims < DIM), other=0.0)
+        new_top = tl.maximum(top, tl.max(weight, 0))
+        weight, shrink = tl.exp2(weight - new_top[None, :]), tl.exp2(top - new_top)
+        total = total * shrink + tl.sum(weight, 0)
+        merged = merged * shrink[:, None] + tl.sum(values * weight[:, :, None], 0)
+        top = new_top
+    merged /= tl.where(total == 0, 1.0, total)[:, None]
+    tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, (heads[:, None] < HEADS) & (dims < DIM))
+
+
+@triton.jit
+def _ranges(
+    tokens: tl.tensor, count: tl.tensor, positions: tl.tensor, shared: tl.tensor, siblings: tl.tensor,
+    window: tl.tensor, PAGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Tokens' shared pages, how many siblings they lead, and where their own pages start and end."""
+    inside = tokens < count
+    position = tl.load(positions + tokens, inside, other=-1)
+    common = tl.where(window == FAR, tl.load(shared + tokens, inside, other=0), 0)
+    start = tl.maximum(common, tl.maximum(position - window + 1, 0) // PAGE)
+    end = tl.where(position < 0, start, position // PAGE + 1)
+    return common, tl.where(common > 0, tl.load(siblings + tokens, inside, other=0), 0), start, end
+
+
+@triton.jit
+def _cut(pages: tl.tensor, stride: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Pages in a part, and parts, for a range of this many pages."""
+    stride = tl.maximum(stride, tl.cdiv(pages, MAX_PARTS))
+    return stride, tl.cdiv(pages, stride)
+
+
+@triton.jit
+def _list_range(
+    items: tl.tensor, at: tl.tensor, parts: tl.tensor, token: tl.tensor, count: tl.tensor, row: tl.tensor,
+    start: tl.tensor, end: tl.tensor, stride: tl.tensor, first_part: tl.tensor,
+) -> None:  # fmt: skip
+    part = tl.arange(0, MAX_PARTS)
+    item, exists = items + (1 + at + part) * ITEM, part < parts
+    tl.store(item, token, exists)
+    tl.store(item + 1, count, exists)
+    tl.store(item + 2, row, exists)
+    tl.store(item + 3, start + part * stride, exists)
+    tl.store(item + 4, tl.minimum(start + (part + 1) * stride, end), exists)
+    tl.store(item + 5, first_part + part, exists)
+
+
+@triton.jit(do_not_specialize=["count", "window", "wanted"])
+def _list_items(
+    rows: tl.tensor, positions: tl.tensor, shared: tl.tensor, siblings: tl.tensor,
+    items: tl.tensor, first_parts: tl.tensor, count: int, window: int, wanted: int,
+    PAGE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program lists one token's items. To know where they go, it counts those of all tokens."""
+    await_inputs(OVERLAP)
+    me, tokens = tl.program_id(0), tl.arange(0, BLOCK)
+    common, led, start, end = _ranges(tokens, count, positions, shared, siblings, window, PAGE)
+    stride = tl.maximum(tl.cdiv(tl.sum(end - start + tl.where(led > 0, common, 0)), wanted), 1)
+    _, shared_parts = _cut(common, stride)
+    _, own_parts = _cut(end - start, stride)
+    shared_items = tl.where(led > 0, shared_parts, 0)
+    # The shared items are the heavy ones, so they go first.
+    shared_at = tl.sum(tl.where(tokens < me, shared_items, 0))
+    own_at = tl.sum(shared_items + tl.where(tokens < me, own_parts, 0))
+    first_part = tl.sum(tl.where(tokens < me, shared_parts + own_parts, 0))
+
+    my_common, my_led, my_start, my_end = _ranges(me, count, positions, shared, siblings, window, PAGE)
+    shared_stride, my_shared = _cut(my_common, stride)
+    own_stride, my_own = _cut(my_end - my_start, stride)
+    row = tl.load(rows + me)
+    _list_range(items, shared_at, tl.where(my_led > 0, my_shared, 0), me, my_led, row, 0, my_common, shared_stride, 0)
+    _list_range(items, own_at, my_own, me, 1, row, my_start, my_end, own_stride, my_shared)
+    tl.store(first_parts + me, first_part)
+    if me == count - 1:
+        tl.store(first_parts + count, first_part + my_shared + my_own)
+        tl.store(items, own_at + my_own)
+
+
+class PagedAttention:
+    """The kernels above and their buffers, for the layers that have one window."""
+
+    def __init__(
+        self, region: Region, tables: RowTables, heads: int, cache: Tensor, window: int | None, max_decoding: int
+    ) -> None:
+        """`cache` is any one layer's [pages, 2, kv_heads, page_size, dim]."""
+        kv_heads, page_size, dim = cache.shape[2:]
+        self._tables, self._device = tables, cache.device
+        self._heads, self._kv_heads, self._dim = heads, kv_heads, dim
+        self._window = FAR.value if window is None else window
+        self._max_decoding = max_decoding
+        self.tuning = tuning(heads // kv_heads, dim, page_size, cache.dtype)
+        self._shape = {
+            "HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "BLOCK_DIM": max(16, triton.next_power_of_2(dim)),
+            "PAGE": page_size, "PAGE_STRIDE": cache.stride(0),
+        }  # fmt: skip
+        parts = self._wanted(max_decoding) * self.siblings_per_tile + 2 * max_decoding
+        self._items = region.take((1 + self._most_items(max_decoding), ITEM.value), torch.int32)
+        self._first_parts = region.take((max_decoding + 1,), torch.int32)
+        self._parts = region.take((parts, heads, dim), torch.float32)
+        self._weights = region.take((parts, heads), torch.float32)
+
+    @property
+    def siblings_per_tile(self) -> int:
+        return self.tuning.shared_tile // (self._heads // self._kv_heads)
+
+    @property
+    def prompt_tokens_per_tile(self) -> int:
+        return self.tuning.prompt_tile // (self._heads // self._kv_heads)
+
+    def _wanted(self, count: int) -> int:
+        """Items to aim for. A small batch gets one wave: its time is latency, which more programs only add to."""
+        waves = min(self.tuning.waves, 1 + count // 4)
+        return triton.cdiv(waves * processors(self._device), self._kv_heads)
+
+    def _most_items(self, count: int) -> int:
+        # Each range may round up by one item. A token has one range, and two tokens can share another.
+        return self._wanted(count) + count + count // 2
+
+    def list_items(self, tokens: StepTokens, shared: Tensor, siblings: Tensor) -> None:
+        """Plan the decoding of `tokens`, for all layers.
+
+        Token t shares its first `shared[t]` pages with a run of neighbours. `siblings[t]` is the length of the run at
+        its first token (from 2 to `siblings_per_tile`), and 0 elsewhere.
+        """
+        count = len(tokens.rows)
+        _list_items[(count,)](
+            tokens.rows, tokens.positions, shared, siblings, self._items, self._first_parts,
+            count, self._window, self._wanted(count), PAGE=self._tables.page_size,
+            BLOCK=triton.next_power_of_2(self._max_decoding), **overlap(self._device),
+        )  # fmt: skip
+
+    def decode(self, qkv: Tensor, cache: Tensor, tokens: StepTokens, out: Tensor) -> None:
+        """Write [T, heads, dim] to `out`, for the tokens of `list_items`."""
+        count, tuning, pages = len(tokens.rows), self.tuning, self._tables.pages
+        _attend_parts[(self._most_items(count) * self._kv_heads,)](
+            qkv, cache, pages, tokens.positions, self._items, self._first_parts, self._parts, self._weights,
+            pages.stride(0), self._window, SHARED_TILE=tuning.shared_tile, PRIVATE_TILE=tuning.private_tile,
+            num_warps=tuning.warps, num_stages=tuning.stages, **self._shape, **overlap(self._device),
+        )  # fmt: skip
+        # Few tokens have many parts each, and many tokens have few.
+        block_heads, block_parts = (1, 16) if count <= 32 else (8, 2)
+        _merge_parts[(count, triton.cdiv(self._heads, block_heads))](
+            self._parts, self._weights, self._first_parts, out, HEADS=self._heads, DIM=self._dim,
+            BLOCK_DIM=self._shape["BLOCK_DIM"], BLOCK_HEADS=block_heads, BLOCK_PARTS=block_parts,
+            num_warps=1 if count <= 32 else 4, num_stages=1, **overlap(self._device),
+        )  # fmt: skip
+
+    def prefill(self, qkv: Tensor, cache: Tensor, tokens: StepTokens, items: Tensor, out: Tensor) -> None:
+        """A line of `items` is (first token, tokens up to `prompt_tokens_per_tile`, row, first position)."""
+        tuning, pages = self.tuning, self._tables.pages
+        _attend_prompts[(len(items) * self._kv_heads,)](
+            qkv, cache, pages, tokens.positions, items, out, pages.stride(0), self._window, TILE=tuning.prompt_tile,
+            num_warps=tuning.prompt_warps, num_stages=tuning.prompt_stages, **self._shape, **overlap(self._device),
+        )  # fmt: skip

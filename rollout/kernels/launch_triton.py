@@ -1,0 +1,47 @@
+"""What all Triton kernels share: dependent launch, and what differs under Triton's interpreter."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+@cache
+def overlap(device: torch.device) -> dict[str, Any]:
+    """Launch options that let a kernel start while the one before it still runs, where the GPU can do that."""
+    if device.type == "cuda" and not INTERPRETED and torch.cuda.get_device_capability(device)[0] >= 9:
+        return {"OVERLAP": True, "launch_pdl": True}
+    return {"OVERLAP": False}
+
+
+@cache
+def processors(device: torch.device) -> int:
+    # The interpreter pretends to be a small GPU, so that small tests split their work too.
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Wait for the previous kernel to end, then let the next one start.
+
+    In that order, a kernel can only overlap its direct predecessor. So before this call it may read whatever older
+    kernels wrote, and it must write nothing. Every program has to come through here, even one with no work.
+    """
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def fast_log2(x: tl.tensor) -> tl.tensor:
+    """One instruction. Its absolute error near x = 1 is 2**-22."""
+    if INTERPRETED:
+        return tl.log2(x)
+    return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)

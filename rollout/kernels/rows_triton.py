@@ -1,0 +1,64 @@
+"""The Triton twin of `rows`."""
+
+from __future__ import annotations
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout import step
+from rollout.kernels.launch_triton import await_inputs, overlap
+from rollout.kernels.tables import RowTables, StepTokens
+
+RUNNING = tl.constexpr(step.RUNNING)
+
+
+@triton.jit
+def _embed(
+    rows: tl.tensor, behind: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    status: tl.tensor, length: tl.tensor, ids: tl.tensor, pages: tl.tensor, weight: tl.tensor, out: tl.tensor,
+    context: int, row_pages: int,
+    PAGE: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + token).to(tl.int64)
+    live = tl.load(status + row) == RUNNING
+    position = tl.where(live, tl.load(length + row) - tl.load(behind + token), -1)
+    page = tl.load(pages + row * row_pages + position // PAGE, mask=live, other=0)
+    tl.store(positions + token, position)
+    tl.store(slots + token, tl.where(live, page * PAGE + position % PAGE, -1))
+    token_id = tl.load(ids + row * context + position, mask=live, other=0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    embedding = tl.load(weight + token_id * HIDDEN + columns, mask=live & (columns < HIDDEN), other=0.0)
+    tl.store(out + token * HIDDEN + columns, embedding, mask=columns < HIDDEN)
+
+
+def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) -> None:
+    count, hidden = out.shape
+    _embed[(count,)](
+        *tokens, tables.status, tables.length, tables.tokens, tables.pages, weight, out,
+        tables.tokens.stride(0), tables.pages.stride(0),
+        PAGE=tables.page_size, HIDDEN=hidden, BLOCK=triton.next_power_of_2(hidden), **overlap(out.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def _copy_pages(
+    cache: tl.tensor, copies: tl.tensor, HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    copy = copies + tl.program_id(0) * 3
+    source, target, count = tl.load(copy).to(tl.int64), tl.load(copy + 1).to(tl.int64), tl.load(copy + 2)
+    cells = tl.arange(0, BLOCK)
+    head = cache + tl.program_id(1) * (PAGE * DIM) + cells
+    filled = cells < count * DIM
+    tl.store(head + target * (HEADS * PAGE * DIM), tl.load(head + source * (HEADS * PAGE * DIM), filled), filled)
+
+
+def copy_pages(cache: Tensor, copies: Tensor) -> None:
+    heads, (page, dim) = math.prod(cache.shape[1:4]), cache.shape[4:]
+    _copy_pages[(len(copies), heads)](
+        cache, copies, HEADS=heads, PAGE=page, DIM=dim, BLOCK=triton.next_power_of_2(page * dim)
+    )

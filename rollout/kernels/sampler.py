@@ -1,0 +1,103 @@
+"""From fp32 logits to each row's next token.
+
+A draw is the argmax of logit / temperature plus Gumbel noise. The noise is a hash of (the sample's seed, the position,
+the token id), so a sample does not depend on its batch mates, on preemption or on the device.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from rollout.kernels.tables import RowTables
+from rollout.params import LOGPROB_MODES
+from rollout.step import BROKEN, FULL, MAX_REPEATS, RUNNING, STOPPED
+
+RAW, SAMPLED = LOGPROB_MODES.index("raw"), LOGPROB_MODES.index("sampled")
+
+# Odd multipliers with good avalanche (the golden ratio and MurmurHash3's finaliser), as signed 32-bit integers.
+MULTIPLIERS = tuple(m - (1 << 32) for m in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35))
+_BLOCK_CELLS = 1 << 18  # logits handled at once, so that the many passes stay in cache
+
+
+def scratch_size(vocab: int) -> int:
+    """fp32 cells that `draw` needs for each row of logits."""
+    return 1
+
+
+def _mix(value: Tensor, first_key: Tensor, second_key: Tensor) -> Tensor:
+    """A keyed permutation of the 32-bit integers. The masks make torch's signed shifts logical."""
+    x = (value ^ first_key) * MULTIPLIERS[0]
+    x ^= (x >> 16) & 0xFFFF
+    x += second_key
+    x *= MULTIPLIERS[1]
+    x ^= (x >> 13) & 0x7FFFF
+    x *= MULTIPLIERS[2]
+    x ^= (x >> 16) & 0xFFFF
+    return x
+
+
+def gumbel(seed_low: Tensor, seed_high: Tensor, positions: Tensor, vocab: int) -> Tensor:
+    """[S, vocab] noise, from int32 [S] arguments."""
+    first_key = _mix(positions, seed_low, seed_high)
+    second_key = _mix(positions, ~seed_high, seed_low)
+    ids = torch.arange(vocab, dtype=torch.int32, device=positions.device)
+    bits = _mix(ids, first_key[:, None], second_key[:, None]) & 0x7FFFFFFF
+    # The winners come from the smallest values, which is where fp32 is finest.
+    uniform = ((bits.float() + 0.5) * 2.0**-31).clamp_(max=1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+def find_cuts(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor) -> None:
+    """cuts[s] is the least logit that survives top-k, then top-p, then min-p. Ties survive together."""
+    rows = rows.long()
+    temperature, top_k, top_p, min_p = (x[rows] for x in (tables.temperature, tables.top_k, tables.top_p, tables.min_p))
+    truncated = (tables.status[rows] == RUNNING) & (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0))
+    cuts.fill_(-math.inf)
+    for s in truncated.nonzero()[:, 0].tolist():
+        ranked = logits[s].topk(int(top_k[s])).values if top_k[s] > 0 else logits[s]
+        cut = ranked[-1] if top_k[s] > 0 else cuts[s]
+        if top_p[s] < 1:
+            ranked = logits[s][~(logits[s] < cut)].sort(descending=True).values
+            mass = (ranked.double() / temperature[s]).softmax(0).cumsum(0)
+            cut = ranked[(mass[:-1] < top_p[s]).sum()]
+        cuts[s] = torch.maximum(cut, ranked.max() + temperature[s] * min_p[s].log())
+
+
+def draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor, scratch: Tensor) -> None:
+    """Draw a token for each running row, and advance the row by it."""
+    running = (tables.status[rows] == RUNNING).nonzero()[:, 0]
+    for block in running.split(max(1, _BLOCK_CELLS // logits.shape[1])) if len(running) else ():
+        block_rows = rows[block].long()
+        _advance(block_rows, *_draw(logits[block], block_rows, tables, cuts[block, None]), tables)
+
+
+def _draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor) -> tuple[Tensor, Tensor]:
+    temperature, mode = tables.temperature[rows, None], tables.mode[rows, None]
+    greedy = temperature == 0
+    shifted = logits - logits.amax(1, keepdim=True)
+    tempered = shifted / torch.where(greedy, 1.0, temperature)
+    kept = tempered.masked_fill(logits < cuts, -math.inf) if (cuts > -math.inf).any() else tempered
+    scores = kept
+    if not greedy.all():
+        noise = gumbel(tables.seed_low[rows], tables.seed_high[rows], tables.length[rows], logits.shape[1])
+        scores = torch.addcmul(kept, noise, (~greedy).float())
+    tokens = scores.max(1, keepdim=True).indices
+    if mode.any():
+        tempered = torch.where(mode == RAW, shifted, torch.where(mode == SAMPLED, kept, tempered))
+    logprobs = tempered.log_softmax(1).gather(1, tokens)
+    # Times zero rather than zero, so that a NaN stays one.
+    return tokens[:, 0].int(), torch.where(greedy & (mode == SAMPLED), logprobs * 0, logprobs)[:, 0]
+
+
+def _advance(rows: Tensor, tokens: Tensor, logprobs: Tensor, tables: RowTables) -> None:
+    positions, valid = tables.length[rows], logprobs.isfinite()
+    tables.tokens[rows, positions] = tokens
+    tables.recent_tokens[positions % MAX_REPEATS, rows] = tokens
+    tables.recent_logprobs[positions % MAX_REPEATS, rows] = logprobs
+    tables.length[rows] = positions + valid
+    status = torch.where(positions + 1 >= tables.max_length[rows], FULL, RUNNING)
+    status = torch.where((tables.stop_ids[:, rows] == tokens).any(0), STOPPED, status)
+    tables.status[rows] = torch.where(valid, status, BROKEN).int()

@@ -1,0 +1,230 @@
+"""The Triton twin of `sampler`. It reads the logits once for the draw and its logprob, and never sorts."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout import step
+from rollout.kernels import sampler
+from rollout.kernels.launch_triton import await_inputs, fast_log2, overlap
+from rollout.kernels.tables import RowTables
+
+RUNNING, STOPPED, FULL, BROKEN = map(tl.constexpr, (step.RUNNING, step.STOPPED, step.FULL, step.BROKEN))
+RAW, SAMPLED = tl.constexpr(sampler.RAW), tl.constexpr(sampler.SAMPLED)
+MULTIPLIER_0, MULTIPLIER_1, MULTIPLIER_2 = (tl.constexpr(m % (1 << 32)) for m in sampler.MULTIPLIERS)
+LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
+NEVER = tl.constexpr(float("-inf"))
+
+_SLICE = 4096  # of the vocabulary, for one program. Fixed, so that sums do not depend on the batch
+_FIELDS = 5  # what a slice reports: its largest logit, its mass, and its winner's score, id and logit
+
+
+def scratch_size(vocab: int) -> int:
+    return _FIELDS * triton.cdiv(vocab, _SLICE)
+
+
+@triton.jit
+def _mix(value: tl.tensor, first_key: tl.tensor, second_key: tl.tensor) -> tl.tensor:
+    x = (value ^ first_key) * MULTIPLIER_0
+    x = ((x ^ (x >> 16)) + second_key) * MULTIPLIER_1
+    x = (x ^ (x >> 13)) * MULTIPLIER_2
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _gumbel_log2(ids: tl.tensor, low: tl.tensor, high: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """The reference's noise, divided by ln 2."""
+    first_key, second_key = _mix(position, low, high), _mix(position, high ^ 0xFFFFFFFF, low)
+    bits = (_mix(ids, first_key, second_key) & 0x7FFFFFFF).to(tl.int32)
+    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # -log(1 - u): the series where the logarithm would lose the small values, which make the winners.
+    exponential = tl.where(u < 2.0**-6, u * (1 + u * (0.5 + u * (1 / 3))), -LN_2 * fast_log2(1 - u))
+    return -fast_log2(exponential)
+
+
+@triton.jit
+def _rates(temperature: tl.tensor, mode: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """What takes a difference of logits to log2 units, for the draw and for its logprob."""
+    rate = LOG2_E / tl.where(temperature == 0, 1.0, temperature)
+    return rate, tl.where(mode == RAW, LOG2_E, rate)
+
+
+@triton.jit
+def _draw_slices(
+    logits: tl.tensor, rows: tl.tensor, cuts: tl.tensor, reports: tl.tensor,
+    status: tl.tensor, length: tl.tensor, seed_low: tl.tensor, seed_high: tl.tensor,
+    temperatures: tl.tensor, modes: tl.tensor,
+    VOCAB: tl.constexpr, SLICE: tl.constexpr, SLICES: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    part, draw = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    await_inputs(OVERLAP)
+    ids = part * SLICE + tl.arange(0, SLICE)
+    x = tl.load(logits + draw * VOCAB + ids, ids < VOCAB, other=NEVER)
+    row = tl.load(rows + draw)
+    if tl.load(status + row) == RUNNING:
+        temperature, mode, cut = tl.load(temperatures + row), tl.load(modes + row), tl.load(cuts + draw)
+        draw_rate, logprob_rate = _rates(temperature, mode)
+        top = tl.max(x)
+        shifted = x - tl.where(top == NEVER, 0.0, top)
+        mass = tl.sum(tl.where(x < tl.where(mode == SAMPLED, cut, NEVER), 0.0, tl.exp2(shifted * logprob_rate)))
+        noise = _gumbel_log2(
+            ids.to(tl.uint32), tl.load(seed_low + row).to(tl.uint32), tl.load(seed_high + row).to(tl.uint32),
+            tl.load(length + row).to(tl.uint32),
+        )  # fmt: skip
+        scores = tl.where(x < cut, NEVER, shifted * draw_rate + noise * (temperature != 0).to(tl.float32))
+        score = tl.max(scores)
+        winner = tl.min(tl.where(scores == score, ids, VOCAB - 1))
+        report = reports + draw * (5 * SLICES) + part
+        tl.store(report, top)
+        tl.store(report + SLICES, mass)
+        tl.store(report + 2 * SLICES, score)
+        tl.store(report + 3 * SLICES, winner.to(tl.float32, bitcast=True))
+        tl.store(report + 4 * SLICES, tl.load(logits + draw * VOCAB + winner))
+
+
+@triton.jit
+def _advance(
+    reports: tl.tensor, rows: tl.tensor, status: tl.tensor, length: tl.tensor, max_length: tl.tensor,
+    temperatures: tl.tensor, modes: tl.tensor, stop_ids: tl.tensor,
+    tokens: tl.tensor, recent_tokens: tl.tensor, recent_logprobs: tl.tensor, table_rows: int, context: int,
+    SLICES: tl.constexpr, BLOCK: tl.constexpr, STOPS: tl.constexpr, RECENT: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    draw = tl.program_id(0)
+    await_inputs(OVERLAP)
+    row = tl.load(rows + draw)
+    if tl.load(status + row) == RUNNING:
+        parts = tl.arange(0, BLOCK)
+        inside = parts < SLICES
+        report = reports + draw * (5 * SLICES) + parts
+        tops = tl.load(report, inside, other=NEVER)
+        masses = tl.load(report + SLICES, inside, other=0.0)
+        scores = tl.load(report + 2 * SLICES, inside, other=NEVER)
+        winners = tl.load(report + 3 * SLICES, inside, other=0.0).to(tl.int32, bitcast=True)
+        winning_logits = tl.load(report + 4 * SLICES, inside, other=0.0)
+        temperature, mode, position = tl.load(temperatures + row), tl.load(modes + row), tl.load(length + row)
+        draw_rate, logprob_rate = _rates(temperature, mode)
+
+        top = tl.max(tops)
+        scores += (tops - top) * draw_rate
+        best = parts == tl.min(tl.where(scores == tl.max(scores), parts, BLOCK))
+        token = tl.sum(tl.where(best, winners, 0))
+        mass = tl.sum(masses * tl.exp2((tops - top) * logprob_rate))
+        logprob = (tl.sum(tl.where(best, winning_logits, 0.0)) - top) * logprob_rate * LN_2 - tl.log(mass)
+        valid = tl.abs(logprob) < float("inf")
+        logprob = tl.where((temperature == 0) & (mode == SAMPLED), 0.0, logprob)
+
+        stopped = tl.sum((tl.load(stop_ids + tl.arange(0, STOPS) * table_rows + row) == token).to(tl.int32)) > 0
+        full = position + 1 >= tl.load(max_length + row)
+        tl.store(tokens + row.to(tl.int64) * context + position, token)
+        tl.store(recent_tokens + position % RECENT * table_rows + row, token)
+        tl.store(recent_logprobs + position % RECENT * table_rows + row, logprob)
+        tl.store(length + row, position + valid.to(tl.int32))
+        tl.store(status + row, tl.where(valid, tl.where(stopped, STOPPED, tl.where(full, FULL, RUNNING)), BROKEN))
+
+
+def draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor, scratch: Tensor) -> None:
+    count, vocab = logits.shape
+    slices = triton.cdiv(vocab, _SLICE)
+    _draw_slices[(slices, count)](
+        logits, rows, cuts, scratch, tables.status, tables.length, tables.seed_low, tables.seed_high,
+        tables.temperature, tables.mode, VOCAB=vocab, SLICE=_SLICE, SLICES=slices, num_warps=4,
+        **overlap(logits.device),
+    )  # fmt: skip
+    # One warp: with more, one could read the row's status after another has changed it.
+    _advance[(count,)](
+        scratch, rows, tables.status, tables.length, tables.max_length, tables.temperature, tables.mode,
+        tables.stop_ids, tables.tokens, tables.recent_tokens, tables.recent_logprobs,
+        tables.rows, tables.tokens.stride(0), SLICES=slices, BLOCK=triton.next_power_of_2(slices),
+        STOPS=len(tables.stop_ids), RECENT=len(tables.recent_tokens), num_warps=1, **overlap(logits.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def _weigh(x: tl.tensor, top: tl.tensor, rate: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """A logit's unnormalised probability, or 1 if the rate is 0; nothing for one under the floor."""
+    return tl.where((x >= floor) & (x > NEVER), tl.exp2((x - top) * rate), 0.0)
+
+
+@triton.jit
+def _search(
+    line: tl.tensor, low: tl.tensor, top: tl.tensor, rate: tl.tensor, goal: tl.tensor, share: tl.tensor,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The greatest logit in [low, top] at which the weights from the top down reach `goal + share * their total`.
+
+    Each pass weighs three pivots and keeps a quarter of the range, then shrinks it to the logits that are in it.
+    """
+    floor, high = low, top
+    while low < high:
+        # Strictly above `low`, so that the range shrinks even when its ends are neighbours.
+        p1 = low * 0.75 + high * 0.25
+        p1 = tl.where((p1 > low) & (p1 <= high), p1, high)
+        p2 = tl.minimum(tl.maximum(low * 0.5 + high * 0.5, p1), high)
+        p3 = tl.minimum(tl.maximum(low * 0.25 + high * 0.75, p2), high)
+        w0, w1 = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+        w2, w3 = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+        least, most = tl.full([BLOCK], float("inf"), tl.float32), tl.full([BLOCK], NEVER, tl.float32)
+        for start in range(0, VOCAB, BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            x = tl.load(line + ids, ids < VOCAB, other=NEVER)
+            weight = _weigh(x, top, rate, floor)
+            w0 += weight
+            w1 += tl.where(x >= p1, weight, 0.0)
+            w2 += tl.where(x >= p2, weight, 0.0)
+            w3 += tl.where(x >= p3, weight, 0.0)
+            least = tl.minimum(least, tl.where(x >= low, x, float("inf")))
+            most = tl.maximum(most, tl.where(x <= high, x, NEVER))
+        needed = goal + share * tl.sum(w0)
+        above1, above2, above3 = tl.sum(w1) >= needed, tl.sum(w2) >= needed, tl.sum(w3) >= needed
+        under = tl.where(above2, p3, tl.where(above1, p2, p1))
+        low = tl.maximum(tl.where(above3, p3, tl.where(above2, p2, tl.where(above1, p1, low))), tl.min(least))
+        high = tl.minimum(tl.where(above3, high, _just_under(under)), tl.max(most))
+    return low
+
+
+@triton.jit
+def _just_under(x: tl.tensor) -> tl.tensor:
+    bits = x.to(tl.int32, bitcast=True)
+    under = tl.where(x > 0, bits - 1, bits + 1).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(x) < 2.0**-125, -(2.0**-125), under)  # subnormals may count as zero
+
+
+@triton.jit
+def _find_cuts(
+    logits: tl.tensor, rows: tl.tensor, cuts: tl.tensor, status: tl.tensor,
+    temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    draw = tl.program_id(0).to(tl.int64)
+    await_inputs(OVERLAP)
+    row = tl.load(rows + draw)
+    temperature, top_k = tl.load(temperatures + row), tl.load(top_ks + row)
+    top_p, min_p = tl.load(top_ps + row), tl.load(min_ps + row)
+    cut = tl.full([], NEVER, tl.float32)
+    if (tl.load(status + row) == RUNNING) & (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
+        line = logits + draw * VOCAB
+        least, most = tl.full([BLOCK], float("inf"), tl.float32), tl.full([BLOCK], NEVER, tl.float32)
+        for start in range(0, VOCAB, BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            x = tl.load(line + ids, ids < VOCAB, other=NEVER)
+            least = tl.minimum(least, tl.where(x > NEVER, x, float("inf")))
+            most = tl.maximum(most, tl.where(x > NEVER, x, NEVER))
+        top = tl.max(most)
+        if tl.abs(top) < float("inf"):  # otherwise the draw reports the row as broken
+            cut = tl.min(least)
+            for by_mass in range(2):
+                if tl.where(by_mass == 1, top_p < 1, top_k > 0):
+                    rate, share = by_mass * LOG2_E / temperature, by_mass * top_p
+                    cut = _search(line, cut, top, rate, ((1 - by_mass) * top_k).to(tl.float32), share, VOCAB, BLOCK)
+            cut = tl.maximum(cut, top + temperature * tl.log(min_p))
+    tl.store(cuts + draw, cut)
+
+
+def find_cuts(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor) -> None:
+    count, vocab = logits.shape
+    _find_cuts[(count,)](
+        logits, rows, cuts, tables.status, tables.temperature, tables.top_k, tables.top_p, tables.min_p,
+        VOCAB=vocab, BLOCK=4096, num_warps=16, **overlap(logits.device),
+    )  # fmt: skip

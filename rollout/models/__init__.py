@@ -1,0 +1,1 @@
+"""One configurable decoder, its weights, and where they come from."""

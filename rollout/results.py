@@ -1,0 +1,76 @@
+"""What `rollout` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(repr=False)
+class Rollouts:
+    """One row per sample: sample k of prompt i is row `i * n + k`. A stop token is part of its completion."""
+
+    prompt_ids: list[list[int]]
+    completion_ids: list[list[int]]
+    logprobs: list[list[float]]
+    weight_versions: list[list[int]]
+    seeds: list[int]
+    finish_reasons: list[str]  # "stop", "length" or "abort"
+
+    # By row and token; None unless they were asked for.
+    top_logprobs: list[list[dict[int, float]]] | None = None  # id to logprob, likeliest first
+    token_ids_logprobs: list[list[dict[int, float]]] | None = None
+    entropies: list[list[float]] | None = None
+    candidates: list[list[list[int]]] | None = None
+
+    pad_token_id: int = 0
+    _decode: Callable[[], list[str]] | None = field(default=None, compare=False)
+
+    def __len__(self) -> int:
+        return len(self.completion_ids)
+
+    def __repr__(self) -> str:
+        return f"Rollouts({len(self)} samples, {sum(map(len, self.completion_ids))} tokens)"
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """Decoded when first read."""
+        if self._decode is None:
+            raise ValueError("texts needs a tokenizer, and the engine has none: pass tokenizer= or tokenizer_path=")
+        return self._decode()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The tokenizer stays behind, so the texts have to travel.
+        texts = {} if self._decode is None else {"texts": self.texts}
+        return {**self.__dict__, **texts, "_decode": None}
+
+    def to_tensors(self, device: torch.device | str | None = None) -> dict[str, torch.Tensor]:
+        """Prompts padded on the left and completions on the right, so that the two can be concatenated."""
+        prompt_ids, prompt_mask = _padded(self.prompt_ids, self.pad_token_id, left=True)
+        completion_ids, completion_mask = _padded(self.completion_ids, self.pad_token_id, left=False)
+        tensors = {
+            "prompt_ids": prompt_ids,
+            "prompt_mask": prompt_mask,
+            "completion_ids": completion_ids,
+            "completion_mask": completion_mask,
+            "logprobs": _padded(self.logprobs, 0.0, left=False)[0],
+        }
+        return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+def _padded(rows: Sequence[Sequence[float]], pad: float, *, left: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Values (int64 or fp32, as `pad` is) and an int64 mask, [rows, longest]."""
+    import numpy as np
+    import torch
+
+    shape = len(rows), max(map(len, rows), default=0)
+    values, mask = np.full(shape, pad, np.float32 if isinstance(pad, float) else np.int64), np.zeros(shape, np.int64)
+    for index, row in enumerate(rows):
+        span = slice(shape[1] - len(row), None) if left else slice(len(row))
+        values[index, span], mask[index, span] = row, 1
+    return torch.from_numpy(values), torch.from_numpy(mask)

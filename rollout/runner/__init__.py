@@ -1,0 +1,1 @@
+"""Runs a StepPlan on the device and gives back a StepResult."""

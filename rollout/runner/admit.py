@@ -1,0 +1,49 @@
+"""Brings the device's row tables in line with a plan, uploading only what changed."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rollout.kernels.tables import RowTables
+from rollout.memory.staging import upload
+from rollout.params import LOGPROB_MODES
+from rollout.step import FULL, RUNNING, Admission, StepPlan
+from rollout.types import STOP_SLOTS, Needs
+
+
+def update_tables(tables: RowTables, plan: StepPlan) -> None:
+    device = tables.tokens.device
+    if plan.admitted:
+        _write_settings(tables, plan.admitted)
+        # A forked row never computes its prompt, so it needs the tokens only to penalise them.
+        readers = [a for a in plan.admitted if not a.forked or a.sample.prompt.needs & Needs.PENALTIES.value]
+        if readers:
+            cells = np.concatenate([a.row * tables.tokens.shape[1] + np.arange(len(a.tokens)) for a in readers])
+            tokens = np.concatenate([a.tokens for a in readers])
+            tables.tokens.view(-1)[upload(cells, device)] = upload(tokens, device, np.int32)
+    if len(plan.repaged):
+        tables.pages[upload(plan.repaged, device)] = upload(plan.page_table[plan.repaged], device, np.int32)
+
+
+def _write_settings(tables: RowTables, admitted: list[Admission]) -> None:
+    integers, floats, stops = [], [], []
+    for _, sample, tokens, _ in admitted:
+        prompt, p = sample.prompt, sample.prompt.params
+        # In the order of RowTables.progress and RowTables.settings.
+        integers.append((
+            len(tokens), RUNNING, sample.seed & 0xFFFFFFFF, sample.seed >> 32,
+            len(prompt.ids), len(prompt.ids) + sample.max_new_tokens, p.top_k, LOGPROB_MODES.index(p.logprob_mode),
+        ))  # fmt: skip
+        floats.append((p.temperature, p.top_p, p.min_p, p.repetition_penalty, p.frequency_penalty, p.presence_penalty))
+        stops.append((*prompt.stop_ids, *(-1,) * STOP_SLOTS)[:STOP_SLOTS])
+    columns = np.array(integers, np.int64).astype(np.int32), np.array(floats, np.float32).view(np.int32), stops
+    values = upload(np.concatenate(columns, axis=1).T, tables.tokens.device, np.int32)
+    rows = upload([admission.row for admission in admitted], tables.tokens.device)
+    tables.progress[:2, rows], tables.settings[:, rows] = values[:2], values[2:]
+
+
+def retire_scorers(tables: RowTables, plan: StepPlan) -> None:
+    """Between the forward pass and the draw: a sample with max_new_tokens=0 is done once its prompt is computed."""
+    rows = [row for row in plan.draw_rows[plan.decoding :].tolist() if not plan.sample(row).max_new_tokens]
+    if rows:
+        tables.status.index_fill_(0, upload(rows, tables.tokens.device), FULL)

@@ -1,0 +1,42 @@
+"""CUDA graphs of one function, for a ladder of batch sizes."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+
+
+def graph_sizes(rows: int) -> list[int]:
+    """Padding stays under an eighth of a large batch. A small batch is bound by memory, so its padding is free."""
+    ladder = [1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, 1024, 32), *range(1024, rows, 128)]
+    return [*(size for size in ladder if size < rows), rows]
+
+
+class Graphs:
+    def __init__(self, rows: int, device: torch.device) -> None:
+        self.sizes = graph_sizes(rows)
+        # cuBLAS takes a workspace for each stream that it meets. On a stream used only for capture, that comes from
+        # the graphs' own pool, and stays theirs even if something in the trainer clears cuBLAS's workspaces.
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: dict[tuple[str, int], torch.cuda.CUDAGraph] = {}
+
+    def size_for(self, count: int) -> int:
+        return self.sizes[bisect_left(self.sizes, count)]
+
+    def capture(self, name: str, size: int, work: Callable[[], object]) -> None:
+        graph = torch.cuda.CUDAGraph()
+        # Not torch.cuda.graph, which synchronises the device and empties the trainer's cache. "relaxed" lets the
+        # trainer's threads go on using CUDA meanwhile.
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="relaxed")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        self._graphs[name, size] = graph
+
+    def replay(self, name: str, size: int) -> None:
+        self._graphs[name, size].replay()

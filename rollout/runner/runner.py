@@ -1,0 +1,230 @@
+"""One step on the device: embed, layers, logits, draw. Nothing here waits for the device unless it says so."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.attention import Setup, create_backend
+from rollout.kernels import load_kernels
+from rollout.kernels.tables import RowTables, StepTokens
+from rollout.memory import new_region
+from rollout.memory.staging import download, upload, upload_into
+from rollout.models.decoder import Decoder
+from rollout.models.spec import ModelSpec
+from rollout.models.weights import Weights
+from rollout.runner.admit import retire_scorers, update_tables
+from rollout.runner.cache import KVCache
+from rollout.runner.graphs import Graphs
+from rollout.runner.pending import PendingStep
+from rollout.sampling.adjust import adjust
+from rollout.sampling.details import PendingDetails, describe_draws
+from rollout.step import FULL, MAX_REPEATS, Limits, StepPlan, no_rows
+from rollout.types import Ints, Needs
+
+_DETAIL_CELLS = 1 << 24  # logits described or scored at once, which bounds the memory for any number of tokens
+
+
+class Runner:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, cache: KVCache, limits: Limits, backend: str, use_graphs: bool
+    ) -> None:
+        self.cache, self.backend, self.device = cache, backend, weights.device
+        self._weights, self._limits = weights, limits
+        on_gpu = self.device.type == "cuda"
+        self._stream = torch.cuda.Stream(self.device) if on_gpu else None
+        self._kernels = load_kernels(triton=on_gpu or backend == "triton")
+
+        # All that a step reads or writes besides weights and KV. It matters only while samples are running.
+        self.workspace = region = new_region(self.device, "the engine's workspace")
+        self._tables = tables = RowTables(region, limits)
+        self._decoder = Decoder(spec, weights, self._kernels, limits, region)
+        self._tokens = StepTokens(*(region.take((limits.tokens,), torch.int32) for _ in StepTokens._fields))
+        self._block = max(1, min(_DETAIL_CELLS // spec.vocab_size, limits.tokens))
+        self._logits = region.take((max(limits.rows, self._block), spec.vocab_size), torch.float32)
+        self._cuts = region.take((limits.rows,), torch.float32)
+        self._reports = region.take((limits.rows, self._kernels.sampler.scratch_size(spec.vocab_size)), torch.float32)
+        windows = [layer.window for layer in spec.layers]
+        self._attention = create_backend(backend, Setup(spec.heads, windows, cache.tensor, tables, limits, region))
+
+        graphed = on_gpu and use_graphs and self._attention.capturable
+        self._graphs = Graphs(limits.rows, self.device) if graphed else None
+        self._captured_head: Tensor | None = None
+        self._staged: Ints | None = None  # the rows that the device is set up to decode again
+
+    @property
+    def graph_sizes(self) -> list[int]:
+        return [] if self._graphs is None else self._graphs.sizes
+
+    @property
+    def max_repeats(self) -> int:
+        return MAX_REPEATS if self._graphs is not None and self._attention.follows_device else 1
+
+    def context(self) -> AbstractContextManager[object]:
+        """For the thread that launches steps. It has a stream of its own, so the trainer's is never held up."""
+        if self._stream is None:
+            return nullcontext()
+        torch.cuda.set_device(self.device)
+        return torch.cuda.stream(self._stream)
+
+    def wake(self) -> None:
+        """Map the workspace, if it is not there."""
+        if not self.workspace.mapped:
+            self.workspace.map()
+            self._staged = None
+            with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                self._tables.status.fill_(FULL)
+
+    def release(self, *, cache: bool) -> int:
+        """Unmap the workspace, and the KV cache too if asked. No row may be running."""
+        if self._stream is not None:
+            self._stream.synchronize()
+        return self.workspace.unmap() + (self.cache.region.unmap() if cache else 0)
+
+    def close(self) -> None:
+        self.release(cache=True)
+        self._weights.release(keep=False)
+        self._graphs = None
+
+    def warm_up(self) -> None:
+        """Compile every kernel and capture every graph now, so that no later step stalls. Holds no memory after."""
+        if self._stream is None:
+            return
+        self.wake()
+        self.cache.region.map(self.cache.tensor[:1].nbytes)
+        idle = self._tables.rows - 1  # has always finished, so these steps write nothing to the cache
+        prompt = self._idle_plan(np.array([idle], np.int32))
+        self._tables.pages[idle] = 0
+        self._stage(prompt, None)
+        self._forward(1)
+        self._kernels.rows.copy_pages(self.cache.tensor, upload([(0, 0, 0)], self.device, np.int32))
+        for size in self.graph_sizes or sorted({min(2**power, self._limits.rows) for power in range(14)}):
+            self._stage(self._idle_plan(no_rows()), size)
+            if self._attention.capturable:
+                self._forward(size)
+            self._head_and_draw(size)
+            if self._graphs is not None:
+                self._graphs.capture("forward", size, partial(self._forward, size))
+        self._capture_draws()
+        self.release(cache=True)
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        step, decoder = PendingStep(plan), self._decoder
+        update_tables(self._tables, plan)
+        only_decodes = plan.decoding == len(plan.rows)
+        graphs = self._graphs if only_decodes else None
+        count = int(plan.counts.sum()) if graphs is None else graphs.size_for(plan.decoding)
+        if not (only_decodes and self._staged is not None and np.array_equal(plan.rows, self._staged)):
+            self._stage(plan, None if graphs is None else count)
+        needs = int(np.bitwise_or.reduce(plan.draw_needs, initial=0))
+
+        for _ in range(plan.repeats):
+            if graphs is None:
+                self._forward(count)
+            else:
+                graphs.replay("forward", count)
+            hidden, rows = decoder.hidden[: len(plan.draw_rows)], self._tokens.rows
+            if not only_decodes:
+                hidden, rows = self._finish_prompts(step)
+            if graphs is not None and not needs & Needs.ADJUSTMENT.value:
+                self._capture_draws()
+                graphs.replay("draw", count)
+            elif len(hidden):
+                logits = decoder.logits(hidden, self._logits)
+                if needs & Needs.ADJUSTMENT.value:
+                    step.errors += adjust(logits, plan, self._tables)
+                self._draw(logits, rows)
+            if needs & Needs.DETAILS.value:
+                self._describe(step, hidden)
+
+        step.progress = download(self._tables.progress)
+        if self._stream is not None:
+            step.done = self._stream.record_event()
+        return step
+
+    def _idle_plan(self, prompts: Ints) -> StepPlan:
+        """One token of each of the `prompts` rows, and no draws."""
+        ones, pages = np.ones_like(prompts), np.zeros((self._tables.rows, 1), np.int32)
+        return StepPlan(prompts, ones - 1, ones, ones, decoding=0, page_table=pages, samples=[])
+
+    def _stage(self, plan: StepPlan, graph_size: int | None) -> None:
+        """Tell the device which tokens to compute."""
+        rows = np.repeat(plan.rows, plan.counts)
+        first_tokens = plan.counts.cumsum() - plan.counts
+        behind = np.repeat(plan.lengths - plan.starts + first_tokens, plan.counts) - np.arange(len(rows))
+        staging = np.full((2, graph_size or len(rows)), self._tables.rows - 1, np.int32)
+        staging[:, : len(rows)] = rows, behind
+        upload_into(self._tokens.rows[: staging.shape[1]], staging[0])
+        upload_into(self._tokens.behind[: staging.shape[1]], staging[1])
+        self._attention.prepare(plan, graph_size)
+        self._staged = plan.rows if plan.decoding == len(plan.rows) and self._attention.follows_device else None
+
+    def _forward(self, count: int) -> None:
+        tokens = self._tokens.first(count)
+        self._decoder.embed(self._tables, tokens)
+        self._attention.begin(tokens)
+        self._decoder.run_layers(tokens, self.cache.tensor, self._attention.attend)
+
+    def _head_and_draw(self, count: int) -> None:
+        self._draw(self._decoder.logits(self._decoder.hidden[:count], self._logits), self._tokens.rows)
+
+    def _draw(self, logits: Tensor, rows: Tensor) -> None:
+        rows, cuts = rows[: len(logits)], self._cuts[: len(logits)]
+        self._kernels.sampler.find_cuts(logits, rows, self._tables, cuts)
+        self._kernels.sampler.draw(logits, rows, self._tables, cuts, self._reports)
+
+    def _capture_draws(self) -> None:
+        """At the start, and again if an update has tied or untied the head, which moves it."""
+        if self._graphs is not None and self._captured_head is not self._weights.head:
+            for size in self._graphs.sizes:
+                self._graphs.capture("draw", size, partial(self._head_and_draw, size))
+            self._captured_head = self._weights.head
+
+    def _finish_prompts(self, step: PendingStep) -> tuple[Tensor, Tensor]:
+        """What follows the forward pass of a step with prompts. Returns the hidden states and rows to draw for."""
+        plan = step.plan
+        if plan.copies:
+            self._kernels.rows.copy_pages(self.cache.tensor, upload(plan.copies, self.device, np.int32))
+        ends = plan.counts.cumsum()
+        for entry in range(plan.decoding, len(plan.rows)):
+            self._score(step, entry, int(ends[entry] - plan.counts[entry]))
+        retire_scorers(self._tables, plan)
+        hidden = self._decoder.hidden[upload(ends[plan.draw_entries] - 1, self.device)]
+        return hidden, upload(plan.draw_rows, self.device, np.int32)
+
+    def _score(self, step: PendingStep, entry: int, first_token: int) -> None:
+        """Logprobs of the prompt's own tokens, for the positions that this entry has just computed."""
+        row, start = int(step.plan.rows[entry]), int(step.plan.starts[entry])
+        sample = step.plan.sample(row)
+        if (scores := sample.prompt.scores) is None:
+            return
+        end = min(start + int(step.plan.counts[entry]), len(sample.prompt.ids) - 1)
+        for low in range(max(start, scores.start + len(scores.details)), end, self._block):
+            high = min(low + self._block, end)
+            hidden = self._decoder.hidden[first_token + low - start : first_token + high - start]
+            logits = self._decoder.logits(hidden, self._logits)
+            if scores.temperature != 1:
+                logits.sub_(logits.amax(1, keepdim=True)).div_(scores.temperature)
+            targets = self._tables.tokens[row, low + 1 : high + 1]
+            pending = PendingDetails(logits.log_softmax(1), targets, [sample.prompt.params] * (high - low))
+            step.scores.append((sample, scores, low - scores.start, pending))
+
+    def _describe(self, step: PendingStep, hidden: Tensor) -> None:
+        plan, tables = step.plan, self._tables
+        chosen = np.flatnonzero(plan.draw_needs & Needs.DETAILS.value)
+        for start in range(0, len(chosen), self._block):
+            block = chosen[start : start + self._block]
+            params = [plan.sample(row).prompt.params for row in plan.draw_rows[block].tolist()]
+            draws, rows = upload([block, plan.draw_rows[block]], self.device)
+            logits, raw = self._logits[draws], None
+            adjusted = (plan.draw_needs[block] & Needs.ADJUSTMENT.value).tolist()
+            if any(needs and p.logprob_mode == "raw" for needs, p in zip(adjusted, params, strict=True)):
+                # Computed again rather than kept: a copy of all the logits would be large.
+                raw = self._decoder.logits(hidden[draws], torch.empty_like(logits))
+            # A row that drew nothing points at an older token, which may never have been uploaded.
+            tokens = tables.tokens[rows, tables.length[rows] - 1].clamp(0, logits.shape[1] - 1)
+            step.details.append((block.tolist(), describe_draws(logits, raw, self._cuts[draws], tokens, params)))

@@ -1,0 +1,65 @@
+"""Regex, JSON-schema and EBNF constraints, through llguidance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import llguidance
+import llguidance.hf
+from llguidance import LLMatcher
+
+
+class Matcher:
+    """One sample's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher, eos_ids: Sequence[int]) -> None:
+        self._matcher, self._eos_ids = matcher, eos_ids
+
+    def allowed(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        self._check()
+        return mask
+
+    def accept(self, token: int) -> bool:
+        if token in self._eos_ids:  # allowed only where the text is complete
+            return True
+        self._matcher.consume_token(token)
+        self._check()
+        return False
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise ValueError(f"the constraint cannot be followed any further: {self._matcher.get_error()}")
+
+
+class Grammars:
+    """Compiles each constraint once."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Sequence[int]) -> None:
+        if not eos_ids:
+            raise ValueError("a constraint needs an EOS token to end on, and the model declares none")
+        self._eos_ids = eos_ids
+        size = max(vocab_size, len(tokenizer))
+        self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, n_vocab=size, eos_token=list(eos_ids))
+        self._compiled = lru_cache(maxsize=256)(self._compile)
+
+    def matcher(self, kind: str, source: str) -> Matcher:
+        return Matcher(self._compiled(kind, source).deep_copy(), self._eos_ids)
+
+    def _compile(self, kind: str, source: str) -> LLMatcher:
+        try:
+            if kind == "json_schema":
+                # With free whitespace, a weak model can fill its whole budget with it.
+                style: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+                grammar = LLMatcher.grammar_from_json_schema(source, defaults=style)
+            else:
+                grammar = llguidance.grammar_from("regex" if kind == "regex" else "gbnf", source)
+        except Exception as error:  # the EBNF reader raises plain exceptions
+            raise ValueError(f"{kind} is not valid: {error}") from error
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # some faults show only here
+        if matcher.is_error():
+            raise ValueError(f"{kind} is not valid: {matcher.get_error()}")
+        return matcher

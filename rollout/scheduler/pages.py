@@ -1,0 +1,98 @@
+"""Who holds each page of the KV cache."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Protocol
+
+import numpy as np
+
+from rollout.scheduler.prefix import PrefixIndex
+from rollout.types import Ints
+
+
+class PageStore(Protocol):
+    """The memory behind the pages."""
+
+    spare_pages: int  # cached pages that are worth growing for; beyond them, the oldest are reused
+
+    def grow(self, pages: int) -> int:
+        """Try to hold this many pages, and return how many there are now."""
+
+    def shortage(self, pages: int) -> Exception:
+        """The error for a sample that needs this many pages and cannot have them."""
+
+
+class PagePool:
+    """Every page is exactly one of: held by rows, cached (in the index and not held), or free."""
+
+    def __init__(self, store: PageStore) -> None:
+        self.store = store
+        self.index = PrefixIndex()
+        self._holders = np.zeros(0, np.int32)  # [pages]
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently held first
+        self._free: list[int] = []
+
+    @property
+    def size(self) -> int:
+        return len(self._holders)
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def held(self) -> int:
+        return self.size - len(self._cached) - len(self._free)
+
+    def reserve(self, count: int) -> bool:
+        """Make sure that `count` pages can be taken, growing the pool if need be."""
+        missing = count - len(self._free) - max(0, len(self._cached) - self.store.spare_pages)
+        if missing > 0:
+            size = self.store.grow(self.size + missing)
+            self._free[:0] = range(size - 1, self.size - 1, -1)
+            self._holders = np.pad(self._holders, (0, size - self.size))
+        return count <= len(self._free) + len(self._cached)
+
+    def take(self, count: int) -> list[int]:
+        while len(self._free) < count:
+            page, _ = self._cached.popitem(last=False)
+            self.index.drop(page)
+            self._free.append(page)
+        pages = [self._free.pop() for _ in range(count)]
+        self._holders[pages] = 1
+        return pages
+
+    def hold(self, pages: Ints) -> None:
+        """Add a holder to pages that are held or cached."""
+        for page in pages[self._holders[pages] == 0].tolist():
+            del self._cached[page]
+        self._holders[pages] += 1
+
+    def release(self, pages: Ints) -> None:
+        self._holders[pages] -= 1
+        # Last page first, so that a prefix outlives what follows it.
+        for page in reversed(pages[self._holders[pages] == 0].tolist()):
+            if page in self.index:
+                self._cached[page] = None
+            else:
+                self._free.append(page)
+
+    def flush(self) -> None:
+        self._free.extend(self._cached)
+        self._cached.clear()
+        self.index.clear()
+
+    def empty(self) -> None:
+        """Forget every page, because their memory is about to go."""
+        assert self.held == 0
+        self.flush()
+        self._holders = self._holders[:0]
+        self._free.clear()
+
+    def audit(self, held: Ints) -> None:
+        """Check the books against `held`, which names each page once for every row that holds it."""
+        assert np.array_equal(np.bincount(held, minlength=self.size), self._holders), "a page has leaked"
+        assert sorted([*self._free, *self._cached]) == np.flatnonzero(self._holders == 0).tolist()
+        assert all(page in self.index for page in self._cached)
+        assert not any(page in self.index for page in self._free)

@@ -1,0 +1,48 @@
+"""Finds the pages that already hold a prefix of some tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from hashlib import blake2b
+
+from rollout.types import Ints
+
+
+def page_keys(tokens: Ints, page_size: int, known: Iterable[bytes] = ()) -> list[bytes]:
+    """A key for each full page, which covers every token up to that page's end. `known` are the first keys."""
+    keys = list(known)
+    for start in range(len(keys) * page_size, len(tokens) - page_size + 1, page_size):
+        before = keys[-1] if keys else b""
+        keys.append(blake2b(before + tokens[start : start + page_size].tobytes(), digest_size=16).digest())
+    return keys
+
+
+class PrefixIndex:
+    """Keys to pages. It owns nothing: the pool drops a page from here before it reuses it."""
+
+    def __init__(self) -> None:
+        self._pages: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._keys
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        pages = []
+        for key in keys:
+            if key not in self._pages:
+                break
+            pages.append(self._pages[key])
+        return pages
+
+    def add(self, key: bytes, page: int) -> None:
+        if key not in self._pages:
+            self._pages[key] = page
+            self._keys[page] = key
+
+    def drop(self, page: int) -> None:
+        del self._pages[self._keys.pop(page)]
+
+    def clear(self) -> None:
+        self._pages.clear()
+        self._keys.clear()

@@ -1,0 +1,68 @@
+"""Samples that wait for a row, in groups that prefill once."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+from rollout.types import Ints, Sample
+
+
+@dataclass(eq=False)
+class Group:
+    """Waiting samples with the same tokens, from whichever requests."""
+
+    name: Hashable
+    tokens: Ints
+    samples: deque[Sample] = field(default_factory=deque)
+    keys: list[bytes] = field(default_factory=list)  # of its full pages, once they were needed
+
+
+class WaitingQueue:
+    """First come, first served, except that a sample joins the group of an equal prompt."""
+
+    def __init__(self) -> None:
+        self._groups: OrderedDict[Hashable, Group] = OrderedDict()
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (sample for group in self._groups.values() for sample in group.samples)
+
+    @property
+    def head(self) -> Group:
+        return next(iter(self._groups.values()))
+
+    def add(self, samples: list[Sample], *, front: bool = False) -> None:
+        """Queue samples that have the same prompt and the same tokens so far."""
+        tokens, prompt = samples[0].tokens(), samples[0].prompt
+        # Scores are collected for one prompt, so a scored prompt cannot ride on another's prefill.
+        name = (tokens.tobytes(), prompt.scores)
+        group = self._groups.setdefault(name, Group(name, tokens))
+        if front:
+            self._groups.move_to_end(name, last=False)
+            group.samples.extendleft(reversed(samples))
+        else:
+            group.samples.extend(samples)
+        self._count += len(samples)
+
+    def pop(self, group: Group) -> Sample:
+        sample = group.samples.popleft()
+        self._count -= 1
+        if not group.samples:
+            del self._groups[group.name]
+        return sample
+
+    def remove(self, chosen: Callable[[Sample], bool]) -> list[Sample]:
+        removed = []
+        for group in list(self._groups.values()):
+            samples, group.samples = group.samples, deque()
+            for sample in samples:
+                (removed if chosen(sample) else group.samples).append(sample)
+            if not group.samples:
+                del self._groups[group.name]
+        self._count -= len(removed)
+        return removed

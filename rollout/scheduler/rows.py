@@ -1,0 +1,123 @@
+"""The host's table of running samples. Each column is an array, so a step costs no Python per row."""
+
+from __future__ import annotations
+
+import heapq
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.scheduler.pages import PagePool
+from rollout.scheduler.prefix import page_keys
+from rollout.step import MAX_REPEATS, Limits
+from rollout.types import Ints, Needs, Sample
+
+
+class Rows:
+    def __init__(self, limits: Limits, pool: PagePool) -> None:
+        self._pool = pool
+        self._page_size = limits.page_size
+        self._free = list(range(limits.rows))
+        self.samples: list[Sample | None] = [None] * limits.rows
+        # The keys of a row's first pages; None if its pages may not enter the prefix cache.
+        self.keys: list[list[bytes] | None] = [None] * limits.rows
+
+        self.open = np.zeros(limits.rows, bool)  # its sample still takes tokens
+        self.needs = np.zeros(limits.rows, np.int32)
+        self.computed = np.zeros(limits.rows, np.int32)  # tokens whose keys and values are written or planned
+        self.final = np.zeros(limits.rows, np.int32)  # `computed` once the last allowed token is drawn
+        self.min_length = np.zeros(limits.rows, np.int32)
+        self.drawn = np.zeros(limits.rows, np.int32)  # completion tokens that have reached the host
+        self.last_step = np.zeros(limits.rows, np.int64)  # the latest step that names the row
+
+        # A row holds pages[row, first_page:end_page]. Earlier ones have left the attention window.
+        self.pages = np.zeros((limits.rows, limits.row_pages), np.int32)
+        self.first_page = np.zeros(limits.rows, np.int32)
+        self.end_page = np.zeros(limits.rows, np.int32)
+
+        self._tokens = np.zeros((limits.rows, 0), np.int32)  # [rows, longest completion so far]
+        self._logprobs = np.zeros((limits.rows, 0), np.float32)
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def sample(self, row: int) -> Sample:
+        sample = self.samples[row]
+        assert sample is not None
+        return sample
+
+    def occupy(self, sample: Sample, shared: Ints, fresh: int, keys: list[bytes] | None) -> int:
+        """Give a sample a row, with the `shared` pages (already held for it) and `fresh` new ones."""
+        row = heapq.heappop(self._free)
+        prompt = sample.prompt
+        self.samples[row], self.keys[row], self.open[row] = sample, keys, True
+        self.needs[row] = prompt.needs if sample.request.listener is None else prompt.needs | Needs.ATTENDANCE
+        self.computed[row] = len(shared) * self._page_size
+        self.final[row] = len(prompt.ids) + sample.max_new_tokens - 1
+        self.min_length[row] = len(prompt.ids) + prompt.params.min_new_tokens
+        self.drawn[row] = len(sample.ids)
+        self.pages[row, : len(shared)] = shared
+        self.first_page[row], self.end_page[row] = 0, len(shared) + fresh
+        if fresh:
+            self.pages[row, len(shared) : len(shared) + fresh] = self._pool.take(fresh)
+        return row
+
+    def vacate(self, row: int) -> None:
+        """The only place where a row and its pages are given up. No step in flight may name the row."""
+        self._pool.release(self.held(row))
+        self.samples[row] = self.keys[row] = None
+        self.first_page[row] = self.end_page[row] = 0
+        heapq.heappush(self._free, row)
+
+    def held(self, row: int) -> Ints:
+        return self.pages[row, self.first_page[row] : self.end_page[row]]
+
+    def add_page(self, rows: Ints) -> None:
+        self.pages[rows, self.end_page[rows]] = self._pool.take(len(rows))
+        self.end_page[rows] += 1
+
+    def slide(self, rows: Ints, window: int) -> None:
+        """Give back the pages that no later token of these rows attends to."""
+        first = (self.computed[rows] - window + 1) // self._page_size
+        moved = first > self.first_page[rows]
+        for row, page in zip(rows[moved].tolist(), first[moved].tolist(), strict=True):
+            self._pool.release(self.pages[row, self.first_page[row] : page])
+            self.first_page[row] = page
+
+    def publish(self, row: int, tokens: Ints, since: int = 0) -> None:
+        """Offer to the prefix cache the full pages of `tokens`, from page `since` on."""
+        known = self.keys[row]
+        end = len(tokens) // self._page_size
+        if known is not None and since < end:
+            keys = page_keys(tokens, self._page_size, known)
+            for index in range(max(since, int(self.first_page[row])), end):
+                self._pool.index.add(keys[index], int(self.pages[row, index]))
+
+    def append(self, rows: Ints, tokens: Ints, logprobs: NDArray[np.float32], counts: Ints) -> None:
+        """Store drawn tokens: [S, K] each, of which `counts` [S] are valid."""
+        drawn = self.drawn[rows]
+        needed = int(drawn.max(initial=0)) + MAX_REPEATS
+        if needed > self._tokens.shape[1]:
+            more = ((0, 0), (0, max(256, 2 * needed) - self._tokens.shape[1]))
+            self._tokens, self._logprobs = np.pad(self._tokens, more), np.pad(self._logprobs, more)
+        cells = rows[:, None], drawn[:, None] + np.arange(tokens.shape[1])
+        self._tokens[cells], self._logprobs[cells] = tokens, logprobs
+        self.drawn[rows] = drawn + counts
+
+    def unrecorded(self, row: int) -> tuple[list[int], list[float]]:
+        """The stored tokens and logprobs that the row's sample does not have yet."""
+        span = slice(len(self.sample(row).ids), self.drawn[row])
+        return self._tokens[row, span].tolist(), self._logprobs[row, span].tolist()
+
+    def record(self, row: int) -> None:
+        """Bring the row's sample up to date."""
+        sample = self.sample(row)
+        tokens, logprobs = self.unrecorded(row)
+        sample.ids += tokens
+        sample.logprobs += logprobs
+
+    def audit(self) -> None:
+        taken = [row for row, sample in enumerate(self.samples) if sample is not None]
+        assert sorted([*taken, *self._free]) == list(range(len(self.samples))), "a row has leaked"
+        self._pool.audit(np.concatenate([np.zeros(0, np.int32), *map(self.held, taken)]))

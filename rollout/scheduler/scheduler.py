@@ -1,0 +1,354 @@
+"""Continuous batching: admission, chunked prefill, groups and preemption.
+
+Plans run on the device in the order they are made, while the host plans on. So whatever an earlier plan writes
+counts as written, and a row that has finished may still be named by later plans: the device skips it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+
+from rollout.scheduler.pages import PagePool, PageStore
+from rollout.scheduler.prefix import page_keys
+from rollout.scheduler.queue import Group, WaitingQueue
+from rollout.scheduler.rows import Rows
+from rollout.step import BROKEN, MAX_REPEATS, RUNNING, STOPPED, Admission, Limits, StepPlan, StepResult, no_rows
+from rollout.types import Finish, Ints, Needs, Request, Sample
+
+# Repeating a step spares the host, but finished rows ride along until the end; so only small batches repeat.
+_REPEAT_ROWS = 128
+
+
+@dataclass
+class Counters:
+    steps: int = 0
+    generated_tokens: int = 0
+    prefilled_tokens: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass
+class _Prefill:
+    """What a plan under construction has beyond its decoding rows."""
+
+    entries: list[tuple[int, int, int, int]] = field(default_factory=list)  # (row, start, count, length)
+    draws: list[tuple[int, int]] = field(default_factory=list)  # (row, index into entries)
+    admitted: list[Admission] = field(default_factory=list)
+    copies: list[tuple[int, int, int]] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(
+        self, limits: Limits, store: PageStore, *, window: int | None, prefix_cache: bool, max_repeats: int
+    ) -> None:
+        """`window` is the furthest that any layer looks back."""
+        assert max_repeats <= MAX_REPEATS
+        self._limits, self._window, self._prefix_cache, self._max_repeats = limits, window, prefix_cache, max_repeats
+        self.pool = PagePool(store)
+        self.waiting = WaitingQueue()
+        self.counters = Counters()
+        self.version = 0
+        self._rows = Rows(limits, self.pool)
+        self._decoding = no_rows()  # oldest first, siblings adjacent
+        self._filling: tuple[int, Group] | None = None  # the row whose prompt is partly computed
+        self._closed: list[int] = []  # rows that wait for the last step that names them
+        self._planned = self._committed = 0
+
+    @property
+    def running(self) -> int:
+        return int(self._rows.open.sum())
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and self._rows.free == self._limits.rows
+
+    def add(self, request: Request) -> None:
+        unfinished = (sample for sample in request.samples if sample.finish is None)
+        for _, samples in groupby(unfinished, lambda sample: sample.prompt):
+            self.waiting.add(list(samples))
+
+    def plan(self) -> StepPlan | None:
+        """The next step, or None if there is nothing to do before the steps in flight have come back."""
+        rows = self._rows
+        in_flight = self._planned > self._committed
+        if in_flight and (rows.needs[self._decoding] & Needs.LOCKSTEP.value).any():
+            return None
+        while (paged := self._page_decoding_rows()) is None:
+            if in_flight:
+                return None
+            self._preempt_youngest()
+        decoding, repeats, repaged = paged
+        prefill = self._plan_prefill()
+        if not len(decoding) and not prefill.entries:
+            return None
+        plan = self._assemble(decoding, 1 if prefill.entries else repeats, repaged, prefill)
+        rows.computed[decoding] += plan.repeats
+        self._planned += 1
+        rows.last_step[plan.rows] = rows.last_step[plan.draw_rows] = self._planned
+        return plan
+
+    def commit(self, plan: StepPlan, result: StepResult) -> None:
+        """Take in the result of the oldest step in flight."""
+        rows = self._rows
+        self._committed += 1
+        self.counters.steps += plan.repeats
+        for scores, offset, details in result.scores:
+            # A sibling that was admitted in the meantime may score the same tokens again.
+            scores.details += details[len(scores.details) - offset :]
+        for sample, error in result.errors:
+            self.fail(sample.request, error)
+
+        counts = result.counts * rows.open[plan.draw_rows]
+        rows.append(plan.draw_rows, result.tokens, result.logprobs, counts)
+        self.counters.generated_tokens += int(counts.sum())
+        attended = (counts > 0) & (plan.draw_needs & Needs.ATTENDANCE.value > 0)
+        for draw in np.flatnonzero(attended | (result.status != RUNNING)).tolist():
+            row = int(plan.draw_rows[draw])
+            if attended[draw] and rows.open[row]:
+                self._attend(row, result, draw)
+            if result.status[draw] != RUNNING and rows.open[row]:
+                self._finish_as_device_says(row, int(result.status[draw]))
+        self._vacate_closed()
+
+    def abort(self, chosen: Callable[[Sample], bool]) -> None:
+        """End the chosen samples with the tokens they have."""
+        for row in np.flatnonzero(self._rows.open).tolist():
+            if chosen(self._rows.sample(row)):
+                self._finish(row, Finish("abort"))
+        for sample in self.waiting.remove(chosen):
+            sample.request.abort(sample)
+        self._vacate_closed()
+
+    def fail(self, request: Request, error: BaseException) -> None:
+        request.fail(error)
+        self.abort(lambda sample: sample.request is request)
+
+    def retract(self) -> None:
+        """Send every running sample back to the queue, to be recomputed when its turn comes."""
+        while self._rows.open.any():
+            self._retract_youngest()
+
+    def change_weights(self, version: int) -> None:
+        """Nothing computed so far may serve another sample. Running rows go on from the keys and values they have."""
+        assert self._planned == self._committed
+        if self._filling is not None:
+            self._retract_youngest()
+        self.pool.flush()
+        self.version = version
+        for row in np.flatnonzero(self._rows.open).tolist():
+            self._rows.keys[row] = None
+            self._rows.record(row)
+            self._rows.sample(row).use_version(version)
+        for sample in self.waiting:
+            if _unscored_from(sample) is not None and sample.prompt.scores is not None:
+                sample.prompt.scores.details.clear()
+
+    def audit(self) -> None:
+        self._rows.audit()
+
+    def _page_decoding_rows(self) -> tuple[Ints, int, Ints] | None:
+        """The rows that decode next, how many steps they may run, and which gained pages; None if pages are short."""
+        rows = self._rows
+        alive = rows.open[self._decoding] & (rows.computed[self._decoding] < rows.final[self._decoding])
+        decoding = self._decoding = self._decoding[alive]
+        if not len(decoding):
+            return decoding, 1, no_rows()
+        if self._window is not None:
+            rows.slide(decoding, self._window)
+        computed, final = rows.computed[decoding], rows.final[decoding]
+        repeats = min(self._max_repeats, self._limits.page_size, max(1, _REPEAT_ROWS // len(decoding)))
+        if repeats > 1:
+            plain = not (self._needs(decoding, computed + 1) & (Needs.ADJUSTMENT | Needs.DETAILS).value).any()
+            repeats = min(repeats, int((final - computed).max())) if plain else 1
+        # A page at most: a row advances by no more than a page's worth of tokens.
+        short = decoding[np.minimum(computed + repeats, final) > rows.end_page[decoding] * self._limits.page_size]
+        if len(short):
+            if not self.pool.reserve(len(short)):
+                return None
+            rows.add_page(short)
+        return decoding, repeats, short
+
+    def _needs(self, rows: Ints, lengths: Ints) -> Ints:
+        long_enough = lengths >= self._rows.min_length[rows]
+        return self._rows.needs[rows] & ~(long_enough * np.int32(Needs.MIN_LENGTH.value))
+
+    def _plan_prefill(self) -> _Prefill:
+        prefill, rows, budget = _Prefill(), self._rows, self._limits.chunk
+        while budget and (self._filling is not None or self._admit(prefill)):
+            assert self._filling is not None
+            row, group = self._filling
+            start = int(rows.computed[row])
+            count = min(budget, len(group.tokens) - start)
+            budget -= count
+            prefill.entries.append((row, start, count, len(group.tokens)))
+            rows.computed[row] += count
+            rows.publish(row, group.tokens[: start + count], since=start // self._limits.page_size)
+            self.counters.prefilled_tokens += count
+            if start + count == len(group.tokens):
+                self._filling = None
+                prefill.draws.append((row, len(prefill.entries) - 1))
+                self._fork(row, group, prefill)
+        return prefill
+
+    def _admit(self, prefill: _Prefill) -> bool:
+        """Start on the first waiting group, if a row and pages can be had."""
+        while self.waiting and self._rows.free:
+            group, size = self.waiting.head, self._limits.page_size
+            unscored = _unscored_from(group.samples[0])
+            if self._prefix_cache:
+                group.keys = page_keys(group.tokens, size, group.keys)
+            # The last token is always computed, for its logits.
+            reusable = len(group.tokens) - 1 if unscored is None else unscored
+            cached = np.array(self.pool.index.match(group.keys[: reusable // size]), np.int32)
+            self.pool.hold(cached)
+            fresh = -(-len(group.tokens) // size) - len(cached)
+            if self._has_room(fresh):
+                sample = self.waiting.pop(group)
+                if not sample.retractions:
+                    sample.cached_tokens = len(cached) * size
+                self.counters.cached_tokens += len(cached) * size
+                self._filling = self._start(sample, group, cached, fresh, prefill, forked=False), group
+                return True
+            self.pool.release(cached)
+            if self._rows.free < self._limits.rows:
+                return False
+            self.fail(group.samples[0].request, self.pool.store.shortage(len(cached) + fresh))
+        return False
+
+    def _fork(self, leader: int, group: Group, prefill: _Prefill) -> None:
+        """Let the rest of a group draw from the leader's logits and share its full pages."""
+        rows = self._rows
+        full, rest = divmod(len(group.tokens), self._limits.page_size)
+        shared = rows.pages[leader, :full]
+        while group.samples and rows.free and self._has_room(int(rest > 0)):
+            sample = self.waiting.pop(group)
+            if not sample.retractions:
+                sample.cached_tokens = rows.sample(leader).cached_tokens
+            self.pool.hold(shared)
+            row = self._start(sample, group, shared, int(rest > 0), prefill, forked=True)
+            rows.computed[row] = len(group.tokens)
+            prefill.draws.append((row, len(prefill.entries) - 1))
+            if rest:
+                prefill.copies.append((int(rows.pages[leader, full]), int(rows.pages[row, full]), rest))
+
+    def _has_room(self, pages: int) -> bool:
+        # A page to spare for each row keeps a newcomer from being preempted at once.
+        return self.pool.reserve(pages + self._limits.rows - self._rows.free)
+
+    def _start(self, sample: Sample, group: Group, shared: Ints, fresh: int, prefill: _Prefill, forked: bool) -> int:
+        sample.use_version(self.version)
+        row = self._rows.occupy(sample, shared, fresh, group.keys if self._prefix_cache else None)
+        prefill.admitted.append(Admission(row, sample, group.tokens, forked))
+        return row
+
+    def _assemble(self, decoding: Ints, repeats: int, repaged: Ints, prefill: _Prefill) -> StepPlan:
+        rows, starts, counts = decoding, self._rows.computed[decoding], np.ones(len(decoding), np.int32)
+        lengths, draw_rows, draw_entries = starts + 1, decoding, np.arange(len(decoding), dtype=np.int32)
+        if prefill.entries:
+            entries = np.array(prefill.entries, np.int32).T
+            rows, starts, counts, lengths = np.concatenate([np.stack([rows, starts, counts, lengths]), entries], axis=1)
+            draws = np.array(prefill.draws, np.int32).reshape(-1, 2).T
+            draw_rows = self._decoding = np.concatenate([decoding, draws[0]])
+            draw_entries = np.concatenate([draw_entries, draws[1] + len(decoding)])
+            repaged = np.concatenate([repaged, np.array([admission.row for admission in prefill.admitted], np.int32)])
+        return StepPlan(
+            rows=rows,
+            starts=starts,
+            counts=counts,
+            lengths=lengths,
+            decoding=len(decoding),
+            repeats=repeats,
+            draw_rows=draw_rows,
+            draw_entries=draw_entries,
+            draw_needs=self._needs(draw_rows, (starts + counts)[draw_entries]),
+            admitted=prefill.admitted,
+            repaged=repaged,
+            copies=prefill.copies,
+            page_table=self._rows.pages,
+            samples=self._rows.samples,
+        )
+
+    def _attend(self, row: int, result: StepResult, draw: int) -> None:
+        """Show a row's new tokens to its sample one by one, and drop those drawn past a stop."""
+        sample = self._rows.sample(row)
+        tokens, logprobs = self._rows.unrecorded(row)
+        if (details := result.details.get(draw)) is not None:
+            sample.details.append(details)
+            logprobs = [details.logprob]
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            try:
+                finish = sample.accept(token, logprob)
+            except Exception as error:  # from this request's grammar or tokenizer: the others go on
+                self.fail(sample.request, error)
+                return
+            if finish is not None:
+                self._rows.drawn[row] = len(sample.ids)
+                self._finish(row, finish)
+                return
+            if len(sample.ids) < sample.max_new_tokens:
+                sample.request.report(sample)
+
+    def _finish_as_device_says(self, row: int, status: int) -> None:
+        self._rows.record(row)
+        sample = self._rows.sample(row)
+        if status == BROKEN:
+            message = (
+                f"token {len(sample.ids)} of sample {sample.index} has no valid distribution: its logits hold NaN or "
+                "infinity, or every token is ruled out. float16 can overflow where bfloat16 does not"
+            )
+            self.fail(sample.request, RuntimeError(message))
+        else:
+            self._finish(row, Finish("stop", sample.ids[-1]) if status == STOPPED else Finish("length"))
+
+    def _finish(self, row: int, finish: Finish) -> None:
+        sample = self._close(row)
+        sample.request.finish(sample, finish)
+
+    def _close(self, row: int) -> Sample:
+        """Take the sample out of a row, leaving its pages to the prefix cache."""
+        rows = self._rows
+        rows.record(row)
+        rows.open[row] = False
+        self._closed.append(row)
+        if self._filling is not None and self._filling[0] == row:
+            self._filling = None
+        sample = rows.sample(row)
+        if sample.ids:
+            # The newest token has been drawn but not computed.
+            tokens = sample.tokens()[:-1][: rows.computed[row]]
+            rows.publish(row, tokens, since=len(rows.keys[row] or ()))
+        return sample
+
+    def _vacate_closed(self) -> None:
+        if self._closed:
+            self._decoding = self._decoding[self._rows.open[self._decoding]]
+            closed, self._closed = self._closed, []
+            for row in closed:
+                if self._rows.last_step[row] <= self._committed:
+                    self._rows.vacate(row)
+                else:
+                    self._closed.append(row)
+
+    def _preempt_youngest(self) -> None:
+        self.counters.preemptions += 1
+        self._retract_youngest()
+
+    def _retract_youngest(self) -> None:
+        assert self._planned == self._committed, "tokens in flight would be lost"
+        sample = self._close(int(self._decoding[-1]) if self._filling is None else self._filling[0])
+        sample.retractions += 1
+        self.waiting.add([sample], front=True)
+        self._vacate_closed()
+
+
+def _unscored_from(sample: Sample) -> int | None:
+    """The first position whose logits are still needed to score the sample's prompt."""
+    scores = sample.prompt.scores
+    if scores is None or scores.start + len(scores.details) >= len(sample.prompt.ids) - 1:
+        return None
+    return scores.start + len(scores.details)

@@ -1,0 +1,1 @@
+"""Text is a view of token ids: how prompts become ids, and how ids are read back."""

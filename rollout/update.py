@@ -1,0 +1,115 @@
+"""One update of the weights: a manifest, its buckets, and a commit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from rollout import checks
+from rollout.errors import StateError
+from rollout.models.weights import EMBEDDING, HEAD, Weights, some
+from weight_sync.manifest import Bucket, Manifest
+
+
+class Versions:
+    """Versions are integers. SGLang's are strings, so a version may also have a label."""
+
+    def __init__(self) -> None:
+        self.current = 0
+        self._labels = {0: "default"}
+
+    def label(self, version: int) -> str:
+        return self._labels.get(version, str(version))
+
+    @staticmethod
+    def check(version: Any) -> None:
+        if isinstance(version, str):
+            checks.string("the weight version", version)
+        elif version is not None:
+            checks.integer("the weight version", version, 0)
+
+    def advance(self, version: int | str | None) -> int:
+        """Move to this version, or to the next. Several calls may make up one version."""
+        if isinstance(version, str) and not version.isdecimal():
+            self.current += version != self.label(self.current)
+            self._labels[self.current] = version
+        else:
+            self.current = self.current + 1 if version is None else int(version)
+            self._labels.pop(self.current, None)
+        return self.current
+
+
+class Update:
+    def __init__(self, weights: Weights, manifest: Manifest, versions: Versions, make_way: Callable[[], None]) -> None:
+        self._weights, self._manifest, self._versions, self._make_way = weights, manifest, versions, make_way
+        self._awaited = set(manifest.shapes)
+        self._tied = weights.tied if manifest.tied is None else manifest.tied
+        self.names = weights.distinct(manifest.shapes, self._tied)
+        if self._tied != weights.tied and not self.names >= weights.distinct([EMBEDDING, HEAD], self._tied):
+            raise ValueError(f"an update that ties or unties the head must hold both {EMBEDDING} and its head")
+        self.touched = self.committed = False
+
+    @torch.inference_mode()
+    def write(self, bucket: Bucket) -> None:
+        """Check the whole bucket, then copy it. Returns when it has been copied."""
+        self._check_open()
+        for name, tensor in bucket:
+            if name not in self._awaited:
+                raise ValueError(f"{name} is not in the update's manifest, or was sent twice")
+            if tensor.shape != self._manifest.shapes[name]:
+                raise ValueError(
+                    f"{name} has shape {tuple(tensor.shape)}, not the manifest's {self._manifest.shapes[name]}"
+                )
+        self._weights.check_values(bucket)
+        self._touch()
+        if bucket:
+            self._weights.write(bucket)
+        self._awaited.difference_update(name for name, _ in bucket)
+
+    @torch.inference_mode()
+    def commit(self, version: int | str | None = None) -> int:
+        self._check_open()
+        self._versions.check(version)
+        if self._awaited:
+            raise ValueError(f"the update lacks {some(self._awaited)}, which its manifest announced")
+        self._touch()
+        self.committed = True
+        return self._versions.advance(version)
+
+    def _check_open(self) -> None:
+        if self.committed:
+            raise StateError("this update has been committed; open a new one")
+
+    def _touch(self) -> None:
+        if not self.touched:
+            self._make_way()
+            self._weights.set_tied(self._tied)
+            self.touched = True
+
+
+def gather_tensors(named_tensors: Any, tied: bool) -> Bucket:
+    """A dict, or any iterable of (name, tensor), as one bucket."""
+    if not isinstance(named_tensors, Iterable) or isinstance(named_tensors, str | torch.Tensor):
+        raise ValueError("named_tensors must be a dict of tensors, or an iterable of (name, tensor) pairs")
+    tensors: dict[str, torch.Tensor] = {}
+    for pair in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
+            raise ValueError(f"named_tensors must hold (name, tensor) pairs, not {pair!r:.80}")
+        name, tensor = pair
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            raise ValueError(f"{name} must be a whole, dense tensor, not this {type(tensor).__name__}")
+        if name in tensors:
+            raise ValueError(f"{name} is given twice")
+        tensors[name] = tensor
+    if not tensors:
+        raise ValueError("named_tensors is empty; was it a generator that had already been used?")
+    if tied and EMBEDDING in tensors and HEAD in tensors:
+        head, embedding = tensors.pop(HEAD), tensors[EMBEDDING]
+        same_memory = head.device == embedding.device and head.is_set_to(embedding)
+        if not same_memory and not torch.equal(head.to(embedding), embedding):
+            raise ValueError(
+                f"{HEAD} differs from {EMBEDDING}, but the model ties them; WeightSync.push() can untie them"
+            )
+    return list(tensors.items())

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+from rollout import RolloutEngine
+from rollout.memory.host import HostRegion
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the engines of the unmarked tests run: cpu or cuda")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory(monkeypatch):
+    """Host memory starts as NaN, so that reading what was never written, or what was released, shows."""
+    plain_map = HostRegion._map
+
+    def poisoned_map(region, offset, size):
+        mapped = plain_map(region, offset, size)
+        if mapped:
+            region._bytes[offset : offset + size].numpy().fill(0xFF)
+        return mapped
+
+    monkeypatch.setattr(HostRegion, "_map", poisoned_map)
+
+
+@pytest.fixture
+def make_engine(request):
+    """RolloutEngine with small tables. At the end of the test, its pages are audited and it is shut down."""
+    engines = []
+
+    def make(model, tokenizer=None, **options):
+        defaults = {"device": request.config.getoption("--device"), "page_size": 16, "max_running_requests": 32}
+        engines.append(RolloutEngine(model, tokenizer, **{**defaults, "chunked_prefill_size": 256, **options}))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        with engine:
+            if not engine._loop.state.closed:
+                with engine._loop.turn():
+                    engine._loop.scheduler.audit()
