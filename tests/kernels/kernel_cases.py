@@ -1,0 +1,43 @@
+"""The kernels run on the GPU where there is one, and otherwise under Triton's interpreter."""
+
+import pytest
+import torch
+
+from rollout.kernels.tables import RowTables
+from rollout.memory import new_region
+from rollout.step import Limits
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+# The interpreter has no bfloat16 arithmetic.
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+_TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def poison(*shape, dtype=torch.float32):
+    return torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
+
+
+def integers(values):
+    return torch.as_tensor(values).to(DEVICE, torch.int32).contiguous()
+
+
+def make_tables(rows, context, page_size=16):
+    """Zeroed tables. They keep their region alive."""
+    region = new_region(DEVICE, "tables")
+    tables = RowTables(region, Limits(rows, context, page_size, chunk=context))
+    region.map()
+    for block in (tables.tokens, tables.pages, tables.progress, tables.settings):
+        block.zero_()
+    tables.region = region
+    return tables
+
+
+def assert_close(got, expected):
+    """Line by line, so that one wrong token cannot hide among many. NaN never passes."""
+    tolerance = _TOLERANCES[got.dtype]
+    got, expected = got.flatten(1).float(), expected.flatten(1).float()
+    assert ((got - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()

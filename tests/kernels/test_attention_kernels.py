@@ -1,0 +1,101 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from kernel_cases import DEVICE, DTYPES, assert_close, integers, make_tables, normal, poison
+
+from rollout.attention.sharing import find_runs
+from rollout.kernels import attention
+from rollout.kernels.attention_triton import PagedAttention
+from rollout.kernels.tables import StepTokens
+from rollout.memory import new_region
+
+
+class Case:
+    """Groups of rows over shuffled pages. Cells that no row has written hold NaN."""
+
+    def __init__(self, seed, dtype, window, groups, longest):
+        chance = random.Random(seed)
+        torch.manual_seed(seed)
+        self.kv_heads, self.dim = chance.randint(1, 2), chance.choice([16, 24, 64, 128])
+        self.heads, page = self.kv_heads * chance.choice([1, 2, 4, 7]), chance.choice([16, 64])
+        self.window, self.dtype, self.page = window, dtype, page
+
+        self.lengths, held, pages = [], [], 0
+        for _ in range(groups):
+            shared = list(range(pages, pages + chance.randint(0, longest // page // 2)))
+            pages += len(shared)
+            for _ in range(chance.choice([1, 2, 5, 11])):
+                own = chance.randint(1, longest // 2)
+                held.append(shared + list(range(pages, pages + -(-own // page))))
+                pages += -(-own // page)
+                self.lengths.append(len(shared) * page + own)
+        shuffled = torch.randperm(pages)
+        self.tables = make_tables(len(held), longest + page, page)
+        self.cache = normal(pages, 2, 2, self.kv_heads, page, self.dim, dtype=dtype)[:, 1]
+        for row, (ids, length) in enumerate(zip(held, self.lengths, strict=True)):
+            self.tables.pages[row, : len(ids)] = shuffled[ids]
+            self.cache[shuffled[ids[-1]], :, :, (length - 1) % page + 1 :] = torch.nan
+
+        self.region = new_region(DEVICE, "attention")
+        self.kernels = PagedAttention(self.region, self.tables, self.heads, self.cache, window, len(held))
+        self.region.map()
+
+    def queries(self, count):
+        qkv = normal(count, self.heads + 2 * self.kv_heads, self.dim, dtype=self.dtype)
+        return qkv, poison(count, self.heads, self.dim, dtype=self.dtype)
+
+    def expected(self, qkv, rows, positions):
+        """`positions` is [len(rows), queries]."""
+        cache = self.cache.float()
+        view = attention.locate(cache, self.tables.pages[rows], positions, self.window)
+        return attention.attend(qkv[:, : self.heads].float().unflatten(0, positions.shape), cache, view).flatten(0, 1)
+
+
+SIZES = [(2, 150), pytest.param(1, 9000, marks=pytest.mark.gpu), pytest.param(60, 700, marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("groups", "longest"), SIZES)
+@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, None), (3, 37)])
+def test_decode(seed, window, groups, longest, dtype):
+    case = Case(seed, dtype, window, groups, longest)
+    count, positions = len(case.lengths), np.array(case.lengths) - 1
+    runs = find_runs(
+        case.tables.pages.cpu().numpy(), np.arange(count), positions // case.page, case.kernels.siblings_per_tile
+    )
+    positions[1::4] = -1  # rows that finished after the host made its plan, leaders of runs among them
+    rows, positions = integers(range(count)), integers(positions)
+    tokens, (qkv, out) = StepTokens(rows, rows, positions, rows), case.queries(count)
+    case.kernels.list_items(tokens, *map(integers, runs))
+    case.kernels.decode(qkv, case.cache, tokens, out)
+    assert_close(out[positions >= 0], case.expected(qkv, rows, positions[:, None])[positions >= 0])
+    assert out.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("longest", [300, pytest.param(5000, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, 1), (3, 37)])
+def test_prefill(seed, window, longest, dtype):
+    case = Case(seed, dtype, window, 1, longest)
+    length, tile = case.lengths[0], case.kernels.prompt_tokens_per_tile
+    start = random.Random(seed).randrange(length)
+    items = [(at - start, min(tile, length - at), 0, at) for at in range(start, length, tile)]
+    positions, (qkv, out) = integers(range(start, length)), case.queries(length - start)
+    case.kernels.prefill(qkv, case.cache, StepTokens(*[positions] * 4), integers(items), out)
+    assert_close(out, case.expected(qkv, [0], positions[None]))
+
+
+@pytest.mark.parametrize(
+    ("pages", "longest", "shared", "lengths"),
+    [
+        ([[1, 2, 7], [1, 2, 8], [3, 4, 9]], 4, [2, 2, 0], [2, 0, 0]),
+        ([[1, 2, 9]] * 5, 2, [2, 2, 2, 2, 0], [2, 0, 2, 0, 0]),  # cut into tiles; the page being written is not shared
+        ([[1, 2, 0], [1, 3, 0], [1, 4, 0]], 4, [1, 1, 1], [3, 0, 0]),  # only a system prompt
+        ([[1, 2, 0], [1, 2, 0], [1, 3, 0], [1, 3, 0]], 4, [2, 2, 2, 2], [2, 0, 2, 0]),  # two groups under one
+    ],
+)
+def test_runs_of_rows_that_share_pages(pages, longest, shared, lengths):
+    found = find_runs(np.array(pages), np.arange(len(pages)), np.full(len(pages), 2), longest)
+    assert [column.tolist() for column in found] == [shared, lengths]

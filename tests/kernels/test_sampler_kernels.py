@@ -1,0 +1,95 @@
+import math
+import random
+
+import pytest
+import torch
+from kernel_cases import DEVICE, integers, make_tables, normal, poison
+
+from rollout.kernels import sampler, sampler_triton
+from rollout.step import BROKEN, FULL, RUNNING, STOPPED
+
+# The interpreter's NumPy warns of the infinities that the kernels compute with on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+SIZES = [(300, 12), (5003, 6), pytest.param(151936, 96, marks=pytest.mark.gpu)]
+
+
+def random_tables(count, seed):
+    chance, tables = random.Random(seed), make_tables(count, context=40)
+    choices = {
+        "temperature": [0, 0.01, 0.6, 1, 1, 1.5],
+        "top_k": [-1, -1, 1, 7, 200],
+        "top_p": [1, 1, 0.01, 0.5, 0.95],
+        "min_p": [0, 0, 0.1, 1],
+        "mode": range(3),
+        "length": range(1, 30),
+        "max_length": [20, 40],
+        "seed_low": range(-(2**31), 2**31),
+        "seed_high": range(-(2**31), 2**31),
+    }
+    for name, values in choices.items():
+        getattr(tables, name).copy_(torch.tensor([chance.choice(values) for _ in range(tables.rows)]))
+    tables.stop_ids.fill_(-1)
+    tables.status[0] = STOPPED
+    return tables
+
+
+def random_logits(count, vocab, seed):
+    """Flat, peaked, tied and partly forbidden."""
+    torch.manual_seed(seed)
+    logits = normal(count, vocab) * torch.tensor([0.5, 4], device=DEVICE).repeat(count // 2)[:, None] + 3 * seed
+    logits[1::3] = logits[1::3].round(decimals=1)
+    logits[2::5, 5:] = -math.inf
+    logits[3::5, : vocab - 100] = -math.inf
+    return logits
+
+
+def run_draw(kernels, logits, rows, tables, cuts):
+    kernels.draw(logits, rows, tables, cuts, poison(len(rows), kernels.scratch_size(logits.shape[1])))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("vocab", "count"), SIZES)
+def test_cuts_keep_the_same_tokens(vocab, count, seed):
+    logits, tables, rows = random_logits(count, vocab, seed), random_tables(count, seed), integers(range(count))
+    kept = []
+    for kernels in (sampler_triton, sampler):
+        cuts = poison(count)
+        kernels.find_cuts(logits, rows, tables, cuts)
+        assert not cuts.isnan().any()
+        kept.append((logits >= cuts[:, None]) & (logits > -math.inf))
+    # Where the mass reaches top_p within rounding, the token at the border may fall either way.
+    probabilities = (logits / tables.temperature[:count, None].clamp(min=1e-3)).softmax(1)
+    disputed = kept[0] != kept[1]
+    assert (probabilities * disputed).sum(1).max() < 3e-5
+    assert not disputed[tables.top_p[:count] == 1].any()
+    assert kept[0].sum() < (logits > -math.inf).sum()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("vocab", "count"), SIZES)
+def test_draws_agree(vocab, count, seed):
+    logits, cuts = random_logits(count, vocab, seed), poison(count)
+    rows = integers(random.Random(seed).sample(range(count), count))
+    got, expected = random_tables(count, seed), random_tables(count, seed)
+    sampler.find_cuts(logits, rows, expected, cuts)
+    for kernels, tables in ((sampler_triton, got), (sampler, expected)):
+        tables.stop_ids[7, rows.long()] = logits.argmax(1).int()
+        run_draw(kernels, logits, rows, tables, cuts)
+    for name in ("tokens", "recent_tokens", "length", "status"):
+        assert torch.equal(getattr(got, name), getattr(expected, name)), name
+    torch.testing.assert_close(got.recent_logprobs, expected.recent_logprobs, atol=2e-5, rtol=1e-5)
+    assert got.tokens[0].sum() == 0  # had stopped before
+    assert set(got.status.tolist()) <= {RUNNING, STOPPED, FULL}
+
+
+@pytest.mark.parametrize("kernels", [sampler_triton, sampler])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_row_without_a_distribution_is_marked_broken(kernels, temperature):
+    logits, tables, rows, cuts = normal(4, 5003), make_tables(4, context=8), integers(range(4)), poison(4)
+    logits[0, 4500], logits[1, 7], logits[2] = math.nan, math.inf, -math.inf
+    tables.temperature.fill_(temperature), tables.top_k.fill_(5), tables.top_p.fill_(0.9)
+    tables.length.fill_(1), tables.max_length.fill_(8), tables.stop_ids.fill_(-1)
+    kernels.find_cuts(logits, rows, tables, cuts)
+    run_draw(kernels, logits, rows, tables, cuts)
+    assert tables.status[:4].tolist() == [BROKEN, BROKEN, BROKEN, RUNNING]
+    assert tables.length[:4].tolist() == [1, 1, 1, 2]
