@@ -28,9 +28,16 @@ class Control:
         self._awake = 0
         self._awake_lock = threading.Lock()
 
+    @contextmanager
+    def _turn(self, settled: bool = False) -> Iterator[None]:
+        with self._loop.settled_turn() if settled else self._loop.turn():
+            if self._updating:
+                raise StateError("an update is already open in this thread: leave its block first")
+            yield
+
     def pause(self, mode: str) -> None:
         checks.choice("mode", mode, PAUSE_MODES)
-        with self._loop.turn():
+        with self._turn():
             self._state.paused = True
             if mode == "abort":
                 self._loop.abort(lambda _: True)
@@ -38,7 +45,7 @@ class Control:
                 self._scheduler.retract()
 
     def proceed(self) -> None:
-        with self._loop.turn():
+        with self._turn():
             if self._state.unwritten and not self._scheduler.idle:
                 self._state.check_weights()
             self._state.paused = False
@@ -46,17 +53,17 @@ class Control:
     def abort(self, rid: str | None, abort_all: bool) -> None:
         if not checks.flag("abort_all", abort_all) and not isinstance(rid, str):
             raise ValueError(f"abort_request needs a rid, which is a string, or abort_all=True; got {rid!r}")
-        with self._loop.turn():
+        with self._turn():
             self._loop.abort(lambda sample: abort_all or rid in sample.names)
 
     def flush(self) -> None:
-        with self._loop.turn():
+        with self._turn():
             self._scheduler.pool.flush()
 
     def release(self, tags: Any, keep_weights: bool) -> int:
         tags = _parse_tags(tags)
         checks.flag("keep_weights", keep_weights)
-        with self._loop.turn(), torch.inference_mode():
+        with self._turn(), torch.inference_mode():
             if self._state.computes and not self._scheduler.idle:
                 raise StateError(
                     "the engine is generating, so its memory is in use: wait for the requests, "
@@ -73,13 +80,14 @@ class Control:
                 if "kv_cache" in tags:
                     self._scheduler.pool.empty()
                 freed += self._runner.release(cache="kv_cache" in tags)
+            self._refuse_stranded()
             if "cuda_graph" in tags and self._runner.device.type == "cuda":
                 torch.cuda.empty_cache()  # our few temporaries, which another process could not get at
             return freed
 
     def resume(self, tags: Any) -> None:
         tags = _parse_tags(tags)
-        with self._loop.turn(), torch.inference_mode():
+        with self._turn(), torch.inference_mode():
             waking = tags & self._state.released
             # Mapped here rather than at the next step, so that a shortage is this call's error.
             with_workspace = waking and waking == self._state.released and not self._runner.workspace.mapped
@@ -105,16 +113,14 @@ class Control:
             with self._awake_lock:
                 self._awake -= 1
                 if not self._awake and not self._state.closed:
-                    with self._loop.settled_turn():
+                    with self._turn(settled=True):
                         self.release(["kv_cache"], keep_weights=True)
 
     @contextmanager
     def update(self, manifest: Manifest, in_flight: str) -> Iterator[Update]:
         checks.choice("in_flight", in_flight, IN_FLIGHT_MODES)
         self._weights.check_manifest(manifest)
-        with self._loop.settled_turn() if in_flight == "wait" else self._loop.turn():
-            if self._updating:
-                raise StateError("an update is already open in this thread: leave its block first")
+        with self._turn(settled=in_flight == "wait"):
             self._updating = True
             update = Update(self._weights, manifest, self.versions, lambda: self._make_way(in_flight))
             try:
@@ -134,6 +140,7 @@ class Control:
             self._scheduler.retract()
 
     def _conclude(self, update: Update) -> None:
+        update.close()
         if not update.touched:
             return
         state = self._state
@@ -142,9 +149,13 @@ class Control:
             state.unwritten = self._weights.distinct(state.unwritten) - update.names
             return
         state.unwritten, state.damage = self._weights.distinct(state.unwritten) | update.names, "half written"
-        if not state.paused:  # nothing tells these callers to expect a wait
+        self._refuse_stranded()
+
+    def _refuse_stranded(self) -> None:
+        """Fail the requests of an engine that has just become unable to compute, unless a pause tells them to wait."""
+        if not self._state.paused:
             try:
-                state.check_weights()
+                self._state.check_accepts_requests()
             except StateError as error:
                 self._loop.fail_all(error)
 

@@ -42,7 +42,7 @@ class RolloutEngine:
         self._control = Control(self._loop, self._weights)
         seeds = Seeds(self._options.random_seed)
         self._intake = Intake(parts.tokenizer, parts.spec.vocab_size, parts.context, parts.eos_ids, seeds)
-        pads = (parts.tokenizer and parts.tokenizer.inner.pad_token_id, *parts.eos_ids, 0)
+        pads = (getattr(self.tokenizer, "pad_token_id", None), *parts.eos_ids, 0)
         self._pad_token_id = next(token for token in pads if token is not None and token < parts.spec.vocab_size)
 
     @property

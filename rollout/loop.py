@@ -111,6 +111,9 @@ class Loop:
     def settled_turn(self) -> Iterator[None]:
         """A turn after the requests so far have finished, or at once if they cannot run. Newer ones wait for it."""
         self._check_caller()
+        if self._turn_owner == threading.get_ident():  # nothing can finish during this thread's own turn
+            yield
+            return
 
         def settled() -> bool:
             return not self.state.computes or (self.scheduler.idle and not self._arrived)

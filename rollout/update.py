@@ -49,7 +49,7 @@ class Update:
         self.names = weights.distinct(manifest.shapes, self._tied)
         if self._tied != weights.tied and not self.names >= weights.distinct([EMBEDDING, HEAD], self._tied):
             raise ValueError(f"an update that ties or unties the head must hold both {EMBEDDING} and its head")
-        self.touched = self.committed = False
+        self.touched = self.committed = self._closed = False
 
     @torch.inference_mode()
     def write(self, bucket: Bucket) -> None:
@@ -78,9 +78,12 @@ class Update:
         self.committed = True
         return self._versions.advance(version)
 
+    def close(self) -> None:
+        self._closed = True
+
     def _check_open(self) -> None:
-        if self.committed:
-            raise StateError("this update has been committed; open a new one")
+        if self.committed or self._closed:
+            raise StateError("this update is over: it was committed, or its block has ended. Open a new one")
 
     def _touch(self) -> None:
         if not self.touched:

@@ -31,7 +31,9 @@ class Graphs:
         # Not torch.cuda.graph, which synchronises the device and empties the trainer's cache. "relaxed" lets the
         # trainer's threads go on using CUDA meanwhile.
         with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="relaxed")
+            # This creates state in torch's generator, which the trainer's own captures must be able to write.
+            with torch.inference_mode(False):
+                graph.capture_begin(self._pool, capture_error_mode="relaxed")
             try:
                 work()
             finally:

@@ -57,7 +57,7 @@ class WaitingQueue:
         return sample
 
     def remove(self, chosen: Callable[[Sample], bool]) -> list[Sample]:
-        removed = []
+        removed: list[Sample] = []
         for group in list(self._groups.values()):
             samples, group.samples = group.samples, deque()
             for sample in samples:
