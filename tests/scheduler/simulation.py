@@ -1,0 +1,235 @@
+"""A stand-in for the device that knows what every page cell should hold, and a host loop to drive it."""
+
+import random
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+
+from rollout.params import SamplingParams
+from rollout.scheduler.scheduler import Scheduler
+from rollout.step import FULL, RUNNING, STOPPED, Limits, StepResult
+from rollout.types import Details, Needs, Prompt, Request, Sample, Scores
+
+VOCAB = 12  # small, so that samples often agree for a while, and stop at uneven lengths
+STOP, HOST_STOP = 0, 1  # the device knows of the first; the second stands for a stop string
+
+
+def extend(prefix, token):
+    return hash((prefix, token))
+
+
+def prefixes(tokens):
+    """For each position, a number that stands for all the tokens up to it."""
+    return list(accumulate(tokens, extend, initial=0))[1:]
+
+
+def next_token(seed, prefix, may_stop):
+    token = hash((seed, prefix)) % VOCAB
+    return token if may_stop or token != STOP else VOCAB - 1
+
+
+def alone(sample):
+    """The completion and finish reason that a sample gets with no scheduler at all."""
+    ids, prefix = [], prefixes(sample.prompt.ids.tolist())[-1]
+    while len(ids) < sample.max_new_tokens:
+        ids.append(next_token(sample.seed, prefix, len(ids) >= sample.prompt.params.min_new_tokens))
+        prefix = extend(prefix, ids[-1])
+        if ids[-1] in sample.prompt.stop_ids or (sample.stop_text and ids[-1] == HOST_STOP):
+            return ids, "stop"
+    return ids, "length"
+
+
+class StopOnHost:
+    settled = ""
+
+    def accept(self, token, may_stop):
+        return "stop" if token == HOST_STOP else None
+
+
+def new_request(*prompts, n=1, max_new_tokens=8, seed=0, stops=False, scored_from=None, **options):
+    request = Request()
+    for ids in prompts:
+        scores = None if scored_from is None else Scores(scored_from)
+        prompt = Prompt(np.array(ids, np.int32), SamplingParams(**options), (STOP,) * stops, scores=scores)
+        for budget in max_new_tokens if isinstance(max_new_tokens, list) else [max_new_tokens] * n:
+            index = len(request.samples)
+            stop_text = StopOnHost() if prompt.params.stop else None
+            request.samples.append(Sample(request, index, prompt, budget, seed + index, stop_text=stop_text))
+    return request
+
+
+@dataclass
+class Store:
+    limit: int
+    spare_pages: int
+    pages: int = 0
+
+    def grow(self, pages):
+        self.pages = max(self.pages, min(pages, self.limit))
+        return self.pages
+
+    def shortage(self, pages):
+        return MemoryError(pages)
+
+
+@dataclass
+class DeviceRow:
+    sample: Sample
+    prefixes: list
+    versions: list  # the weights that should have computed each position
+    status: int = RUNNING
+    pages: list = field(default_factory=list)
+
+
+class Device:
+    """Like the runner, it hears only of what a plan says has changed. A token's logprob is its weight version."""
+
+    def __init__(self, page_size, window, store):
+        self.page_size, self.window, self.store = page_size, window, store
+        self.version = 0
+        self.rows = {}
+        self.cells = {}  # (page, offset) -> (prefix, version)
+
+    def run(self, plan):
+        for row, sample, tokens, _ in plan.admitted:
+            self.rows[row] = DeviceRow(sample, prefixes(tokens.tolist()), [self.version] * len(tokens))
+        for row in plan.repaged.tolist():
+            self.rows[row].pages = plan.page_table[row].tolist()
+        shape = len(plan.draw_rows), plan.repeats
+        counts, status = np.zeros((2, shape[0]), np.int32)
+        result = StepResult(np.full(shape, -1, np.int32), np.full(shape, np.nan, np.float32), counts, status)
+        assert plan.repeats == 1 or plan.decoding == len(plan.rows)
+        for _ in range(plan.repeats):
+            self._forward(plan, result)
+            for source, target, count in plan.copies:
+                self.cells.update({(target, offset): self.cells[source, offset] for offset in range(count)})
+            for draw in range(shape[0]):
+                self._draw(plan, draw, result)
+        return result
+
+    def _cell(self, row, position):
+        page = row.pages[position // self.page_size]
+        assert page < self.store.pages, "the page has no memory behind it"
+        return page, position % self.page_size
+
+    def _forward(self, plan, result):
+        spans = []
+        for entry, index in enumerate(plan.rows.tolist()):
+            row = self.rows[index]
+            if row.status == RUNNING:
+                # The device counts back from its own length, which may be ahead of what the host has seen.
+                start = len(row.prefixes) - int(plan.lengths[entry] - plan.starts[entry])
+                spans.append((row, start, start + int(plan.counts[entry])))
+        # As in a layer: every entry writes, and then every entry reads.
+        for row, start, end in spans:
+            for position in range(start, end):
+                row.versions[position] = self.version
+                self.cells[self._cell(row, position)] = row.prefixes[position], self.version
+        for row, start, end in spans:
+            for position in range(0 if self.window is None else max(0, start - self.window + 1), end):
+                expected = row.prefixes[position], row.versions[position]
+                assert self.cells.get(self._cell(row, position)) == expected, "a read of the wrong keys and values"
+            self._score(row, start, end, result)
+
+    def _score(self, row, start, end, result):
+        if (scores := row.sample.prompt.scores) is not None:
+            positions = range(max(start, scores.start + len(scores.details)), min(end, len(row.sample.prompt.ids) - 1))
+            if positions:
+                details = [Details((row.prefixes[position], self.version), [], []) for position in positions]
+                result.scores.append((scores, positions[0] - scores.start, details))
+
+    def _draw(self, plan, draw, result):
+        row, needs = self.rows[int(plan.draw_rows[draw])], int(plan.draw_needs[draw])
+        sample = row.sample
+        drawn = len(row.prefixes) - len(sample.prompt.ids)
+        if not sample.max_new_tokens:
+            row.status = FULL
+        if row.status == RUNNING:
+            source = self.rows[int(plan.rows[plan.draw_entries[draw]])]
+            assert source.prefixes[len(row.prefixes) - 1] == row.prefixes[-1], "a draw from another prompt's logits"
+            assert not sample.prompt.needs & Needs.LOCKSTEP or drawn == len(sample.ids), "the host is behind"
+            token = next_token(sample.seed, row.prefixes[-1], may_stop=not needs & Needs.MIN_LENGTH)
+            row.prefixes.append(extend(row.prefixes[-1], token))
+            row.versions.append(None)
+            cell = draw, result.counts[draw]
+            result.tokens[cell], result.logprobs[cell] = token, self.version
+            result.counts[draw] += 1
+            if needs & Needs.DETAILS:
+                result.details[draw] = Details(float(self.version), [(token, 0.0)], [])
+            full = drawn + 1 == sample.max_new_tokens
+            row.status = STOPPED if token in sample.prompt.stop_ids else FULL if full else RUNNING
+        result.status[draw] = row.status
+
+
+class Host:
+    """Plans up to `lead` steps beyond the one it waits for, and audits the books after every step."""
+
+    def __init__(
+        self, *, rows=8, page_size=4, chunk=64, pages=1000, spare=None, window=None, cache=True, lead=1, repeats=1
+    ):
+        self.limits = Limits(rows=rows, context=64, page_size=page_size, chunk=chunk)
+        self.store = Store(pages, pages if spare is None else spare)
+        self.scheduler = Scheduler(self.limits, self.store, window=window, prefix_cache=cache, max_repeats=repeats)
+        self.device = Device(page_size, window, self.store)
+        self.lead, self.in_flight, self.plans = lead, deque(), []
+
+    def add(self, *prompts, **options):
+        request = new_request(*prompts, **options)
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        plan = self.scheduler.plan() if len(self.in_flight) <= self.lead else None
+        if plan is not None:
+            named = {row for earlier, _ in self.in_flight for row in (*earlier.rows, *earlier.draw_rows)}
+            assert not named & {admission.row for admission in plan.admitted}, "a row was reused while in flight"
+            assert plan.counts[plan.decoding :].sum() <= self.limits.chunk
+            self.plans.append(plan)
+            self.in_flight.append((plan, self.device.run(plan)))
+        elif self.in_flight:
+            self.scheduler.commit(*self.in_flight.popleft())
+        else:
+            assert self.scheduler.idle, "there is work, but no plan"
+        self.scheduler.audit()
+
+    def drain(self):
+        while self.in_flight:
+            self.scheduler.commit(*self.in_flight.popleft())
+            self.scheduler.audit()
+
+    def finish(self):
+        for _ in range(20_000):
+            if self.scheduler.idle and not self.in_flight:
+                assert self.scheduler.pool.held == 0
+                return
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+    def retract(self):
+        self.drain()
+        self.scheduler.retract()
+
+    def change_weights(self):
+        self.drain()
+        self.device.version += 1
+        self.scheduler.change_weights(self.device.version)
+
+    def release(self):
+        self.retract()
+        self.scheduler.pool.empty()
+        self.store.pages = 0
+        self.device.cells.clear()
+        self.device.rows.clear()
+
+
+def tokens(length, seed=0):
+    generator = random.Random(seed)
+    return [generator.randrange(VOCAB) for _ in range(length)]
+
+
+def assert_as_if_alone(request):
+    assert request.future.result(timeout=0) is None
+    for sample in request.samples:
+        assert (sample.ids, sample.finish.reason) == alone(sample)

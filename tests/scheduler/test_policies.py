@@ -1,0 +1,112 @@
+"""What the scheduler saves, and whom it serves first."""
+
+import pytest
+from simulation import Host, assert_as_if_alone, tokens
+
+
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("length", [3, 16, 18])
+def test_a_group_and_equal_prompts_prefill_once_and_share_pages(length, cache):
+    host = Host(cache=cache, chunk=8)
+    requests = [host.add(tokens(length), n=3, seed=seed) for seed in (0, 10)]
+    while host.scheduler.waiting:
+        host.step()
+    assert host.scheduler.pool.held == length // 4 + 6 * bool(length % 4)
+    host.finish()
+    assert host.scheduler.counters.prefilled_tokens == length
+    for request in requests:
+        assert_as_if_alone(request)
+
+
+def test_siblings_stay_adjacent_although_their_prompts_arrive_interleaved():
+    host = Host(chunk=8)
+    host.add(tokens(9), tokens(9, seed=1), tokens(9), tokens(9, seed=1), n=2)
+    while host.scheduler.waiting:
+        host.step()
+    plan = host.plans[-1]
+    first_pages = plan.page_table[plan.draw_rows, 0].tolist()
+    assert first_pages == [first_pages[0]] * 4 + [first_pages[-1]] * 4
+    assert first_pages[0] != first_pages[-1]
+
+
+def test_the_next_turn_of_a_conversation_reuses_what_was_generated():
+    host = Host()
+    [first] = host.add(tokens(10), max_new_tokens=15).samples
+    host.finish()
+    second = host.add(tokens(10) + first.ids + tokens(3))
+    host.finish()
+    assert second.samples[0].cached_tokens == 24  # the last drawn token was never computed
+    assert_as_if_alone(second)
+
+
+def test_a_long_prompt_does_not_hold_up_running_samples():
+    host = Host(chunk=4, lead=0)
+    [running] = host.add(tokens(2), max_new_tokens=30).samples
+    host.step()
+    host.add(tokens(40))
+    host.finish()
+    assert [(plan.decoding, plan.counts.tolist()) for plan in host.plans[1:11]] == [(1, [1, 4])] * 10
+    assert running.retractions == 0
+
+
+def test_the_youngest_is_preempted_and_comes_back_before_newer_requests():
+    host = Host(rows=2, pages=10)
+    request = host.add(tokens(4), tokens(4, seed=1), tokens(4, seed=2), max_new_tokens=30)
+    host.finish()
+    oldest, second, third = request.samples
+    admitted = [admission.sample for plan in host.plans for admission in plan.admitted]
+    assert admitted[:4] == [oldest, second, second, third]
+    assert oldest.retractions == 0
+    assert_as_if_alone(request)
+
+
+def test_eviction_takes_the_ends_of_the_least_recently_used_prompts():
+    host = Host(pages=10)
+    for seed in (0, 1, 0, 2):
+        host.add(tokens(17 if seed < 2 else 13, seed), max_new_tokens=1)
+        host.finish()
+    cached = []
+    for seed in (0, 1):
+        [sample] = host.add(tokens(17, seed), max_new_tokens=1).samples
+        host.finish()
+        cached.append(sample.cached_tokens)
+    assert cached == [16, 8]
+
+
+def test_the_pool_does_not_grow_for_cached_pages_beyond_the_spare_ones():
+    host = Host(spare=6)
+    for seed in range(30):
+        host.add(tokens(16, seed), max_new_tokens=1)
+        host.finish()
+    assert 6 <= host.store.pages <= 6 + 4
+
+
+@pytest.mark.parametrize("repeats", [1, 4])
+def test_a_window_lets_a_sample_outgrow_the_pool(repeats):
+    host = Host(window=6, pages=4, repeats=repeats)
+    request = host.add(tokens(3), max_new_tokens=60)
+    host.finish()
+    assert host.scheduler.counters.preemptions == 0
+    assert_as_if_alone(request)
+
+
+def test_a_sample_that_cannot_fit_fails_only_its_own_request():
+    host = Host(pages=4)
+    before, too_long, after = (host.add(tokens(length, seed=length)) for length in (5, 17, 6))
+    host.finish()
+    with pytest.raises(MemoryError, match="5"):
+        too_long.future.result(timeout=0)
+    assert_as_if_alone(before)
+    assert_as_if_alone(after)
+
+
+@pytest.mark.parametrize("lead", [0, 1, 2])
+def test_a_group_outlives_a_leader_that_is_aborted_during_its_prefill(lead):
+    host = Host(chunk=8, lead=lead)
+    leader, *others = host.add(tokens(40), n=3, scored_from=2).samples
+    for _ in range(3):
+        host.step()
+    host.scheduler.abort(lambda sample: sample is leader)
+    host.finish()
+    assert [sample.finish.reason for sample in (leader, *others)] == ["abort", "length", "length"]
+    assert len(leader.prompt.scores.details) == 37

@@ -1,0 +1,136 @@
+"""Whatever arrives and whatever interrupts it, each sample ends once, as it would have alone.
+
+The simulated device checks every read of the cache, and the host audits the pages after every step.
+"""
+
+import random
+from collections import Counter
+
+import pytest
+from simulation import Host, alone, new_request, prefixes, tokens
+
+WINDOWS = [None, None, None, 1, 7]  # one run with each
+OPTIONS = [{}, {}, {}, {"stop": ("stop",)}, {"regex": "."}, {"top_logprobs_num": 1}, {"presence_penalty": 1.0}]
+
+
+class Traffic:
+    def __init__(self, seed, pool, **settings):
+        self.random = chance = random.Random(seed)
+        page_size = chance.choice([1, 2, 4, 8])
+        longest = 64 // page_size
+        # A starved pool cannot hold the longest samples even when they are alone.
+        pages = {"starved": longest // 2, "tight": longest, "growing": 100 * longest}[pool]
+        self.host = Host(
+            rows=chance.choice([2, 5, 16]),
+            page_size=page_size,
+            chunk=chance.choice([3, 16, 64]),
+            pages=pages,
+            spare=chance.choice([0, 4, pages]),
+            cache=chance.random() < 0.85,
+            **settings,
+        )
+        self.requests, self.reports, self.aborted = [], {}, set()
+        self.histories = [tokens(30, seed)]
+
+    def run(self):
+        host = self.host
+        moves = {
+            host.step: 150,
+            self.arrive: 9,
+            self.abort: 2,
+            host.retract: 1,
+            host.change_weights: 2,
+            host.release: 0.5,
+            host.scheduler.pool.flush: 0.5,
+        }
+        for move in self.random.choices(list(moves), list(moves.values()), k=300):
+            move()
+        host.finish()
+
+    def prompt(self):
+        """New tokens, an earlier prompt again, or part of an earlier conversation with something added."""
+        chance = self.random
+        history = chance.choice(self.histories)
+        fresh = tokens(chance.randint(1, 12), chance.random())
+        return chance.choice([fresh, history, history[: chance.randint(1, len(history))] + fresh])[:40]
+
+    def arrive(self):
+        chance = self.random
+        prompts = [self.prompt() for _ in range(chance.randint(1, 2))]
+        request = new_request(
+            *prompts,
+            max_new_tokens=[chance.choice([0, 1, 5, 13, 24, 24]) for _ in range(chance.choice([1, 1, 3, 6]))],
+            seed=chance.randrange(4),
+            stops=(stops := chance.random() < 0.5),
+            min_new_tokens=chance.choice([0, 0, 6]) * stops,
+            scored_from=chance.randrange(min(map(len, prompts))) if chance.random() < 0.2 else None,
+            **chance.choice(OPTIONS),
+        )
+        if chance.random() < 0.2:
+            request.listener = self.reports.setdefault(request, []).append
+        self.histories += [*prompts, prompts[0] + alone(request.samples[0])[0]]
+        self.requests.append(request)
+        self.host.scheduler.add(request)
+
+    def abort(self):
+        unfinished = [sample for request in self.requests for sample in request.samples if sample.finish is None]
+        chosen = {sample for sample in unfinished if self.random.random() < 0.3}
+        self.aborted |= chosen
+        self.host.scheduler.abort(chosen.__contains__)
+
+    def check(self, request):
+        assert request.finished == len(request.samples)
+        if (error := request.future.exception(timeout=0)) is not None:
+            longest = max(len(sample.prompt.ids) + len(sample.ids) for sample in request.samples)
+            assert isinstance(error, MemoryError)
+            assert longest > self.host.store.limit * self.host.limits.page_size, "refused, although it fits"
+        for sample in request.samples:
+            ids, reason = alone(sample)
+            if sample.finish.reason == "abort":
+                assert error or sample in self.aborted
+                assert sample.ids == ids[: len(sample.ids)]
+            else:
+                assert sample not in self.aborted
+                assert (sample.ids, sample.finish.reason) == (ids, reason)
+                check_scores(sample.prompt)
+            spans = sample.version_spans(len(sample.ids))
+            assert [version for version, start, end in spans for _ in range(start, end)] == sample.logprobs
+            if sample.prompt.params.top_logprobs_num:
+                assert [details.top[0][0] for details in sample.details] == sample.ids
+            if request.listener and not error:
+                reports = [report for report in self.reports[request] if report.sample is sample]
+                assert [report.finish for report in reports] == [None] * (len(reports) - 1) + [sample.finish]
+                assert [report.tokens for report in reports[:-1]] == list(range(1, len(reports)))
+                assert reports[-1].tokens == len(sample.ids)
+
+
+def check_scores(prompt):
+    if prompt.scores is not None:
+        scored = [details.logprob for details in prompt.scores.details]
+        assert [prefix for prefix, _ in scored] == prefixes(prompt.ids.tolist())[prompt.scores.start : -1]
+        assert len({version for _, version in scored}) <= 1, "a prompt was scored by two versions"
+
+
+@pytest.mark.parametrize("pool", ["starved", "tight", "growing"])
+@pytest.mark.parametrize(("lead", "repeats"), [(0, 1), (0, 4), (1, 1), (1, 2), (1, 4), (2, 3)])
+def test_every_sample_ends_as_it_would_alone(lead, repeats, pool):
+    seen = Counter()
+    for run, window in enumerate(WINDOWS):
+        traffic = Traffic(f"{run} {lead} {repeats} {pool}", pool, lead=lead, repeats=repeats, window=window)
+        traffic.run()
+        for request in traffic.requests:
+            traffic.check(request)
+        samples, plans = [sample for request in traffic.requests for sample in request.samples], traffic.host.plans
+        seen.update(
+            vars(traffic.host.scheduler.counters),
+            forks=sum(admission.forked for plan in plans for admission in plan.admitted),
+            repeated=sum(plan.repeats > 1 for plan in plans),
+            aborts=len(traffic.aborted),
+            retractions=sum(sample.retractions for sample in samples),
+            mixed=sum(len(set(sample.logprobs)) > 1 for sample in samples),
+            refusals=sum(request.future.exception() is not None for request in traffic.requests),
+        )
+    assert all(seen[event] for event in ("cached_tokens", "forks", "aborts", "retractions", "mixed"))
+    assert bool(seen["repeated"]) == (repeats > 1)
+    assert bool(seen["refusals"]) == (pool == "starved")
+    assert bool(seen["preemptions"]) == (pool != "growing")
