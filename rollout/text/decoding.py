@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import regex
 
 from rollout.params import SamplingParams
-from rollout.text.tokenizer import Tokenizer
+from rollout.text.tokenizer import UNFINISHED, Tokenizer
 from rollout.types import Sample
-
-_UNFINISHED = "\ufffd"  # what part of a character decodes to
 
 
 class GrowingText:
@@ -28,8 +27,8 @@ class GrowingText:
     def extend(self, tokens: Sequence[int]) -> None:
         self._open += tokens
         added = self._tokenizer.decode(self._context + self._open, self._params)[self._context_length :]
-        self.text = self._settled + added.rstrip(_UNFINISHED)
-        if added and not added.endswith(_UNFINISHED):
+        self.text = self._settled + added.rstrip(UNFINISHED)
+        if added and not added.endswith(UNFINISHED):
             self._settled, self._context, self._open = self.text, self._open, []
             self._context_length = len(self._tokenizer.decode(self._context, self._params))
 
@@ -38,33 +37,48 @@ class StopWatcher:
     """Looks for a sample's stop strings and patterns, in its text with the special tokens left in."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
-        self._tokenizer, self._params = tokenizer, params
+        self._params = params
         self._growing = GrowingText(tokenizer, None)
         self._stops = [(stop, regex.compile(regex.escape(stop))) for stop in params.stop]
         self._stops += [(source, regex.compile(source)) for source in params.stop_regex]
         self._safe = 0  # no match can start before here; after a match, where the text ends
+        self._tokens: list[int] = []
+        self._ends = [0]  # the text's length after each number of tokens
+
+        # The text as the caller sees it, which is decoded only as far as someone asks.
+        self._shown = GrowingText(tokenizer, params)
+        self._shown_tokens = self._shown_before_last = 0
 
     def accept(self, token: int, may_stop: bool) -> str | None:
         self._growing.extend([token])
         text, start = self._growing.text, self._safe
+        self._tokens.append(token)
+        self._ends.append(len(text))
         found = [(match.start(), match.end(), stop) for stop, p in self._stops if (match := p.search(text, start))]
         if found and may_stop:
             begin, end, stop = min(found)
             self._safe = end if self._params.no_stop_trim else begin
             return stop
         # A match that came too early is passed over.
-        self._safe = min(self._first_partial(pattern, text, start) for _, pattern in self._stops)
+        self._safe = self._first_partial(text, start, len(text))
+        if self._params.stop_regex and start < len(text):
+            # Word boundaries and lookaheads take the end of the text for final, so one character stays in doubt.
+            self._safe = min(self._safe, self._first_partial(text, start, len(text) - 1))
         return None
 
-    @staticmethod
-    def _first_partial(pattern: regex.Pattern[str], text: str, start: int) -> int:
-        partial = (match.start() for match in pattern.finditer(text, start, partial=True) if match.partial)
-        return next(partial, len(text))
+    def _first_partial(self, text: str, start: int, end: int) -> int:
+        matches = (match for _, p in self._stops for match in p.finditer(text, start, end, partial=True))
+        return min((match.start() for match in matches if match.partial), default=end)
 
     @property
     def settled(self) -> str:
-        text = self._growing.text[: self._safe]
-        return self._tokenizer.strip_special(text) if self._params.skip_special_tokens else text
+        count = bisect_left(self._ends, self._safe)  # the last of these tokens may reach past the safe place
+        if count > self._shown_tokens:
+            self._shown.extend(self._tokens[self._shown_tokens : count - 1])
+            self._shown_tokens, self._shown_before_last = count, len(self._shown.text)
+            self._shown.extend([self._tokens[count - 1]])
+        excess = self._ends[count] - self._safe
+        return self._shown.text[: max(self._shown_before_last, len(self._shown.text) - excess)]
 
 
 def final_text(tokenizer: Tokenizer, sample: Sample) -> str:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import regex
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from rollout.params import SamplingParams
 
 # Without one of these, transformers makes up an empty tokenizer from config.json.
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "*.tiktoken")
+
+UNFINISHED = "\ufffd"  # what part of a character decodes to
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any | None:
@@ -32,6 +34,11 @@ class Tokenizer:
         self.inner = tokenizer
         # Encoding first sets padding and truncation on the shared Rust object, which one thread may do at a time.
         self._encoding = threading.Lock()
+        # Stop strings decode at every token, where transformers' wrapper costs several times the work itself.
+        self._plain = all(
+            getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name, NotImplemented)
+            for name in ("decode", "_decode")
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -47,7 +54,7 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Any], tools: Any, options: Mapping[str, Any]) -> list[int]:
         for message in messages:
-            if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & {*message}:
+            if not _is_message(message):
                 raise ValueError(f"a chat message must be a dict with a role and content, not {message!r:.80}")
             parts = message.get("content")
             for part in parts if isinstance(parts, list) else ():
@@ -62,23 +69,53 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], params: SamplingParams | None = None) -> str:
         """Without `params`, special tokens are kept. Ids beyond the tokenizer's vocabulary have no text."""
-        text: str = self.inner.decode(
-            [token for token in ids if token < self._size],
-            skip_special_tokens=params is not None and params.skip_special_tokens,
-            spaces_between_special_tokens=params is not None and params.spaces_between_special_tokens,
-            clean_up_tokenization_spaces=False,
-        )
+        skip = params is not None and params.skip_special_tokens
+        ids = [token for token in ids if token < self._size]
+        text = self._decode(ids, skip, params)
+        if UNFINISHED in text and self._bytes:
+            shown = [token for token in ids if not (skip and token in self._special_ids)]
+            text = self._decode(self._mend_bytes(shown), skip, params)
         return text
 
-    def strip_special(self, text: str) -> str:
-        return self._special.sub("", text)
+    def _decode(self, ids: list[int], skip: bool, params: SamplingParams | None) -> str:
+        if self._plain:
+            return str(self.inner.backend_tokenizer.decode(ids, skip_special_tokens=skip))
+        spaces = params is not None and params.spaces_between_special_tokens
+        options = {"spaces_between_special_tokens": spaces, "clean_up_tokenization_spaces": False}
+        return str(self.inner.decode(ids, skip_special_tokens=skip, **options))
+
+    def _mend_bytes(self, ids: list[int]) -> list[int]:
+        """Byte fallback gives up a whole run of bytes if one is out of place, and so takes back streamed characters."""
+        mended: list[int] = []
+        for is_byte, run in groupby(ids, self._bytes.__contains__):
+            if is_byte:
+                valid = bytes(self._bytes[token] for token in run).decode(errors="replace").encode()
+                mended += [self._byte_ids[byte] for byte in valid]
+            else:
+                mended += run
+        return mended
 
     @cached_property
     def _size(self) -> int:
         return int(max(self.inner.get_vocab().values())) + 1
 
     @cached_property
-    def _special(self) -> regex.Pattern[str]:
-        added = [token.content for token in self.inner.added_tokens_decoder.values() if token.special]
-        longest_first = sorted({*added, *self.inner.all_special_tokens}, key=len, reverse=True)
-        return regex.compile("|".join(map(regex.escape, longest_first)))
+    def _special_ids(self) -> set[int]:
+        return {index for index, token in self.inner.added_tokens_decoder.items() if token.special}
+
+    @cached_property
+    def _byte_ids(self) -> list[int]:
+        """The id of each byte; none unless the tokenizer has byte fallback."""
+        ids = self.inner.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in range(256)])
+        return ids if len(set(ids)) == 256 else []
+
+    @cached_property
+    def _bytes(self) -> dict[int, int]:
+        return {token: byte for byte, token in enumerate(self._byte_ids)}
+
+
+def _is_message(message: Any) -> bool:
+    """A template would print a missing or numeric content as if it were text."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return False
+    return isinstance(message.get("content"), str | list | Mapping) or bool(message.get("tool_calls"))
