@@ -6,7 +6,7 @@ import difflib
 import math
 import numbers
 import reprlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -55,8 +55,10 @@ def mapping(name: str, value: Any) -> dict[Any, Any]:
 
 
 def is_listing(value: Any) -> bool:
-    """Whether the value is a list, a tuple, or an array or tensor with at least one axis."""
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    """Whether the value is a sequence other than text, or an array or tensor with at least one axis."""
+    if isinstance(value, Sequence):
+        return not isinstance(value, str | bytes | bytearray)
+    return getattr(value, "ndim", 0) > 0
 
 
 def listing(name: str, value: Any, length: int | None = None) -> list[Any]:

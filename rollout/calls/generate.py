@@ -61,8 +61,9 @@ class GenerateCall:
         options = checks.mapping("sampling_params", {} if given["sampling"] is None else given["sampling"])
         n = options.pop("n", None)
         n = 1 if n is None else checks.integer("n", n, 1)
+        room = self._intake.context - len(ids)
         # Only an explicit number is too long for the context; None asks for all that it leaves.
-        budget = options.pop("max_new_tokens", min(_DEFAULT_NEW_TOKENS, max(1, self._intake.context - len(ids))))
+        budget = options.pop("max_new_tokens", _DEFAULT_NEW_TOKENS if room >= _DEFAULT_NEW_TOKENS else None)
         seed = pop_seed(options)
         if seed is None:
             self._call_seed = self._call_seed or self._intake.seeds.next()

@@ -98,17 +98,22 @@ class Intake:
             raise ValueError("the prompt is empty")
         if len(ids) > self.context:
             raise ValueError(f"it has {len(ids)} tokens, more than the context length of {self.context}")
-        stop_ids = () if params.ignore_eos else tuple(dict.fromkeys((*self._eos_ids, *params.stop_token_ids)))
-        return Prompt(ids, params, stop_ids, names, scores)
+        stop_ids = (*self._eos_ids, *params.stop_token_ids)
+        if params.ignore_eos:
+            stop_ids = self._eos_ids if params.constraint else ()  # nothing else can follow a complete text
+        return Prompt(ids, params, tuple(dict.fromkeys(stop_ids)), names, scores)
 
     def add_samples(self, request: Request, prompt: Prompt, budgets: Sequence[Any], seed: int) -> list[Sample]:
         """One sample for each budget of new tokens; None is what the context leaves."""
         params, room, first = prompt.params, self.context - len(prompt.ids), len(request.samples)
         for k, given in enumerate(budgets):
-            budget = max(room, 1) if given is None else checks.integer("max_new_tokens", given, 0)
+            if given is None and not room:
+                raise ValueError(f"it fills the context length of {self.context}, which leaves no room for a new token")
+            budget = room if given is None else checks.integer("max_new_tokens", given, 0)
             if budget > room:
                 raise ValueError(
-                    f"its {len(prompt.ids)} tokens and max_new_tokens={budget} exceed the context length of {self.context}"
+                    f"its {len(prompt.ids)} tokens and max_new_tokens={budget} "
+                    f"exceed the context length of {self.context}"
                 )
             if params.min_new_tokens > budget:
                 raise ValueError(f"min_new_tokens={params.min_new_tokens} is more than max_new_tokens={budget}")
@@ -121,7 +126,9 @@ class Intake:
         return request.samples[first:]
 
     def _encode(self, given: Any, tools: Any, template_options: Mapping[str, Any]) -> Ints:
-        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+        if checks.is_listing(given):
+            given = checks.listing("the prompt", given)
+        if isinstance(given, list) and given and isinstance(given[0], Mapping):
             ids = self.need_tokenizer("a chat prompt").encode_chat(given, tools, template_options)
             return self.token_ids("the tokenised prompt", ids)
         if tools or template_options:

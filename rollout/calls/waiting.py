@@ -26,9 +26,16 @@ def _running(loop: Loop, request: Request) -> Iterator[None]:
         loop.cancel(request)
 
 
+def _on_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # it is closed, or a logger's stand-in that can only write
+        return False
+
+
 def _bar(request: Request) -> Iterator[float | None]:
     """Yields how long to wait before the next look, and shows a progress bar on long calls to a terminal."""
-    if not (sys.stderr is not None and sys.stderr.isatty() and rank() == 0):
+    if not (_on_terminal() and rank() == 0):
         while True:
             yield None
     yield _BAR_AFTER_SECONDS
