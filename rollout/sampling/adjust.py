@@ -95,6 +95,8 @@ def _process(logits: Tensor, plan: StepPlan) -> Errors:
                     f"custom_logit_processor must return a tensor of shape {len(members), logits.shape[1]}"
                 )
             logits[draws] = result.to(logits)
+        except StopIteration:  # an asyncio future refuses this one, and its caller would wait for ever
+            errors.append((first, RuntimeError("custom_logit_processor raised StopIteration")))
         except Exception as error:
             errors.append((first, error))
     return errors

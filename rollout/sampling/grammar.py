@@ -18,9 +18,13 @@ class Matcher:
         self._matcher, self._eos_ids = matcher, eos_ids
 
     def allowed(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
+        mask = bytearray(self._matcher.compute_bitmask())
         self._check()
-        return mask
+        first = self._eos_ids[0]  # the only one that llguidance is told of
+        if mask[first // 8] >> first % 8 & 1:
+            for token in self._eos_ids:
+                mask[token // 8] |= 1 << token % 8
+        return bytes(mask)
 
     def accept(self, token: int) -> bool:
         if token in self._eos_ids:  # allowed only where the text is complete
@@ -34,6 +38,35 @@ class Matcher:
             raise ValueError(f"the constraint cannot be followed any further: {self._matcher.get_error()}")
 
 
+class _Vocabulary:
+    """The model's ids as llguidance reads them.
+
+    Left to itself, it takes any added token in angle brackets, such as <think>, for a special one, and then fails
+    where a constraint spells it.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Sequence[int]) -> None:
+        known = set(tokenizer.get_vocab().values())
+        self._own = llguidance.hf.from_tokenizer(tokenizer, n_vocab=max(known) + 1, slices=[])
+        known -= {*eos_ids, *(index for index, token in tokenizer.added_tokens_decoder.items() if token.special)}
+        self.eos_token_id = eos_ids[0]
+        # A token without bytes is never allowed.
+        self.tokens = [self._own.decode_bytes([index]) if index in known else b"" for index in range(vocab_size)]
+        self._byte_ids = {text[0]: index for index, text in enumerate(self.tokens) if len(text) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokens for text that a constraint leaves no choice about."""
+        ids: list[int] = []
+        for token in self._own.tokenize_bytes(text):
+            if token < len(self.tokens) and self.tokens[token]:
+                ids.append(token)
+            else:
+                ids += [self._byte_ids.get(byte, token) for byte in self._own.decode_bytes([token])]
+        return ids
+
+
 class Grammars:
     """Compiles each constraint once."""
 
@@ -41,8 +74,8 @@ class Grammars:
         if not eos_ids:
             raise ValueError("a constraint needs an EOS token to end on, and the model declares none")
         self._eos_ids = eos_ids
-        size = max(vocab_size, len(tokenizer))
-        self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, n_vocab=size, eos_token=list(eos_ids))
+        vocabulary = _Vocabulary(tokenizer, vocab_size, eos_ids)
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary))
         self._compiled = lru_cache(maxsize=256)(self._compile)
 
     def matcher(self, kind: str, source: str) -> Matcher:
