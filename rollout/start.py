@@ -19,7 +19,7 @@ from rollout.config import EngineOptions
 from rollout.loop import Loop
 from rollout.models.checkpoint import Checkpoint, find_folder
 from rollout.models.spec import ModelSpec, read_spec
-from rollout.models.weights import Weights
+from rollout.models.weights import EMBEDDING, Weights
 from rollout.runner.cache import KVCache
 from rollout.runner.runner import Runner
 from rollout.scheduler.scheduler import Scheduler
@@ -143,10 +143,22 @@ def _eos_ids(*declarations: Mapping[str, Any]) -> list[int]:
     """Every id that any of them calls EOS."""
     ids = []
     for declaration in declarations:
-        declared = declaration.get("eos_token_id")
+        declared: Any = declaration.get("eos_token_id")
         for token in declared if checks.is_listing(declared) else [] if declared is None else [declared]:
             ids.append(checks.integer("the model's eos_token_id", token))
     return [token for token in dict.fromkeys(ids) if token >= 0]
+
+
+def _check_sizes(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """A configuration of a far larger model would otherwise show only as a shortage of memory."""
+    hidden, layer = spec.hidden_size, "model.layers.0"
+    for name, shape, origin in (
+        (EMBEDDING, (spec.vocab_size, hidden), "vocab_size and hidden_size"),
+        (f"{layer}.mlp.down_proj.weight", (hidden, spec.intermediate_size), "hidden_size and intermediate_size"),
+        (f"{layer}.self_attn.o_proj.weight", (hidden, spec.heads * spec.dim), "num_attention_heads and head_dim"),
+    ):
+        if shapes.get(name, shape) != shape:
+            raise ValueError(f"{name} has shape {shapes[name]}, but the model's {origin} give {shape}")
 
 
 def _load(
@@ -157,6 +169,7 @@ def _load(
         weights.randomize(derive(options.random_seed or 0))
         return weights
     manifest = source.manifest(spec.tied) if isinstance(source, Checkpoint) else source.manifest()
+    _check_sizes(spec, manifest.shapes)
     weights = Weights(spec, dtype, device, bool(manifest.tied))
     weights.check_manifest(manifest)
     update = Update(weights, manifest, Versions(), make_way=lambda: None)

@@ -15,6 +15,7 @@ from rollout import checks
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+_ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
 
@@ -111,7 +112,7 @@ def _build_config(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> An
     family = checks.choice("the model's model_type", merged.pop("model_type", None), FAMILIES)
     if merged.get("quantization_config"):
         raise ValueError("quantised checkpoints are not supported (the model has a quantization_config)")
-    for architecture in merged.get("architectures") or ():
+    for architecture in checks.listing("the model's architectures", merged.get("architectures") or ()):
         if not str(architecture).endswith("ForCausalLM"):
             raise ValueError(f"{architecture} is not a causal language model, so it cannot generate")
     legacy = ("rope_scaling", "rope_theta", "torch_dtype", "head_dim")
@@ -122,23 +123,37 @@ def _build_config(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> An
         raise ValueError(f"the model's configuration lacks {', '.join(missing)}")
 
     # RoPE has an older and a newer spelling. An override in either must change what a file has in the other.
-    rope: dict[str, Any] = {}
-    for source in (values, overrides):
-        given = source.get("rope_scaling") or source.get("rope_parameters")
-        if given:
-            theta = {"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {}
-            rope = {**theta, **checks.mapping("the model's RoPE parameters", given)}
-        if "rope_theta" in source and "rope_theta" not in (given or ()):
-            rope["rope_theta"] = source["rope_theta"]
+    rope, changed = _rope_parameters(values), _rope_parameters(overrides)
+    if set(_ROPE_SPELLINGS) & set(overrides):  # even null, which turns scaling off
+        rope = {name: value for name, value in rope.items() if name == "rope_theta"}
     for name in ("rope_scaling", "rope_theta"):
         merged.pop(name, None)
-    merged["rope_parameters"] = rope or None
-    if "layer_types" not in overrides and {"use_sliding_window", "max_window_layers"} & set(overrides):
-        merged.pop("layer_types", None)  # derived from what was overridden
+    merged["rope_parameters"] = {**rope, **changed} or None
+    if "torch_dtype" in overrides and "dtype" not in overrides:
+        merged.pop("dtype", None)
+    if "layer_types" not in overrides:
+        if {"use_sliding_window", "max_window_layers"} & set(overrides):
+            merged.pop("layer_types", None)  # derived from what was overridden
+        elif "num_hidden_layers" in overrides and isinstance(kinds := merged.get("layer_types"), list):
+            count = checks.integer("the model's num_hidden_layers", overrides["num_hidden_layers"], 1)
+            merged["layer_types"] = (kinds + kinds[-1:] * count)[:count]
     try:
         return AutoConfig.for_model(family, **merged)
     except Exception as error:  # transformers raises several types of its own
         raise ValueError(f"the model's configuration is not valid: {error}") from error
+
+
+def _rope_parameters(source: Mapping[str, Any]) -> dict[str, Any]:
+    """What one source says of RoPE, in the newer spelling."""
+    old, new = (checks.mapping(f"the model's {name}", source.get(name) or {}) for name in _ROPE_SPELLINGS)
+    rope = old or new
+    if source.get("rope_theta") is not None:
+        rope = {"rope_theta": source["rope_theta"], **rope}
+    # Where the spellings disagree, transformers drops one of the values without a word.
+    if any(part.get("rope_theta") not in (None, rope.get("rope_theta")) for part in (source, new)):
+        given = {name: source[name] for name in ("rope_theta", *_ROPE_SPELLINGS) if source.get(name)}
+        raise ValueError(f"the model's RoPE settings disagree about rope_theta: {given}; keep only rope_parameters")
+    return rope
 
 
 def _windows(config: Any) -> list[int | None]:
@@ -164,6 +179,8 @@ def _rope(config: Any, dim: int) -> tuple[tuple[float, ...], float, int]:
     theta = checks.number("the model's rope_theta", rope["rope_theta"], 0, 1e30, above=True)
     if rope.get("partial_rotary_factor", 1) != 1:
         raise ValueError("partial_rotary_factor is not supported")
+    if kind != "default" and rope.get("factor") is not None:
+        checks.number("the model's RoPE factor", rope["factor"], 0, 1e30, above=True)
     context, scale = config.max_position_embeddings, 1.0
     with torch.device("cpu"):
         # "dynamic" changes nothing within max_position_embeddings, which is where the context ends.
@@ -178,4 +195,5 @@ def _rope(config: Any, dim: int) -> tuple[tuple[float, ...], float, int]:
         raise ValueError(f"the model's RoPE parameters give frequencies that are not finite: {rope}")
     if kind == "yarn" and rope.get("factor"):
         context = max(context, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    return tuple(frequencies.tolist()), float(scale), context
+    scale = checks.number("the model's RoPE attention_factor", scale, 0, 1e30, above=True)
+    return tuple(frequencies.tolist()), scale, context
