@@ -42,12 +42,15 @@ def time_kv_handover(engine: RolloutEngine, gib: int) -> None:
             assert pool.reserve(gib * GIB // page_bytes + 1)
 
     resume_and_map()
-    cycles = [
-        (milliseconds(lambda: engine.release_memory_occupation(["kv_cache"])), milliseconds(resume_and_map))
-        for _ in range(5)
-    ]
-    freeing, mapping = map(statistics.median, zip(*cycles, strict=True))
-    print(f"free {gib} GiB of KV memory and map it again: {freeing:.0f} + {mapping:.0f} ms")
+    # The driver wipes freed memory in the background, and a mapping that comes too soon waits for that.
+    for when, pause in (("after a 0.5 s training step", 0.5), ("at once, over and over", 0)):
+        cycles = []
+        for _ in range(5):
+            freeing = milliseconds(lambda: engine.release_memory_occupation(["kv_cache"]))
+            time.sleep(pause)
+            cycles.append((freeing, milliseconds(resume_and_map)))
+        freeing, mapping = map(statistics.median, zip(*cycles, strict=True))
+        print(f"free {gib} GiB of KV memory and map it again {when}: {freeing:.0f} + {mapping:.0f} ms")
     engine.release_memory_occupation(["kv_cache"])
 
 

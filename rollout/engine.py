@@ -230,8 +230,8 @@ class RolloutEngine:
             "paused": state.paused,
             "released": sorted(state.released),
             "weight_version": self.weight_version,
+            "waiting": self._loop.waiting,  # first, because samples move on from here meanwhile
             "running": scheduler.running,
-            "waiting": len(scheduler.waiting) + self._loop.unscheduled,
             **dataclasses.asdict(scheduler.counters),
             "pages": {"size": page_size, "total": pool.size, "held": pool.held, "cached": pool.cached},
             "bytes": {

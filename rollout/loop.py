@@ -50,10 +50,10 @@ class Loop:
             raise
 
     @property
-    def unscheduled(self) -> int:
-        """Samples that the scheduler has not seen yet."""
+    def waiting(self) -> int:
+        """Samples that have no row yet."""
         with self._changed:
-            return sum(len(request.samples) for request in (*self._arrived, *self._held))
+            return len(self.scheduler.waiting) + sum(len(request.samples) for request in (*self._arrived, *self._held))
 
     def submit(self, request: Request) -> None:
         self._check_caller()
@@ -163,6 +163,7 @@ class Loop:
     def _forget(self, request: Request) -> None:
         with self._changed:
             self._live_ids -= self._live.pop(request, set())
+            request.on_end = None  # results outlive the engine, and must not keep it
 
     def _let_held_in(self) -> None:
         with self._changed:

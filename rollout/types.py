@@ -176,7 +176,7 @@ class Request:
         self.samples: list[Sample] = []
         self.finished = 0
         self.listener: Callable[[Progress], None] | None = None
-        self.on_end: Callable[[Request], None] = lambda _: None  # runs before any caller is woken
+        self.on_end: Callable[[Request], None] | None = None  # runs before any caller is woken
         self.future: Future[None] = Future()
         # A running future cannot be cancelled, so only the loop ever resolves it.
         self.future.set_running_or_notify_cancel()
@@ -193,15 +193,19 @@ class Request:
         if self.future.done():
             return
         if last := self.finished == len(self.samples):
-            self.on_end(self)
+            self._end()
         self.report(sample)
         if last:
             self.future.set_result(None)
+
+    def _end(self) -> None:
+        if (on_end := self.on_end) is not None:
+            on_end(self)
 
     def abort(self, sample: Sample) -> None:
         self.finish(sample, Finish("abort"))
 
     def fail(self, error: BaseException) -> None:
         if not self.future.done():
-            self.on_end(self)
+            self._end()
             self.future.set_exception(error)

@@ -42,14 +42,14 @@ class TritonAttention:
         runs = np.zeros(self._runs.shape, np.int32)
         if None in self._kernels:  # a windowed layer reads little, and every row for itself
             rows, starts = plan.rows[: plan.decoding], plan.starts[: plan.decoding]
-            full_pages = starts // self._setup.limits.page_size
-            runs[:, : plan.decoding] = find_runs(plan.page_table, rows, full_pages, self._any.siblings_per_tile)
+            full_pages, longest = starts // self._setup.limits.page_size, self._any.tokens_per_tile(self._decoding)
+            runs[:, : plan.decoding] = find_runs(plan.page_table, rows, full_pages, longest)
         upload_into(self._runs, runs)
         prefills = plan.decoding < len(plan.rows)
         self._prompt_items = upload(self._cut_prompts(plan), self._runs.device, np.int32) if prefills else None
 
     def _cut_prompts(self, plan: StepPlan) -> Ints:
-        tile = self._any.prompt_tokens_per_tile
+        tile = self._any.tokens_per_tile()
         tiles = -(-plan.counts // tile)
         tiles[: plan.decoding] = 0
         entry = np.repeat(np.arange(len(tiles)), tiles)

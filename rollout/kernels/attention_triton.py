@@ -15,32 +15,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.launch_triton import await_inputs, overlap, processors
+from rollout.kernels.launch_triton import await_inputs, overlap, prefetch, processors, shared_memory
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
 
-ITEM = tl.constexpr(8)  # cells of an item: first token, tokens, row, first page, end page, part, and padding
+ITEM = tl.constexpr(
+    8
+)  # cells of an item: first token, tokens, row, first and end page, part; that first page's id, its keys
 MAX_PARTS = tl.constexpr(32)  # that one range is cut into
 LOG2_E = tl.constexpr(1.4426950408889634)
 FAR = tl.constexpr(1 << 30)  # the window of a layer that has none
 
 
 class Tuning(NamedTuple):
-    shared_tile: int = 64  # queries in the tile of siblings
-    private_tile: int = 16
-    stages: int = 3
-    warps: int = 4
-    waves: int = 8  # most programs per processor that ranges are cut for
-    prompt_tile: int = 128
-    prompt_stages: int = 3
-    prompt_warps: int = 8
+    tile: int  # queries in the tile of a prompt's tokens, or of siblings
+    stages: int
+    warps: int
+    waves: int  # programs for each processor that ranges are cut for
 
 
-def tuning(group: int, dim: int, page_size: int, dtype: torch.dtype) -> Tuning:
+def _tuning(count: int, group: int, dim: int, page_bytes: int, room: int) -> Tuning:
+    """For `count` decoding tokens, from sweeps on an H100. `room` is the shared memory of a program."""
     least = max(16, triton.next_power_of_2(group))
-    if triton.next_power_of_2(dim) * max(page_size, 64) * dtype.itemsize > 16384:  # would not fit shared memory
-        return Tuning(max(32, least), least, stages=1, prompt_tile=max(32, least), prompt_stages=1, prompt_warps=4)
-    return Tuning(max(64, least), least, prompt_tile=max(128, least), prompt_warps=8 if dim > 64 else 4)
+    if 8 * page_bytes > room:
+        return Tuning(max(32, least), 2 if 4 * page_bytes <= room else 1, 4, waves=2)
+    if dim <= 64:
+        return Tuning(max(64, least), 5, 4, waves=1 if count <= 8 else 2 if count <= 128 else 4)
+    if count > 256:  # so many items are mostly short ones, and light programs hide each other's start
+        return Tuning(max(32, least), 3, 2, waves=4)
+    return Tuning(max(64, least), 5, 4, waves=1 if count <= 64 else 2)
 
 
 @triton.jit
@@ -128,7 +131,7 @@ def _attend_part(
 def _attend_parts(
     qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, items: tl.tensor,
     first_parts: tl.tensor, parts: tl.tensor, weights: tl.tensor, row_pages: int, window: int,
-    SHARED_TILE: tl.constexpr, PRIVATE_TILE: tl.constexpr,
+    SHARED_TILE: tl.constexpr, PRIVATE_TILE: tl.constexpr, WARM: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -137,9 +140,16 @@ def _attend_parts(
     exists = index < tl.load(items)
     first_token, count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     first_page, end_page, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    if WARM:
+        # The first page can be on its way while the queries are still being made.
+        halves = tl.arange(0, 128)
+        first = cache + tl.load(item + 6).to(tl.int64) * PAGE_STRIDE
+        first += (halves * KV_HEADS + tl.program_id(0) % KV_HEADS) * (PAGE * DIM)
+        size = tl.load(item + 7) * (DIM * cache.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
+        prefetch(first.to(tl.int64), tl.where(exists & (halves < 2), size, 0), OVERLAP)
     await_inputs(OVERLAP)
     if exists:
-        if SHARED_TILE != PRIVATE_TILE and count * (HEADS // KV_HEADS) <= PRIVATE_TILE:
+        if count * (HEADS // KV_HEADS) <= PRIVATE_TILE:
             _attend_part(
                 qkv, cache, pages + row * row_pages, positions, first_parts, parts, weights, first_token, count,
                 first_page, end_page, part, window, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE,
@@ -204,6 +214,7 @@ def _cut(pages: tl.tensor, stride: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _list_range(
     items: tl.tensor, at: tl.tensor, parts: tl.tensor, token: tl.tensor, count: tl.tensor, row: tl.tensor,
     start: tl.tensor, end: tl.tensor, stride: tl.tensor, first_part: tl.tensor,
+    pages: tl.tensor, keys: tl.tensor, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     part = tl.arange(0, MAX_PARTS)
     item, exists = items + (1 + at + part) * ITEM, part < parts
@@ -213,12 +224,14 @@ def _list_range(
     tl.store(item + 3, start + part * stride, exists)
     tl.store(item + 4, tl.minimum(start + (part + 1) * stride, end), exists)
     tl.store(item + 5, first_part + part, exists)
+    tl.store(item + 6, tl.load(pages + start + part * stride, exists), exists)
+    tl.store(item + 7, tl.minimum(keys - (start + part * stride) * PAGE, PAGE), exists)
 
 
 @triton.jit(do_not_specialize=["count", "window", "wanted"])
 def _list_items(
     rows: tl.tensor, positions: tl.tensor, shared: tl.tensor, siblings: tl.tensor,
-    items: tl.tensor, first_parts: tl.tensor, count: int, window: int, wanted: int,
+    items: tl.tensor, first_parts: tl.tensor, pages: tl.tensor, row_pages: int, count: int, window: int, wanted: int,
     PAGE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program lists one token's items. To know where they go, it counts those of all tokens."""
@@ -238,8 +251,10 @@ def _list_items(
     shared_stride, my_shared = _cut(my_common, stride)
     own_stride, my_own = _cut(my_end - my_start, stride)
     row = tl.load(rows + me)
-    _list_range(items, shared_at, tl.where(my_led > 0, my_shared, 0), me, my_led, row, 0, my_common, shared_stride, 0)
-    _list_range(items, own_at, my_own, me, 1, row, my_start, my_end, own_stride, my_shared)
+    pages, keys = pages + row * row_pages, tl.load(positions + me) + 1
+    led_items = tl.where(my_led > 0, my_shared, 0)
+    _list_range(items, shared_at, led_items, me, my_led, row, 0, my_common, shared_stride, 0, pages, FAR, PAGE)
+    _list_range(items, own_at, my_own, me, 1, row, my_start, my_end, own_stride, my_shared, pages, keys, PAGE)
     tl.store(first_parts + me, first_part)
     if me == count - 1:
         tl.store(first_parts + count, first_part + my_shared + my_own)
@@ -258,29 +273,28 @@ class PagedAttention:
         self._heads, self._kv_heads, self._dim = heads, kv_heads, dim
         self._window = FAR.value if window is None else window
         self._max_decoding = max_decoding
-        self.tuning = tuning(heads // kv_heads, dim, page_size, cache.dtype)
+        self._group, block_dim = heads // kv_heads, max(16, triton.next_power_of_2(dim))
+        self._page_bytes = max(page_size, 64) * block_dim * cache.itemsize  # of one head's keys; at least a tile's
         self._shape = {
-            "HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "BLOCK_DIM": max(16, triton.next_power_of_2(dim)),
+            "HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "BLOCK_DIM": block_dim,
             "PAGE": page_size, "PAGE_STRIDE": cache.stride(0),
         }  # fmt: skip
-        parts = self._wanted(max_decoding) * self.siblings_per_tile + 2 * max_decoding
-        self._items = region.take((1 + self._most_items(max_decoding), ITEM.value), torch.int32)
+        counts = range(1, max_decoding + 1)
+        parts = max(self._wanted(count) * self.tokens_per_tile(count) + 2 * count for count in counts)
+        self._items = region.take((1 + max(map(self._most_items, counts)), ITEM.value), torch.int32)
         self._first_parts = region.take((max_decoding + 1,), torch.int32)
         self._parts = region.take((parts, heads, dim), torch.float32)
         self._weights = region.take((parts, heads), torch.float32)
 
-    @property
-    def siblings_per_tile(self) -> int:
-        return self.tuning.shared_tile // (self._heads // self._kv_heads)
+    def tokens_per_tile(self, count: int = 0) -> int:
+        """The most siblings in an item when `count` tokens decode; by default, the most tokens of a prompt."""
+        return self._tuning(count).tile // self._group
 
-    @property
-    def prompt_tokens_per_tile(self) -> int:
-        return self.tuning.prompt_tile // (self._heads // self._kv_heads)
+    def _tuning(self, count: int) -> Tuning:
+        return _tuning(count, self._group, self._dim, self._page_bytes, shared_memory(self._device))
 
     def _wanted(self, count: int) -> int:
-        """Items to aim for. A small batch gets one wave: its time is latency, which more programs only add to."""
-        waves = min(self.tuning.waves, 1 + count // 4)
-        return triton.cdiv(waves * processors(self._device), self._kv_heads)
+        return -(-self._tuning(count).waves * processors(self._device) // self._kv_heads)
 
     def _most_items(self, count: int) -> int:
         # Each range may round up by one item. A token has one range, and two tokens can share another.
@@ -290,35 +304,40 @@ class PagedAttention:
         """Plan the decoding of `tokens`, for all layers.
 
         Token t shares its first `shared[t]` pages with a run of neighbours. `siblings[t]` is the length of the run at
-        its first token (from 2 to `siblings_per_tile`), and 0 elsewhere.
+        its first token (from 2 to `tokens_per_tile`), and 0 elsewhere.
         """
-        count = len(tokens.rows)
+        count, pages = len(tokens.rows), self._tables.pages
         _list_items[(count,)](
-            tokens.rows, tokens.positions, shared, siblings, self._items, self._first_parts,
+            tokens.rows, tokens.positions, shared, siblings, self._items, self._first_parts, pages, pages.stride(0),
             count, self._window, self._wanted(count), PAGE=self._tables.page_size,
             BLOCK=triton.next_power_of_2(self._max_decoding), **overlap(self._device),
         )  # fmt: skip
 
     def decode(self, qkv: Tensor, cache: Tensor, tokens: StepTokens, out: Tensor) -> None:
         """Write [T, heads, dim] to `out`, for the tokens of `list_items`."""
-        count, tuning, pages = len(tokens.rows), self.tuning, self._tables.pages
+        count, pages = len(tokens.rows), self._tables.pages
+        tuning = self._tuning(count)
         _attend_parts[(self._most_items(count) * self._kv_heads,)](
             qkv, cache, pages, tokens.positions, self._items, self._first_parts, self._parts, self._weights,
-            pages.stride(0), self._window, SHARED_TILE=tuning.shared_tile, PRIVATE_TILE=tuning.private_tile,
+            pages.stride(0), self._window, SHARED_TILE=tuning.tile, WARM=WARM,
+            PRIVATE_TILE=max(16, triton.next_power_of_2(self._group)),
             num_warps=tuning.warps, num_stages=tuning.stages, **self._shape, **overlap(self._device),
         )  # fmt: skip
         # Few tokens have many parts each, and many tokens have few.
-        block_heads, block_parts = (1, 16) if count <= 32 else (8, 2)
+        block_heads, block_parts = (1, 16) if count <= 16 else (2, 4) if count <= 256 else (4, 2)
         _merge_parts[(count, triton.cdiv(self._heads, block_heads))](
             self._parts, self._weights, self._first_parts, out, HEADS=self._heads, DIM=self._dim,
             BLOCK_DIM=self._shape["BLOCK_DIM"], BLOCK_HEADS=block_heads, BLOCK_PARTS=block_parts,
-            num_warps=1 if count <= 32 else 4, num_stages=1, **overlap(self._device),
+            num_warps=1, num_stages=1, **overlap(self._device),
         )  # fmt: skip
 
     def prefill(self, qkv: Tensor, cache: Tensor, tokens: StepTokens, items: Tensor, out: Tensor) -> None:
-        """A line of `items` is (first token, tokens up to `prompt_tokens_per_tile`, row, first position)."""
-        tuning, pages = self.tuning, self._tables.pages
+        """A line of `items` is (first token, tokens up to `tokens_per_tile`, row, first position)."""
+        tuning, pages = self._tuning(0), self._tables.pages
         _attend_prompts[(len(items) * self._kv_heads,)](
-            qkv, cache, pages, tokens.positions, items, out, pages.stride(0), self._window, TILE=tuning.prompt_tile,
-            num_warps=tuning.prompt_warps, num_stages=tuning.prompt_stages, **self._shape, **overlap(self._device),
+            qkv, cache, pages, tokens.positions, items, out, pages.stride(0), self._window, TILE=tuning.tile,
+            num_warps=tuning.warps, num_stages=tuning.stages, **self._shape, **overlap(self._device),
         )  # fmt: skip
+
+
+WARM = True

@@ -27,6 +27,12 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
 
 
+@cache
+def shared_memory(device: torch.device) -> int:
+    """Bytes that one program may use. The interpreter pretends to have an H100's."""
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 232448
+
+
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Wait for the previous kernel to end, then let the next one start.
@@ -37,6 +43,16 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor, sizes: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Start some bytes on their way into the L2 cache, in multiples of 16. The GPUs that can overlap can do this."""
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+            "=r,l,r", [addresses, sizes], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
 
 
 @triton.jit

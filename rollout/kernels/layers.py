@@ -21,11 +21,25 @@ class Norm(NamedTuple):
     eps: float
 
 
-class Scratch(NamedTuple):
-    """Room for what a fused kernel would never write down."""
+class Normed(NamedTuple):
+    """The input of a projection. If `parts` is not 0, the norm is unfinished, and the projection finishes it."""
 
+    values: Tensor  # [T, hidden]
+    parts: int = 0  # sums in `Scratch.squares`
+    eps: float = 0.0
+
+
+class Scratch(NamedTuple):
     normed: Tensor  # [T, hidden]
     gate_up: Tensor  # [T, 2 * intermediate]
+    # For the fused products, in the sizes that `scratch_size` gives.
+    squares: Tensor  # fp32
+    partial: Tensor  # fp32
+    arrivals: Tensor  # int32; zero between kernels
+
+
+def scratch_size(hidden: int) -> tuple[int, int, int]:
+    return 1, 1, 1
 
 
 def linear(x: Tensor, layer: Linear, out: Tensor) -> None:
@@ -36,7 +50,6 @@ def linear(x: Tensor, layer: Linear, out: Tensor) -> None:
 
 
 def linear_add(x: Tensor, layer: Linear, residual: Tensor) -> None:
-    """residual += layer(x)"""
     residual.addmm_(x, layer.weight.T)
     if layer.bias is not None:
         residual += layer.bias
@@ -47,21 +60,26 @@ def _normed(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> None:
-    out.copy_(_normed(x, norm))
+def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Normed:
+    return Normed(out.copy_(_normed(x, norm)))
 
 
-def norm_linear(x: Tensor, norm: Norm, layer: Linear, out: Tensor, scratch: Scratch) -> None:
-    """out = layer(norm(x))"""
-    rms_norm(x, norm, scratch.normed)
-    linear(scratch.normed, layer, out)
+def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, ahead: Tensor) -> None:
+    """Here and below, `ahead` is the weights of the next product, which a kernel may start to fetch."""
+    linear(x.values, layer, out)
 
 
-def norm_gated(x: Tensor, norm: Norm, layer: Linear, out: Tensor, scratch: Scratch) -> None:
-    """out = silu(gate) * up, where gate and up are the halves of layer(norm(x))"""
-    norm_linear(x, norm, layer, scratch.gate_up, scratch)
+def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, ahead: Tensor) -> None:
+    """out = silu(gate) * up, where gate and up are the halves of layer(x)"""
+    linear(x.values, layer, scratch.gate_up)
     gate, up = scratch.gate_up.float().chunk(2, dim=1)
     out.copy_(functional.silu(gate) * up)
+
+
+def add_and_norm(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch: Scratch, ahead: Tensor) -> Normed:
+    """residual += layer(x), and then its norm for the next projection."""
+    linear_add(x, layer, residual)
+    return rms_norm(residual, norm, scratch.normed)
 
 
 def head(x: Tensor, weight: Tensor, out: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The Triton twin of `layers`. Large matrix products stay with cuBLAS."""
+"""The Triton twin of `layers`. Products over a few tokens are fused; the others stay with cuBLAS."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels import projection_triton as fused
 from rollout.kernels.launch_triton import await_inputs, overlap
-from rollout.kernels.layers import Linear, Norm, Scratch, head, linear, linear_add
+from rollout.kernels.layers import Linear, Norm, Normed, Scratch, head, linear, linear_add
+from rollout.kernels.projection_triton import scratch_size
 from rollout.kernels.tables import StepTokens
 
-__all__ = ["head", "linear_add", "norm_gated", "norm_linear", "rms_norm", "rotate_and_store"]
+__all__ = ["add_and_norm", "head", "project", "project_gated", "rms_norm", "rotate_and_store", "scratch_size"]
 
 
 @triton.jit
@@ -27,24 +29,34 @@ def _rms_norm(
     tl.store(out + cells, values * tl.rsqrt(tl.sum(values * values) / HIDDEN + eps) * scale, inside)
 
 
-def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> None:
+def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Normed:
     count, hidden = x.shape
-    block = triton.next_power_of_2(hidden)
     _rms_norm[(count,)](
-        x, norm.weight, out, norm.eps, HIDDEN=hidden, BLOCK=block, num_warps=4 if block <= 2048 else 8,
+        x, norm.weight, out, norm.eps, HIDDEN=hidden, BLOCK=triton.next_power_of_2(hidden),
         **overlap(x.device),
     )  # fmt: skip
+    return Normed(out)
 
 
-def norm_linear(x: Tensor, norm: Norm, layer: Linear, out: Tensor, scratch: Scratch) -> None:
-    rms_norm(x, norm, scratch.normed)
-    linear(scratch.normed, layer, out)
+def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, ahead: Tensor) -> None:
+    if fused.fits(scratch):
+        fused.project(x, layer, out, scratch, ahead)
+    else:
+        linear(x.values, layer, out)
+
+
+def add_and_norm(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch: Scratch, ahead: Tensor) -> Normed:
+    if fused.fits(scratch):
+        return fused.add_and_norm(x, layer, residual, norm, scratch, ahead)
+    linear_add(x, layer, residual)
+    return rms_norm(residual, norm, scratch.normed)
 
 
 @triton.jit
 def _silu_mul(
-    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-) -> None:
+    gate_up: tl.tensor, out: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -54,10 +66,13 @@ def _silu_mul(
     tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
 
 
-def norm_gated(x: Tensor, norm: Norm, layer: Linear, out: Tensor, scratch: Scratch) -> None:
-    norm_linear(x, norm, layer, scratch.gate_up, scratch)
+def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, ahead: Tensor) -> None:
+    if fused.fits(scratch):
+        fused.project_gated(x, layer, out, scratch, ahead)
+        return
+    linear(x.values, layer, scratch.gate_up)
     count, width = out.shape
-    _silu_mul[(count, triton.cdiv(width, 1024))](scratch.gate_up, out, WIDTH=width, BLOCK=1024, **overlap(x.device))
+    _silu_mul[(count, triton.cdiv(width, 2048))](scratch.gate_up, out, WIDTH=width, BLOCK=2048, **overlap(out.device))
 
 
 @triton.jit
@@ -72,8 +87,14 @@ def _rotate_and_store(
     half = tl.arange(0, BLOCK_HALF)[None, :]
     in_half = half < DIM // 2
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
-    await_inputs(OVERLAP)
     position, slot = tl.load(positions + token), tl.load(slots + token)
+    angles = rope + tl.maximum(position, 0) * DIM + half
+    cos, sin = tl.load(angles, in_half), tl.load(angles + DIM // 2, in_half)
+    if q_norm is not None:
+        upper = half + DIM // 2
+        low_weight = tl.where(is_query, tl.load(q_norm + half, in_half), tl.load(k_norm + half, in_half))
+        high_weight = tl.where(is_query, tl.load(q_norm + upper, in_half), tl.load(k_norm + upper, in_half))
+    await_inputs(OVERLAP)
     inside = (heads < HEADS + 2 * KV_HEADS) & in_half
     cells = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + half
     low = tl.load(cells, inside, other=0.0).to(tl.float32)
@@ -82,11 +103,7 @@ def _rotate_and_store(
     a, b = low, high
     if q_norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + eps)
-        a *= scale * tl.where(is_query, tl.load(q_norm + half, in_half), tl.load(k_norm + half, in_half))
-        upper = half + DIM // 2
-        b *= scale * tl.where(is_query, tl.load(q_norm + upper, in_half), tl.load(k_norm + upper, in_half))
-    angles = rope + tl.maximum(position, 0) * DIM + half
-    cos, sin = tl.load(angles, in_half), tl.load(angles + DIM // 2, in_half)
+        a, b = low * scale * low_weight, high * scale * high_weight
     low = tl.where(is_value, low, a * cos - b * sin)
     high = tl.where(is_value, high, b * cos + a * sin)
 

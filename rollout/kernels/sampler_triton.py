@@ -1,4 +1,4 @@
-"""The Triton twin of `sampler`. It reads the logits once for the draw and its logprob, and never sorts."""
+"""The Triton twin of `sampler`. It reads the logits once for the draw and its logprob."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from torch import Tensor
 
 from rollout import step
 from rollout.kernels import sampler
+from rollout.kernels.cuts_triton import find_cuts
 from rollout.kernels.launch_triton import await_inputs, fast_log2, overlap
 from rollout.kernels.tables import RowTables
+
+__all__ = ["draw", "find_cuts", "scratch_size"]
 
 RUNNING, STOPPED, FULL, BROKEN = map(tl.constexpr, (step.RUNNING, step.STOPPED, step.FULL, step.BROKEN))
 RAW, SAMPLED = tl.constexpr(sampler.RAW), tl.constexpr(sampler.SAMPLED)
@@ -138,93 +141,4 @@ def draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor, scratch:
         tables.stop_ids, tables.tokens, tables.recent_tokens, tables.recent_logprobs,
         tables.rows, tables.tokens.stride(0), SLICES=slices, BLOCK=triton.next_power_of_2(slices),
         STOPS=len(tables.stop_ids), RECENT=len(tables.recent_tokens), num_warps=1, **overlap(logits.device),
-    )  # fmt: skip
-
-
-@triton.jit
-def _weigh(x: tl.tensor, top: tl.tensor, rate: tl.tensor, floor: tl.tensor) -> tl.tensor:
-    """A logit's unnormalised probability, or 1 if the rate is 0; nothing for one under the floor."""
-    return tl.where((x >= floor) & (x > NEVER), tl.exp2((x - top) * rate), 0.0)
-
-
-@triton.jit
-def _search(
-    line: tl.tensor, low: tl.tensor, top: tl.tensor, rate: tl.tensor, goal: tl.tensor, share: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The greatest logit in [low, top] at which the weights from the top down reach `goal + share * their total`.
-
-    Each pass weighs three pivots and keeps a quarter of the range, then shrinks it to the logits that are in it.
-    """
-    floor, high = low, top
-    while low < high:
-        # Strictly above `low`, so that the range shrinks even when its ends are neighbours.
-        p1 = low * 0.75 + high * 0.25
-        p1 = tl.where((p1 > low) & (p1 <= high), p1, high)
-        p2 = tl.minimum(tl.maximum(low * 0.5 + high * 0.5, p1), high)
-        p3 = tl.minimum(tl.maximum(low * 0.25 + high * 0.75, p2), high)
-        w0, w1 = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-        w2, w3 = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-        least, most = tl.full([BLOCK], float("inf"), tl.float32), tl.full([BLOCK], NEVER, tl.float32)
-        for start in range(0, VOCAB, BLOCK):
-            ids = start + tl.arange(0, BLOCK)
-            x = tl.load(line + ids, ids < VOCAB, other=NEVER)
-            weight = _weigh(x, top, rate, floor)
-            w0 += weight
-            w1 += tl.where(x >= p1, weight, 0.0)
-            w2 += tl.where(x >= p2, weight, 0.0)
-            w3 += tl.where(x >= p3, weight, 0.0)
-            least = tl.minimum(least, tl.where(x >= low, x, float("inf")))
-            most = tl.maximum(most, tl.where(x <= high, x, NEVER))
-        needed = goal + share * tl.sum(w0)
-        above1, above2, above3 = tl.sum(w1) >= needed, tl.sum(w2) >= needed, tl.sum(w3) >= needed
-        under = tl.where(above2, p3, tl.where(above1, p2, p1))
-        low = tl.maximum(tl.where(above3, p3, tl.where(above2, p2, tl.where(above1, p1, low))), tl.min(least))
-        high = tl.minimum(tl.where(above3, high, _just_under(under)), tl.max(most))
-    return low
-
-
-@triton.jit
-def _just_under(x: tl.tensor) -> tl.tensor:
-    bits = x.to(tl.int32, bitcast=True)
-    under = tl.where(x > 0, bits - 1, bits + 1).to(tl.float32, bitcast=True)
-    return tl.where(tl.abs(x) < 2.0**-125, -(2.0**-125), under)  # subnormals may count as zero
-
-
-@triton.jit
-def _find_cuts(
-    logits: tl.tensor, rows: tl.tensor, cuts: tl.tensor, status: tl.tensor,
-    temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    draw = tl.program_id(0).to(tl.int64)
-    await_inputs(OVERLAP)
-    row = tl.load(rows + draw)
-    temperature, top_k = tl.load(temperatures + row), tl.load(top_ks + row)
-    top_p, min_p = tl.load(top_ps + row), tl.load(min_ps + row)
-    cut = tl.full([], NEVER, tl.float32)
-    if (tl.load(status + row) == RUNNING) & (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        line = logits + draw * VOCAB
-        least, most = tl.full([BLOCK], float("inf"), tl.float32), tl.full([BLOCK], NEVER, tl.float32)
-        for start in range(0, VOCAB, BLOCK):
-            ids = start + tl.arange(0, BLOCK)
-            x = tl.load(line + ids, ids < VOCAB, other=NEVER)
-            least = tl.minimum(least, tl.where(x > NEVER, x, float("inf")))
-            most = tl.maximum(most, tl.where(x > NEVER, x, NEVER))
-        top = tl.max(most)
-        if tl.abs(top) < float("inf"):  # otherwise the draw reports the row as broken
-            cut = tl.min(least)
-            for by_mass in range(2):
-                if tl.where(by_mass == 1, top_p < 1, top_k > 0):
-                    rate, share = by_mass * LOG2_E / temperature, by_mass * top_p
-                    cut = _search(line, cut, top, rate, ((1 - by_mass) * top_k).to(tl.float32), share, VOCAB, BLOCK)
-            cut = tl.maximum(cut, top + temperature * tl.log(min_p))
-    tl.store(cuts + draw, cut)
-
-
-def find_cuts(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor) -> None:
-    count, vocab = logits.shape
-    _find_cuts[(count,)](
-        logits, rows, cuts, tables.status, tables.temperature, tables.top_k, tables.top_p, tables.min_p,
-        VOCAB=vocab, BLOCK=4096, num_warps=16, **overlap(logits.device),
     )  # fmt: skip

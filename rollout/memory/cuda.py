@@ -55,6 +55,10 @@ class CudaRegion(Region):
             free = torch.cuda.mem_get_info(self.device)[0]
         return free
 
+    def close(self) -> None:
+        super().close()
+        self._pinned = None
+
     def _map(self, offset: int, size: int) -> bool:
         with torch.cuda.device(self.device):
             reply = driver.cuMemCreate(size, self._properties, 0)

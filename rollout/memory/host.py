@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import mmap
+import sys
 import tempfile
 
 import psutil
 import torch
 
 from rollout.memory.region import Region
+
+# Without it Linux counts the addresses as memory, and refuses to fork. Python names the flag only from 3.13.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 class HostRegion(Region):
@@ -17,7 +21,7 @@ class HostRegion(Region):
     def __init__(self, device: torch.device, name: str) -> None:
         super().__init__(device, name)
         self.capacity = psutil.virtual_memory().total // self.granularity * self.granularity
-        self._mapping = mmap.mmap(-1, self.capacity, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._mapping = mmap.mmap(-1, self.capacity, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         self._bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)
 
     def available(self, wanted: int = 0) -> int:

@@ -76,6 +76,10 @@ class Region(ABC):
         self._parked = None
         return self.unmap()
 
+    def close(self) -> None:
+        """Give up all memory, on the device and on the host."""
+        self.discard()
+
     def restore(self) -> None:
         self.map()
         if self._parked is not None:

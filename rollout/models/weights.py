@@ -132,6 +132,10 @@ class Weights:
             self.restore()
             raise
 
+    def close(self) -> None:
+        self._region.close()
+        self._head_region.close()
+
     def restore(self) -> None:
         """Map the memory, whole or not at all, and bring back what was parked."""
         before = self._region.mapped

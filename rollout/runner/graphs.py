@@ -38,6 +38,7 @@ class Graphs:
                 work()
             finally:
                 graph.capture_end()
+        graph.replay()  # a first launch takes milliseconds
         self._graphs[name, size] = graph
 
     def replay(self, name: str, size: int) -> None:

@@ -78,6 +78,7 @@ class Runner:
             self._staged = None
             with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                 self._tables.status.fill_(FULL)
+                self._decoder.reset()
 
     def release(self, *, cache: bool) -> int:
         """Unmap the workspace, and the KV cache too if asked. No row may be running."""
@@ -87,7 +88,7 @@ class Runner:
 
     def close(self) -> None:
         self.release(cache=True)
-        self._weights.release(keep=False)
+        self._weights.close()
         self._graphs = None
 
     def warm_up(self) -> None:
@@ -102,18 +103,19 @@ class Runner:
         self._stage(prompt, None)
         self._forward(1)
         self._kernels.rows.copy_pages(self.cache.tensor, upload([(0, 0, 0)], self.device, np.int32))
-        for size in self.graph_sizes or sorted({min(2**power, self._limits.rows) for power in range(14)}):
+        # Kernels are chosen by powers of two.
+        for size in sorted({min(2**power, self._limits.rows) for power in range(14)}):
             self._stage(self._idle_plan(no_rows()), size)
             if self._attention.capturable:
                 self._forward(size)
             self._head_and_draw(size)
-            if self._graphs is not None:
-                self._graphs.capture("forward", size, partial(self._forward, size))
-        self._capture_draws()
+        self._capture()
         self.release(cache=True)
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        step, decoder = PendingStep(plan), self._decoder
+        step = PendingStep(plan)
+        if self._captured_head is not self._weights.head:
+            self._capture()
         update_tables(self._tables, plan)
         only_decodes = plan.decoding == len(plan.rows)
         graphs = self._graphs if only_decodes else None
@@ -121,25 +123,26 @@ class Runner:
         if not (only_decodes and self._staged is not None and np.array_equal(plan.rows, self._staged)):
             self._stage(plan, None if graphs is None else count)
         needs = int(np.bitwise_or.reduce(plan.draw_needs, initial=0))
+        hidden, rows = self._decoder.hidden[: plan.decoding], self._tokens.rows
 
-        for _ in range(plan.repeats):
+        if graphs is not None and not needs & Needs.ADJUSTMENT.value:
+            for _ in range(plan.repeats):
+                graphs.replay("step", count)
+        else:
+            assert plan.repeats == 1
             if graphs is None:
                 self._forward(count)
             else:
                 graphs.replay("forward", count)
-            hidden, rows = decoder.hidden[: len(plan.draw_rows)], self._tokens.rows
             if not only_decodes:
                 hidden, rows = self._finish_prompts(step)
-            if graphs is not None and not needs & Needs.ADJUSTMENT.value:
-                self._capture_draws()
-                graphs.replay("draw", count)
-            elif len(hidden):
-                logits = decoder.logits(hidden, self._logits)
+            if len(hidden):
+                logits = self._decoder.logits(hidden, self._logits)
                 if needs & Needs.ADJUSTMENT.value:
                     step.errors += adjust(logits, plan, self._tables)
                 self._draw(logits, rows)
-            if needs & Needs.DETAILS.value:
-                self._describe(step, hidden)
+        if needs & Needs.DETAILS.value:
+            self._describe(step, hidden)
 
         step.progress = download(self._tables.progress)
         if self._stream is not None:
@@ -177,12 +180,18 @@ class Runner:
         self._kernels.sampler.find_cuts(logits, rows, self._tables, cuts)
         self._kernels.sampler.draw(logits, rows, self._tables, cuts, self._reports)
 
-    def _capture_draws(self) -> None:
+    def _step(self, count: int) -> None:
+        self._forward(count)
+        self._head_and_draw(count)
+
+    def _capture(self) -> None:
         """At the start, and again if an update has tied or untied the head, which moves it."""
-        if self._graphs is not None and self._captured_head is not self._weights.head:
+        if self._graphs is not None:
             for size in self._graphs.sizes:
-                self._graphs.capture("draw", size, partial(self._head_and_draw, size))
-            self._captured_head = self._weights.head
+                self._stage(self._idle_plan(no_rows()), size)
+                self._graphs.capture("step", size, partial(self._step, size))
+                self._graphs.capture("forward", size, partial(self._forward, size))  # for logits that get adjusted
+        self._captured_head = self._weights.head
 
     def _finish_prompts(self, step: PendingStep) -> tuple[Tensor, Tensor]:
         """What follows the forward pass of a step with prompts. Returns the hidden states and rows to draw for."""

@@ -36,8 +36,8 @@ def make_tables(rows, context, page_size=16):
     return tables
 
 
-def assert_close(got, expected):
+def assert_close(got, expected, slack=1):
     """Line by line, so that one wrong token cannot hide among many. NaN never passes."""
-    tolerance = _TOLERANCES[got.dtype]
+    tolerance = slack * _TOLERANCES[got.dtype]
     got, expected = got.flatten(1).float(), expected.flatten(1).float()
     assert ((got - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()

@@ -48,12 +48,12 @@ class Case:
 
     def expected(self, qkv, rows, positions):
         """`positions` is [len(rows), queries]."""
-        cache = self.cache.float()
+        cache = self.cache.double()
         view = attention.locate(cache, self.tables.pages[rows], positions, self.window)
-        return attention.attend(qkv[:, : self.heads].float().unflatten(0, positions.shape), cache, view).flatten(0, 1)
+        return attention.attend(qkv[:, : self.heads].double().unflatten(0, positions.shape), cache, view).flatten(0, 1)
 
 
-SIZES = [(2, 150), pytest.param(1, 9000, marks=pytest.mark.gpu), pytest.param(60, 700, marks=pytest.mark.gpu)]
+SIZES = [(2, 150), pytest.param(1, 9000, marks=pytest.mark.gpu), pytest.param(80, 700, marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -63,7 +63,7 @@ def test_decode(seed, window, groups, longest, dtype):
     case = Case(seed, dtype, window, groups, longest)
     count, positions = len(case.lengths), np.array(case.lengths) - 1
     runs = find_runs(
-        case.tables.pages.cpu().numpy(), np.arange(count), positions // case.page, case.kernels.siblings_per_tile
+        case.tables.pages.cpu().numpy(), np.arange(count), positions // case.page, case.kernels.tokens_per_tile(count)
     )
     positions[1::4] = -1  # rows that finished after the host made its plan, leaders of runs among them
     rows, positions = integers(range(count)), integers(positions)
@@ -79,7 +79,7 @@ def test_decode(seed, window, groups, longest, dtype):
 @pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, 1), (3, 37)])
 def test_prefill(seed, window, longest, dtype):
     case = Case(seed, dtype, window, 1, longest)
-    length, tile = case.lengths[0], case.kernels.prompt_tokens_per_tile
+    length, tile = case.lengths[0], case.kernels.tokens_per_tile()
     start = random.Random(seed).randrange(length)
     items = [(at - start, min(tile, length - at), 0, at) for at in range(start, length, tile)]
     positions, (qkv, out) = integers(range(start, length)), case.queries(length - start)

@@ -18,19 +18,40 @@ def chance(seed):
     return random.Random(seed)
 
 
-def test_norm_and_gated_projection(chance, dtype):
-    count, hidden, width = chance.randint(1, 9), chance.randint(8, 300), chance.randint(8, 1300)
-    x, norm = normal(count, hidden, dtype=dtype), Norm(normal(hidden, dtype=dtype), 1e-5)
-    layer = Linear(normal(2 * width, hidden, dtype=dtype) / hidden**0.5, normal(2 * width, dtype=dtype))
-    results = []
-    for kernels in (layers_triton, layers):
-        scratch = Scratch(poison(count, hidden, dtype=dtype), poison(count, 2 * width, dtype=dtype))
-        normed, gated = poison(count, hidden, dtype=dtype), poison(count, width, dtype=dtype)
-        kernels.rms_norm(x, norm, normed)
-        kernels.norm_gated(x, norm, layer, gated, scratch)
-        results.append((normed, gated))
-    for got, expected in zip(*results, strict=True):
-        assert_close(got, expected)
+def random_linear(outputs, inputs, bias, dtype):
+    return Linear(normal(outputs, inputs, dtype=dtype) / inputs**0.5, normal(outputs, dtype=dtype) if bias else None)
+
+
+def run_projections(kernels, x, residual, norm, linears):
+    """Each op feeds the next, as in a layer, because a fused product finishes the norm of the one before."""
+    (count, hidden), dtype, (into, gated, plain) = residual.shape, x.dtype, linears
+    squares, partial, arrivals = kernels.scratch_size(hidden)
+    scratch = Scratch(
+        poison(count, hidden, dtype=dtype), poison(count, len(gated.weight), dtype=dtype),
+        poison(squares), poison(partial), integers([0] * arrivals),
+    )  # fmt: skip
+    residual = residual.clone()
+    outs = [poison(count, n, dtype=dtype) for n in (len(plain.weight), len(gated.weight) // 2, len(plain.weight))]
+    kernels.project(kernels.rms_norm(residual, norm, scratch.normed), plain, outs[0], scratch, into.weight)
+    normed = kernels.add_and_norm(x, into, residual, norm, scratch, gated.weight)
+    kernels.project_gated(normed, gated, outs[1], scratch, plain.weight)
+    kernels.project(normed, plain, outs[2], scratch, into.weight)
+    assert not scratch.arrivals.any()
+    return residual, *outs
+
+
+@pytest.mark.parametrize("scale", [1, pytest.param(16, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("most", [8, 16, 32, 64, 80])
+def test_projections(chance, dtype, seed, most, scale):
+    count, unit = chance.randint(most - 7, most), scale if seed else 1
+    hidden, inner, width = (chance.randint(8, 150 * scale // unit) * unit for _ in range(3))
+    shapes = (hidden, 2 * inner), (2 * inner, hidden), (width, hidden)
+    linears = [random_linear(*shape, seed == 1, dtype) for shape in shapes]
+    norm, x, residual = Norm(normal(hidden, dtype=dtype), 1e-5), normal(count, 2 * inner), normal(count, hidden)
+    residual[0] *= 3000  # some tokens carry huge values, which must not overflow before their norm
+    inputs = x.to(dtype), residual.to(dtype), norm, linears
+    for got, expected in zip(run_projections(layers_triton, *inputs), run_projections(layers, *inputs), strict=True):
+        assert_close(got, expected, slack=3)
 
 
 @pytest.mark.parametrize("qk_norm", [False, True])

@@ -1,0 +1,43 @@
+"""Compiles, for an H100 and without one, every kernel that an engine's start launches. Run by test_hopper_build."""
+
+import contextlib
+import json
+from unittest import mock
+
+import torch
+import triton
+from support import tiny_model
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from rollout import RolloutEngine
+
+built = {}
+launch = JITFunction.run
+
+
+def compile_only(kernel, *arguments, grid, warmup, **options):
+    if "OVERLAP" in options:
+        options.update(OVERLAP=True, launch_pdl=True)
+    binary = launch(kernel, *arguments, grid=grid, warmup=True, **options)
+    built[binary.hash] = {"name": binary.name, "shared": binary.metadata.shared, "ptx": binary.asm["ptx"]}
+
+
+driver = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])
+driver.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+driver.get_current_device.return_value = 0
+triton.runtime.driver.set_active(driver)
+
+with (
+    mock.patch.object(JITFunction, "run", compile_only),
+    mock.patch("rollout.attention.triton.INTERPRETED", True),
+    mock.patch("torch.cuda.stream", contextlib.nullcontext),
+    RolloutEngine(
+        tiny_model(hidden_size=128, head_dim=128, num_hidden_layers=1, attention_bias=True),
+        device="cpu", dtype="bfloat16", attention_backend="triton", page_size=64, max_running_requests=512,
+    ) as engine,
+    torch.inference_mode(),
+):  # fmt: skip
+    engine._loop.runner._stream = mock.Mock()  # without a stream there is no warm-up
+    engine._loop.runner.warm_up()
+print(json.dumps(list(built.values())))
