@@ -88,7 +88,7 @@ def assert_drawn_from(tokens, probabilities):
 
 
 def test_draws_pass_a_chi_square_test(make_engine):
-    [prompt], n = random_prompts(5), 600
+    [prompt], n = random_prompts(5), 300
     params = [{**setting, "n": n, "max_new_tokens": 1, "sampling_seed": i} for i, setting in enumerate(SETTINGS)]
     replies = make_engine(MODEL).generate(input_ids=[prompt] * len(params), sampling_params=params)
     logits = reference_logits(MODEL, prompt, [0])

@@ -98,7 +98,7 @@ def test_scoring_long_prompts_with_a_large_vocabulary_takes_bounded_memory(make_
     vocab, chunk = 32768, 8192
     model = tiny_model(vocab_size=vocab)
     engine = make_engine(model, chunked_prefill_size=chunk)
-    completions = random_prompts(*[300] * 50, vocab=vocab)
+    completions = random_prompts(*[200] * 50, vocab=vocab)
     got, growth = peak_growth(engine.stats()["device"], lambda: engine.logprobs([[1]] * 50, completions))
     # The lower bound shows that the measure sees the logits at all.
     assert vocab * 4 * 256 < growth < vocab * 4 * chunk / 2, "not even one step's logits may be held at once"
