@@ -6,7 +6,8 @@ import dataclasses
 import os
 import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, aclosing, closing
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -23,6 +24,7 @@ from rollout.models.checkpoint import Checkpoint, find_folder
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.results import Rollouts
 from rollout.start import start
+from rollout.types import Progress
 from rollout.update import Versions, gather_tensors
 from weight_sync.manifest import Manifest
 from weight_sync.receiver import Update
@@ -74,7 +76,7 @@ class RolloutEngine:
         """SGLang's call: a dict for one sample, a list for several, and with `stream` an iterator of growing dicts."""
         call = GenerateCall(self._intake, self._control.versions, prompt, sampling_params, input_ids, options)
         if checks.flag("stream", stream):
-            return self._chunks(call, waiting.stream(self._loop, call.request))
+            return waiting.stream(self._loop, call.request, partial(self._chunk, call))
         waiting.wait(self._loop, call.request)
         return call.replies()
 
@@ -89,20 +91,13 @@ class RolloutEngine:
     ) -> Reply | list[Reply] | AsyncIterator[Reply]:
         call = GenerateCall(self._intake, self._control.versions, prompt, sampling_params, input_ids, options)
         if checks.flag("stream", stream):
-            return self._async_chunks(call, await waiting.async_stream(self._loop, call.request))
+            return await waiting.async_stream(self._loop, call.request, partial(self._chunk, call))
         await waiting.async_wait(self._loop, call.request)
         return call.replies()
 
-    # Methods, so that a stream keeps its engine alive.
-    def _chunks(self, call: GenerateCall, events: Any) -> Iterator[Reply]:
-        with closing(events):
-            yield from filter(None, map(call.chunk, events))
-
-    async def _async_chunks(self, call: GenerateCall, events: Any) -> AsyncIterator[Reply]:
-        async with aclosing(events):
-            async for event in events:
-                if chunk := call.chunk(event):
-                    yield chunk
+    def _chunk(self, call: GenerateCall, progress: Progress) -> Reply | None:
+        """A method, so that a stream keeps its engine alive."""
+        return call.chunk(progress)
 
     def logprobs(
         self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0

@@ -5,13 +5,16 @@ from __future__ import annotations
 import asyncio
 import queue
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from rollout.calls.seeds import rank
 from rollout.loop import Loop
 from rollout.types import Progress, Request
+
+Chunk = TypeVar("Chunk")
 
 _BAR_AFTER_SECONDS = 2.0
 _BAR_EVERY_SECONDS = 0.2
@@ -63,17 +66,17 @@ async def async_wait(loop: Loop, request: Request) -> None:
         await asyncio.wrap_future(request.future)
 
 
-def stream(loop: Loop, request: Request) -> Iterator[Progress]:
+def stream(loop: Loop, request: Request, render: Callable[[Progress], Chunk | None]) -> Iterator[Chunk]:
     """The request starts now, not at the first `next`."""
     events: queue.SimpleQueue[Progress | None] = queue.SimpleQueue()
     request.listener = events.put
     request.future.add_done_callback(lambda _: events.put(None))
 
-    def follow() -> Iterator[Progress]:
+    def follow() -> Iterator[Chunk]:
         with _running(loop, request):
             loop.submit(request)
             yield None  # type: ignore[misc]  # taken below: only a started generator cleans up when it is dropped
-            yield from iter(events.get, None)
+            yield from filter(None, map(render, iter(events.get, None)))
         request.future.result()
 
     followed = follow()
@@ -81,7 +84,9 @@ def stream(loop: Loop, request: Request) -> Iterator[Progress]:
     return followed
 
 
-async def async_stream(loop: Loop, request: Request) -> AsyncIterator[Progress]:
+async def async_stream(
+    loop: Loop, request: Request, render: Callable[[Progress], Chunk | None]
+) -> AsyncIterator[Chunk]:
     events: asyncio.Queue[Progress | None] = asyncio.Queue()
     event_loop = asyncio.get_running_loop()
 
@@ -92,12 +97,13 @@ async def async_stream(loop: Loop, request: Request) -> AsyncIterator[Progress]:
     request.listener = put
     request.future.add_done_callback(lambda _: put(None))
 
-    async def follow() -> AsyncIterator[Progress]:
+    async def follow() -> AsyncIterator[Chunk]:
         with _running(loop, request):
             loop.submit(request)
             yield None  # type: ignore[misc]  # as in `stream`
             while (event := await events.get()) is not None:
-                yield event
+                if chunk := render(event):
+                    yield chunk
         request.future.result()
 
     followed = follow()

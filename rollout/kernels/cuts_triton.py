@@ -60,8 +60,8 @@ def _narrow(
     """One pass: an eighth of the bracket, and the weights from its low end up and beyond its high end."""
     pivots, sums = (), ()
     for index in tl.static_range(1, 8):
-        pivots += (_pivot(low, high, index / 8),)
-        sums += (tl.zeros([LANES], tl.float32),)
+        pivots += (_pivot(low, high, index / 8),)  # type: ignore[assignment]
+        sums += (tl.zeros([LANES], tl.float32),)  # type: ignore[assignment]
     total = tl.zeros([LANES], tl.float32)
     for start in tl.range(0, VOCAB, LANES, num_stages=4):
         x = _load(line, start, VOCAB)
@@ -69,7 +69,7 @@ def _narrow(
         total += weight
         added = ()
         for index in tl.static_range(7):
-            added += (tl.where(x >= pivots[index], sums[index] + weight, sums[index]),)
+            added += (tl.where(x >= pivots[index], sums[index] + weight, sums[index]),)  # type: ignore[assignment]
         sums = added
     whole, limit = tl.sum(total), tl.full([], INFINITY, tl.float32)
     goal, from_low = goal + share * whole, tl.minimum(from_low, whole)

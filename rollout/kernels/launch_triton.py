@@ -30,7 +30,9 @@ def processors(device: torch.device) -> int:
 @cache
 def shared_memory(device: torch.device) -> int:
     """Bytes that one program may use. The interpreter pretends to have an H100's."""
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 232448
+    if device.type != "cuda":
+        return 232448
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
 @triton.jit

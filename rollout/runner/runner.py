@@ -219,7 +219,9 @@ class Runner:
             if scores.temperature != 1:
                 logits.sub_(logits.amax(1, keepdim=True)).div_(scores.temperature)
             targets = self._tables.tokens[row, low + 1 : high + 1]
-            pending = PendingDetails(logits.log_softmax(1), targets, [sample.prompt.params] * (high - low))
+            pending = PendingDetails(
+                torch.log_softmax(logits, 1, out=logits), targets, [sample.prompt.params] * (high - low)
+            )
             step.scores.append((sample, scores, low - scores.start, pending))
 
     def _describe(self, step: PendingStep, hidden: Tensor) -> None:
