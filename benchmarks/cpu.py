@@ -45,8 +45,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     with RolloutEngine(model, device="cpu") as engine:
         timed_rollout(engine, WORKLOAD, seed=99, cap=2), timed_generate(model, seed=99, cap=2)
-        runs = [(timed_rollout(engine, WORKLOAD, seed), timed_generate(model, seed)) for seed in range(2)]
-    ours, theirs = map(min, zip(*runs, strict=True))
+        ours, theirs = timed_rollout(engine, WORKLOAD, seed=0), timed_generate(model, seed=0)
     lengths = [length for _, group in WORKLOAD.groups() for length in group]
     print(f"{len(lengths)} samples of {min(lengths)} to {max(lengths)} tokens, fp32, {torch.get_num_threads()} threads")
     print(f"rollout      {ours:6.2f} s {sum(lengths) / ours:6.0f} tokens/s")

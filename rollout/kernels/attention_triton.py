@@ -131,7 +131,7 @@ def _attend_part(
 def _attend_parts(
     qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, items: tl.tensor,
     first_parts: tl.tensor, parts: tl.tensor, weights: tl.tensor, row_pages: int, window: int,
-    SHARED_TILE: tl.constexpr, PRIVATE_TILE: tl.constexpr, WARM: tl.constexpr,
+    SHARED_TILE: tl.constexpr, PRIVATE_TILE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -140,13 +140,12 @@ def _attend_parts(
     exists = index < tl.load(items)
     first_token, count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     first_page, end_page, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
-    if WARM:
-        # The first page can be on its way while the queries are still being made.
-        halves = tl.arange(0, 128)
-        first = cache + tl.load(item + 6).to(tl.int64) * PAGE_STRIDE
-        first += (halves * KV_HEADS + tl.program_id(0) % KV_HEADS) * (PAGE * DIM)
-        size = tl.load(item + 7) * (DIM * cache.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
-        prefetch(first.to(tl.int64), tl.where(exists & (halves < 2), size, 0), OVERLAP)
+    # The first page can be on its way while the queries are still being made.
+    halves = tl.arange(0, 128)  # a lane each for keys and values
+    first = cache + tl.load(item + 6).to(tl.int64) * PAGE_STRIDE
+    first += (halves * KV_HEADS + tl.program_id(0) % KV_HEADS) * (PAGE * DIM)
+    size = tl.load(item + 7) * (DIM * cache.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
+    prefetch(first.to(tl.int64), tl.where(exists & (halves < 2), size, 0), OVERLAP)
     await_inputs(OVERLAP)
     if exists:
         if count * (HEADS // KV_HEADS) <= PRIVATE_TILE:
@@ -314,21 +313,26 @@ class PagedAttention:
         )  # fmt: skip
 
     def decode(self, qkv: Tensor, cache: Tensor, tokens: StepTokens, out: Tensor) -> None:
-        """Write [T, heads, dim] to `out`, for the tokens of `list_items`."""
+        """Write [T, heads, dim] to `out`, for the tokens of `list_items`.
+
+        It reads the items while the previous kernel may still run, so that must not be `list_items` itself.
+        """
         count, pages = len(tokens.rows), self._tables.pages
         tuning = self._tuning(count)
         _attend_parts[(self._most_items(count) * self._kv_heads,)](
             qkv, cache, pages, tokens.positions, self._items, self._first_parts, self._parts, self._weights,
-            pages.stride(0), self._window, SHARED_TILE=tuning.tile, WARM=WARM,
+            pages.stride(0), self._window, SHARED_TILE=tuning.tile,
             PRIVATE_TILE=max(16, triton.next_power_of_2(self._group)),
             num_warps=tuning.warps, num_stages=tuning.stages, **self._shape, **overlap(self._device),
         )  # fmt: skip
         # Few tokens have many parts each, and many tokens have few.
-        block_heads, block_parts = (1, 16) if count <= 16 else (2, 4) if count <= 256 else (4, 2)
+        block_heads, block_parts = (
+            (1, 16) if count <= 16 else (2, 4) if count <= 256 else (max(1, 512 // self._shape["BLOCK_DIM"]), 2)
+        )
         _merge_parts[(count, triton.cdiv(self._heads, block_heads))](
             self._parts, self._weights, self._first_parts, out, HEADS=self._heads, DIM=self._dim,
             BLOCK_DIM=self._shape["BLOCK_DIM"], BLOCK_HEADS=block_heads, BLOCK_PARTS=block_parts,
-            num_warps=1, num_stages=1, **overlap(self._device),
+            num_warps=4 if block_heads >= 8 else 1, num_stages=1, **overlap(self._device),
         )  # fmt: skip
 
     def prefill(self, qkv: Tensor, cache: Tensor, tokens: StepTokens, items: Tensor, out: Tensor) -> None:
@@ -338,6 +342,3 @@ class PagedAttention:
             qkv, cache, pages, tokens.positions, items, out, pages.stride(0), self._window, TILE=tuning.tile,
             num_warps=tuning.warps, num_stages=tuning.stages, **self._shape, **overlap(self._device),
         )  # fmt: skip
-
-
-WARM = True

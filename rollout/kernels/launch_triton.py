@@ -62,4 +62,5 @@ def fast_log2(x: tl.tensor) -> tl.tensor:
     """One instruction. Its absolute error near x = 1 is 2**-22."""
     if INTERPRETED:
         return tl.log2(x)
-    return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)

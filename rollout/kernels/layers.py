@@ -42,15 +42,25 @@ def scratch_size(hidden: int) -> tuple[int, int, int]:
     return 1, 1, 1
 
 
+def _few_on_cpu(x: Tensor) -> bool:
+    """For a few tokens, the CPU's BLAS is up to twice as fast with the weights as the left operand."""
+    return x.is_cpu and x.dtype == torch.float32 and 1 < len(x) <= 64
+
+
 def linear(x: Tensor, layer: Linear, out: Tensor) -> None:
-    if layer.bias is None:
+    if _few_on_cpu(x):
+        torch.add((layer.weight @ x.T).T, 0 if layer.bias is None else layer.bias, out=out)
+    elif layer.bias is None:
         torch.mm(x, layer.weight.T, out=out)
     else:
         torch.addmm(layer.bias, x, layer.weight.T, out=out)
 
 
 def linear_add(x: Tensor, layer: Linear, residual: Tensor) -> None:
-    residual.addmm_(x, layer.weight.T)
+    if _few_on_cpu(x):
+        residual += (layer.weight @ x.T).T
+    else:
+        residual.addmm_(x, layer.weight.T)
     if layer.bias is not None:
         residual += layer.bias
 
@@ -85,7 +95,7 @@ def add_and_norm(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch
 def head(x: Tensor, weight: Tensor, out: Tensor) -> None:
     """Logits [S, vocab] in fp32, whatever the model's dtype."""
     if x.dtype == torch.float32:
-        torch.mm(x, weight.T, out=out)
+        linear(x, Linear(weight, None), out)
     elif x.is_cuda:
         torch.mm(x, weight.T, out_dtype=torch.float32, out=out)
     else:

@@ -77,9 +77,9 @@ def _multiply(
         left = tl.load(weight + lines * inputs + at + across, at + across < inputs, 0.0, eviction_policy="evict_first")
         right = tl.load(x + tokens * inputs + at + down, (at + down < inputs) & (tokens < count), 0.0)
         total = tl.dot(left, right, total)
-    if WARP_SPLIT == 1:
-        return tl.trans(total)
-    return tl.trans(tl.sum(total, 0))
+    if WARP_SPLIT > 1:
+        total = tl.sum(total, 0)
+    return tl.trans(total)
 
 
 @triton.jit(do_not_specialize=["count", "parts", "pieces"])

@@ -69,7 +69,8 @@ def test_decode(seed, window, groups, longest, dtype):
     rows, positions = integers(range(count)), integers(positions)
     tokens, (qkv, out) = StepTokens(rows, rows, positions, rows), case.queries(count)
     case.kernels.list_items(tokens, *map(integers, runs))
-    case.kernels.decode(qkv, case.cache, tokens, out)
+    # The copy stands in for the kernels that a layer runs between these two.
+    case.kernels.decode(qkv.clone(), case.cache, tokens, out)
     assert_close(out[positions >= 0], case.expected(qkv, rows, positions[:, None])[positions >= 0])
     assert out.isfinite().all()
 

@@ -84,7 +84,7 @@ def test_a_sharded_folder(make_engine, tmp_path, name):
 @pytest.mark.parametrize("attention", ["full", "sliding"])
 @pytest.mark.parametrize(
     ("page_size", "chunk", "pool", "overlap"),
-    [(1, 7, 96, True), (4, 1, 96, False), (16, 24, 112, True), (64, -1, 384, False)],
+    [(1, 7, 96, True), (4, 1, 96, False), (16, 24, 96, True), (64, -1, 384, False)],
 )
 def test_scheduling_changes_no_sample(make_engine, page_size, chunk, pool, overlap, attention):
     model = tiny_model(**(windows(attention, attention, size=page_size + 36) if attention == "sliding" else {}))
@@ -93,6 +93,7 @@ def test_scheduling_changes_no_sample(make_engine, page_size, chunk, pool, overl
     sampling = {"n": 3, "max_new_tokens": [[48, 9, 30]] * 3, "temperature": 0.8, "seed": 0}
     engine = make_engine(
         model,
+        **({"attention_backend": "torch"} if page_size < 16 else {}),  # Triton's tiles are larger
         page_size=page_size,
         chunked_prefill_size=chunk,
         max_total_tokens=pool,
