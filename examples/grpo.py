@@ -1,6 +1,6 @@
 """GRPO in plain PyTorch: SmolLM2 learns to answer a sum correctly, and then to stop.
 
-python examples/grpo.py [--steps 12] [--plot grpo.png]
+python examples/grpo.py [--steps N] [--plot grpo.png]
 """
 
 from __future__ import annotations
@@ -17,7 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rollout import RolloutEngine, Rollouts
 from weight_sync import WeightSync
 
-PROMPTS_PER_STEP, SAMPLES, MAX_NEW_TOKENS, HELD_OUT = 2, 8, 12, 16
+ON_GPU = torch.cuda.is_available()
+STEPS, PROMPTS_PER_STEP = (60, 16) if ON_GPU else (12, 2)
+SAMPLES, MAX_NEW_TOKENS, HELD_OUT = 8, 12, 16
 
 Problem = tuple[int, int]
 
@@ -43,12 +45,14 @@ def learn(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Rollo
     tensors = batch.to_tensors(model.device)
     completions, mask = tensors["completion_ids"], tensors["completion_mask"]
     attention_mask = torch.cat([tensors["prompt_mask"], mask], dim=1)
-    logits = model(
-        torch.cat([tensors["prompt_ids"], completions], dim=1),
-        attention_mask=attention_mask,
-        position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0),
-        logits_to_keep=completions.shape[1] + 1,
-    ).logits[:, :-1]
+    # The trainer has to round its weights as the sampler does, or it would see updates that the sampler cannot.
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=ON_GPU):
+        logits = model(
+            torch.cat([tensors["prompt_ids"], completions], dim=1),
+            attention_mask=attention_mask,
+            position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0),
+            logits_to_keep=completions.shape[1] + 1,
+        ).logits[:, :-1]
     logprobs = logits.float().log_softmax(-1).gather(2, completions[..., None])[..., 0]  # [samples, tokens]
     gap = (logprobs.detach() - tensors["logprobs"]) * mask
 
@@ -88,16 +92,15 @@ def plot(path: str, history: list[tuple[float, ...]], before: float, after: floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", default="grpo.png")
     args = parser.parse_args()
 
-    on_gpu = torch.cuda.is_available()
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to("cuda" if on_gpu else "cpu")
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to("cuda" if ON_GPU else "cpu")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0.0, fused=True)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    engine = RolloutEngine(model, tokenizer, dtype="bfloat16" if on_gpu else "float32", random_seed=args.seed)
+    engine = RolloutEngine(model, tokenizer, dtype="bfloat16" if ON_GPU else "float32", random_seed=args.seed)
     sync = WeightSync(model, engine)
     print("Sampling on {device} in {dtype}, with {attention_backend} attention".format(**engine.stats()))
 

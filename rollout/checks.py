@@ -11,7 +11,7 @@ from typing import Any
 
 
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise ValueError(f"{name} must be an integer, not {reprlib.repr(value)}")
     if low is not None and int(value) < low:
         raise ValueError(f"{name} must be at least {low}, not {value}")

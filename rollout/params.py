@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import regex as patterns
@@ -71,7 +71,7 @@ class SamplingParams:
             raise ValueError("custom_params was given without a custom_logit_processor to read it")
         return params
 
-    @property
+    @cached_property
     def constraint(self) -> tuple[str, str] | None:
         """The grammar's kind and its source."""
         return next(((kind, source) for kind in CONSTRAINTS if (source := getattr(self, kind))), None)

@@ -88,23 +88,22 @@ class Prompt:
 
     def __post_init__(self) -> None:
         params = self.params
-        needs = (
-            Needs.PENALTIES * params.penalized
-            | Needs.BIAS * bool(params.logit_bias)
-            | Needs.MIN_LENGTH * bool(params.min_new_tokens and (self.stop_ids or params.constraint))
-            | Needs.GRAMMAR * bool(params.constraint)
-            | Needs.PROCESSOR * (params.custom_logit_processor is not None)
-        )
+        adjustments = {
+            Needs.PENALTIES: params.penalized,
+            Needs.BIAS: params.logit_bias,
+            Needs.MIN_LENGTH: params.min_new_tokens and (self.stop_ids or params.constraint),
+            Needs.GRAMMAR: params.constraint,
+            Needs.PROCESSOR: params.custom_logit_processor is not None,
+        }
+        needs = sum(need.value for need, given in adjustments.items() if given)
         # The sampler sees only adjusted logits, so a raw logprob has to be taken separately.
         raw_apart = needs and params.logprob_mode == "raw"
         asked = params.top_logprobs_num or params.token_ids_logprob or params.return_entropy or params.return_candidates
         if raw_apart or asked:
-            needs |= Needs.DETAILS
-        if needs & (Needs.LOCKSTEP | Needs.DETAILS) or params.stop or params.stop_regex:
-            needs |= Needs.ATTENDANCE
-        if len(self.stop_ids) > STOP_SLOTS:
-            needs |= Needs.ATTENDANCE
-        self.needs = int(needs)
+            needs |= Needs.DETAILS.value | Needs.ATTENDANCE.value
+        if needs & Needs.LOCKSTEP.value or params.stop or params.stop_regex or len(self.stop_ids) > STOP_SLOTS:
+            needs |= Needs.ATTENDANCE.value
+        self.needs = needs
 
 
 @dataclass(eq=False, slots=True)

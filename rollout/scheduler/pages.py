@@ -43,7 +43,11 @@ class PagePool:
 
     @property
     def held(self) -> int:
-        return self.size - len(self._cached) - len(self._free)
+        return self.size - self.available
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
 
     def reserve(self, count: int) -> bool:
         """Make sure that `count` pages can be taken, growing the pool if need be."""
@@ -52,7 +56,7 @@ class PagePool:
             size = self.store.grow(self.size + missing)
             self._free[:0] = range(size - 1, self.size - 1, -1)
             self._holders = np.pad(self._holders, (0, size - self.size))
-        return count <= len(self._free) + len(self._cached)
+        return count <= self.available
 
     def take(self, count: int) -> list[int]:
         while len(self._free) < count:
@@ -63,11 +67,11 @@ class PagePool:
         self._holders[pages] = 1
         return pages
 
-    def hold(self, pages: Ints) -> None:
-        """Add a holder to pages that are held or cached."""
+    def hold(self, pages: Ints, holders: int = 1) -> None:
+        """Add holders to pages that are held or cached."""
         for page in pages[self._holders[pages] == 0].tolist():
             del self._cached[page]
-        self._holders[pages] += 1
+        self._holders[pages] += holders
 
     def release(self, pages: Ints) -> None:
         self._holders[pages] -= 1

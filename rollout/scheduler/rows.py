@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,8 @@ class Rows:
         self.final = np.zeros(limits.rows, np.int32)  # `computed` once the last allowed token is drawn
         self.min_length = np.zeros(limits.rows, np.int32)
         self.drawn = np.zeros(limits.rows, np.int32)  # completion tokens that have reached the host
+        self.turn = np.zeros(limits.rows, np.int64)  # the order of admission
+        self._turns = itertools.count()
         self.last_step = np.zeros(limits.rows, np.int64)  # the latest step that names the row
 
         # A row holds pages[row, first_page:end_page]. Earlier ones have left the attention window.
@@ -47,21 +50,24 @@ class Rows:
         assert sample is not None
         return sample
 
-    def occupy(self, sample: Sample, shared: Ints, fresh: int, keys: list[bytes] | None) -> int:
-        """Give a sample a row, with the `shared` pages (already held for it) and `fresh` new ones."""
-        row = heapq.heappop(self._free)
-        prompt = sample.prompt
-        self.samples[row], self.keys[row], self.open[row] = sample, keys, True
-        self.needs[row] = prompt.needs if sample.request.listener is None else prompt.needs | Needs.ATTENDANCE
-        self.computed[row] = len(shared) * self._page_size
-        self.final[row] = len(prompt.ids) + sample.max_new_tokens - 1
-        self.min_length[row] = len(prompt.ids) + prompt.params.min_new_tokens
-        self.drawn[row] = len(sample.ids)
-        self.pages[row, : len(shared)] = shared
-        self.first_page[row], self.end_page[row] = 0, len(shared) + fresh
+    def occupy(self, samples: list[Sample], shared: Ints, fresh: int, keys: list[bytes] | None) -> Ints:
+        """Give each sample a row, with the `shared` pages (already held for it) and `fresh` new ones."""
+        rows, columns = [heapq.heappop(self._free) for _ in samples], []
+        for row, sample in zip(rows, samples, strict=True):
+            prompt, length = sample.prompt, len(sample.prompt.ids)
+            self.samples[row], self.keys[row] = sample, keys
+            needs = prompt.needs if sample.request.listener is None else prompt.needs | Needs.ATTENDANCE
+            final, least = length + sample.max_new_tokens - 1, length + prompt.params.min_new_tokens
+            columns.append((needs, final, least, len(sample.ids), next(self._turns)))
+        taken, end = np.array(rows, np.int32), len(shared) + fresh
+        self.needs[taken], self.final[taken], self.min_length[taken], self.drawn[taken], self.turn[taken] = zip(
+            *columns, strict=True
+        )
+        self.open[taken], self.computed[taken], self.end_page[taken] = True, len(shared) * self._page_size, end
+        self.pages[taken, : len(shared)] = shared
         if fresh:
-            self.pages[row, len(shared) : len(shared) + fresh] = self._pool.take(fresh)
-        return row
+            self.pages[taken, len(shared) : end] = np.reshape(self._pool.take(len(rows) * fresh), (-1, fresh))
+        return taken
 
     def vacate(self, row: int) -> None:
         """The only place where a row and its pages are given up. No step in flight may name the row."""
@@ -72,6 +78,14 @@ class Rows:
 
     def held(self, row: int) -> Ints:
         return self.pages[row, self.first_page[row] : self.end_page[row]]
+
+    def beside_kin(self, order: Ints, rows: Ints, pages: int) -> Ints:
+        """`order` with `rows` put after the last row that has their first `pages` pages, or else at the end."""
+        at = len(order)
+        if pages:
+            same = (self.pages[order, pages - 1] == self.pages[rows[0], pages - 1]) & (self.end_page[order] >= pages)
+            at -= int(same[::-1].argmax()) if same.any() else 0
+        return np.concatenate([order[:at], rows, order[at:]])
 
     def add_page(self, rows: Ints) -> None:
         self.pages[rows, self.end_page[rows]] = self._pool.take(len(rows))

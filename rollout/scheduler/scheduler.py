@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,14 @@ class Counters:
     prefilled_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
+
+
+class _Filling(NamedTuple):
+    """The row whose prompt is partly computed. The rest of its group waits for the last chunk."""
+
+    row: int
+    group: Group
+    cached: int  # pages that the prefix cache had
 
 
 @dataclass
@@ -54,8 +63,8 @@ class Scheduler:
         self.counters = Counters()
         self.version = 0
         self._rows = Rows(limits, self.pool)
-        self._decoding = no_rows()  # oldest first, siblings adjacent
-        self._filling: tuple[int, Group] | None = None  # the row whose prompt is partly computed
+        self._decoding = no_rows()  # rows that share pages are adjacent
+        self._filling: _Filling | None = None
         self._closed: list[int] = []  # rows that wait for the last step that names them
         self._planned = self._committed = 0
 
@@ -65,7 +74,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self.waiting and self._rows.free == self._limits.rows
+        return not self.waiting and not self._occupied
 
     def add(self, request: Request) -> None:
         unfinished = (sample for sample in request.samples if sample.finish is None)
@@ -181,7 +190,7 @@ class Scheduler:
         prefill, rows, budget = _Prefill(), self._rows, self._limits.chunk
         while budget and (self._filling is not None or self._admit(prefill)):
             assert self._filling is not None
-            row, group = self._filling
+            row, group, _ = self._filling
             start = int(rows.computed[row])
             count = min(budget, len(group.tokens) - start)
             budget -= count
@@ -190,9 +199,8 @@ class Scheduler:
             rows.publish(row, group.tokens[: start + count], since=start // self._limits.page_size)
             self.counters.prefilled_tokens += count
             if start + count == len(group.tokens):
+                self._fork(self._filling, prefill)
                 self._filling = None
-                prefill.draws.append((row, len(prefill.entries) - 1))
-                self._fork(row, group, prefill)
         return prefill
 
     def _admit(self, prefill: _Prefill) -> bool:
@@ -207,44 +215,52 @@ class Scheduler:
             cached = np.array(self.pool.index.match(group.keys[: reusable // size]), np.int32)
             self.pool.hold(cached)
             fresh = -(-len(group.tokens) // size) - len(cached)
-            if self._has_room(fresh):
-                sample = self.waiting.pop(group)
-                if not sample.retractions:
-                    sample.cached_tokens = len(cached) * size
+            # A page to spare for each running row keeps a newcomer from being preempted at once.
+            if self.pool.reserve(fresh + self._occupied):
                 self.counters.cached_tokens += len(cached) * size
-                self._filling = self._start(sample, group, cached, fresh, prefill, forked=False), group
+                [row] = self._start(group, 1, cached, fresh, len(cached), prefill, forked=False).tolist()
+                self._filling = _Filling(row, group, len(cached))
                 return True
             self.pool.release(cached)
-            if self._rows.free < self._limits.rows:
+            if self._occupied:
                 return False
             self.fail(group.samples[0].request, self.pool.store.shortage(len(cached) + fresh))
         return False
 
-    def _fork(self, leader: int, group: Group, prefill: _Prefill) -> None:
+    def _fork(self, filled: _Filling, prefill: _Prefill) -> None:
         """Let the rest of a group draw from the leader's logits and share its full pages."""
-        rows = self._rows
+        rows, (leader, group, cached) = self._rows, filled
         full, rest = divmod(len(group.tokens), self._limits.page_size)
-        shared = rows.pages[leader, :full]
-        while group.samples and rows.free and self._has_room(int(rest > 0)):
-            sample = self.waiting.pop(group)
-            if not sample.retractions:
-                sample.cached_tokens = rows.sample(leader).cached_tokens
-            self.pool.hold(shared)
-            row = self._start(sample, group, shared, int(rest > 0), prefill, forked=True)
-            rows.computed[row] = len(group.tokens)
-            prefill.draws.append((row, len(prefill.entries) - 1))
+        count, fresh, drawing = min(len(group.samples), rows.free), int(rest > 0), np.array([leader], np.int32)
+        if count and not self.pool.reserve(count * (fresh + 1) + self._occupied - 1):  # as if admitted one by one
+            count = (self.pool.available - self._occupied + 1) // (fresh + 1)
+        if count > 0:
+            self.pool.hold(rows.pages[leader, :full], count)
+            siblings = self._start(group, count, rows.pages[leader, :full], fresh, cached, prefill, forked=True)
+            rows.computed[siblings] = len(group.tokens)
+            drawing = np.concatenate([drawing, siblings])
             if rest:
-                prefill.copies.append((int(rows.pages[leader, full]), int(rows.pages[row, full]), rest))
+                source = int(rows.pages[leader, full])
+                prefill.copies += [(source, page, rest) for page in rows.pages[siblings, full].tolist()]
+        prefill.draws += [(row, len(prefill.entries) - 1) for row in drawing.tolist()]
+        self._decoding = rows.beside_kin(self._decoding, drawing, cached)
 
-    def _has_room(self, pages: int) -> bool:
-        # A page to spare for each row keeps a newcomer from being preempted at once.
-        return self.pool.reserve(pages + self._limits.rows - self._rows.free)
+    @property
+    def _occupied(self) -> int:
+        return self._limits.rows - self._rows.free
 
-    def _start(self, sample: Sample, group: Group, shared: Ints, fresh: int, prefill: _Prefill, forked: bool) -> int:
-        sample.use_version(self.version)
-        row = self._rows.occupy(sample, shared, fresh, group.keys if self._prefix_cache else None)
-        prefill.admitted.append(Admission(row, sample, group.tokens, forked))
-        return row
+    def _start(
+        self, group: Group, count: int, shared: Ints, fresh: int, cached: int, prefill: _Prefill, forked: bool
+    ) -> Ints:
+        """Give rows to the first samples of a group, for which the prefix cache had `cached` pages."""
+        samples = [self.waiting.pop(group) for _ in range(count)]
+        rows = self._rows.occupy(samples, shared, fresh, group.keys if self._prefix_cache else None)
+        for row, sample in zip(rows.tolist(), samples, strict=True):
+            sample.use_version(self.version)
+            if not sample.retractions:
+                sample.cached_tokens = cached * self._limits.page_size
+            prefill.admitted.append(Admission(row, sample, group.tokens, forked))
+        return rows
 
     def _assemble(self, decoding: Ints, repeats: int, repaged: Ints, prefill: _Prefill) -> StepPlan:
         rows, starts, counts = decoding, self._rows.computed[decoding], np.ones(len(decoding), np.int32)
@@ -253,7 +269,7 @@ class Scheduler:
             entries = np.array(prefill.entries, np.int32).T
             rows, starts, counts, lengths = np.concatenate([np.stack([rows, starts, counts, lengths]), entries], axis=1)
             draws = np.array(prefill.draws, np.int32).reshape(-1, 2).T
-            draw_rows = self._decoding = np.concatenate([decoding, draws[0]])
+            draw_rows = np.concatenate([decoding, draws[0]])
             draw_entries = np.concatenate([draw_entries, draws[1] + len(decoding)])
             repaged = np.concatenate([repaged, np.array([admission.row for admission in prefill.admitted], np.int32)])
         return StepPlan(
@@ -315,7 +331,7 @@ class Scheduler:
         rows.record(row)
         rows.open[row] = False
         self._closed.append(row)
-        if self._filling is not None and self._filling[0] == row:
+        if self._filling is not None and self._filling.row == row:
             self._filling = None
         sample = rows.sample(row)
         if sample.ids:
@@ -340,7 +356,7 @@ class Scheduler:
 
     def _retract_youngest(self) -> None:
         assert self._planned == self._committed, "tokens in flight would be lost"
-        sample = self._close(int(self._decoding[-1]) if self._filling is None else self._filling[0])
+        sample = self._close(int(np.where(self._rows.open, self._rows.turn, -1).argmax()))
         sample.retractions += 1
         self.waiting.add([sample], front=True)
         self._vacate_closed()

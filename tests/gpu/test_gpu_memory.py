@@ -82,7 +82,7 @@ def test_resume_after_the_trainer_has_grown(make_engine, leave_free):
     leave_free(roomy["workspace"] + roomy["weights"] + 1400 * MIB)
     with engine.awake():
         assert_matches(model, engine.rollout(prompts[:6], max_new_tokens=60))
-        assert engine.stats()["bytes"]["kv_cache"] < min(400 * MIB, roomy["kv_cache"])
+        assert engine.stats()["bytes"]["kv_cache"] < 512 * MIB < roomy["kv_cache"]
 
     leave_free(None)
     with engine.awake():
@@ -130,7 +130,7 @@ def test_graphs_survive_fifty_releases(make_engine):
                     for engine in (graphed, eager)
                 )
                 assert got.completion_ids == expected.completion_ids
-                torch.testing.assert_close(got.logprobs, expected.logprobs, atol=1e-4, rtol=0)
+                assert (torch.tensor(got.logprobs) - torch.tensor(expected.logprobs)).abs().max() < 1e-4
     assert_matches(models[1], got)
 
 

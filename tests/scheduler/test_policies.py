@@ -110,3 +110,15 @@ def test_a_group_outlives_a_leader_that_is_aborted_during_its_prefill(lead):
     host.finish()
     assert [sample.finish.reason for sample in (leader, *others)] == ["abort", "length", "length"]
     assert len(leader.prompt.scores.details) == 37
+
+
+def test_a_sibling_that_arrives_later_decodes_beside_its_group():
+    host = Host(chunk=32, lead=0)
+    for seed in (0, 1, 0):
+        host.add(tokens(9, seed=seed), max_new_tokens=40)
+        host.step()
+        host.step()
+    host.step()
+    plan = host.plans[-1]
+    first, second, third = plan.page_table[plan.rows, 0].tolist()
+    assert first == second != third
