@@ -1,1 +1,1 @@
-"""Adapters that let training frameworks generate with the engine, through its public interface alone."""
+"""The place for adapters to training frameworks. They may use only the public interface."""

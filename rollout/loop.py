@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 
 import torch
@@ -17,6 +18,10 @@ from rollout.runner.pending import PendingStep
 from rollout.runner.runner import Runner
 from rollout.scheduler.scheduler import Scheduler
 from rollout.types import Request, Sample
+
+logger = logging.getLogger("rollout")
+
+_QUIET_START_SECONDS = 10  # a start with warm caches takes less
 
 
 class Loop:
@@ -44,6 +49,8 @@ class Loop:
         self._thread = threading.Thread(target=self._run, args=(started,), name="rollout-loop", daemon=True)
         self._thread.start()
         try:
+            if not wait([started], _QUIET_START_SECONDS).done:
+                logger.warning("Compiling kernels, with %s attention. Later starts reuse them", runner.backend)
             started.result()
         except BaseException:
             self.close()

@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -14,10 +15,15 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the engines of the unmarked tests run: cpu or cuda")
 
 
+def can_run(item):
+    if not item.get_closest_marker("gpu"):
+        return True
+    return torch.cuda.is_available() and ("flashinfer" not in item.name or find_spec("flashinfer") is not None)
+
+
 def pytest_collection_modifyitems(config, items):
-    if not torch.cuda.is_available():
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
 
 
 @pytest.fixture(autouse=True)

@@ -89,7 +89,10 @@ class FlashInferAttention:
         # Partial results: a tile for every row of a graph, or two for every processor, whichever is more.
         processors = torch.cuda.get_device_properties(setup.cache.device).multi_processor_count
         decode_tile = 16 if setup.heads // kv_heads <= 16 else _TILE
-        queries = max(setup.limits.rows * decode_tile, (2 * processors // kv_heads + 1) * _TILE)
+        queries = max(
+            setup.limits.rows * (decode_tile + setup.heads // kv_heads) + decode_tile,
+            (2 * processors // kv_heads + 1) * _TILE,
+        )
         floats = setup.region.take((setup.heads * queries * (dim + 2) * 4,), torch.uint8)
         self._planners = {
             window: (_Planner(setup, window, floats), _Planner(setup, window, floats))

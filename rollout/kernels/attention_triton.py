@@ -252,7 +252,7 @@ def _list_items(
     row = tl.load(rows + me)
     pages, keys = pages + row * row_pages, tl.load(positions + me) + 1
     led_items = tl.where(my_led > 0, my_shared, 0)
-    _list_range(items, shared_at, led_items, me, my_led, row, 0, my_common, shared_stride, 0, pages, FAR, PAGE)
+    _list_range(items, shared_at, led_items, me, my_led, row, 0, my_common, shared_stride, 0, pages, FAR.value, PAGE)
     _list_range(items, own_at, my_own, me, 1, row, my_start, my_end, own_stride, my_shared, pages, keys, PAGE)
     tl.store(first_parts + me, first_part)
     if me == count - 1:

@@ -22,6 +22,7 @@ from rollout.types import Finish, Ints, Needs, Request, Sample
 
 # Repeating a step spares the host, but finished rows ride along until the end; so only small batches repeat.
 _REPEAT_ROWS = 128
+_REFILL_SHARE = 8
 
 
 @dataclass
@@ -188,6 +189,9 @@ class Scheduler:
 
     def _plan_prefill(self) -> _Prefill:
         prefill, rows, budget = _Prefill(), self._rows, self._limits.chunk
+        # A step with a prompt runs without a graph. So a full engine refills its rows in batches, not as each ends.
+        if self._filling is None and rows.free < min(len(self.waiting), self._occupied // _REFILL_SHARE):
+            return prefill
         while budget and (self._filling is not None or self._admit(prefill)):
             assert self._filling is not None
             row, group, _ = self._filling

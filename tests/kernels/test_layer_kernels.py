@@ -40,6 +40,7 @@ def run_projections(kernels, x, residual, norm, linears):
     return residual, *outs
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero")  # in a lane that is then not selected
 @pytest.mark.parametrize("scale", [1, pytest.param(16, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("most", [8, 16, 32, 64, 80])
 def test_projections(chance, dtype, seed, most, scale):

@@ -122,3 +122,13 @@ def test_a_sibling_that_arrives_later_decodes_beside_its_group():
     plan = host.plans[-1]
     first, second, third = plan.page_table[plan.rows, 0].tolist()
     assert first == second != third
+
+
+def test_a_full_engine_refills_its_rows_in_batches():
+    host = Host(rows=64, chunk=256)
+    requests = [host.add(tokens(3, seed=seed), max_new_tokens=10 + seed * 7 % 50) for seed in range(320)]
+    host.finish()
+    *refills, _ = [len(plan.admitted) for plan in host.plans if plan.admitted]
+    assert min(refills) >= 7
+    for request in requests:
+        assert_as_if_alone(request)
