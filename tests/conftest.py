@@ -3,6 +3,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+import torch.distributed as dist
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
@@ -38,6 +39,13 @@ def poisoned_memory(monkeypatch):
         return mapped
 
     monkeypatch.setattr(HostRegion, "_map", poisoned_map)
+
+
+@pytest.fixture
+def process_group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
 
 
 @pytest.fixture

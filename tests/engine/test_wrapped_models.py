@@ -5,7 +5,6 @@ import copy
 import peft
 import pytest
 import torch
-import torch.distributed as dist
 from harness import A, assert_serves
 from support import tiny_model
 from torch import nn
@@ -35,13 +34,6 @@ class WithValueHead(nn.Module):
 
     def forward(self, ids):
         return self.pretrained_model(ids)
-
-
-@pytest.fixture
-def process_group():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("tied", [False, True])

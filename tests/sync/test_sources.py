@@ -9,7 +9,6 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -87,13 +86,6 @@ class WithValueHead(nn.Module):
 
     def forward(self, ids):
         return self.pretrained_model(ids)
-
-
-@pytest.fixture
-def process_group():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("tied", [False, True])
