@@ -30,14 +30,19 @@ LLAMA = {
 }
 
 
-def busy_share(engine: RolloutEngine) -> None:
+def busy_share(engine: RolloutEngine, plain: float) -> None:
+    with profile(activities=[ProfilerActivity.CUDA]):  # the profiler's own start is slow
+        timed_rollout(engine, WIDE, seed=98)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         seconds = timed_rollout(engine, WIDE, seed=1)
     events = (event for event in trace.profiler.kineto_results.events() if event.device_type().name == "CUDA")
     busy = reached = 0
     for start, end in sorted((event.start_ns(), event.end_ns()) for event in events):
         busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
-    print(f"  GPU busy for {busy / 1e9 / seconds:.1%} of {seconds:.2f} s, under the profiler")
+    busy /= 1e9
+    print(
+        f"  GPU busy for {busy:.3f} s: {busy / seconds:.1%} of the profiled call, {busy / plain:.1%} of the plain one"
+    )
 
 
 def ten_times(engine: RolloutEngine, once: float) -> None:
@@ -76,7 +81,7 @@ def main() -> None:
             plain = timed_rollout(engine, WIDE, seed=0)
             print(f"{model} wide: {plain:.2f} s")
             if model == "qwen2.5-0.5b":
-                busy_share(engine)
+                busy_share(engine, plain)
                 ten_times(engine, plain)
             else:
                 for seed, options in enumerate([{"top_p": 0.95}, {"top_k": 50}, {"top_k": 20, "top_p": 0.95}], 10):

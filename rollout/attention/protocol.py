@@ -22,7 +22,7 @@ class Setup(NamedTuple):
 
 class Attention(Protocol):
     capturable: bool  # `begin` and `attend` can go into a CUDA graph
-    follows_device: bool  # one `prepare` serves for as long as the same rows decode
+    follows_device: bool  # one `prepare` serves while the same rows decode, and a graph can hold prompts
 
     def prepare(self, plan: StepPlan, graph_size: int | None) -> None:
         """The host's part, outside any graph. With `graph_size`, the plan only decodes, padded to that many tokens."""

@@ -1,4 +1,4 @@
-"""Attention on our Triton kernels. Decoding is planned on the device, so a graph can repeat without the host."""
+"""Attention on our Triton kernels. It is planned in device memory, so graphs can hold prompts, and can repeat."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from rollout.attention.sharing import find_runs
 from rollout.kernels.attention_triton import PagedAttention
 from rollout.kernels.launch_triton import INTERPRETED
 from rollout.kernels.tables import StepTokens
-from rollout.memory.staging import upload, upload_into
+from rollout.memory.staging import upload_into
 from rollout.step import StepPlan
 from rollout.types import Ints
+
+_SPARE_PROGRAMS = 16  # in a graph, for the tiles that the ends of prompts leave partly empty
 
 
 class TritonAttention:
@@ -34,19 +36,26 @@ class TritonAttention:
         }
         self._any = self._kernels[setup.windows[0]]
         self._runs = setup.region.take((2, setup.tables.rows), torch.int32)  # as find_runs gives them
-        self._decoding = 0
-        self._prompt_items: Tensor | None = None
+        most_items = setup.limits.tokens // self._any.tokens_per_tile() + setup.limits.rows
+        self._prompt_items = setup.region.take((1 + most_items, 4), torch.int32)
+        self._decoding = self._prompt_programs = 0
 
     def prepare(self, plan: StepPlan, graph_size: int | None) -> None:
-        self._decoding = graph_size or plan.decoding
+        self._decoding = min(graph_size or plan.decoding, self._setup.limits.rows)
         runs = np.zeros(self._runs.shape, np.int32)
+        runs[0, plan.decoding :] = -1
         if None in self._kernels:  # a windowed layer reads little, and every row for itself
             rows, starts = plan.rows[: plan.decoding], plan.starts[: plan.decoding]
             full_pages, longest = starts // self._setup.limits.page_size, self._any.tokens_per_tile(self._decoding)
             runs[:, : plan.decoding] = find_runs(plan.page_table, rows, full_pages, longest)
         upload_into(self._runs, runs)
-        prefills = plan.decoding < len(plan.rows)
-        self._prompt_items = upload(self._cut_prompts(plan), self._runs.device, np.int32) if prefills else None
+        # A graph that can hold prompts also serves steps without any, so the last ones must not stay behind.
+        if plan.decoding < len(plan.rows) or self._prompt_programs:
+            items = self._cut_prompts(plan)
+            upload_into(self._prompt_items[: 1 + len(items)], np.insert(items, 0, len(items), axis=0).astype(np.int32))
+            self._prompt_programs = len(items)
+            if graph_size and len(items):
+                self._prompt_programs = graph_size // self._any.tokens_per_tile() + min(graph_size, _SPARE_PROGRAMS)
 
     def _cut_prompts(self, plan: StepPlan) -> Ints:
         tile = self._any.tokens_per_tile()
@@ -69,5 +78,5 @@ class TritonAttention:
         kernels, cache = self._kernels[self._setup.windows[layer]], self._setup.cache[:, layer]
         if self._decoding:
             kernels.decode(qkv, cache, self._decoding_tokens, out)
-        if self._prompt_items is not None:
-            kernels.prefill(qkv, cache, self._tokens, self._prompt_items, out)
+        if self._prompt_programs:  # second, because decoding writes zeros for the tokens that it leaves out
+            kernels.prefill(qkv, cache, self._tokens, self._prompt_items, self._prompt_programs, out)

@@ -38,6 +38,8 @@ def collect(request: Request, tokenizer: Tokenizer | None, pad_token_id: int) ->
 
 
 def _versions(sample: Sample) -> list[int]:
+    if len(sample.versions) == 1:
+        return [sample.versions[0][1]] * len(sample.ids)
     versions: list[int] = []
     for version, start, end in sample.version_spans(len(sample.ids)):
         versions += [version] * (end - start)

@@ -88,10 +88,11 @@ class Intake:
         values = checks.listing(what, given)
         if not set(map(type, values)) <= {int}:
             values = [checks.integer(f"each token id of {what}", value) for value in values]
-        if values and not 0 <= min(values) <= max(values) < self.vocab_size:
+        ids = np.array(values)  # of objects, if one is beyond 64 bits
+        if values and not 0 <= ids.min() <= ids.max() < self.vocab_size:
             place, token = next((i, token) for i, token in enumerate(values) if not 0 <= token < self.vocab_size)
             raise ValueError(f"{what} has id {token} at position {place}, outside the vocabulary of {self.vocab_size}")
-        return np.array(values, np.int32)
+        return ids.astype(np.int32)
 
     def prompt(self, ids: Ints, params: SamplingParams, names: tuple[str, ...], scores: Scores | None = None) -> Prompt:
         if not len(ids):

@@ -15,15 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.launch_triton import await_inputs, overlap, prefetch, processors, shared_memory
+from rollout.kernels.launch_triton import LOG2_E, await_inputs, overlap, prefetch, processors, shared_memory
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
 
-ITEM = tl.constexpr(
-    8
-)  # cells of an item: first token, tokens, row, first and end page, part; that first page's id, its keys
+# The cells of an item: first token, tokens, row, first and end page, part; that first page's id, and its keys.
+ITEM = tl.constexpr(8)
 MAX_PARTS = tl.constexpr(32)  # that one range is cut into
-LOG2_E = tl.constexpr(1.4426950408889634)
 FAR = tl.constexpr(1 << 30)  # the window of a layer that has none
 
 
@@ -96,16 +94,17 @@ def _attend_prompts(
     TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    item = items + tl.program_id(0) // KV_HEADS * 4  # first token, tokens, row, first position
-    first_token, count, row, start = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     await_inputs(OVERLAP)
-    result, _, token, head, real = _attend_item(
-        qkv, cache, pages + row * row_pages, positions, first_token, count,
-        tl.maximum(start - window + 1, 0) // PAGE, tl.cdiv(start + count, PAGE), window,
-        TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE,
-    )  # fmt: skip
     dims = tl.arange(0, BLOCK_DIM)[None, :]
-    tl.store(out + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
+    for index in range(tl.program_id(0) // KV_HEADS, tl.load(items), tl.num_programs(0) // KV_HEADS):
+        item = items + (1 + index) * 4
+        first_token, count, row, start = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+        result, _, token, head, real = _attend_item(
+            qkv, cache, pages + row * row_pages, positions, first_token, count,
+            tl.maximum(start - window + 1, 0) // PAGE, tl.cdiv(start + count, PAGE), window,
+            TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE,
+        )  # fmt: skip
+        tl.store(out + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
 
 
 @triton.jit
@@ -195,8 +194,9 @@ def _ranges(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Tokens' shared pages, how many siblings they lead, and where their own pages start and end."""
     inside = tokens < count
-    position = tl.load(positions + tokens, inside, other=-1)
-    common = tl.where(window == FAR, tl.load(shared + tokens, inside, other=0), 0)
+    common = tl.load(shared + tokens, inside, other=-1)
+    position = tl.where(common < 0, -1, tl.load(positions + tokens, inside, other=-1))
+    common = tl.where(window == FAR, tl.maximum(common, 0), 0)
     start = tl.maximum(common, tl.maximum(position - window + 1, 0) // PAGE)
     end = tl.where(position < 0, start, position // PAGE + 1)
     return common, tl.where(common > 0, tl.load(siblings + tokens, inside, other=0), 0), start, end
@@ -303,7 +303,7 @@ class PagedAttention:
         """Plan the decoding of `tokens`, for all layers.
 
         Token t shares its first `shared[t]` pages with a run of neighbours. `siblings[t]` is the length of the run at
-        its first token (from 2 to `tokens_per_tile`), and 0 elsewhere.
+        its first token (from 2 to `tokens_per_tile`), and 0 elsewhere. A token with a negative `shared[t]` is left out.
         """
         count, pages = len(tokens.rows), self._tables.pages
         _list_items[(count,)](
@@ -335,10 +335,15 @@ class PagedAttention:
             num_warps=4 if block_heads >= 8 else 1, num_stages=1, **overlap(self._device),
         )  # fmt: skip
 
-    def prefill(self, qkv: Tensor, cache: Tensor, tokens: StepTokens, items: Tensor, out: Tensor) -> None:
-        """A line of `items` is (first token, tokens up to `tokens_per_tile`, row, first position)."""
+    def prefill(
+        self, qkv: Tensor, cache: Tensor, tokens: StepTokens, items: Tensor, programs: int, out: Tensor
+    ) -> None:
+        """`items` starts with their count. Each further line is (first token, tokens, row, first position).
+
+        An item has up to `tokens_per_tile` tokens. Any number of `programs` works; one for each item is best.
+        """
         tuning, pages = self._tuning(0), self._tables.pages
-        _attend_prompts[(len(items) * self._kv_heads,)](
+        _attend_prompts[(programs * self._kv_heads,)](
             qkv, cache, pages, tokens.positions, items, out, pages.stride(0), self._window, TILE=tuning.tile,
             num_warps=tuning.warps, num_stages=tuning.stages, **self._shape, **overlap(self._device),
         )  # fmt: skip

@@ -11,12 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout import step
-from rollout.kernels.launch_triton import await_inputs, overlap
+from rollout.kernels.launch_triton import LOG2_E, NEVER, RUNNING, await_inputs, overlap
 from rollout.kernels.tables import RowTables
 
-RUNNING = tl.constexpr(step.RUNNING)
-LOG2_E, INFINITY, NEVER = map(tl.constexpr, (1.4426950408889634, float("inf"), float("-inf")))
+INFINITY = tl.constexpr(float("inf"))
 LANES = tl.constexpr(4096)  # logits that are read at a time
 CROWD = tl.constexpr(1024.0)  # a bracket with no more than this seldom puts five in one lane
 

@@ -1,4 +1,4 @@
-"""What all Triton kernels share: dependent launch, and what differs under Triton's interpreter."""
+"""What all Triton kernels share: constants, dependent launch, and what differs under Triton's interpreter."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from rollout import step
+
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+RUNNING = tl.constexpr(step.RUNNING)
+LOG2_E, NEVER = tl.constexpr(1.4426950408889634), tl.constexpr(float("-inf"))
 
 
 @cache

@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from rollout.kernels.tables import StepTokens
 
+LINE_PADDING = 128  # a product may read its input's buffer up to a multiple of this many lines
+
 
 class Linear(NamedTuple):
     weight: Tensor  # [out, in]
@@ -29,6 +31,15 @@ class Normed(NamedTuple):
     eps: float = 0.0
 
 
+class Rotation(NamedTuple):
+    """What turns a layer's queries, keys and values into the inputs of its attention."""
+
+    tokens: StepTokens
+    rope: Tensor  # fp32 [context, dim], cosines then sines
+    norms: tuple[Norm, Norm] | None  # of each query and key head
+    cache: Tensor  # the layer's [pages, 2, kv_heads, page_size, dim]
+
+
 class Scratch(NamedTuple):
     normed: Tensor  # [T, hidden]
     gate_up: Tensor  # [T, 2 * intermediate]
@@ -36,6 +47,7 @@ class Scratch(NamedTuple):
     squares: Tensor  # fp32
     partial: Tensor  # fp32
     arrivals: Tensor  # int32; zero between kernels
+    aligned: bool  # the lines of every product's input are a multiple of 16 bytes
 
 
 def scratch_size(hidden: int) -> tuple[int, int, int]:
@@ -74,9 +86,10 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Normed:
     return Normed(out.copy_(_normed(x, norm)))
 
 
-def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, ahead: Tensor) -> None:
+def project_qkv(x: Normed, layer: Linear, qkv: Tensor, rotation: Rotation, scratch: Scratch, ahead: Tensor) -> None:
     """Here and below, `ahead` is the weights of the next product, which a kernel may start to fetch."""
-    linear(x.values, layer, out)
+    linear(x.values, layer, qkv.flatten(1))
+    rotate_and_store(qkv, rotation)
 
 
 def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, ahead: Tensor) -> None:
@@ -92,7 +105,7 @@ def add_and_norm(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch
     return rms_norm(residual, norm, scratch.normed)
 
 
-def head(x: Tensor, weight: Tensor, out: Tensor) -> None:
+def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:
     """Logits [S, vocab] in fp32, whatever the model's dtype."""
     if x.dtype == torch.float32:
         linear(x, Linear(weight, None), out)
@@ -102,14 +115,12 @@ def head(x: Tensor, weight: Tensor, out: Tensor) -> None:
         out.copy_(x @ weight.T)
 
 
-def rotate_and_store(
-    qkv: Tensor, tokens: StepTokens, rope: Tensor, norms: tuple[Norm, Norm] | None, cache: Tensor
-) -> None:
+def rotate_and_store(qkv: Tensor, rotation: Rotation) -> None:
     """Norm and rotate queries and keys; leave the queries in place, and write keys and values to their slots.
 
-    `qkv` is [T, heads + 2 * kv_heads, dim]. `rope` is fp32 [context, dim], cosines then sines.
-    `cache` is one layer's [pages, 2, kv_heads, page_size, dim].
+    `qkv` is [T, heads + 2 * kv_heads, dim].
     """
+    tokens, rope, norms, cache = rotation
     kv_heads, page_size = cache.shape[2:4]
     heads = qkv.shape[1] - 2 * kv_heads
     both = qkv[:, :-kv_heads].float()

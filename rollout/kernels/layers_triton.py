@@ -1,4 +1,4 @@
-"""The Triton twin of `layers`. Products over a few tokens are fused; the others stay with cuBLAS."""
+"""The Triton twin of `layers`. Short products are fused; the others stay with cuBLAS."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels import layers
 from rollout.kernels import projection_triton as fused
 from rollout.kernels.launch_triton import await_inputs, overlap
-from rollout.kernels.layers import Linear, Norm, Normed, Scratch, head, linear, linear_add
+from rollout.kernels.layers import Linear, Norm, Normed, Rotation, Scratch, linear, linear_add
 from rollout.kernels.projection_triton import scratch_size
-from rollout.kernels.tables import StepTokens
 
-__all__ = ["add_and_norm", "head", "project", "project_gated", "rms_norm", "rotate_and_store", "scratch_size"]
+__all__ = ["add_and_norm", "head", "project_gated", "project_qkv", "rms_norm", "scratch_size"]
 
 
 @triton.jit
@@ -38,11 +38,22 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Normed:
     return Normed(out)
 
 
-def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, ahead: Tensor) -> None:
-    if fused.fits(scratch):
-        fused.project(x, layer, out, scratch, ahead)
+def project_qkv(x: Normed, layer: Linear, qkv: Tensor, rotation: Rotation, scratch: Scratch, ahead: Tensor) -> None:
+    if not fused.fits(scratch):
+        linear(x.values, layer, qkv.flatten(1))
+    elif fused.can_rotate(rotation):
+        fused.project_rotated(x, layer, qkv, rotation, scratch, ahead)
+        return
     else:
-        linear(x.values, layer, out)
+        fused.project(x, layer, qkv, scratch, ahead)
+    rotate_and_store(qkv, rotation)
+
+
+def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:
+    if len(x) <= 4 and fused.fits(scratch) and weight.numel() < 1 << 31:
+        fused.project(Normed(x), Linear(weight, None), out, scratch, ahead=weight[:0])
+    else:
+        layers.head(x, weight, out, scratch)
 
 
 def add_and_norm(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch: Scratch, ahead: Tensor) -> Normed:
@@ -115,9 +126,8 @@ def _rotate_and_store(
     tl.store(stored + DIM // 2, high, keep)
 
 
-def rotate_and_store(
-    qkv: Tensor, tokens: StepTokens, rope: Tensor, norms: tuple[Norm, Norm] | None, cache: Tensor
-) -> None:
+def rotate_and_store(qkv: Tensor, rotation: Rotation) -> None:
+    tokens, rope, norms, cache = rotation
     count, all_heads, dim = qkv.shape
     kv_heads, page_size = cache.shape[2:4]
     q_norm, k_norm, eps = (None, None, 0.0) if norms is None else (norms[0].weight, norms[1].weight, norms[0].eps)

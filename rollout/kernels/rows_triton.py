@@ -8,11 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout import step
-from rollout.kernels.launch_triton import await_inputs, overlap
+from rollout.kernels.launch_triton import RUNNING, await_inputs, overlap
 from rollout.kernels.tables import RowTables, StepTokens
-
-RUNNING = tl.constexpr(step.RUNNING)
 
 
 @triton.jit

@@ -9,16 +9,15 @@ from torch import Tensor
 from rollout import step
 from rollout.kernels import sampler
 from rollout.kernels.cuts_triton import find_cuts
-from rollout.kernels.launch_triton import await_inputs, fast_log2, overlap
+from rollout.kernels.launch_triton import LOG2_E, NEVER, RUNNING, await_inputs, fast_log2, overlap
 from rollout.kernels.tables import RowTables
 
 __all__ = ["draw", "find_cuts", "scratch_size"]
 
-RUNNING, STOPPED, FULL, BROKEN = map(tl.constexpr, (step.RUNNING, step.STOPPED, step.FULL, step.BROKEN))
+STOPPED, FULL, BROKEN = map(tl.constexpr, (step.STOPPED, step.FULL, step.BROKEN))
 RAW, SAMPLED = tl.constexpr(sampler.RAW), tl.constexpr(sampler.SAMPLED)
 MULTIPLIER_0, MULTIPLIER_1, MULTIPLIER_2 = (tl.constexpr(m % (1 << 32)) for m in sampler.MULTIPLIERS)
-LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
-NEVER = tl.constexpr(float("-inf"))
+LN_2 = tl.constexpr(0.6931471805599453)
 
 _SLICE = 4096  # of the vocabulary, for one program. Fixed, so that sums do not depend on the batch
 _FIELDS = 5  # what a slice reports: its largest logit, its mass, and its winner's score, id and logit

@@ -8,15 +8,18 @@ from collections.abc import Callable
 import torch
 
 
-def graph_sizes(rows: int) -> list[int]:
+def _ladder(most: int) -> list[int]:
     """Padding stays under an eighth of a large batch. A small batch is bound by memory, so its padding is free."""
-    ladder = [1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, 1024, 32), *range(1024, rows, 128)]
-    return [*(size for size in ladder if size < rows), rows]
+    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, 1024, 32), 1024]
+    while sizes[-1] < most:
+        sizes.append(sizes[-1] + (1 << sizes[-1].bit_length() - 4))
+    return [*(size for size in sizes if size < most), most]
 
 
 class Graphs:
-    def __init__(self, rows: int, device: torch.device) -> None:
-        self.sizes = graph_sizes(rows)
+    def __init__(self, rows: int, tokens: int, device: torch.device) -> None:
+        """For steps in which up to `rows` tokens decode, among up to `tokens` in all."""
+        self.sizes = sorted({*_ladder(rows), *_ladder(tokens)})
         # cuBLAS takes a workspace for each stream that it meets. On a stream used only for capture, that comes from
         # the graphs' own pool, and stays theirs even if something in the trainer clears cuBLAS's workspaces.
         self._stream = torch.cuda.Stream(device)
@@ -38,7 +41,8 @@ class Graphs:
                 work()
             finally:
                 graph.capture_end()
-        graph.replay()  # a first launch takes milliseconds
+        if size <= 1024:
+            graph.replay()  # a first launch takes milliseconds more
         self._graphs[name, size] = graph
 
     def replay(self, name: str, size: int) -> None:

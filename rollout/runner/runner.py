@@ -23,10 +23,12 @@ from rollout.runner.graphs import Graphs
 from rollout.runner.pending import PendingStep
 from rollout.sampling.adjust import adjust
 from rollout.sampling.details import PendingDetails, describe_draws
-from rollout.step import FULL, MAX_REPEATS, Limits, StepPlan, no_rows
+from rollout.step import FULL, MAX_REPEATS, Limits, StepPlan
 from rollout.types import Ints, Needs
 
 _DETAIL_CELLS = 1 << 24  # logits described or scored at once, which bounds the memory for any number of tokens
+# Tokens times weights. A step with more takes the device longer than launching it without a graph takes the host.
+_GRAPHED_WORK = 4 * 10**12
 
 
 class Runner:
@@ -52,13 +54,18 @@ class Runner:
         self._attention = create_backend(backend, Setup(spec.heads, windows, cache.tensor, tables, limits, region))
 
         graphed = on_gpu and use_graphs and self._attention.capturable
-        self._graphs = Graphs(limits.rows, self.device) if graphed else None
+        self._graphed_prompts = 0  # the most tokens of a step that has prompts and runs in a graph
+        if graphed and self._attention.follows_device:
+            layer = weights.layers[0]
+            size = sum(linear.weight.numel() for linear in (layer.qkv, layer.output, layer.gate_up, layer.down))
+            self._graphed_prompts = min(limits.tokens, max(limits.rows, _GRAPHED_WORK // (size * len(spec.layers))))
+        self._graphs = Graphs(limits.rows, max(limits.rows, self._graphed_prompts), self.device) if graphed else None
         self._captured_head: Tensor | None = None
         self._staged: Ints | None = None  # the rows that the device is set up to decode again
 
     @property
     def graph_sizes(self) -> list[int]:
-        return [] if self._graphs is None else self._graphs.sizes
+        return [] if self._graphs is None else [size for size in self._graphs.sizes if size <= self._limits.rows]
 
     @property
     def max_repeats(self) -> int:
@@ -97,35 +104,34 @@ class Runner:
             return
         self.wake()
         self.cache.region.map(self.cache.tensor[:1].nbytes)
-        idle = self._tables.rows - 1  # has always finished, so these steps write nothing to the cache
-        prompt = self._idle_plan(np.array([idle], np.int32))
-        self._tables.pages[idle] = 0
-        self._stage(prompt, None)
+        self._stage(self._idle_plan(1), None)
         self._forward(1)
+        self._decoder.warm_up(self._tables, self._tokens, self.cache.tensor)
         self._kernels.rows.copy_pages(self.cache.tensor, upload([(0, 0, 0)], self.device, np.int32))
         # Kernels are chosen by powers of two.
         for size in sorted({min(2**power, self._limits.rows) for power in range(14)}):
-            self._stage(self._idle_plan(no_rows()), size)
+            self._stage(self._idle_plan(0), size)
             if self._attention.capturable:
                 self._forward(size)
             self._head_and_draw(size)
-        self._capture()
+        self._capture_forward()
+        self._capture_steps()
         self.release(cache=True)
 
     def launch(self, plan: StepPlan) -> PendingStep:
         step = PendingStep(plan)
         if self._captured_head is not self._weights.head:
-            self._capture()
+            self._capture_steps()
         update_tables(self._tables, plan)
-        only_decodes = plan.decoding == len(plan.rows)
-        graphs = self._graphs if only_decodes else None
-        count = int(plan.counts.sum()) if graphs is None else graphs.size_for(plan.decoding)
+        only_decodes, count = plan.decoding == len(plan.rows), int(plan.counts.sum())
+        graphs = self._graphs if only_decodes or count <= self._graphed_prompts else None
+        count = count if graphs is None else graphs.size_for(count)
         if not (only_decodes and self._staged is not None and np.array_equal(plan.rows, self._staged)):
             self._stage(plan, None if graphs is None else count)
         needs = int(np.bitwise_or.reduce(plan.draw_needs, initial=0))
         hidden, rows = self._decoder.hidden[: plan.decoding], self._tokens.rows
 
-        if graphs is not None and not needs & Needs.ADJUSTMENT.value:
+        if graphs is not None and only_decodes and not needs & Needs.ADJUSTMENT.value:
             for _ in range(plan.repeats):
                 graphs.replay("step", count)
         else:
@@ -149,22 +155,26 @@ class Runner:
             step.done = self._stream.record_event()
         return step
 
-    def _idle_plan(self, prompts: Ints) -> StepPlan:
-        """One token of each of the `prompts` rows, and no draws."""
-        ones, pages = np.ones_like(prompts), np.zeros((self._tables.rows, 1), np.int32)
-        return StepPlan(prompts, ones - 1, ones, ones, decoding=0, page_table=pages, samples=[])
+    def _idle_plan(self, prompts: int) -> StepPlan:
+        """No prompt, or one of one token, and no draws. The last row has always finished, so nothing is written."""
+        idle, ones = self._tables.rows - 1, np.ones(prompts, np.int32)
+        self._tables.pages[idle] = 0
+        pages = np.zeros((self._tables.rows, 1), np.int32)
+        return StepPlan(ones * idle, ones - 1, ones, ones, decoding=0, page_table=pages, samples=[])
 
     def _stage(self, plan: StepPlan, graph_size: int | None) -> None:
         """Tell the device which tokens to compute."""
-        rows = np.repeat(plan.rows, plan.counts)
-        first_tokens = plan.counts.cumsum() - plan.counts
-        behind = np.repeat(plan.lengths - plan.starts + first_tokens, plan.counts) - np.arange(len(rows))
-        staging = np.full((2, graph_size or len(rows)), self._tables.rows - 1, np.int32)
-        staging[:, : len(rows)] = rows, behind
-        upload_into(self._tokens.rows[: staging.shape[1]], staging[0])
-        upload_into(self._tokens.behind[: staging.shape[1]], staging[1])
+        rows, only_decodes = np.repeat(plan.rows, plan.counts), plan.decoding == len(plan.rows)
+        count = graph_size or len(rows)
+        upload_into(self._tokens.rows[:count], _padded(rows, count, self._tables.rows - 1))
+        # Decoding tokens are all one behind, and each copy leaves the device idle for some microseconds.
+        if not only_decodes or self._staged is None:
+            first_tokens = plan.counts.cumsum() - plan.counts
+            behind = np.repeat(plan.lengths - plan.starts + first_tokens, plan.counts) - np.arange(len(rows))
+            count = max(count, self._limits.rows)
+            upload_into(self._tokens.behind[:count], _padded(behind, count, 1))
         self._attention.prepare(plan, graph_size)
-        self._staged = plan.rows if plan.decoding == len(plan.rows) and self._attention.follows_device else None
+        self._staged = plan.rows if only_decodes and self._attention.follows_device else None
 
     def _forward(self, count: int) -> None:
         tokens = self._tokens.first(count)
@@ -184,13 +194,19 @@ class Runner:
         self._forward(count)
         self._head_and_draw(count)
 
-    def _capture(self) -> None:
-        """At the start, and again if an update has tied or untied the head, which moves it."""
+    def _capture_forward(self) -> None:
+        """The layers alone: for steps with prompts, and for logits that get adjusted."""
         if self._graphs is not None:
             for size in self._graphs.sizes:
-                self._stage(self._idle_plan(no_rows()), size)
+                self._stage(self._idle_plan(int(self._graphed_prompts > 0)), size)
+                self._graphs.capture("forward", size, partial(self._forward, size))
+
+    def _capture_steps(self) -> None:
+        """At the start, and again if an update has tied or untied the head, which moves it."""
+        if self._graphs is not None:
+            for size in self.graph_sizes:
+                self._stage(self._idle_plan(0), size)
                 self._graphs.capture("step", size, partial(self._step, size))
-                self._graphs.capture("forward", size, partial(self._forward, size))  # for logits that get adjusted
         self._captured_head = self._weights.head
 
     def _finish_prompts(self, step: PendingStep) -> tuple[Tensor, Tensor]:
@@ -239,3 +255,9 @@ class Runner:
             # A row that drew nothing points at an older token, which may never have been uploaded.
             tokens = tables.tokens[rows, tables.length[rows] - 1].clamp(0, logits.shape[1] - 1)
             step.details.append((block.tolist(), describe_draws(logits, raw, self._cuts[draws], tokens, params)))
+
+
+def _padded(values: Ints, count: int, padding: int) -> Ints:
+    cells = np.full(count, padding, np.int32)
+    cells[: len(values)] = values
+    return cells

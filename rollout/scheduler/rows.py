@@ -52,22 +52,21 @@ class Rows:
 
     def occupy(self, samples: list[Sample], shared: Ints, fresh: int, keys: list[bytes] | None) -> Ints:
         """Give each sample a row, with the `shared` pages (already held for it) and `fresh` new ones."""
-        rows, columns = [heapq.heappop(self._free) for _ in samples], []
-        for row, sample in zip(rows, samples, strict=True):
+        rows, end = [heapq.heappop(self._free) for _ in samples], len(shared) + fresh
+        own = self._pool.take(len(rows) * fresh) if fresh else []
+        # Cell by cell: for the few rows of a group, that is faster than NumPy's indexing by arrays.
+        for index, (row, sample) in enumerate(zip(rows, samples, strict=True)):
             prompt, length = sample.prompt, len(sample.prompt.ids)
-            self.samples[row], self.keys[row] = sample, keys
-            needs = prompt.needs if sample.request.listener is None else prompt.needs | Needs.ATTENDANCE
-            final, least = length + sample.max_new_tokens - 1, length + prompt.params.min_new_tokens
-            columns.append((needs, final, least, len(sample.ids), next(self._turns)))
-        taken, end = np.array(rows, np.int32), len(shared) + fresh
-        self.needs[taken], self.final[taken], self.min_length[taken], self.drawn[taken], self.turn[taken] = zip(
-            *columns, strict=True
-        )
-        self.open[taken], self.computed[taken], self.end_page[taken] = True, len(shared) * self._page_size, end
-        self.pages[taken, : len(shared)] = shared
-        if fresh:
-            self.pages[taken, len(shared) : end] = np.reshape(self._pool.take(len(rows) * fresh), (-1, fresh))
-        return taken
+            self.samples[row], self.keys[row], self.open[row] = sample, keys, True
+            self.needs[row] = prompt.needs if sample.request.listener is None else prompt.needs | Needs.ATTENDANCE
+            self.final[row] = length + sample.max_new_tokens - 1
+            self.min_length[row] = length + prompt.params.min_new_tokens
+            self.drawn[row], self.turn[row] = len(sample.ids), next(self._turns)
+            self.computed[row], self.end_page[row] = len(shared) * self._page_size, end
+            self.pages[row, : len(shared)] = shared
+            if fresh:
+                self.pages[row, len(shared) : end] = own[index * fresh : (index + 1) * fresh]
+        return np.array(rows, np.int32)
 
     def vacate(self, row: int) -> None:
         """The only place where a row and its pages are given up. No step in flight may name the row."""

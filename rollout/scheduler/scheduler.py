@@ -23,6 +23,7 @@ from rollout.types import Finish, Ints, Needs, Request, Sample
 # Repeating a step spares the host, but finished rows ride along until the end; so only small batches repeat.
 _REPEAT_ROWS = 128
 _REFILL_SHARE = 8
+_FIRST_ADMISSIONS = 128
 
 
 @dataclass
@@ -140,8 +141,8 @@ class Scheduler:
 
     def retract(self) -> None:
         """Send every running sample back to the queue, to be recomputed when its turn comes."""
-        while self._rows.open.any():
-            self._retract_youngest()
+        running = np.flatnonzero(self._rows.open)
+        self._retract(running[np.argsort(-self._rows.turn[running])].tolist())
 
     def change_weights(self, version: int) -> None:
         """Nothing computed so far may serve another sample. Running rows go on from the keys and values they have."""
@@ -192,7 +193,9 @@ class Scheduler:
         # A step with a prompt runs without a graph. So a full engine refills its rows in batches, not as each ends.
         if self._filling is None and rows.free < min(len(self.waiting), self._occupied // _REFILL_SHARE):
             return prefill
-        while budget and (self._filling is not None or self._admit(prefill)):
+        # Admission is the host's slowest work. An idle device gets a few samples soon, and then twice as many a step.
+        most = max(_FIRST_ADMISSIONS, self._occupied)
+        while budget and (self._filling is not None or (len(prefill.admitted) < most and self._admit(prefill))):
             assert self._filling is not None
             row, group, _ = self._filling
             start = int(rows.computed[row])
@@ -359,10 +362,14 @@ class Scheduler:
         self._retract_youngest()
 
     def _retract_youngest(self) -> None:
-        assert self._planned == self._committed, "tokens in flight would be lost"
-        sample = self._close(int(np.where(self._rows.open, self._rows.turn, -1).argmax()))
-        sample.retractions += 1
-        self.waiting.add([sample], front=True)
+        self._retract([int(np.where(self._rows.open, self._rows.turn, -1).argmax())])
+
+    def _retract(self, youngest_first: list[int]) -> None:
+        for row in youngest_first:
+            assert self._planned == self._committed, "tokens in flight would be lost"
+            sample = self._close(row)
+            sample.retractions += 1
+            self.waiting.add([sample], front=True)
         self._vacate_closed()
 
 

@@ -155,11 +155,12 @@ def test_start_beside_a_neighbour_that_allocates_and_frees(make_engine):
     assert_matches(model, engine.rollout(random_prompts(20, 33), n=3, max_new_tokens=9))
 
 
-def test_nothing_compiles_after_the_start(make_engine):
+@pytest.mark.parametrize("rows", [8, 256])
+def test_nothing_compiles_after_the_start(make_engine, rows):
     import triton
 
     model = tiny_model(hidden_size=128, head_dim=32).to("cuda", torch.bfloat16)
-    engine, compiled = make_engine(model, device="cuda", max_running_requests=256), []
+    engine, compiled = make_engine(model, device="cuda", max_running_requests=rows), []
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_post_compile_hook = lambda *, repr, **_: compiled.append(repr)
         for n, options in ((1, {}), (5, {"top_p": 0.9, "min_new_tokens": 2}), (61, {"top_logprobs_num": 2})):

@@ -63,3 +63,16 @@ def test_groups_chunks_and_preemption(make_engine, backend, family, shape, dtype
     ours, theirs = gaps(exact, batch), own_gap(exact, rounded, batch)
     assert ours.mean() <= 1.2 * theirs
     assert ours.max() <= 15 * theirs
+
+
+def test_a_full_graph_of_wide_groups(make_engine, backend):
+    """Seven query heads to a key head, on 1,024 rows: the shape that asks most of a back end's workspace."""
+    shape = {"hidden_size": 256, "num_attention_heads": 14, "head_dim": 64, "initializer_range": 0.05}
+    exact = tiny_model("qwen2", **shape).cuda()
+    engine = make_engine(
+        exact, device="cuda", dtype="bfloat16", attention_backend=backend,
+        page_size=None, max_running_requests=1024, chunked_prefill_size=2048,
+    )  # fmt: skip
+    batch = engine.rollout(random_prompts(*range(20, 148)), n=8, max_new_tokens=24, seed=0)
+    assert engine.stats()["steps"] < 40  # all ran at once
+    assert gaps(exact, batch).max() < 0.1

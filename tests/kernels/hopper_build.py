@@ -32,12 +32,11 @@ with (
     mock.patch.object(JITFunction, "run", compile_only),
     mock.patch("rollout.attention.triton.INTERPRETED", True),
     mock.patch("torch.cuda.stream", contextlib.nullcontext),
-    RolloutEngine(
-        tiny_model(hidden_size=128, head_dim=128, num_hidden_layers=1, attention_bias=True),
-        device="cpu", dtype="bfloat16", attention_backend="triton", page_size=64, max_running_requests=512,
-    ) as engine,
-    torch.inference_mode(),
-):  # fmt: skip
-    engine._loop.runner._stream = mock.Mock()  # without a stream there is no warm-up
-    engine._loop.runner.warm_up()
+):
+    for family in ("qwen3", "llama"):  # with a norm on each head, and without
+        model = tiny_model(family, hidden_size=128, head_dim=128, num_hidden_layers=1, attention_bias=True)
+        options = {"dtype": "bfloat16", "attention_backend": "triton", "page_size": 64, "max_running_requests": 512}
+        with RolloutEngine(model, device="cpu", **options) as engine, torch.inference_mode():
+            engine._loop.runner._stream = mock.Mock()  # without a stream there is no warm-up
+            engine._loop.runner.warm_up()
 print(json.dumps(list(built.values())))

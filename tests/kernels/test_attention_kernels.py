@@ -67,10 +67,15 @@ def test_decode(seed, window, groups, longest, dtype):
     )
     positions[1::4] = -1  # rows that finished after the host made its plan, leaders of runs among them
     rows, positions = integers(range(count)), integers(positions)
+    if left_out := not runs[0][-1]:  # as a prompt's token is
+        runs[0][-1] = -1
     tokens, (qkv, out) = StepTokens(rows, rows, positions, rows), case.queries(count)
     case.kernels.list_items(tokens, *map(integers, runs))
     # The copy stands in for the kernels that a layer runs between these two.
     case.kernels.decode(qkv.clone(), case.cache, tokens, out)
+    if left_out:
+        assert not out[-1].any()
+        positions[-1] = -1
     assert_close(out[positions >= 0], case.expected(qkv, rows, positions[:, None])[positions >= 0])
     assert out.isfinite().all()
 
@@ -84,7 +89,10 @@ def test_prefill(seed, window, longest, dtype):
     start = random.Random(seed).randrange(length)
     items = [(at - start, min(tile, length - at), 0, at) for at in range(start, length, tile)]
     positions, (qkv, out) = integers(range(start, length)), case.queries(length - start)
-    case.kernels.prefill(qkv, case.cache, StepTokens(*[positions] * 4), integers(items), out)
+    programs = [len(items), len(items) + 3, 2, 1][seed]  # a graph has as many as it was captured with
+    case.kernels.prefill(
+        qkv, case.cache, StepTokens(*[positions] * 4), integers([[len(items)] * 4, *items]), programs, out
+    )
     assert_close(out, case.expected(qkv, [0], positions[None]))
 
 

@@ -5,7 +5,7 @@ import torch
 from kernel_cases import DTYPES, assert_close, integers, make_tables, normal, poison
 
 from rollout.kernels import layers, layers_triton, rows, rows_triton
-from rollout.kernels.layers import Linear, Norm, Scratch
+from rollout.kernels.layers import LINE_PADDING, Linear, Norm, Rotation, Scratch
 from rollout.kernels.tables import StepTokens
 from rollout.step import STOPPED
 
@@ -22,54 +22,76 @@ def random_linear(outputs, inputs, bias, dtype):
     return Linear(normal(outputs, inputs, dtype=dtype) / inputs**0.5, normal(outputs, dtype=dtype) if bias else None)
 
 
-def run_projections(kernels, x, residual, norm, linears):
+def padded(values):
+    """With NaN in the lines beyond, which a product may read."""
+    buffer = poison(-(-len(values) // LINE_PADDING) * LINE_PADDING, values.shape[1], dtype=values.dtype)
+    return buffer[: len(values)].copy_(values)
+
+
+def random_rotation(chance, count, dim, qk_norm, dtype):
+    """The first token is padding."""
+    pages = count // 16 + 2
+    slots = integers([-1, *chance.sample(range(pages * 16), count - 1)])
+    positions = integers([-1, *chance.choices(range(100), k=count - 1)])
+    norms = (Norm(normal(dim, dtype=dtype), 1e-6), Norm(normal(dim, dtype=dtype), 1e-6)) if qk_norm else None
+    cache = normal(pages, 2, 2, chance.randint(1, 2), 16, dim, dtype=dtype)
+    return Rotation(StepTokens(slots, slots, positions, slots), normal(100, dim), norms, cache)
+
+
+def run_layer(kernels, x, residual, norm, linears, rotation):
     """Each op feeds the next, as in a layer, because a fused product finishes the norm of the one before."""
-    (count, hidden), dtype, (into, gated, plain) = residual.shape, x.dtype, linears
+    (count, hidden), dtype, (into, gated, qkv) = residual.shape, x.dtype, linears
     squares, partial, arrivals = kernels.scratch_size(hidden)
     scratch = Scratch(
-        poison(count, hidden, dtype=dtype), poison(count, len(gated.weight), dtype=dtype),
-        poison(squares), poison(partial), integers([0] * arrivals),
+        padded(poison(count, hidden, dtype=dtype)), poison(count, len(gated.weight), dtype=dtype),
+        poison(squares), poison(partial), integers([0] * arrivals), aligned=hidden % 8 == x.shape[1] % 8 == 0,
     )  # fmt: skip
-    residual = residual.clone()
-    outs = [poison(count, n, dtype=dtype) for n in (len(plain.weight), len(gated.weight) // 2, len(plain.weight))]
-    kernels.project(kernels.rms_norm(residual, norm, scratch.normed), plain, outs[0], scratch, into.weight)
-    normed = kernels.add_and_norm(x, into, residual, norm, scratch, gated.weight)
-    kernels.project_gated(normed, gated, outs[1], scratch, plain.weight)
-    kernels.project(normed, plain, outs[2], scratch, into.weight)
+    kv_heads, _, dim = rotation.cache.shape[3:]
+
+    def attention_inputs(normed):
+        out, cache = poison(count, len(qkv.weight) // dim, dim, dtype=dtype), rotation.cache.clone()
+        kernels.project_qkv(normed, qkv, out, rotation._replace(cache=cache[:, 1]), scratch, into.weight)
+        return out[:, : -2 * kv_heads], cache.flatten(0, 4)
+
+    residual, activated = residual.clone(), poison(count, len(gated.weight) // 2, dtype=dtype)
+    first = attention_inputs(kernels.rms_norm(residual, norm, scratch.normed))
+    normed = kernels.add_and_norm(padded(x), into, residual, norm, scratch, gated.weight)
+    kernels.project_gated(normed, gated, activated, scratch, qkv.weight)
+    second = attention_inputs(normed)
     assert not scratch.arrivals.any()
-    return residual, *outs
+    return residual, activated, *first, *second
 
 
-@pytest.mark.filterwarnings("ignore:divide by zero")  # in a lane that is then not selected
-@pytest.mark.parametrize("scale", [1, pytest.param(16, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("most", [8, 16, 32, 64, 80])
-def test_projections(chance, dtype, seed, most, scale):
-    count, unit = chance.randint(most - 7, most), scale if seed else 1
-    hidden, inner, width = (chance.randint(8, 150 * scale // unit) * unit for _ in range(3))
-    shapes = (hidden, 2 * inner), (2 * inner, hidden), (width, hidden)
+@pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")  # in lanes that are then not selected
+@pytest.mark.parametrize(
+    ("most", "scale"),
+    [
+        *((most, 1) for most in (8, 16, 40, 72)),
+        *(pytest.param(most, 16, marks=pytest.mark.gpu) for most in (8, 16, 32, 64, 140, 250)),
+        *(pytest.param(most, 6, marks=pytest.mark.gpu) for most in (400, 1024, 1100)),
+    ],
+)
+def test_layer(chance, dtype, seed, most, scale):
+    count, unit = chance.randint(most - 6, most), 8 if seed else 1
+    hidden, inner = (chance.randint(-(-8 // unit), 150 * scale // unit) * unit for _ in range(2))
+    dim = chance.choice([[8, 24], [16, 32, 64, 128], [64, 128]][seed])
+    rotation = random_rotation(chance, count, dim, qk_norm=seed == most % 3 != 1, dtype=dtype)
+    heads = rotation.cache.shape[3] * (chance.randint(1, 1 + scale) + 2)
+    shapes = (hidden, 2 * inner), (2 * inner, hidden), (heads * dim, hidden)
     linears = [random_linear(*shape, seed == 1, dtype) for shape in shapes]
     norm, x, residual = Norm(normal(hidden, dtype=dtype), 1e-5), normal(count, 2 * inner), normal(count, hidden)
     residual[0] *= 3000  # some tokens carry huge values, which must not overflow before their norm
-    inputs = x.to(dtype), residual.to(dtype), norm, linears
-    for got, expected in zip(run_projections(layers_triton, *inputs), run_projections(layers, *inputs), strict=True):
+    inputs = x.to(dtype), residual.to(dtype), norm, linears, rotation
+    for got, expected in zip(run_layer(layers_triton, *inputs), run_layer(layers, *inputs), strict=True):
         assert_close(got, expected, slack=3)
 
 
-@pytest.mark.parametrize("qk_norm", [False, True])
-def test_rotate_and_store(chance, dtype, qk_norm):
-    count, kv_heads, dim = chance.randint(2, 9), chance.randint(1, 5), chance.choice([8, 24, 64, 128])
-    qkv = normal(count, kv_heads * (chance.randint(1, 7) + 2), dim, dtype=dtype)
-    slots = integers([-1, *chance.sample(range(5 * 16), count - 1)])
-    positions = integers([-1, *chance.choices(range(100), k=count - 1)])
-    norms = (Norm(normal(dim, dtype=dtype), 1e-6), Norm(normal(dim, dtype=dtype), 1e-6)) if qk_norm else None
-    rope, cache = normal(100, dim), normal(5, 3, 2, kv_heads, 16, dim, dtype=dtype)
-    results = []
-    for kernels in (layers_triton, layers):
-        rotated, written = qkv.clone(), cache.clone()
-        kernels.rotate_and_store(rotated, StepTokens(slots, slots, positions, slots), rope, norms, written[:, 1])
-        results.append((rotated[:, : -2 * kv_heads], written.flatten(0, 4)))
-    for got, expected in zip(*results, strict=True):
-        assert_close(got, expected)
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_head(chance, dtype):
+    count, hidden, vocab = chance.randint(1, 4), chance.randint(8, 300), chance.randint(8, 300)
+    x, weight, out = normal(count, hidden, dtype=dtype), normal(vocab, hidden, dtype=dtype), poison(count, vocab)
+    layers_triton.head(x, weight, out, Scratch(x, x, poison(1), poison(1), integers([0]), aligned=False))
+    assert_close(out, x.double() @ weight.double().T)
 
 
 def test_embed(chance, dtype):
