@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from dataclasses import replace
 
@@ -76,6 +77,7 @@ def ending_by_eos(engine: RolloutEngine, config: dict) -> None:
 
 def main() -> None:
     for model in ("qwen2.5-0.5b", "qwen3-1.7b"):
+        gc.collect()  # the profiler leaves millions of objects, which must not be freed inside a timed call
         with random_engine(MODELS[model]) as engine:
             timed_rollout(engine, WIDE, seed=99, cap=16)
             plain = timed_rollout(engine, WIDE, seed=0)

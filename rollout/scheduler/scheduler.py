@@ -190,7 +190,7 @@ class Scheduler:
 
     def _plan_prefill(self) -> _Prefill:
         prefill, rows, budget = _Prefill(), self._rows, self._limits.chunk
-        # A step with a prompt runs without a graph. So a full engine refills its rows in batches, not as each ends.
+        # A step with a prompt costs more and cannot repeat. So a full engine refills rows in batches, not as each ends.
         if self._filling is None and rows.free < min(len(self.waiting), self._occupied // _REFILL_SHARE):
             return prefill
         # Admission is the host's slowest work. An idle device gets a few samples soon, and then twice as many a step.
