@@ -20,5 +20,5 @@ lint: $(INSTALLED)
 # The stamp is written last, so an install that was interrupted runs again.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[examples,test]"
+	$(BIN)/python -m pip install --editable ".[examples,server,test]"
 	touch $@

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from rollout import checks
+from rollout.models.hub import Hub
 
 _DTYPES = {
     "float32": torch.float32,
@@ -45,6 +46,8 @@ class EngineOptions:
     tokenizer_path: str | None = None
     revision: str | None = None
     download_dir: str | None = None
+    use_modelscope: bool = False
+    allow_auto_truncate: bool = False
     json_model_override_args: Mapping[str, Any] = field(default_factory=dict)
     tp_size: int = 1
     dp_size: int = 1
@@ -53,6 +56,10 @@ class EngineOptions:
     def parse(cls, options: Mapping[str, Any]) -> EngineOptions:
         checks.known("engine option", options, _PARSERS)
         return cls(**{name: _PARSERS[name](name, value) for name, value in options.items() if value is not None})
+
+    @property
+    def hub(self) -> Hub:
+        return Hub(self.download_dir, self.use_modelscope)
 
     def pick_device(self, model_device: torch.device | None) -> torch.device:
         device = self.device
@@ -139,6 +146,8 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "tokenizer_path": _path,
     "revision": checks.string,
     "download_dir": _path,
+    "use_modelscope": checks.flag,
+    "allow_auto_truncate": checks.flag,
     "json_model_override_args": _overrides,
     "tp_size": _one_device,
     "dp_size": _one_device,

@@ -50,11 +50,25 @@ class Control:
                 self._state.check_weights()
             self._state.paused = False
 
-    def abort(self, rid: str | None, abort_all: bool) -> None:
+    def abort(self, rid: str | None, abort_all: bool, within: float) -> None:
         if not checks.flag("abort_all", abort_all) and not isinstance(rid, str):
             raise ValueError(f"abort_request needs a rid, which is a string, or abort_all=True; got {rid!r}")
+        checks.number("within", within, 0, 3600)
         with self._turn():
+            if rid and within and not abort_all:
+                self._loop.abort_on_arrival(rid, within)
             self._loop.abort(lambda sample: abort_all or rid in sample.names)
+
+    def rename_version(self, version: int | str, abort_all: bool) -> int:
+        if version is None:
+            raise ValueError("new_version must be an integer or a string")
+        Versions.check(version)
+        checks.flag("abort_all_requests", abort_all)
+        with self._turn():
+            if abort_all:
+                self._loop.abort(lambda _: True)
+            self._scheduler.change_weights(self.versions.advance(version))
+            return self.versions.current
 
     def flush(self) -> None:
         with self._turn():

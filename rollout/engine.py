@@ -14,13 +14,13 @@ import torch
 
 from rollout import checks
 from rollout.calls import waiting
-from rollout.calls.collect import collect
+from rollout.calls.collect import collect, collect_scores
 from rollout.calls.generate import GenerateCall, Reply
 from rollout.calls.intake import Intake
 from rollout.calls.seeds import Seeds
 from rollout.config import EngineOptions
 from rollout.control import Control
-from rollout.models.checkpoint import Checkpoint, find_folder
+from rollout.models.checkpoint import Checkpoint
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.results import Rollouts
 from rollout.start import start
@@ -43,13 +43,23 @@ class RolloutEngine:
         self._close = weakref.finalize(self, self._loop.close)
         self._control = Control(self._loop, self._weights)
         seeds = Seeds(self._options.random_seed)
-        self._intake = Intake(parts.tokenizer, parts.spec.vocab_size, parts.context, parts.eos_ids, seeds)
+        self._intake = Intake(
+            parts.tokenizer, parts.spec.vocab_size, parts.context, parts.eos_ids, seeds,
+            truncate=self._options.allow_auto_truncate,
+        )  # fmt: skip
+        self._model = {key: parts.config.get(key) for key in ("model_type", "architectures")}
         pads = (getattr(self.tokenizer, "pad_token_id", None), *parts.eos_ids, 0)
         self._pad_token_id = next(token for token in pads if token is not None and token < parts.spec.vocab_size)
 
     @property
     def tokenizer(self) -> Any | None:
         return self._intake.tokenizer and self._intake.tokenizer.inner
+
+    def tokenize(
+        self, prompt: Any, *, tools: Any = None, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The ids that `rollout` would make of this prompt."""
+        return self._intake.encode(prompt, tools, chat_template_kwargs).tolist()
 
     # Generating
 
@@ -76,7 +86,7 @@ class RolloutEngine:
         """SGLang's call: a dict for one sample, a list for several, and with `stream` an iterator of growing dicts."""
         call = GenerateCall(self._intake, self._control.versions, prompt, sampling_params, input_ids, options)
         if checks.flag("stream", stream):
-            return waiting.stream(self._loop, call.request, partial(self._chunk, call))
+            return waiting.stream(self._loop, call.request, partial(self._chunk, call), call.coalesce)
         waiting.wait(self._loop, call.request)
         return call.replies()
 
@@ -91,7 +101,7 @@ class RolloutEngine:
     ) -> Reply | list[Reply] | AsyncIterator[Reply]:
         call = GenerateCall(self._intake, self._control.versions, prompt, sampling_params, input_ids, options)
         if checks.flag("stream", stream):
-            return await waiting.async_stream(self._loop, call.request, partial(self._chunk, call))
+            return await waiting.async_stream(self._loop, call.request, partial(self._chunk, call), call.coalesce)
         await waiting.async_wait(self._loop, call.request)
         return call.replies()
 
@@ -105,10 +115,14 @@ class RolloutEngine:
         """The logprob of each token of each completion, given its prompt."""
         request = self._intake.scoring_request(prompt_ids, completion_ids, temperature)
         waiting.wait(self._loop, request)
-        if any(sample.finish and sample.finish.reason == "abort" for sample in request.samples):
-            raise RuntimeError("scoring was aborted before it had finished; repeat the call")
-        scores = [sample.prompt.scores for sample in request.samples]
-        return [[details.logprob for details in scored.details] for scored in scores if scored is not None]
+        return collect_scores(request)
+
+    async def async_logprobs(
+        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0
+    ) -> list[list[float]]:
+        request = self._intake.scoring_request(prompt_ids, completion_ids, temperature)
+        await waiting.async_wait(self._loop, request)
+        return collect_scores(request)
 
     # Memory
 
@@ -131,6 +145,10 @@ class RolloutEngine:
     @property
     def weight_version(self) -> int:
         return self._control.versions.current
+
+    def update_weight_version(self, new_version: int | str, abort_all_requests: bool = True) -> int:
+        """Call the present weights by another version, and return its number."""
+        return self._control.rename_version(new_version, abort_all_requests)
 
     def update_weights_from_tensor(
         self,
@@ -161,9 +179,7 @@ class RolloutEngine:
         """Replace all weights with those of a folder or hub name, and return the new version."""
         Versions.check(weight_version)
         checks.string("model_path", os.fspath(model_path) if isinstance(model_path, os.PathLike) else model_path)
-        checkpoint = Checkpoint(
-            find_folder(model_path, weights=True, revision=None, cache_dir=self._options.download_dir)
-        )
+        checkpoint = Checkpoint(self._options.hub.find_folder(model_path, weights=True))
         spec = read_spec(checkpoint.config, self._options.json_model_override_args)
         manifest = checkpoint.manifest(spec.tied)
         self._weights.check_manifest(manifest)
@@ -208,9 +224,12 @@ class RolloutEngine:
     def continue_generation(self) -> None:
         self._control.proceed()
 
-    def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
-        """End a request, whose caller then gets the tokens so far. An unknown `rid` does nothing."""
-        self._control.abort(rid, abort_all)
+    def abort_request(self, rid: str | None = None, abort_all: bool = False, *, within: float = 0) -> None:
+        """End a request, whose caller then gets the tokens so far.
+
+        An unknown `rid` does nothing, unless its request arrives `within` so many seconds.
+        """
+        self._control.abort(rid, abort_all, within)
 
     def flush_cache(self) -> None:
         """Forget all cached prefixes. Running samples are not disturbed."""
@@ -225,6 +244,7 @@ class RolloutEngine:
             "paused": state.paused,
             "released": sorted(state.released),
             "weight_version": self.weight_version,
+            "weight_label": self._control.versions.label(self.weight_version),
             "waiting": self._loop.waiting,  # first, because samples move on from here meanwhile
             "running": scheduler.running,
             **dataclasses.asdict(scheduler.counters),
@@ -234,6 +254,10 @@ class RolloutEngine:
                 "kv_cache": runner.cache.region.mapped,
                 "workspace": runner.workspace.mapped,
             },
+            **self._model,
+            "vocab_size": self._spec.vocab_size,
+            "max_total_tokens": runner.cache.max_pages * page_size,
+            "max_running_requests": scheduler.max_running,
             "device": str(runner.device),
             "dtype": str(self._weights.dtype).removeprefix("torch."),
             "context_length": self._intake.context,

@@ -7,3 +7,7 @@ class StateError(RuntimeError):
 
 class OutOfMemoryError(RuntimeError):
     """The device has too little free memory. Nothing is left half mapped, so the call can be repeated."""
+
+
+class SampleError(RuntimeError):
+    """A sample could not be computed, which fails its call. The engine is as it was, and other calls go on."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -41,6 +42,7 @@ class Loop:
         self._cancelled: list[Request] = []
         self._held: list[Request] = []  # arrived while someone waits for the engine to run dry
         self._holds = 0
+        self._doomed: dict[str, float] = {}  # request ids that were aborted before they arrived, and until when
         self._busy = True
         self._turns_wanted = 0
         self._turn_owner: int | None = None
@@ -77,6 +79,10 @@ class Loop:
             self._live[request] = ids
             self._live_ids |= ids
             request.on_end = self._forget
+            doomed = {name for name in ids & self._doomed.keys() if self._doomed.pop(name) > time.monotonic()}
+            for sample in request.samples if doomed else ():
+                if doomed.intersection(sample.names):
+                    request.abort(sample)
             (self._held if self._holds else self._arrived).append(request)
             self._changed.notify_all()
 
@@ -143,6 +149,14 @@ class Loop:
         with self._changed:
             self._abort_held(chosen)
         self.scheduler.abort(chosen)
+
+    def abort_on_arrival(self, rid: str, seconds: float) -> None:
+        """Inside a turn. Unless `rid` is running, abort the next request of that name, if it comes in time."""
+        with self._changed:
+            now = time.monotonic()
+            self._doomed = {name: until for name, until in self._doomed.items() if until > now}
+            if rid not in self._live_ids:
+                self._doomed[rid] = now + seconds
 
     def fail_all(self, error: Exception) -> None:
         """Inside a turn."""

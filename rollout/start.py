@@ -17,7 +17,7 @@ from rollout.attention import choose_backend
 from rollout.calls.seeds import derive
 from rollout.config import EngineOptions
 from rollout.loop import Loop
-from rollout.models.checkpoint import Checkpoint, find_folder
+from rollout.models.checkpoint import Checkpoint
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.models.weights import EMBEDDING, Weights
 from rollout.runner.cache import KVCache
@@ -40,6 +40,7 @@ class Parts(NamedTuple):
     context: int
     tokenizer: Tokenizer | None
     eos_ids: tuple[int, ...]
+    config: Mapping[str, Any]
 
 
 def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
@@ -81,15 +82,14 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
     logger.info("Starting on %s in %s, with %s attention", device, dtype, backend)
     loop = Loop(scheduler, runner, lead=0 if options.disable_overlap_schedule else 1)
     logger.info("Ready after %.1f s, with a context of %d tokens", time.monotonic() - began, limits.context)
-    return Parts(spec, weights, loop, limits.context, text, tuple(t for t in eos_ids if t < spec.vocab_size))
+    drawable = tuple(token for token in eos_ids if token < spec.vocab_size)
+    return Parts(spec, weights, loop, limits.context, text, drawable, declared[0])
 
 
 def _open(model: Any, options: EngineOptions) -> Checkpoint | ModelSource:
     if isinstance(model, str | os.PathLike):
         weights = options.load_format != "dummy"
-        return Checkpoint(
-            find_folder(model, weights=weights, revision=options.revision, cache_dir=options.download_dir)
-        )
+        return Checkpoint(options.hub.find_folder(model, weights=weights, revision=options.revision))
     if not isinstance(model, torch.nn.Module):
         raise ValueError(f"model must be a hub name, a folder or a transformers model, not a {type(model).__name__}")
     if options.revision is not None:
@@ -128,7 +128,7 @@ def _tokenizer(given: Any, origin: str, options: EngineOptions) -> Tokenizer | N
     folder: Path | None = None
     if named is not None or origin:
         try:
-            folder = find_folder(named or origin, weights=False, revision=None, cache_dir=options.download_dir)
+            folder = options.hub.find_folder(named or origin, weights=False)
         except ValueError:
             # A live model may have outlived its folder. It still takes token ids, and says so when it is given text.
             if named is not None:

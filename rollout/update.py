@@ -11,6 +11,7 @@ from rollout import checks
 from rollout.errors import StateError
 from rollout.models.weights import EMBEDDING, HEAD, Weights, some
 from weight_sync.manifest import Bucket, Manifest
+from weight_sync.receiver import is_version_number
 
 
 class Versions:
@@ -28,11 +29,11 @@ class Versions:
         if isinstance(version, str):
             checks.string("the weight version", version)
         elif version is not None:
-            checks.integer("the weight version", version, 0)
+            checks.integer("the weight version", version, 0, 10**18 - 1)
 
     def advance(self, version: int | str | None) -> int:
         """Move to this version, or to the next. Several calls may make up one version."""
-        if isinstance(version, str) and not version.isdecimal():
+        if isinstance(version, str) and not is_version_number(version):
             self.current += version != self.label(self.current)
             self._labels[self.current] = version
         else:

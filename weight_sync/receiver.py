@@ -1,11 +1,17 @@
 """What an engine offers in order to be pushed to."""
 
+import re
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from weight_sync.manifest import Bucket, Manifest
 
 IN_FLIGHT_MODES = ("wait", "abort", "retract", "in_place")
+
+
+def is_version_number(text: str) -> bool:
+    """Whether a version is a number's own spelling. Any other is a label, and is reported as it was given."""
+    return re.fullmatch(r"0|[1-9][0-9]{0,17}", text) is not None
 
 
 class Update(Protocol):

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from weight_sync.receiver import IN_FLIGHT_MODES, Receiver
+from weight_sync.receiver import IN_FLIGHT_MODES, Receiver, is_version_number
 from weight_sync.sources import ModelSource
 
 _TRANSPORTS = ("auto", "direct")
@@ -39,7 +39,7 @@ class WeightSync:
             raise RuntimeError("this WeightSync is closed: create a new one to push again")
         if in_flight not in IN_FLIGHT_MODES:
             raise ValueError(f"in_flight must be one of {', '.join(IN_FLIGHT_MODES)}, not {in_flight!r}")
-        if not (version is None or isinstance(version, str) or (type(version) is int and version >= 0)):
+        if not (version is None or isinstance(version, str) or (type(version) is int and 0 <= version < 10**18)):
             raise ValueError(f"version must be a non-negative integer or a string, not {version!r}")
 
         # Both can refuse the model, which should happen before any running sample is disturbed.
@@ -80,7 +80,7 @@ def _in_locking_order(engines: Receiver | Sequence[Receiver]) -> list[Receiver]:
 def _common_version(requested: int | str | None, current: list[int]) -> int | str:
     if requested is None:
         return max(current) + 1
-    if isinstance(requested, str) and not requested.isdecimal() and len(set(current)) > 1:
+    if isinstance(requested, str) and not is_version_number(requested) and len(set(current)) > 1:
         raise ValueError(
             f"the engines are at versions {sorted(current)}, and the label {requested!r} gives them no common "
             "number: push once without a label"

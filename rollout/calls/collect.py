@@ -1,10 +1,11 @@
-"""From a finished request to `Rollouts`."""
+"""From a finished request to `Rollouts`, or to the logprobs that it scored."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+from rollout.errors import SampleError
 from rollout.results import Rollouts
 from rollout.text.decoding import final_text
 from rollout.text.tokenizer import Tokenizer
@@ -35,6 +36,13 @@ def collect(request: Request, tokenizer: Tokenizer | None, pad_token_id: int) ->
         batch.entropies = column(params.return_entropy, lambda details: details.entropy)
         batch.candidates = column(params.return_candidates, lambda details: details.candidates)
     return batch
+
+
+def collect_scores(request: Request) -> list[list[float]]:
+    if any(sample.finish and sample.finish.reason == "abort" for sample in request.samples):
+        raise SampleError("scoring was aborted before it had finished; repeat the call")
+    scores = [sample.prompt.scores for sample in request.samples]
+    return [[details.logprob for details in scored.details] for scored in scores if scored is not None]
 
 
 def _versions(sample: Sample) -> list[int]:

@@ -20,7 +20,7 @@ Reply = dict[str, Any]
 _DEFAULT_NEW_TOKENS = 128
 # Shared by all prompts, or a list with one for each.
 _PER_PROMPT = ("return_logprob", "logprob_start_len", "top_logprobs_num", "custom_logit_processor")
-_ARGUMENTS = (*_PER_PROMPT, "token_ids_logprob", "return_text_in_logprobs", "rid")
+_ARGUMENTS = (*_PER_PROMPT, "token_ids_logprob", "rid", "return_text_in_logprobs", "incremental", "coalesce")
 _UNSUPPORTED = ("image_data", "audio_data", "video_data", "lora_path", "return_routed_experts", "return_hidden_states")
 
 
@@ -33,12 +33,16 @@ class GenerateCall:
         self.request = Request()
         self._with_logprobs: set[Sample] = set()
         self._texts: dict[Sample, tuple[GrowingText, int]] = {}  # of streams, with the tokens they have seen
+        self._sent: dict[Sample, tuple[int, int]] = {}  # of streams: the tokens and characters of the last chunk
 
         for name in _UNSUPPORTED:
-            if options.get(name) is not None and options[name] is not False:
+            if is_given(options.get(name)):
                 raise ValueError(f"{name} is not supported")
         checks.known("argument", options, (*_ARGUMENTS, *_UNSUPPORTED))
-        self._logprob_texts = checks.flag("return_text_in_logprobs", options.get("return_text_in_logprobs") or False)
+        self._logprob_texts, self._incremental, self.coalesce = (
+            checks.flag(name, options.get(name) or False)
+            for name in ("return_text_in_logprobs", "incremental", "coalesce")
+        )
         if self._logprob_texts:
             intake.need_tokenizer("return_text_in_logprobs")
 
@@ -91,13 +95,19 @@ class GenerateCall:
         return replies[0] if self._single else replies
 
     def chunk(self, progress: Progress) -> Reply | None:
-        """A stream's next item, which is cumulative; None between two of a `stream_interval`."""
-        if progress.finish is None and progress.tokens % progress.sample.prompt.params.stream_interval:
+        """A stream's next item; None between two of a `stream_interval`."""
+        sample = progress.sample
+        tokens, characters = self._sent.get(sample, (0, 0))
+        if progress.finish is None and progress.tokens - tokens < sample.prompt.params.stream_interval:
             return None
-        reply = self._reply(progress)
-        return reply if self._single else {**reply, "index": progress.sample.index}
+        reply = self._reply(progress, tokens if self._incremental else 0)
+        self._sent[sample] = progress.tokens, len(reply.get("text", ""))
+        if self._incremental and "text" in reply:
+            reply["text"] = reply["text"][characters:]
+        return reply if self._single else {**reply, "index": sample.index}
 
-    def _reply(self, progress: Progress) -> Reply:
+    def _reply(self, progress: Progress, first: int = 0) -> Reply:
+        """Its lists leave out the tokens before `first`."""
         sample, count = progress.sample, progress.tokens
         spans = [
             {"version": self._versions.label(version), "start": start, "end": end}
@@ -116,13 +126,13 @@ class GenerateCall:
         if progress.finish is not None:
             meta["e2e_latency"] = sample.finished_at - self._started
         if sample in self._with_logprobs:
-            meta.update(self._logprobs(sample, count))
+            meta.update(self._logprobs(sample, first, count))
         if sample.prompt.params.return_entropy:
-            meta["output_token_entropies"] = [details.entropy for details in sample.details[:count]]
+            meta["output_token_entropies"] = [details.entropy for details in sample.details[first:count]]
         if sample.prompt.params.return_candidates:
-            meta["output_token_candidates"] = [details.candidates for details in sample.details[:count]]
+            meta["output_token_candidates"] = [details.candidates for details in sample.details[first:count]]
         text = {} if self._intake.tokenizer is None else {"text": self._text(progress)}
-        return {**text, "output_ids": sample.ids[:count], "meta_info": meta}
+        return {**text, "output_ids": sample.ids[first:count], "meta_info": meta}
 
     def _text(self, progress: Progress) -> str:
         sample, tokenizer = progress.sample, self._intake.need_tokenizer("text")
@@ -135,17 +145,18 @@ class GenerateCall:
         self._texts[sample] = growing, progress.tokens
         return growing.text
 
-    def _logprobs(self, sample: Sample, count: int) -> dict[str, Any]:
-        prompt, scores = sample.prompt, sample.prompt.scores
+    def _logprobs(self, sample: Sample, first: int, count: int) -> dict[str, Any]:
+        prompt, scores = sample.prompt, None if first else sample.prompt.scores
+        drawn = zip(sample.ids[first:count], sample.logprobs[first:count], strict=True)
         scored_ids = [] if scores is None else prompt.ids[scores.start :].tolist()
         # Nothing is known of the first scored token.
         scored: list[Details | None] = [None, *scores.details] if scores is not None and scored_ids else []
         scored_logprobs = [details and details.logprob for details in scored]
         meta: dict[str, Any] = {
             "input_token_logprobs": self._triples(list(zip(scored_ids, scored_logprobs, strict=False))),
-            "output_token_logprobs": self._triples(list(zip(sample.ids[:count], sample.logprobs, strict=False))),
+            "output_token_logprobs": self._triples(list(drawn)),
         }
-        for side, rows in (("input", scored), ("output", sample.details[:count])):
+        for side, rows in (("input", scored), ("output", sample.details[first:count])):
             if prompt.params.top_logprobs_num:
                 meta[f"{side}_top_logprobs"] = [details and self._triples(details.top) for details in rows]
             if prompt.params.token_ids_logprob:
@@ -155,6 +166,11 @@ class GenerateCall:
     def _triples(self, pairs: Sequence[tuple[int, float | None]]) -> list[list[Any]]:
         tokenizer = self._intake.tokenizer if self._logprob_texts else None
         return [[logprob, token, tokenizer and tokenizer.decode([token])] for token, logprob in pairs]
+
+
+def is_given(value: Any) -> bool:
+    """Clients send null, false, an empty list or a list of nulls for what they do not use."""
+    return any(map(is_given, value)) if isinstance(value, list) else value is not None and value is not False
 
 
 def _prompts(text: Any, input_ids: Any) -> tuple[bool, list[Any]]:

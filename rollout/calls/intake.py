@@ -32,10 +32,11 @@ def blame(index: int) -> Iterator[None]:
 
 class Intake:
     def __init__(
-        self, tokenizer: Tokenizer | None, vocab_size: int, context: int, eos_ids: Sequence[int], seeds: Seeds
-    ) -> None:
+        self, tokenizer: Tokenizer | None, vocab_size: int, context: int, eos_ids: Sequence[int], seeds: Seeds,
+        *, truncate: bool,
+    ) -> None:  # fmt: skip
         self.tokenizer, self.vocab_size, self.context, self.seeds = tokenizer, vocab_size, context, seeds
-        self._eos_ids = tuple(eos_ids)
+        self._eos_ids, self._truncate = tuple(eos_ids), truncate
 
     def need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -51,13 +52,12 @@ class Intake:
         rid = options.pop("rid", None)
         rids = checks.each("rid", rid, count)
         tools, template_options = options.pop("tools", None), options.pop("chat_template_kwargs", None)
-        template_options = checks.mapping("chat_template_kwargs", template_options or {})
         params = SamplingParams.parse(options, self.vocab_size)
 
         request, call_seed = Request(), self.seeds.next() if None in seeds else 0
         for index, given in enumerate(prompts):
             with blame(index):
-                ids = self._encode(given, tools, template_options)
+                ids = self.encode(given, tools, template_options)
                 names = () if rid is None else (checks.string("rid", rids[index]),)
                 seed = call_seed if seeds[index] is None else checks.integer("seed", seeds[index])
                 prompt = self.prompt(ids, params, names)
@@ -82,7 +82,7 @@ class Intake:
     def text_ids(self, text: str) -> Ints:
         if not text:
             raise ValueError("the prompt is empty")
-        return self.token_ids("the tokenised prompt", self.need_tokenizer("a text prompt").encode(text))
+        return self.token_ids("the tokenised prompt", self.need_tokenizer("a text prompt").encode(text, self.context))
 
     def token_ids(self, what: str, given: Any) -> Ints:
         values = checks.listing(what, given)
@@ -111,6 +111,8 @@ class Intake:
             if given is None and not room:
                 raise ValueError(f"it fills the context length of {self.context}, which leaves no room for a new token")
             budget = room if given is None else checks.integer("max_new_tokens", given, 0)
+            if budget > room and self._truncate:
+                budget = room
             if budget > room:
                 raise ValueError(
                     f"its {len(prompt.ids)} tokens and max_new_tokens={budget} "
@@ -126,11 +128,12 @@ class Intake:
             request.samples.append(sample)
         return request.samples[first:]
 
-    def _encode(self, given: Any, tools: Any, template_options: Mapping[str, Any]) -> Ints:
+    def encode(self, given: Any, tools: Any, template_options: Any) -> Ints:
+        template_options = checks.mapping("chat_template_kwargs", template_options or {})
         if checks.is_listing(given):
             given = checks.listing("the prompt", given)
         if isinstance(given, list) and given and isinstance(given[0], Mapping):
-            ids = self.need_tokenizer("a chat prompt").encode_chat(given, tools, template_options)
+            ids = self.need_tokenizer("a chat prompt").encode_chat(given, tools, template_options, self.context)
             return self.token_ids("the tokenised prompt", ids)
         if tools or template_options:
             raise ValueError("tools and chat_template_kwargs apply only to a prompt that is a list of chat messages")

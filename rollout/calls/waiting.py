@@ -15,6 +15,7 @@ from rollout.loop import Loop
 from rollout.types import Progress, Request
 
 Chunk = TypeVar("Chunk")
+Event = Progress | None  # None ends a stream
 
 _BAR_AFTER_SECONDS = 2.0
 _BAR_EVERY_SECONDS = 0.2
@@ -66,9 +67,17 @@ async def async_wait(loop: Loop, request: Request) -> None:
         await asyncio.wrap_future(request.future)
 
 
-def stream(loop: Loop, request: Request, render: Callable[[Progress], Chunk | None]) -> Iterator[Chunk]:
+def _take(events: queue.SimpleQueue[Event] | asyncio.Queue[Event], first: Event, coalesce: bool) -> list[Event]:
+    """With `coalesce`, a reader that has fallen behind gets only the newest state of each sample."""
+    taken = [first]
+    while coalesce and not events.empty():
+        taken.append(events.get_nowait())
+    return list({event and event.sample: event for event in taken}.values())
+
+
+def stream(loop: Loop, request: Request, render: Callable[[Progress], Chunk | None], coalesce: bool) -> Iterator[Chunk]:
     """The request starts now, not at the first `next`."""
-    events: queue.SimpleQueue[Progress | None] = queue.SimpleQueue()
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     request.listener = events.put
     request.future.add_done_callback(lambda _: events.put(None))
 
@@ -76,7 +85,10 @@ def stream(loop: Loop, request: Request, render: Callable[[Progress], Chunk | No
         with _running(loop, request):
             loop.submit(request)
             yield None  # type: ignore[misc]  # taken below: only a started generator cleans up when it is dropped
-            yield from filter(None, map(render, iter(events.get, None)))
+            taken: list[Event] = []
+            while None not in taken:
+                taken = _take(events, events.get(), coalesce)
+                yield from filter(None, map(render, filter(None, taken)))
         request.future.result()
 
     followed = follow()
@@ -85,12 +97,12 @@ def stream(loop: Loop, request: Request, render: Callable[[Progress], Chunk | No
 
 
 async def async_stream(
-    loop: Loop, request: Request, render: Callable[[Progress], Chunk | None]
+    loop: Loop, request: Request, render: Callable[[Progress], Chunk | None], coalesce: bool
 ) -> AsyncIterator[Chunk]:
-    events: asyncio.Queue[Progress | None] = asyncio.Queue()
+    events: asyncio.Queue[Event] = asyncio.Queue()
     event_loop = asyncio.get_running_loop()
 
-    def put(event: Progress | None) -> None:
+    def put(event: Event) -> None:
         with suppress(RuntimeError):  # the event loop has closed
             event_loop.call_soon_threadsafe(events.put_nowait, event)
 
@@ -101,8 +113,10 @@ async def async_stream(
         with _running(loop, request):
             loop.submit(request)
             yield None  # type: ignore[misc]  # as in `stream`
-            while (event := await events.get()) is not None:
-                if chunk := render(event):
+            taken: list[Event] = []
+            while None not in taken:
+                taken = _take(events, await events.get(), coalesce)
+                for chunk in filter(None, map(render, filter(None, taken))):
                     yield chunk
         request.future.result()
 

@@ -3,37 +3,18 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from rollout.models.weights import EMBEDDING, HEAD
 from weight_sync.manifest import Bucket, Manifest
 
 _BUCKET_BYTES = 1 << 28
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
-
-
-def find_folder(name: str | os.PathLike[str], *, weights: bool, revision: str | None, cache_dir: str | None) -> Path:
-    """A local folder as it is; a hub name after downloading it."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        if revision is not None:
-            raise ValueError(f"revision applies to a hub name, but {str(name)!r} is a folder")
-        return path
-    if path.is_absolute() or path.exists() or str(name).startswith("."):
-        raise ValueError(f"{str(name)!r} is not a folder")
-    patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
-    try:
-        return Path(snapshot_download(str(name), revision=revision, cache_dir=cache_dir, allow_patterns=patterns))
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise ValueError(f"{str(name)!r} is not a folder, and could not be fetched from the hub: {error}") from error
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.errors import SampleError
 from rollout.sampling.details import PendingDetails
 from rollout.step import MAX_REPEATS, StepPlan, StepResult
 from rollout.types import Sample, Scores
@@ -43,5 +44,5 @@ class PendingStep:
             result.scores.append((scores, offset, details))
             if np.isnan([entry.logprob for entry in details]).any():
                 message = f"the logits of sample {sample.index} hold NaN or infinity; float16 can overflow"
-                result.errors.append((sample, RuntimeError(message)))
+                result.errors.append((sample, SampleError(message)))
         return result

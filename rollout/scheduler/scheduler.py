@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollout.errors import SampleError
 from rollout.scheduler.pages import PagePool, PageStore
 from rollout.scheduler.prefix import page_keys
 from rollout.scheduler.queue import Group, WaitingQueue
@@ -73,6 +74,10 @@ class Scheduler:
     @property
     def running(self) -> int:
         return int(self._rows.open.sum())
+
+    @property
+    def max_running(self) -> int:
+        return self._limits.rows
 
     @property
     def idle(self) -> bool:
@@ -324,7 +329,7 @@ class Scheduler:
                 f"token {len(sample.ids)} of sample {sample.index} has no valid distribution: its logits hold NaN or "
                 "infinity, or every token is ruled out. float16 can overflow where bfloat16 does not"
             )
-            self.fail(sample.request, RuntimeError(message))
+            self.fail(sample.request, SampleError(message))
         else:
             self._finish(row, Finish("stop", sample.ids[-1]) if status == STOPPED else Finish("length"))
 

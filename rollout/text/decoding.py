@@ -11,6 +11,8 @@ from rollout.params import SamplingParams
 from rollout.text.tokenizer import UNFINISHED, Tokenizer
 from rollout.types import Sample
 
+_SEARCH_SECONDS = 2  # a pattern that backtracks without end would hold up every other request
+
 
 class GrowingText:
     """Decodes only the last few tokens each time. `text` never ends in part of a character."""
@@ -50,11 +52,18 @@ class StopWatcher:
         self._shown_tokens = self._shown_before_last = 0
 
     def accept(self, token: int, may_stop: bool) -> str | None:
+        try:
+            return self._accept(token, may_stop)
+        except TimeoutError:
+            raise ValueError(f"stop_regex took over {_SEARCH_SECONDS} s on one token; simplify it") from None
+
+    def _accept(self, token: int, may_stop: bool) -> str | None:
         self._growing.extend([token])
         text, start = self._growing.text, self._safe
         self._tokens.append(token)
         self._ends.append(len(text))
-        found = [(match.start(), match.end(), stop) for stop, p in self._stops if (match := p.search(text, start))]
+        matches = ((p.search(text, start, timeout=_SEARCH_SECONDS), stop) for stop, p in self._stops)
+        found = [(match.start(), match.end(), stop) for match, stop in matches if match]
         if found and may_stop:
             begin, end, stop = min(found)
             self._safe = end if self._params.no_stop_trim else begin
@@ -67,8 +76,8 @@ class StopWatcher:
         return None
 
     def _first_partial(self, text: str, start: int, end: int) -> int:
-        matches = (match for _, p in self._stops for match in p.finditer(text, start, end, partial=True))
-        return min((match.start() for match in matches if match.partial), default=end)
+        searches = (p.finditer(text, start, end, partial=True, timeout=_SEARCH_SECONDS) for _, p in self._stops)
+        return min((match.start() for matches in searches for match in matches if match.partial), default=end)
 
     @property
     def settled(self) -> str:

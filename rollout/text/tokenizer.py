@@ -40,11 +40,14 @@ class Tokenizer:
             for name in ("decode", "_decode")
         )
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, context: int, *, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text is not valid Unicode: {error}") from None
+        # A megabyte takes a second, so a text that cannot fit is refused by its beginning.
+        if len(text) > 16 * max(context, 1024) and len(self.encode(text[: len(text) // 2], context)) > context + 64:
+            raise ValueError(f"it has more tokens than the context length of {context}")
         with self._encoding:
             ids: list[int] = self.inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
         # Text that went through a chat template already has its BOS.
@@ -52,7 +55,7 @@ class Tokenizer:
         doubled = add_special_tokens and bos and text.startswith(bos) and ids[:2] == [self.inner.bos_token_id] * 2
         return ids[1:] if doubled else ids
 
-    def encode_chat(self, messages: Sequence[Any], tools: Any, options: Mapping[str, Any]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Any], tools: Any, options: Mapping[str, Any], context: int) -> list[int]:
         for message in messages:
             if not _is_message(message):
                 raise ValueError(f"a chat message must be a dict with a role and content, not {message!r:.80}")
@@ -62,10 +65,13 @@ class Tokenizer:
                     raise ValueError(f"a message has a part of type {part['type']!r}; the model reads only text")
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         try:
+            template = self.inner.get_chat_template(options.get("chat_template"), tools) if tools else ""
             text = self.inner.apply_chat_template(list(messages), tools=tools, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise ValueError(f"the chat template failed: {error}") from error
-        return self.encode(text, add_special_tokens=False)
+        if tools and "tools" not in template:
+            raise ValueError("tools were given, but the chat template has no place for them")
+        return self.encode(text, context, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int], params: SamplingParams | None = None) -> str:
         """Without `params`, special tokens are kept. Ids beyond the tokenizer's vocabulary have no text."""
