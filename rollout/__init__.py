@@ -7,13 +7,17 @@ from rollout.errors import OutOfMemoryError, StateError
 from rollout.results import Rollouts
 
 if TYPE_CHECKING:
+    from rollout.client.client import RolloutClient
     from rollout.engine import RolloutEngine
 
-__all__ = ["OutOfMemoryError", "RolloutEngine", "Rollouts", "StateError"]
+__version__ = "0.1.0"
+__all__ = ["OutOfMemoryError", "RolloutClient", "RolloutEngine", "Rollouts", "StateError"]
+
+# The engine brings torch and transformers, which take seconds to import.
+_LAZY = {"RolloutEngine": "rollout.engine", "RolloutClient": "rollout.client.client"}
 
 
 def __getattr__(name: str) -> Any:
-    # The engine brings torch and transformers, which take seconds to import.
-    if name == "RolloutEngine":
-        return import_module("rollout.engine").RolloutEngine
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'rollout' has no attribute {name!r}")

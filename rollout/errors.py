@@ -5,6 +5,10 @@ class StateError(RuntimeError):
     """The call does not fit the engine's state. The message names the state and the call that mends it."""
 
 
+class ClosedError(StateError):
+    """The engine has failed or was shut down, and no call mends that."""
+
+
 class OutOfMemoryError(RuntimeError):
     """The device has too little free memory. Nothing is left half mapped, so the call can be repeated."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from rollout.errors import StateError
+from rollout.errors import ClosedError, StateError
 from rollout.models.weights import some
 
 TAGS = ("kv_cache", "weights", "cuda_graph")
@@ -37,9 +37,9 @@ class Lifecycle:
 
     def check_alive(self) -> None:
         if self.failure is not None:
-            raise StateError(f"the engine has failed ({self.failure!r}); create a new one") from self.failure
+            raise ClosedError(f"the engine has failed ({self.failure!r}); create a new one") from self.failure
         if self.closed:
-            raise StateError("the engine is shut down; create a new one")
+            raise ClosedError("the engine is shut down; create a new one")
 
     def check_weights(self) -> None:
         self.check_alive()

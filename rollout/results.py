@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +61,29 @@ class Rollouts:
             "logprobs": _padded(self.logprobs, 0.0, left=False)[0],
         }
         return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+_BY_TOKEN_ID = ("top_logprobs", "token_ids_logprobs")  # JSON has no integer keys, so these travel as pairs
+
+
+def to_wire(batch: Rollouts, n: int) -> dict[str, Any]:
+    """The fields as JSON values, with each prompt once."""
+    values = {**batch.__getstate__(), "prompt_ids": batch.prompt_ids[::n], "n": n}
+    del values["_decode"]
+    for name in _BY_TOKEN_ID:
+        values[name] = values[name] and [[list(each.items()) for each in row] for row in values[name]]
+    return values
+
+
+def from_wire(values: dict[str, Any]) -> Rollouts:
+    values["prompt_ids"] = [list(ids) for ids in values["prompt_ids"] for _ in range(values["n"])]
+    for name in _BY_TOKEN_ID:
+        values[name] = values[name] and [[dict(each) for each in row] for row in values[name]]
+    # A newer server may send more.
+    batch = Rollouts(**{own.name: values[own.name] for own in fields(Rollouts) if own.name in values})
+    if "texts" in values:
+        batch.texts = values["texts"]
+    return batch
 
 
 def _padded(rows: Sequence[Sequence[float]], pad: float, *, left: bool) -> tuple[torch.Tensor, torch.Tensor]:

@@ -8,6 +8,8 @@ import torch.distributed as dist
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
+import serving
+
 from rollout import RolloutEngine
 from rollout.memory.host import HostRegion
 
@@ -64,3 +66,25 @@ def make_engine(request):
             if not engine._loop.state.closed:
                 with engine._loop.turn():
                     engine._loop.scheduler.audit()
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Checkpoints A and B, with a tokenizer."""
+    return [serving.save_tiny_model(tmp_path_factory.mktemp(name), seed) for seed, name in enumerate("AB")]
+
+
+@pytest.fixture(scope="session")
+def shared_server(saved, tmp_path_factory, pytestconfig):
+    options = {"device": pytestconfig.getoption("--device"), "file_storage_path": tmp_path_factory.mktemp("storage")}
+    with serving.launch(saved[0].folder, pytest.MonkeyPatch(), served_model_name="tiny", **options) as client:
+        yield client
+
+
+@pytest.fixture
+def server(shared_server, saved):
+    """A client of the one server that tests share, ready on A. At the end of the test, it must hold no page."""
+    serving.reset(shared_server, saved[0])
+    yield shared_server
+    shared_server.abort_request(abort_all=True)
+    assert shared_server.stats()["pages"]["held"] == 0

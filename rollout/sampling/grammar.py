@@ -10,6 +10,9 @@ import llguidance
 import llguidance.hf
 from llguidance import LLMatcher
 
+# With free whitespace, a weak model can fill its whole budget with it.
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
 
 class Matcher:
     """One sample's place in its grammar."""
@@ -84,9 +87,7 @@ class Grammars:
     def _compile(self, kind: str, source: str) -> LLMatcher:
         try:
             if kind == "json_schema":
-                # With free whitespace, a weak model can fill its whole budget with it.
-                style: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-                grammar = LLMatcher.grammar_from_json_schema(source, defaults=style)
+                grammar = LLMatcher.grammar_from_json_schema(source, defaults=JSON_STYLE)
             else:
                 grammar = llguidance.grammar_from("regex" if kind == "regex" else "gbnf", source)
         except Exception as error:  # the EBNF reader raises plain exceptions

@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 import torch
-from sampling.tiny_tokenizers import byte_level
 from support import VOCAB, assert_matches, tiny_model
+from tiny_tokenizers import byte_level
 
 from rollout import RolloutEngine
 

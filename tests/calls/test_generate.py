@@ -4,8 +4,8 @@ import copy
 from unittest.mock import ANY
 
 import pytest
-from sampling.tiny_tokenizers import byte_level, ids_of, saying
 from support import random_prompts, tiny_model
+from tiny_tokenizers import byte_level, ids_of, saying
 
 MODEL = tiny_model()
 ONE_TOKEN = {"max_new_tokens": 1}

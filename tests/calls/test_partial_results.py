@@ -4,8 +4,8 @@ import asyncio
 import threading
 
 import pytest
-from sampling.tiny_tokenizers import byte_level
 from support import random_prompts, reference_logprobs, tiny_model
+from tiny_tokenizers import byte_level
 
 MODEL = tiny_model()
 

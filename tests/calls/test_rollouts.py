@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 import torch
-from sampling.tiny_tokenizers import EOS, PAD, byte_level
 from support import assert_matches, random_prompts, reference_logits, tiny_model
+from tiny_tokenizers import EOS, PAD, byte_level
 
 MODEL = tiny_model()
 PROMPTS = random_prompts(3, 20)

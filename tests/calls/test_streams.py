@@ -4,8 +4,8 @@ import asyncio
 import time
 
 import pytest
-from sampling.tiny_tokenizers import byte_level
 from support import random_prompts, tiny_model
+from tiny_tokenizers import byte_level
 
 MODEL = tiny_model()
 PROMPTS = random_prompts(4, 18)

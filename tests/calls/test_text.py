@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from sampling.tiny_tokenizers import BOS, EOS, byte_level, ids_of, saying, sentencepiece
 from support import SMOLLM, VOCAB, assert_matches, tiny_model
+from tiny_tokenizers import BOS, EOS, byte_level, ids_of, saying, sentencepiece
 from transformers import PreTrainedTokenizerFast
 
 MODEL = tiny_model()

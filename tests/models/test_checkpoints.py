@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from sampling.tiny_tokenizers import byte_level
 from support import assert_matches, gaps, random_prompts, tiny_model
+from tiny_tokenizers import byte_level
 
 from rollout import RolloutEngine
 

@@ -6,8 +6,8 @@ import re
 
 import pytest
 import torch
-from sampling.tiny_tokenizers import EOS, byte_level, ids_of, sentencepiece
 from support import VOCAB, assert_matches, random_prompts, reference_logits, tiny_model
+from tiny_tokenizers import EOS, byte_level, ids_of, sentencepiece
 
 MODEL = tiny_model()
 SCHEMA = {

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from sampling.tiny_tokenizers import byte_level
 from support import random_prompts, tiny_model
+from tiny_tokenizers import byte_level
 
 MODEL = tiny_model()
 [PROMPT] = random_prompts(6)

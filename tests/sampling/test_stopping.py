@@ -1,8 +1,8 @@
 """Stop ids, stop strings and stop patterns."""
 
 import pytest
-from sampling.tiny_tokenizers import EOS, TURN, byte_level, ids_of, saying, sentencepiece
 from support import assert_matches, random_prompts, tiny_model
+from tiny_tokenizers import EOS, TURN, byte_level, ids_of, saying, sentencepiece
 
 MODEL = tiny_model()
 

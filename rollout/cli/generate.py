@@ -1,0 +1,194 @@
+"""`rollout generate`: samples for each line of a file. docs/cli.md is the manual."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from rollout.cli import flags
+from rollout.cli.output import Output, open_output
+from rollout.cli.prompts import TEMPLATE_OPTIONS, Job, check_options, digest, given_options, read_jobs
+from rollout.errors import OutOfMemoryError, SampleError
+from rollout.jsonl import parse_object
+
+if TYPE_CHECKING:
+    from rollout.engine import RolloutEngine
+
+_SAMPLING_FLAGS = {
+    "max_new_tokens": (int, "default: what the context leaves"),
+    "temperature": (float, "default: 1; 0 is greedy"),
+    "top_p": (float, "default: 1"),
+    "top_k": (int, "default: -1, no limit"),
+    "min_p": (float, "default: 0"),
+    "seed": (int, "makes the run repeatable"),
+}
+_DETAILS = ("top_logprobs", "token_ids_logprobs", "entropies", "candidates")
+_SHOWN_FAILURES = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model_argument(parser)
+    add = parser.add_argument
+    add("--input", required=True, type=Path, metavar="FILE", help='JSON Lines with "prompt", "messages" or "input_ids"')
+    add("--output", required=True, type=Path, metavar="FILE", help="JSON Lines; one that is unfinished is continued")
+    add("--chat", action="store_true", help="make each string prompt a user's message")
+    add = parser.add_argument_group("sampling options").add_argument
+    add("-n", "--n", type=int, help="samples for each prompt; default: 1")
+    for name, (kind, summary) in _SAMPLING_FLAGS.items():
+        add(flags.flag(name), type=kind, metavar="VALUE", help=summary)
+    add("--stop", action="append", metavar="TEXT", help="ends a sample; may be repeated")
+    add("--sampling-params", default="{}", metavar="JSON", help="any other option of the engine's rollout call")
+    flags.add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    model, options, sampling = flags.model_name(args), flags.engine_options(args), _sampling(args)
+    jobs = read_jobs(args.input, sampling, args.chat)
+    settings = {**sampling, "chat": args.chat}
+    with open_output(args.output, args.input, jobs) as output:
+        output.check_settings(settings, unknown=("model", "context_length"))
+        from rollout.engine import RolloutEngine
+
+        with RolloutEngine(model, **options) as engine:
+            context, truncates = engine.stats()["context_length"], bool(args.allow_auto_truncate)
+            _check_flags(engine, sampling, None if truncates else context)
+            _check_prompts(engine, jobs, args.input)
+            settings["model"] = _fingerprint(engine, model, options)
+            if truncates or "max_new_tokens" not in sampling:  # otherwise it changes only which lines fit
+                settings["context_length"] = context
+            output.begin(settings)
+            return _complete(engine, jobs, output, args.output)
+
+
+def _sampling(args: argparse.Namespace) -> dict[str, Any]:
+    try:
+        sampling = given_options(parse_object(args.sampling_params))
+    except ValueError as error:
+        raise ValueError(f"--sampling-params: {error}") from None
+    flagged = given_options({name: getattr(args, name) for name in ("n", "stop", *_SAMPLING_FLAGS)})
+    if twice := sampling.keys() & flagged.keys():
+        raise ValueError(f"{min(twice)} is given both as a flag and in --sampling-params")
+    # The engine's own seeds come from a count of its calls, which a second run would start again.
+    seed = {} if args.random_seed is None else {"seed": args.random_seed}
+    sampling = {"n": 1, **seed, **sampling, **flagged}
+    check_options(sampling)
+    return sampling
+
+
+def _check_flags(engine: RolloutEngine, sampling: Mapping[str, Any], context: int | None) -> None:
+    """What would otherwise fail each line in turn: ids beyond the vocabulary, a bad grammar, too many tokens."""
+    if context is not None and (wanted := sampling.get("max_new_tokens", 0)) >= context:
+        raise ValueError(f"max_new_tokens={wanted} leaves no room for a prompt in the context length of {context}")
+    trial = {name: value for name, value in sampling.items() if name not in TEMPLATE_OPTIONS}
+    try:
+        engine.rollout([[0]], **{**trial, "n": 1, "min_new_tokens": 0, "max_new_tokens": 0})
+    except ValueError as error:
+        raise ValueError(_reason(error)) from error
+
+
+def _check_prompts(engine: RolloutEngine, jobs: Sequence[Job], name: Path) -> None:
+    """A missing tokenizer or chat template is one error too."""
+    problem = None
+    for job in (job for job in jobs if job.error is None):
+        try:
+            engine.tokenize(job.prompt, **{option: job.options.get(option) for option in TEMPLATE_OPTIONS})
+            return
+        except ValueError as error:
+            problem = problem or f"Line {job.line}: {error}"
+    raise ValueError(f"no line of {name} can be run. {problem}")
+
+
+def _fingerprint(engine: RolloutEngine, model: str, options: Mapping[str, Any]) -> str:
+    """Of the model and not of its name: a folder may be moved, and a trainer may save new weights into it."""
+    from rollout.config import EngineOptions
+    from rollout.models.checkpoint import Checkpoint
+
+    parsed, tokenizer = EngineOptions.parse(options), engine.tokenizer
+    checkpoint = Checkpoint(parsed.hub.find_folder(model, weights=False, revision=parsed.revision))
+    config = {**checkpoint.config, **parsed.json_model_override_args}, checkpoint.generation_config
+    text = None if tokenizer is None else (tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token_id)
+    return digest([engine.weights_checksum(), config, text])
+
+
+def _complete(engine: RolloutEngine, jobs: Sequence[Job], output: Output, name: Path) -> int:
+    pending = [job for job in jobs if job not in output]
+    kept, written, failed = len(jobs) - len(pending), 0, 0
+
+    def record(job: Job, result: Mapping[str, Any]) -> None:
+        nonlocal written, failed
+        output.append(job, result)
+        if "error" in result:
+            failed += 1
+            if failed <= _SHOWN_FAILURES:
+                bar.write(f"line {job.line}: {result['error']}", file=sys.stderr)
+        else:
+            written += 1
+        bar.update()
+
+    def summary() -> str:
+        earlier = f" ({kept} from an earlier run)" if kept else ""
+        return f"{kept + written} of {len(jobs)} lines are finished in {name}{earlier}."
+
+    try:
+        with tqdm(total=len(jobs), initial=kept, unit="line", disable=None, smoothing=0) as bar:
+            asyncio.run(_sample_all(engine, pending, record))
+        output.rewrite()
+    except BaseException:
+        print(f"Stopped: {summary()} Repeat the command to go on.", file=sys.stderr)
+        raise
+    failures = f' {failed} failed, and have an "error" there. Mend them and repeat the command.' if failed else ""
+    print(summary() + failures, file=sys.stderr)
+    return 1 if failed else 0
+
+
+async def _sample_all(
+    engine: RolloutEngine, jobs: Sequence[Job], record: Callable[[Job, Mapping[str, Any]], None]
+) -> None:
+    # As many samples wait as run, so that no row stays empty while this thread tokenises or writes.
+    room, waiting = 2 * engine.stats()["max_running_requests"], deque(jobs)
+    running: dict[asyncio.Task[dict[str, Any]], Job] = {}
+    ended: asyncio.Queue[asyncio.Task[dict[str, Any]]] = asyncio.Queue()
+    try:
+        while waiting or running:
+            while waiting and room > 0:
+                job = waiting.popleft()
+                running[task := asyncio.create_task(_sample(engine, job))] = job
+                task.add_done_callback(ended.put_nowait)
+                room -= job.options["n"]
+            job = running.pop(task := await ended.get())
+            record(job, task.result())
+            room += job.options["n"]
+    finally:
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)  # or asyncio logs an engine's failure once for each
+
+
+async def _sample(engine: RolloutEngine, job: Job) -> dict[str, Any]:
+    if job.error is not None:
+        return {"error": job.error}
+    try:
+        batch = await engine.async_rollout([job.prompt], **job.options)
+    except (ValueError, SampleError, OutOfMemoryError) as error:
+        return {"error": _reason(error)}
+    columns = {
+        "text": None if engine.tokenizer is None else batch.texts,
+        "completion_ids": batch.completion_ids,
+        "logprobs": batch.logprobs,
+        "finish_reason": batch.finish_reasons,
+        **{name: getattr(batch, name) for name in _DETAILS},
+    }
+    samples = [{name: rows[k] for name, rows in columns.items() if rows is not None} for k in range(len(batch))]
+    return {"prompt_ids": batch.prompt_ids[0], "samples": samples}
+
+
+def _reason(error: Exception) -> str:
+    """Each call has one prompt, so its index says nothing."""
+    return str(error).removeprefix("prompt 0: ")

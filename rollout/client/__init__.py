@@ -1,0 +1,1 @@
+"""The engine's methods over HTTP. Nothing here imports torch."""

@@ -1,0 +1,109 @@
+"""A server in a child process."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rollout import checks
+from rollout.cli import BAD_INPUT
+from rollout.cli.flags import flag
+from rollout.cli.serve import KEY_VARIABLE, listen
+
+_STOP_SECONDS = 15
+
+
+class RefusedError(ValueError, RuntimeError):
+    """A launch that failed over its model or options, for which the engine raises ValueError."""
+
+
+class Child:
+    def __init__(self, model: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise ValueError(f"a server loads a folder or a hub name, not a {type(model).__name__}")
+        options = {"log_level": "warning", **{name: value for name, value in options.items() if value is not None}}
+        self.api_key: str | None = options.pop("api_key", None)
+        # Other users can read a command line, but not an environment.
+        environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+        if self.api_key is not None:
+            environment[KEY_VARIABLE] = checks.string("api_key", self.api_key)
+        # The child must run this copy of the package, installed or not.
+        home = Path(__file__).parents[2]
+        if home.name not in ("site-packages", "dist-packages"):
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
+
+        # The port is taken here and handed over, so that servers that start together cannot clash.
+        with listen(
+            options.setdefault("host", "127.0.0.1"), checks.integer("port", options.pop("port", 0))
+        ) as listener:
+            host, port = listener.getsockname()[:2]
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+            self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            options.update(model_path=os.fspath(model), socket_fd=listener.fileno(), owner_pid=os.getpid())
+            # Not `-m rollout`, which would run any rollout.py in the working directory.
+            start = "import sys; sys.path.append(sys.path.pop(0)); import rollout.__main__"
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", start, "serve", *(word for pair in options.items() for word in _words(*pair))],
+                stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,  # Ctrl-C is the owner's, who may catch it and go on
+            )  # fmt: skip
+        self._owner = os.getpid()
+        self._tail: deque[str] = deque(maxlen=40)
+        self._reader = threading.Thread(target=self._relay, name="rollout-server-log", daemon=True)
+        self._reader.start()
+
+    def _relay(self) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as output:
+            for line in output:
+                self._tail.append(line.decode(errors="replace"))
+                with suppress(OSError, ValueError, AttributeError):
+                    sys.stderr.write(self._tail[-1])
+
+    def last_words(self) -> str:
+        """How it ended, or nothing if it is running."""
+        try:
+            code = self.process.wait(2)
+        except subprocess.TimeoutExpired:
+            return ""
+        self._reader.join(2)
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
+        return f"the server {how}" + (f". Its last output:\n{''.join(self._tail)}" if self._tail else "")
+
+    def check_running(self) -> None:
+        if (code := self.process.poll()) is not None:
+            raise (RefusedError if code == BAD_INPUT else RuntimeError)(self.last_words())
+
+    def stop(self) -> None:
+        if self._owner != os.getpid():  # a forked child of the owner has no say
+            return
+        self.process.terminate()
+        try:
+            self.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+        self._reader.join(2)
+
+
+def _words(name: str, value: Any) -> list[str]:
+    if isinstance(value, bool):
+        return [flag(name)] if value else []
+    if isinstance(value, Mapping) and name == "logit_processors":
+        value = [f"{key}={path}" for key, path in value.items()]
+    if isinstance(value, list | tuple):
+        return [flag(name), *map(str, value)] if value else []
+    if name == "device" and isinstance(value, int):
+        value = f"cuda:{value}"
+    text = json.dumps(value) if isinstance(value, Mapping) else str(value)
+    return [f"{flag(name)}={text.removeprefix('torch.') if name == 'dtype' else text}"]

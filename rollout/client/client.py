@@ -1,0 +1,275 @@
+"""The client as its users see it. docs/client.md is the manual, and `RolloutEngine` describes the methods."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing, contextmanager, suppress
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlsplit
+
+from rollout import checks
+from rollout.client.child import Child
+from rollout.client.connection import Connection
+from rollout.errors import StateError
+from rollout.results import Rollouts, from_wire
+
+Reply = dict[str, Any]
+
+_GENERATE_ARGUMENTS = (
+    "rid", "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "return_text_in_logprobs",
+    "custom_logit_processor", "incremental", "coalesce", "image_data", "audio_data", "video_data", "lora_path",
+    "return_routed_experts", "return_hidden_states",
+)  # fmt: skip
+
+
+class RolloutClient:
+    """`RolloutEngine`'s methods and results, from a server. Any thread, event loop or forked process may call it."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        parts = urlsplit(checks.string("url", url))
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError(f"url must be like http://host:port, not {url!r}")
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._api_key = api_key
+        self._lock = threading.Lock()
+        self._connections: list[Connection] = []  # the last is this process's
+        self._children: list[Child] = []  # the server, if this client launched it
+        self._close = weakref.finalize(self, _close, self._connections, self._children)
+
+    @classmethod
+    def launch(cls, model: str | os.PathLike[str], *, timeout: float | None = None, **options: Any) -> RolloutClient:
+        """Start a server on a free port, and wait until it has warmed up. It ends with the client or this process.
+
+        `options` are the flags of `rollout serve`, with underscores.
+        """
+        deadline = None if timeout is None else time.monotonic() + checks.number("timeout", timeout, 0, 1e9)
+        child = Child(model, options)
+        client = cls(child.url, child.api_key)
+        client._children.append(child)
+        try:
+            while not client._is_up():
+                child.check_running()
+                if deadline is not None and time.monotonic() > deadline:
+                    raise TimeoutError(f"the server was not ready after {timeout} s")
+                time.sleep(0.05)
+        except BaseException:
+            client.shutdown()
+            raise
+        return client
+
+    def _is_up(self) -> bool:
+        with suppress(ConnectionError, RuntimeError):
+            self._http.call("GET", "/health")
+            return True
+        return False
+
+    @property
+    def _http(self) -> Connection:
+        if not self._close.alive:
+            raise StateError("the client is shut down; create a new one")
+        with self._lock:
+            if not self._connections or self._connections[-1].process != os.getpid():
+                children = self._children  # not self, which the connection's thread would keep alive
+                self._connections.append(Connection(self.url, self._api_key, lambda: _last_words(children)))
+            return self._connections[-1]
+
+    def _post(self, path: str, **body: Any) -> Any:
+        return self._http.call("POST", path, body).json
+
+    def __repr__(self) -> str:
+        return f"RolloutClient({self.url!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy reaches the same server, and does not own it."""
+        return type(self), (self.url, self._api_key)
+
+    # Text
+
+    @cached_property
+    def tokenizer(self) -> Any | None:
+        """A copy of the server's, with its chat template."""
+        if (sent := self._http.call("GET", "/tokenizer").json) is None:
+            return None
+        from tokenizers import Tokenizer
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(sent["tokenizer"]), **sent["options"])
+
+    def get_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise ValueError("the server has no tokenizer")
+        return self.tokenizer
+
+    def tokenize(
+        self, prompt: Any, *, tools: Any = None, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        sent = self._post("/tokenize", prompt=prompt, tools=tools, chat_template_kwargs=chat_template_kwargs)
+        return list(sent["tokens"])
+
+    # Generating
+
+    def rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
+        return from_wire(self._post("/rollout", prompts=prompts, n=n, sampling=sampling))
+
+    async def async_rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
+        body = {"prompts": prompts, "n": n, "sampling": sampling}
+        return from_wire((await self._http.async_call("POST", "/rollout", body)).json)
+
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        *,
+        stream: bool = False,
+        **options: Any,
+    ) -> Reply | list[Reply] | Iterator[Reply]:
+        body = _generate_body(prompt, sampling_params, input_ids, stream, options)
+        return self._http.stream("/generate", body, keep=self) if stream else self._post("/generate", **body)
+
+    async def async_generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        *,
+        stream: bool = False,
+        **options: Any,
+    ) -> Reply | list[Reply] | AsyncIterator[Reply]:
+        body = _generate_body(prompt, sampling_params, input_ids, stream, options)
+        if stream:
+            return await self._http.async_stream("/generate", body, keep=self)
+        return (await self._http.async_call("POST", "/generate", body)).json
+
+    async def stream_text(self, prompt: str, sampling_params: Mapping[str, Any] | None = None) -> AsyncIterator[str]:
+        """The new text of one sample, piece by piece."""
+        if checks.mapping("sampling_params", sampling_params or {}).get("n") not in (None, 1):
+            raise ValueError("stream_text follows one sample; for more, use async_generate(..., stream=True)")
+        options = {"incremental": True, "coalesce": True}
+        body = _generate_body(checks.string("prompt", prompt), sampling_params, None, True, options)
+        async with aclosing(await self._http.async_stream("/generate", body)) as chunks:
+            async for chunk in chunks:
+                if chunk["text"]:
+                    yield chunk["text"]
+
+    def cache_prefix(self, text: str) -> None:
+        """Compute a text now, so that the prompts that begin with it find it in the prefix cache."""
+        self.generate(checks.string("text", text), {"max_new_tokens": 0, "seed": 0})
+
+    def logprobs(
+        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0
+    ) -> list[list[float]]:
+        return list(
+            self._post("/logprobs", prompt_ids=prompt_ids, completion_ids=completion_ids, temperature=temperature)
+        )
+
+    async def async_logprobs(
+        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0
+    ) -> list[list[float]]:
+        body = {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "temperature": temperature}
+        return list((await self._http.async_call("POST", "/logprobs", body)).json)
+
+    # Memory
+
+    def release_memory_occupation(self, tags: Sequence[str] | None = None, keep_weights: bool = True) -> int:
+        answer = self._http.call("POST", "/release_memory_occupation", {"tags": tags, "keep_weights": keep_weights})
+        return int(answer.headers["X-Freed-Bytes"])
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        self._post("/resume_memory_occupation", tags=tags)
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """The server counts the blocks of all its clients, and releases the KV cache when the last ends."""
+        with closing(self._http.stream("/awake")) as events:
+            hold = next(events)["hold"]
+            try:
+                yield
+            finally:
+                if self._close.alive:
+                    self._http.call("DELETE", f"/holds/{hold}")
+
+    # Weights
+
+    @property
+    def weight_version(self) -> int:
+        return int(self.stats()["weight_version"])
+
+    def update_weight_version(self, new_version: int | str, abort_all_requests: bool = True) -> int:
+        sent = self._post("/update_weight_version", new_version=new_version, abort_all_requests=abort_all_requests)
+        return int(sent["version"])
+
+    def update_weights_from_disk(
+        self, model_path: str | os.PathLike[str], *, weight_version: int | str | None = None, in_flight: str = "wait"
+    ) -> int:
+        """`model_path` is a folder on the server's machine, or a hub name."""
+        body = {"model_path": model_path, "weight_version": weight_version, "in_flight": in_flight}
+        return int(self._post("/update_weights_from_disk", **body)["version"])
+
+    def weights_checksum(self) -> str:
+        return str(self._http.call("GET", "/weights_checksum").json["checksum"])
+
+    def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
+        return list(self._post("/get_weights_by_name", name=name, truncate_size=truncate_size))
+
+    # Control
+
+    def pause_generation(self, mode: str = "abort") -> None:
+        self._post("/pause_generation", mode=mode)
+
+    def continue_generation(self) -> None:
+        self._post("/continue_generation")
+
+    def abort_request(self, rid: str | None = None, abort_all: bool = False, *, within: float = 0) -> None:
+        self._post("/abort_request", rid=rid, abort_all=abort_all, within=within)
+
+    def flush_cache(self) -> None:
+        self._post("/flush_cache?force=true")
+
+    def stats(self) -> dict[str, Any]:
+        return dict(self._http.call("GET", "/stats").json)
+
+    def state_dict(self) -> dict[str, int]:
+        return dict(self._http.call("GET", "/state_dict").json)
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._http.call("PUT", "/state_dict", checks.mapping("state", state))
+
+    def shutdown(self) -> None:
+        """Close the connections, and stop the server if this client launched it."""
+        self._close()
+
+    def __enter__(self) -> RolloutClient:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+
+def _generate_body(prompt: Any, sampling: Any, input_ids: Any, stream: bool, options: Mapping[str, Any]) -> Reply:
+    checks.known("argument", options, _GENERATE_ARGUMENTS)  # the route would ignore an unknown one
+    if (prompt is None) == (input_ids is None):
+        raise ValueError("give either prompt or input_ids")
+    call = {
+        "text": prompt,
+        "sampling_params": sampling,
+        "input_ids": input_ids,
+        "stream": checks.flag("stream", stream),
+    }
+    return {**call, "incremental": False, "coalesce": False, **options}
+
+
+def _last_words(children: list[Child]) -> str:
+    return "".join(f": {words}" for child in children if (words := child.last_words()))
+
+
+def _close(connections: list[Connection], children: list[Child]) -> None:
+    for connection in connections:
+        connection.close()
+    for child in children:
+        child.stop()

@@ -1,0 +1,1 @@
+"""The engine behind HTTP. docs/server.md is the manual."""

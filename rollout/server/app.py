@@ -1,0 +1,28 @@
+"""All the routes, around one engine."""
+
+from __future__ import annotations
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+
+import rollout
+from rollout.server.openai import routes as openai
+from rollout.server.openai.batches import Batches
+from rollout.server.routes import control, generation, info, weights
+from rollout.server.service import Service
+from rollout.server.transport import error_reply
+
+_ERROR = {"description": "The body's `message` names the cause"}
+
+
+def create_app(service: Service, batches: Batches) -> FastAPI:
+    # No /docs: its page would load scripts from another host.
+    app = FastAPI(
+        title="rollout", version=rollout.__version__, docs_url=None, redoc_url=None,
+        responses={"4XX": _ERROR, 503: _ERROR},
+    )  # fmt: skip
+    app.state.service, app.state.batches = service, batches
+    app.add_exception_handler(HTTPException, lambda _, error: error_reply(error))
+    for part in (generation, control, weights, info, openai):
+        app.include_router(part.router)
+    return app

@@ -1,0 +1,55 @@
+"""What every request passes before a route sees it."""
+
+from __future__ import annotations
+
+import hmac
+
+from fastapi import HTTPException, Response
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rollout.server.errors import BusyError
+from rollout.server.settings import Settings
+from rollout.server.transport import error_reply, reply
+
+
+class Gate:
+    """Answers from the moment the port is open. `app` is set while there is an engine."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.app: ASGIApp | None = None
+        self.absence = "starting"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def metered() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            self._check_size(received)
+            return message
+
+        await self._choose(scope["path"], Headers(scope=scope))(scope, metered, send)
+
+    def _choose(self, path: str, headers: Headers) -> ASGIApp | Response:
+        key, origins = self._settings.api_key, self._settings.allowed_origins
+        if key is not None and path != "/health":
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            if not (hmac.compare_digest(token.encode(), key.encode()) and scheme.lower() == "bearer"):
+                return reply({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
+        try:
+            # Without CORS a page cannot read our replies, but its requests would still take effect, on loopback too.
+            if "origin" in headers and not {headers["origin"], "*"} & {*origins}:
+                raise HTTPException(403, "requests from web pages are refused; see --allowed-origins")
+            self._check_size(int(headers.get("content-length", 0)))
+        except HTTPException as error:
+            return error_reply(error)
+        return self.app or error_reply(BusyError(f"the server is {self.absence}"))
+
+    def _check_size(self, size: int) -> None:
+        try:
+            self._settings.limits.check("max_body_bytes", size)
+        except ValueError as error:
+            raise HTTPException(413, str(error)) from None

@@ -1,0 +1,68 @@
+"""Whether the engine works. An engine that is paused, released or without weights is healthy."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from rollout.engine import RolloutEngine
+from rollout.errors import StateError
+from rollout.server.errors import BusyError
+
+_PROBE_SECONDS = 20
+ONE_TOKEN = {"max_new_tokens": 1, "seed": 0}  # with a seed, so that the users' calls get the ones they would have got
+
+
+class Health:
+    def __init__(self, engine: RolloutEngine, patience: float) -> None:
+        self._engine, self._patience = engine, patience
+        self._stuck: tuple[int, float] | None = None  # the step count of an engine with work, and since when
+        self._probe: asyncio.Task[Exception | None] | None = None
+        self._quiet = 0
+
+    def check(self) -> str:
+        """The engine's state. Raises if it has failed, or has had work for too long without a step."""
+        stats, now = self._engine.stats(), time.monotonic()
+        if stats["state"] in ("failed", "shut down"):
+            raise BusyError(f"the engine's state is {stats['state']!r}; restart the server")
+        if stats["state"] != "ready" or not stats["running"]:
+            self._stuck = None
+        elif self._stuck is None or self._stuck[0] != stats["steps"]:
+            self._stuck = stats["steps"], now
+        elif now - self._stuck[1] > self._patience:
+            raise BusyError(f"the engine has stalled: no step for {now - self._stuck[1]:.0f} s")
+        return str(stats["state"])
+
+    async def check_by_generating(self) -> str:
+        """An idle engine must also draw a token."""
+        stats = self._engine.stats()
+        if stats["state"] == "ready" and not (stats["running"] or stats["waiting"] or self._quiet):
+            if self._probe is None or self._probe.done():
+                self._probe = asyncio.create_task(self._draw())
+            probe = self._probe
+            await asyncio.wait([probe], timeout=_PROBE_SECONDS)
+            if probe.done() and not probe.cancelled() and (error := probe.result()) is not None:
+                raise BusyError(f"the engine cannot generate: {error}")
+            if not probe.done() and self.check() == "ready":
+                raise BusyError(f"the engine drew no token in {_PROBE_SECONDS} s")
+        return self.check()
+
+    @asynccontextmanager
+    async def without_probes(self) -> AsyncIterator[None]:
+        """For calls that need an idle engine, and must not fail over a health check."""
+        self._quiet += 1
+        try:
+            if self._probe is not None and self._probe.cancel():
+                await asyncio.wait([self._probe])
+            yield
+        finally:
+            self._quiet -= 1
+
+    async def _draw(self) -> Exception | None:
+        try:
+            await self._engine.async_rollout([[0]], **ONE_TOKEN)
+        except Exception as error:
+            return None if isinstance(error, StateError) else error  # `check` judges the state
+        return None

@@ -1,0 +1,150 @@
+"""The /v1 routes."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, Form, Query, Request, Response, UploadFile
+from fastapi.responses import StreamingResponse
+
+from rollout.jsonl import read_lines
+from rollout.server.errors import NotFoundError
+from rollout.server.openai.batches import RUNNING, Batches
+from rollout.server.openai.chat import Chat
+from rollout.server.openai.completions import Completion
+from rollout.server.openai.exchange import Exchange, Json
+from rollout.server.openai.schema import BatchRequest, ChatRequest, CompletionRequest
+from rollout.server.service import Served, Service
+from rollout.server.transport import EventStream, Route, reply, while_connected
+
+router = APIRouter(prefix="/v1", route_class=Route)
+
+
+def _model(service: Service) -> Json:
+    name, context = service.settings.served_model_name, service.engine.stats()["context_length"]
+    facts = {"created": service.started, "owned_by": "rollout", "root": service.model_path, "max_model_len": context}
+    return {"id": name, "object": "model", **facts}
+
+
+@router.get("/models")
+async def list_models(service: Served) -> Response:
+    return reply({"object": "list", "data": [_model(service)]})
+
+
+@router.get("/models/{name:path}")
+async def get_model(name: str, service: Served) -> Response:
+    service.check_model(name)
+    return reply(_model(service))
+
+
+async def _respond(exchange: Exchange, stream: bool | None, request: Request) -> Response:
+    if stream:
+        return EventStream(await exchange.stream())
+    return reply(await while_connected(request.receive, exchange.whole()))
+
+
+@router.post("/completions")
+async def complete(body: CompletionRequest, request: Request, service: Served) -> Response:
+    return await _respond(Completion(service, body), body.stream, request)
+
+
+@router.post("/chat/completions")
+async def chat(body: ChatRequest, request: Request, service: Served) -> Response:
+    return await _respond(Chat(service, body), body.stream, request)
+
+
+# The routes below wait for the disk. They are plain functions, which FastAPI runs in threads.
+
+
+async def _batches(request: Request) -> Batches:
+    batches: Batches = request.app.state.batches
+    return batches
+
+
+Stored = Annotated[Batches, Depends(_batches)]
+Limit = Annotated[int, Query(ge=1, le=10000)]
+Purpose = Literal["batch", "assistants", "fine-tune", "vision", "user_data", "evals"]
+
+
+def _page(records: list[Json], after: str | None, limit: int) -> Response:
+    names: list[Any] = [None, *(record["id"] for record in records)]
+    if after not in names:
+        raise NotFoundError(f"after={after!r:.80} is not in the list")
+    rest = records[names.index(after) :]
+    page = rest[:limit]
+    ends = {"first_id": page[0]["id"] if page else None, "last_id": page[-1]["id"] if page else None}
+    return reply({"object": "list", "data": page, **ends, "has_more": len(rest) > limit})
+
+
+@router.post("/files")
+def upload_file(
+    file: UploadFile,
+    purpose: Annotated[Purpose, Form()],
+    batches: Stored,
+    expiry: Annotated[str | None, Form(alias="expires_after[seconds]", include_in_schema=False)] = None,
+) -> Response:
+    if expiry is not None:
+        raise ValueError("expires_after is not supported: a file stays until it is deleted")
+    data, name = file.file.read(), (file.filename or "file").encode(errors="replace").decode()
+    if purpose == "batch":
+        read_lines(data, name)
+    with batches.storage.transaction(create=True) as records:
+        file_record = records.add_file(name, purpose, [data])
+    return reply(file_record)
+
+
+@router.get("/files")
+def list_files(
+    batches: Stored,
+    purpose: str | None = None,
+    after: str | None = None,
+    limit: Limit = 10000,
+    order: Literal["asc", "desc"] = "desc",
+) -> Response:
+    with batches.storage.transaction() as records:
+        files = [file for file in records.all("files") if purpose in (None, file["purpose"])]
+    return _page(files if order == "asc" else files[::-1], after, limit)
+
+
+@router.get("/files/{name}")
+def get_file(name: str, batches: Stored) -> Response:
+    with batches.storage.transaction() as records:
+        return reply(records.get("files", name))
+
+
+@router.get("/files/{name}/content")
+def download_file(name: str, batches: Stored) -> Response:
+    with batches.storage.transaction() as records:
+        headers = {"Content-Length": str(records.get("files", name)["bytes"])}
+    return StreamingResponse(batches.storage.read(name), headers=headers, media_type="application/octet-stream")
+
+
+@router.delete("/files/{name}")
+def delete_file(name: str, batches: Stored) -> Response:
+    with batches.storage.transaction() as records:
+        records.get("files", name)
+        for batch in records.all("batches"):
+            if (batch["input_file_id"], batch["status"]) == (name, RUNNING):
+                raise ValueError(f"the file is the input of {batch['id']}, which has not finished: cancel that first")
+        records.delete_file(name)
+    return reply({"id": name, "object": "file", "deleted": True})
+
+
+@router.post("/batches")
+def create_batch(body: BatchRequest, batches: Stored) -> Response:
+    return reply(batches.create(body))
+
+
+@router.get("/batches")
+def list_batches(batches: Stored, after: str | None = None, limit: Limit = 20) -> Response:
+    with batches.storage.transaction() as records:
+        return _page(records.all("batches")[::-1], after, limit)
+
+
+@router.get("/batches/{name}")
+def get_batch(name: str, batches: Stored) -> Response:
+    with batches.storage.transaction() as records:
+        return reply(records.get("batches", name))
+
+
+@router.post("/batches/{name}/cancel")
+def cancel_batch(name: str, batches: Stored) -> Response:
+    return reply(batches.cancel(name))

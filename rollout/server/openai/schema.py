@@ -1,0 +1,138 @@
+"""The bodies of OpenAI's requests, with the fields that SGLang adds to them."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+# Fields that do not bear on the result.
+_HARMLESS = {
+    "user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
+    "prediction", "priority", "separate_reasoning", "stream_reasoning",
+}  # fmt: skip
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class JsonSchema(_Strict):
+    name: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(_Strict):
+    type: str = Field(examples=["text", "json_object", "json_schema"])
+    json_schema: JsonSchema | None = None
+
+    def as_schema(self) -> dict[str, Any] | None:
+        if self.type == "json_schema":
+            if self.json_schema is None:
+                raise ValueError("response_format is of type json_schema, but has no json_schema")
+            return self.json_schema.schema_
+        if self.type not in ("text", "json_object"):
+            raise ValueError(f"response_format {self.type!r:.40} is not supported; use json_object or json_schema")
+        return None if self.type == "text" else {"type": "object"}
+
+
+class StreamOptions(_Strict):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Sampling(_Strict):
+    """The fields that the engine knows by the same name."""
+
+    n: int | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    stop: str | list[str] | None = None
+    stop_regex: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    no_stop_trim: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    json_schema: str | dict[str, Any] | None = None
+    custom_logit_processor: str | None = None
+    custom_params: dict[str, Any] | None = None
+    logprob_mode: Literal["tempered", "raw", "sampled"] | None = None
+
+
+class Shared(Sampling):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    model: str | None = None
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    rid: str | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        """The engine's `sampling_params`. Any other field that asks for something is refused."""
+        for name, value in (self.model_extra or {}).items():
+            if name not in _HARMLESS and value not in (None, False, "", [], {}):
+                raise ValueError(f"{name:.80} is not supported")
+        options = {name: value for name in Sampling.model_fields if (value := getattr(self, name)) is not None}
+        if self.response_format and (schema := self.response_format.as_schema()) is not None:
+            if "json_schema" in options:
+                raise ValueError("response_format and json_schema cannot be combined")
+            options["json_schema"] = schema
+        return {**options, "max_new_tokens": self.max_tokens, "min_new_tokens": self.min_tokens}
+
+
+class CompletionRequest(Shared):
+    prompt: str | list[int] | list[str] | list[list[int]]
+    max_tokens: int | None = Field(16, ge=0)
+    logprobs: int | None = Field(None, ge=0)
+    echo: bool | None = None
+    best_of: int | None = None
+
+
+class Function(_Strict):
+    name: str = Field(min_length=1)
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(_Strict):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatRequest(Shared):
+    messages: list[dict[str, Any]] | None = None
+    input_ids: list[int] | None = Field(None, description="The prompt, in place of rendering `messages`")
+    max_completion_tokens: int | None = Field(None, ge=0)
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0)
+    # Kept as they came, because the template prints them, in their order of keys.
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    modalities: list[Literal["text"]] | None = None
+
+
+class BatchRequest(_Strict):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    input_file_id: str
+    endpoint: Literal["/v1/chat/completions", "/v1/completions"]
+    completion_window: Literal["24h"] = "24h"
+    metadata: dict[str, str] | None = None

@@ -1,0 +1,96 @@
+"""The life of a server's process. The main thread loads the engine and takes signals, while another speaks HTTP."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import resource
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from rollout.server.gate import Gate
+from rollout.server.openai.storage import Storage
+from rollout.server.settings import Settings
+from rollout.text.template import read_template
+
+logger = logging.getLogger("rollout")
+
+
+def serve(settings: Settings, listener: socket.socket) -> None:
+    """Runs until Ctrl-C or SIGTERM."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _allow_many_connections()
+    template = None if settings.chat_template is None else read_template(settings.chat_template)
+    gate = Gate(settings)
+    with ExitStack() as stack:
+        storage = stack.enter_context(closing(Storage(settings.file_storage_path, settings.temporary_storage)))
+        http = stack.enter_context(_speaking_http(gate, settings, listener))
+        logger.info("Loading %s; %s answers 503 until it is ready", settings.model_path, settings.url)
+        # Only now, because importing torch takes seconds.
+        from rollout.engine import RolloutEngine
+        from rollout.server.app import create_app
+        from rollout.server.health import ONE_TOKEN
+        from rollout.server.openai.batches import Batches
+        from rollout.server.service import Service
+
+        engine = stack.enter_context(RolloutEngine(settings.model_path, **settings.engine_options))
+        if template is not None:
+            if engine.tokenizer is None:
+                raise ValueError("--chat-template needs a tokenizer, and the engine has none")
+            engine.tokenizer.chat_template = template
+        with engine.awake():
+            engine.generate(input_ids=[0], sampling_params=ONE_TOKEN)
+        engine.resume_memory_occupation()
+
+        service = Service(engine, settings)
+        batches = stack.enter_context(closing(Batches(service, storage)))
+        app = create_app(service, batches)
+        # The engine's thread shares the interpreter with the routes. It must get it back before the device runs dry,
+        # and never wait for a collection that walks all of torch and transformers.
+        sys.setswitchinterval(0.0005)
+        gc.freeze()
+        gate.app = app
+        logger.info("Serving %s at %s", settings.served_model_name, settings.url)
+        try:
+            while http.is_alive():
+                http.join(1)
+        finally:
+            gate.absence, gate.app = "stopping", None
+        raise OSError("the HTTP server has stopped")
+
+
+@contextmanager
+def _speaking_http(gate: Gate, settings: Settings, listener: socket.socket) -> Iterator[threading.Thread]:
+    app: ASGIApp = gate
+    if settings.allowed_origins:
+        app = CORSMiddleware(gate, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+    debug = logger.isEnabledFor(logging.DEBUG)
+    config = uvicorn.Config(
+        app, lifespan="off", ws="none", backlog=65535, timeout_graceful_shutdown=2,
+        log_config=None, log_level="info" if debug else "error", access_log=debug,
+        # Clients pool connections across a training step, and lose a request if we close one just as they reuse it.
+        timeout_keep_alive=3600,
+    )  # fmt: skip
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="rollout-http", daemon=True)
+    thread.start()
+    try:
+        yield thread
+    finally:
+        server.should_exit = True
+        thread.join(10)
+
+
+def _allow_many_connections() -> None:
+    """Each takes a file descriptor, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 1 << 20) if hard < 0 else hard, hard))

@@ -1,0 +1,162 @@
+"""SGLang's /generate, and the engine's own calls that compute."""
+
+import base64
+import dataclasses
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+
+from rollout import checks
+from rollout.calls.generate import Reply, is_given
+from rollout.params import SamplingParams
+from rollout.results import to_wire
+from rollout.server.service import Served, check_template_options
+from rollout.server.transport import Body, EventStream, Route, Unchecked, reply, while_connected
+
+router = APIRouter(route_class=Route)
+
+Ids = list[int]
+Prompt = str | Ids | list[dict[str, Any]]
+
+# Unknown keys are ignored, but not those that ask for another result.
+_REFUSED = (
+    "image_data", "audio_data", "video_data", "input_embeds", "positional_embed_overrides", "lora_path", "lora_id",
+    "lora_request", "session_params", "return_hidden_states", "return_routed_experts", "structural_tag",
+)  # fmt: skip
+_SAMPLING = {*(field.name for field in dataclasses.fields(SamplingParams)), "n", "max_new_tokens", "seed"}
+
+
+class Generate(Body):
+    text: Unchecked[str | list[str] | None] = None
+    input_ids: Unchecked[Ids | list[Ids] | None] = None
+    sampling_params: Unchecked[dict[str, Any] | list[dict[str, Any]] | None] = None
+    rid: Unchecked[str | list[str] | None] = None
+    return_logprob: Unchecked[bool | list[bool] | None] = None
+    logprob_start_len: Unchecked[int | Ids | None] = None
+    top_logprobs_num: Unchecked[int | Ids | None] = None
+    token_ids_logprob: Unchecked[Ids | list[Ids] | None] = None
+    return_text_in_logprobs: Unchecked[bool | None] = None
+    custom_logit_processor: Unchecked[str | list[str | None] | None] = None
+    stream: Unchecked[bool | None] = None
+    incremental: Unchecked[bool | None] = None
+    coalesce: Unchecked[bool | None] = True
+
+    @classmethod
+    def check_unknown(cls, key: str, value: Any) -> bool:
+        if key in _REFUSED and is_given(value):
+            raise ValueError(f"{key} is not supported")
+        if key in _SAMPLING and is_given(value):
+            raise ValueError(f"{key} belongs in sampling_params")
+        return key in _REFUSED
+
+
+@router.put("/generate", name="generate_by_put")
+@router.post("/generate")
+async def generate(body: Generate, request: Request, service: Served) -> Response:
+    options = {name: getattr(body, name) for name in Generate.model_fields}
+    text, ids, sampling = (options.pop(name) for name in ("text", "input_ids", "sampling_params"))
+    stream = checks.flag("stream", options.pop("stream") or False)
+    if (text is None) == (ids is None):
+        raise ValueError("give either text or input_ids")
+    if body.incremental is None:
+        options["incremental"] = service.settings.incremental_streaming_output
+    if not body.return_logprob and body.logprob_start_len == 0:  # the default of SGLang's older clients
+        options["logprob_start_len"] = None
+
+    given = ids if text is None else text
+    batched = isinstance(given, list) and (text is not None or any(isinstance(entry, list) for entry in given[:1]))
+    each = sampling if isinstance(sampling, list) else [sampling]
+    service.admit(len(given) if batched else 1, [options, *each])
+    packing = any([_ask_for_top_p_ids(entry) for entry in each])  # noqa: C419 (each entry is rewritten)
+    result: Any = service.engine.async_generate(
+        text, service.with_processors(sampling), ids, stream=stream, **service.with_processors(options)
+    )
+    if stream:
+        return EventStream(_packed(await result) if packing else await result)
+    result = await while_connected(request.receive, result)
+    for entry in (result if isinstance(result, list) else [result]) if packing else ():
+        _pack_top_p_ids(entry)
+    return reply(result)
+
+
+def _ask_for_top_p_ids(sampling: Any) -> bool:
+    """slime replays top-p in training. It wants each token's candidates, and logprobs that are normalised over them."""
+    custom = sampling.get("custom_params") if isinstance(sampling, dict) else None
+    if not (isinstance(custom, dict) and custom.pop("return_top_p_token_ids", None)):
+        return False
+    sampling["return_candidates"] = True
+    sampling.setdefault("logprob_mode", "sampled")
+    return True
+
+
+def _pack_top_p_ids(result: Reply) -> Reply:
+    meta = result["meta_info"]
+    if (candidates := meta.pop("output_token_candidates", None)) is not None:
+        columns = {"ids": chain.from_iterable(candidates), "offsets": accumulate(map(len, candidates), initial=0)}
+        for name, values in columns.items():
+            meta[f"top_p_token_{name}"] = base64.b64encode(np.fromiter(values, "<i4").tobytes()).decode()
+    return result
+
+
+async def _packed(chunks: AsyncGenerator[Reply, None]) -> AsyncGenerator[Reply, None]:
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            yield _pack_top_p_ids(chunk)
+
+
+class Rollout(Body):
+    prompts: Unchecked[list[Prompt]]
+    n: Unchecked[int] = 1
+    sampling: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+
+    @classmethod
+    def check_unknown(cls, key: str, value: Any) -> bool:
+        raise ValueError(f"unknown key {key!r}; the options of rollout() belong in sampling")
+
+
+@router.post("/rollout")
+async def rollout(body: Rollout, request: Request, service: Served) -> Response:
+    if misplaced := body.sampling.keys() & {"self", "prompts", "n"}:
+        raise ValueError(f"{min(misplaced)} cannot be given in sampling")
+    check_template_options(body.sampling.get("chat_template_kwargs"))
+    service.admit(len(body.prompts) if isinstance(body.prompts, list) else 0, [{"n": body.n}, body.sampling])
+    drawing = service.engine.async_rollout(body.prompts, body.n, **service.with_processors(body.sampling))
+    return reply(to_wire(await while_connected(request.receive, drawing), body.n))
+
+
+class Logprobs(Body):
+    prompt_ids: Unchecked[list[Ids]]
+    completion_ids: Unchecked[list[Ids]]
+    temperature: Unchecked[float] = 1.0
+
+
+@router.post("/logprobs")
+async def logprobs(body: Logprobs, request: Request, service: Served) -> Response:
+    service.admit(len(body.prompt_ids) if isinstance(body.prompt_ids, list) else 0)
+    scoring = service.engine.async_logprobs(body.prompt_ids, body.completion_ids, body.temperature)
+    return reply(await while_connected(request.receive, scoring))
+
+
+class Tokenize(Body):
+    prompt: Unchecked[Prompt]
+    tools: Unchecked[list[dict[str, Any]] | None] = None
+    chat_template_kwargs: Unchecked[dict[str, Any] | None] = None
+    model: str | None = None
+
+    @classmethod
+    def check_unknown(cls, key: str, value: Any) -> bool:
+        if (key, value) != ("add_special_tokens", True):
+            raise ValueError(f"{key} is not supported")
+        return True
+
+
+@router.post("/tokenize")
+async def tokenize(body: Tokenize, service: Served) -> Response:
+    service.check_model(body.model)
+    check_template_options(body.chat_template_kwargs)
+    ids = service.engine.tokenize(body.prompt, tools=body.tools, chat_template_kwargs=body.chat_template_kwargs)
+    return reply({"tokens": ids, "count": len(ids), "max_model_len": service.engine.stats()["context_length"]})

@@ -1,0 +1,106 @@
+"""Health, descriptions and load."""
+
+import dataclasses
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+import rollout
+from rollout.config import EngineOptions
+from rollout.server.service import Served
+from rollout.server.transport import Route, in_thread, reply
+
+router = APIRouter(route_class=Route)
+
+
+@router.get("/health")
+async def health(service: Served) -> Response:
+    return reply({"state": service.health.check()})
+
+
+@router.get("/health_generate")
+async def health_generate(service: Served) -> Response:
+    return reply({"state": await service.health.check_by_generating()})
+
+
+@router.get("/get_model_info", name="get_model_info")
+@router.get("/model_info")
+async def model_info(service: Served) -> Response:
+    settings, stats = service.settings, service.engine.stats()
+    return reply({
+        "model_path": service.model_path,
+        "tokenizer_path": settings.engine_options.get("tokenizer_path", settings.model_path),
+        "served_model_name": settings.served_model_name,
+        "is_generation": True,
+        "weight_version": stats["weight_label"],
+        "model_type": stats["model_type"],
+        "architectures": stats["architectures"],
+        "preferred_sampling_params": None,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+    })  # fmt: skip
+
+
+@router.get("/get_server_args", name="get_server_args")
+@router.get("/get_server_info", name="get_server_info")
+@router.get("/server_info")
+async def server_info(service: Served) -> Response:
+    settings, stats = service.settings, service.engine.stats()
+    # Named one by one, so that a new setting is never published by accident.
+    public = ("served_model_name", "host", "port", "incremental_streaming_output", "enable_memory_saver")
+    return reply({
+        **dataclasses.asdict(EngineOptions()),
+        **{name: stats[name] for name in ("device", "context_length", "max_running_requests", "attention_backend")},
+        "dtype": "auto",
+        "page_size": stats["pages"]["size"],
+        "tokenizer_path": settings.model_path,
+        **settings.engine_options,
+        **{name: getattr(settings, name) for name in public},
+        **dataclasses.asdict(settings.limits),
+        "model_path": service.model_path,
+        "logit_processors": list(settings.logit_processors),
+        "enable_return_routed_experts": False,
+        "weight_version": stats["weight_label"],
+        "version": rollout.__version__,
+        "max_total_num_tokens": stats["max_total_tokens"],
+        "max_req_input_len": stats["context_length"] - 1,
+        "internal_states": [stats],
+    })  # fmt: skip
+
+
+@router.get("/v1/loads")
+async def loads(service: Served) -> Response:
+    stats = service.engine.stats()
+    used = stats["pages"]["held"] * stats["pages"]["size"]
+    load = {
+        "dp_rank": 0,
+        "num_running_reqs": stats["running"],
+        "num_waiting_reqs": stats["waiting"],
+        "num_total_reqs": stats["running"] + stats["waiting"],
+        "num_used_tokens": used,
+        "max_total_num_tokens": stats["max_total_tokens"],
+        "token_usage": used / stats["max_total_tokens"],
+    }
+    return reply({"loads": [load]})
+
+
+@router.get("/stats")
+async def stats(service: Served) -> Response:
+    return reply(service.engine.stats())
+
+
+@router.get("/metrics")
+async def metrics(service: Served) -> Response:
+    return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/tokenizer")
+async def tokenizer(service: Served) -> Response:
+    """The tokenizer as data, for a client that cannot reach the server's files; null if there is none."""
+    if (own := service.engine.tokenizer) is None:
+        return reply(None)
+    if not hasattr(own, "backend_tokenizer"):
+        raise ValueError(f"a {type(own).__name__} is code, which the server does not send; load it from its folder")
+    settings = ("chat_template", "model_max_length", "padding_side", "clean_up_tokenization_spaces")
+    options = {**own.special_tokens_map, **{name: getattr(own, name) for name in settings}}
+    return reply({"tokenizer": await in_thread(own.backend_tokenizer.to_str), "options": options})

@@ -1,0 +1,79 @@
+"""What the routes share: the engine, and the rules that the server adds to it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+
+from rollout import checks
+from rollout.engine import RolloutEngine
+from rollout.server.errors import BusyError, NotFoundError
+from rollout.server.health import Health
+from rollout.server.holds import Holds
+from rollout.server.metrics import Metrics
+from rollout.server.settings import Settings
+
+
+class Service:
+    def __init__(self, engine: RolloutEngine, settings: Settings) -> None:
+        self.engine, self.settings = engine, settings
+        self.model_path = settings.model_path  # where the weights were last read from
+        self.started = int(time.time())
+        self.health = Health(engine, settings.watchdog_timeout)
+        self.metrics = Metrics(engine)
+        self.holds = Holds()
+
+    def admit(self, prompts: int, sampling: Iterable[Any] = ()) -> None:
+        """Apply the limits to a request with these dicts of options. Values of a wrong type are left to the engine."""
+        limits, n = self.settings.limits, 1
+        for options in (options for options in sampling if isinstance(options, Mapping)):
+            n = max(n, _largest(options.get("n")))
+            limits.check("max_logprobs", _largest(options.get("top_logprobs_num")))
+            if isinstance(ids := options.get("token_ids_logprob"), list):
+                limits.check("max_logprobs", max([len(each) for each in ids if isinstance(each, list)] or [len(ids)]))
+        limits.check("max_n", n)
+        limits.check("max_batch_size", prompts * n)
+        if (waiting := self.engine.stats()["waiting"]) >= limits.max_queued_requests:
+            raise BusyError(f"the queue is full, with {waiting} samples (--max-queued-requests); try again later")
+
+    def with_processors(self, options: Any) -> Any:
+        """The options, with the logit processor that they name in place of its name. Lists are taken entry by entry."""
+        if isinstance(options, list):
+            return [self.with_processors(entry) for entry in options]
+        if not isinstance(options, dict) or (names := options.get("custom_logit_processor")) is None:
+            return options
+        found = [*map(self._processor, names)] if isinstance(names, list) else self._processor(names)
+        return {**options, "custom_logit_processor": found}
+
+    def _processor(self, name: Any) -> Any:
+        registered = self.settings.logit_processors
+        if name is not None and not (isinstance(name, str) and name in registered):
+            raise ValueError(
+                "custom_logit_processor must be a name that was registered with --logit-processors "
+                f"({', '.join(registered) or 'none was'}), not {name!r:.60}. The server runs no code that it is sent"
+            )
+        return None if name is None else registered[name]
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in (self.settings.served_model_name, self.settings.model_path, self.model_path, "default"):
+            raise NotFoundError(f"the model {name!r:.80} is not served here; {self.settings.served_model_name!r} is")
+
+
+def check_template_options(options: Any) -> None:
+    if "chat_template" in checks.mapping("chat_template_kwargs", options or {}):
+        raise ValueError("a chat_template is code, which the server does not take; launch it with --chat-template")
+
+
+def _largest(value: Any) -> int:
+    return max((each for each in (value if isinstance(value, list) else [value]) if isinstance(each, int)), default=0)
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]

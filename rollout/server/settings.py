@@ -1,0 +1,56 @@
+"""What a server was launched with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from rollout import checks
+
+
+def _limit(default: int, what: str) -> Any:
+    return field(default=default, metadata={"what": what})
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Far above what RL clients send. They turn a mistake into a quick error, instead of a server out of memory."""
+
+    max_body_bytes: int = _limit(256 << 20, "bytes in a request or an uploaded file")
+    max_batch_size: int = _limit(65536, "samples in a request")
+    max_n: int = _limit(4096, "samples of one prompt")
+    max_logprobs: int = _limit(1024, "extra logprobs at one position")
+    max_queued_requests: int = _limit(131072, "samples that may wait before new requests are turned away")
+
+    def __post_init__(self) -> None:
+        for limit in fields(self):
+            checks.integer(limit.name, getattr(self, limit.name), 1)
+
+    def check(self, name: str, count: int) -> None:
+        if count > (most := getattr(self, name)):
+            what = next(limit.metadata["what"] for limit in fields(self) if limit.name == name)
+            raise ValueError(f"{count} {what} are over the server's limit of {most} (--{name.replace('_', '-')})")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_path: str
+    engine_options: Mapping[str, Any]
+    served_model_name: str
+    host: str
+    port: int
+    api_key: str | None = field(repr=False)
+    allowed_origins: tuple[str, ...]
+    chat_template: str | None
+    logit_processors: Mapping[str, Callable[..., Any]]
+    incremental_streaming_output: bool
+    file_storage_path: str | None
+    temporary_storage: bool
+    watchdog_timeout: float
+    enable_memory_saver: bool  # only reported: slime compares it with what it asked for
+    limits: Limits
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"

@@ -1,0 +1,66 @@
+"""Servers for tests: real ones, in other processes, on two small checkpoints."""
+
+import math
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from support import tiny_model
+from tiny_tokenizers import EOS, byte_level
+
+from rollout import RolloutClient
+
+TESTS = str(Path(__file__).parent)
+ENGINE_OPTIONS = {"page_size": 16, "max_running_requests": 64, "chunked_prefill_size": 256}
+PROCESSORS = {"dictate": "serving:dictate", "dawdle": "serving:dawdle"}
+
+
+class Saved(NamedTuple):
+    model: torch.nn.Module
+    folder: str
+
+
+def save_tiny_model(folder, seed):
+    model = tiny_model(seed=seed, eos_token_id=EOS)
+    model.save_pretrained(folder)
+    byte_level().save_pretrained(folder)
+    return Saved(model, str(folder))
+
+
+def launch(folder, monkeypatch, **options):
+    """It can import this file's processors, and never asks a hub for anything."""
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", TESTS)
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        return RolloutClient.launch(folder, **{**ENGINE_OPTIONS, "logit_processors": PROCESSORS, **options})
+
+
+def reset(engine, saved):
+    """An engine or a client, from whatever state a test left it in, to ready on these weights at version 0."""
+    engine.pause_generation("abort")
+    engine.resume_memory_occupation()
+    engine.update_weights_from_disk(saved.folder, weight_version=0)
+    engine.continue_generation()
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it did not come about in time"
+        time.sleep(0.005)
+    return value
+
+
+def dictate(logits, rows):
+    """The model says custom_params["ids"], then EOS."""
+    forced = torch.full_like(logits, -math.inf)
+    forced[range(len(rows)), [[*row["ids"], EOS][len(row["output_ids"])] for row in rows]] = 0
+    return forced
+
+
+def dawdle(logits, rows):
+    """Keeps a sample running for long enough to do something to it."""
+    time.sleep(rows[0].get("seconds", 0.01))
+    return logits
