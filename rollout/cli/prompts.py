@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ logger = logging.getLogger("rollout")
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
 _PROMPT_FIELDS = ("prompt", "messages", "input_ids")
 _MOST_SAMPLES = 1 << 16
+_ROLE = re.compile("[a-z0-9_-]+")
 
 
 @dataclass
@@ -108,6 +110,10 @@ def _prompt(values: Mapping[str, Any], fields: tuple[str, ...], chat: bool) -> A
             raise ValueError(f"{name!r} must be a list of {what}, not {prompt!r:.40}")
     if prompt in ("", []):  # once it is wrapped as a message, the engine cannot tell
         raise ValueError("the prompt is empty")
+    for message in prompt if isinstance(prompt, list) else ():
+        # A template would print "User" as it stands, or drop the message.
+        if isinstance(message, dict) and not _ROLE.fullmatch(role := str(message.get("role", "user"))):
+            raise ValueError(f"a role is one word in lower case, such as 'user', not {role!r:.40}")
     return [{"role": "user", "content": prompt}] if chat and isinstance(prompt, str) else prompt
 
 
