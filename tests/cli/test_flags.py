@@ -1,0 +1,125 @@
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rollout.cli import flags, main, make_parser, sglang_flags
+from rollout.config import EngineOptions
+
+LLAMA_FACTORY = """
+    --model-path org/model --dtype auto --context-length 4096 --mem-fraction-static 0.7 --tp-size 1
+    --download-dir None --log-level error --port 31000
+"""
+LLAMA_FACTORY_LORA = "--max-loras-per-batch 1 --lora-backend triton --lora-paths lora0=adapter --disable-radix-cache"
+AREAL = """
+    --tokenizer-path org/model --tokenizer-mode auto --load-format auto --trust-remote-code --tp-size 1
+    --base-gpu-id 2 --nnodes 1 --node-rank 0 --dist-init-addr localhost:20000 --model-path org/model --random-seed 1
+    --disable-radix-cache --torch-compile-max-bs 32 --triton-attention-num-kv-splits 8 --num-continuous-decode-steps 1
+    --attention-backend fa3 --context-length 32768 --mem-fraction-static 0.9 --chunked-prefill-size -1
+    --max-prefill-tokens 32768 --schedule-policy lpm --schedule-conservativeness 1.0 --cpu-offload-gb 0
+    --dtype bfloat16 --kv-cache-dtype auto --dp-size 1 --ep-size 1 --max-loaded-loras 8 --lora-backend triton
+    --log-level warning --log-level-http warning --log-requests-level 0 --enable-metrics --decode-log-interval 1
+    --host 127.0.0.1 --port 31000
+"""
+
+
+@pytest.fixture(autouse=True)
+def warnings_are_logged(caplog):
+    caplog.set_level("WARNING", "rollout")
+
+
+def settled(line):
+    args = make_parser().parse_args(["serve", *line.split()])
+    sglang_flags.settle(args)
+    return args
+
+
+def options_of(line):
+    return EngineOptions.parse(flags.engine_options(settled(line)))
+
+
+def test_every_engine_option_is_a_flag():
+    words = ["generate", "--input", "a", "--output", "b"]
+    names = {option.name for option in dataclasses.fields(EngineOptions)}
+    for name in names:
+        words += [flags.flag(name)] if getattr(EngineOptions(), name) is False else [flags.flag(name), "1"]
+    assert set(flags.engine_options(make_parser().parse_args(words))) == names
+
+
+def test_the_launch_command_of_llama_factory(caplog):
+    assert flags.model_name(settled(LLAMA_FACTORY)) == "org/model"
+    assert options_of(LLAMA_FACTORY) == EngineOptions(context_length=4096, mem_fraction_static=0.7)
+    assert not caplog.records
+    with pytest.raises(ValueError, match=r"not supported: --lora-paths$"):
+        settled(f"{LLAMA_FACTORY} {LLAMA_FACTORY_LORA}")
+
+
+def test_the_launch_command_of_areal(caplog):
+    assert options_of(f"{AREAL} --skip-tokenizer-init") == EngineOptions(
+        dtype=torch.bfloat16, device=torch.device("cuda:2"), context_length=32768, mem_fraction_static=0.9,
+        chunked_prefill_size=-1, disable_radix_cache=True, random_seed=1, trust_remote_code=True,
+        skip_tokenizer_init=True,
+    )  # fmt: skip
+    [warning] = caplog.messages
+    assert all(name in warning for name in ("--attention-backend fa3", "--schedule-policy", "--cpu-offload-gb"))
+
+
+def test_flags_of_slime_and_older_names():
+    args = settled(
+        "m --enable-memory-saver --nccl-port 1 --gpu-id-step 1 --base-gpu-id 0 --tp 1 --pp-size 1 --skip-server-warmup "
+        "--enable-draft-weights-cpu-backup --cuda-graph-bs 1 2 4 --stream-output --tokenizer-path other"
+    )
+    assert args.enable_memory_saver
+    assert args.incremental_streaming_output
+    assert flags.engine_options(args) == {"tp_size": 1, "tokenizer_path": "other"}
+
+
+@pytest.mark.parametrize(
+    ("given", "neutral"),
+    [
+        ("--quantization fp8", "--quantization None"),
+        ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype auto"),
+        ("--reasoning-parser qwen3", "--reasoning-parser None"),
+        ("--lora-paths a b", "--lora-paths"),
+        ('--preferred-sampling-params {"top_k":5}', "--preferred-sampling-params {}"),
+        ("--pp-size 2", "--pipeline-parallel-size 1"),
+        ("--enable-lora", "--max-lora-rank 8"),
+        ("--is-embedding", ""),
+        ("--enable-deterministic-inference", ""),
+        ("--base-gpu-id 1 --device cpu", "--base-gpu-id 0 --device cpu"),
+    ],
+)
+def test_a_flag_that_would_change_results_is_refused_unless_it_is_neutral(given, neutral):
+    settled(f"m {neutral}")
+    with pytest.raises(ValueError, match=given.split()[0]):
+        settled(f"m {given}")
+
+
+@pytest.mark.parametrize("name", ["--api-kye", "--admin-api-key", "--mem-fraction"])
+def test_a_flag_that_is_unknown_or_refused_is_named_without_its_value(name, capsys):
+    assert main(["serve", "m", name, "secret"]) == 2
+    error = capsys.readouterr().err
+    assert name in error
+    assert "secret" not in error
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "text"),
+    [
+        ("--help", 0, "doctor"),
+        ("generate --help", 0, "--top-p"),
+        ("serve m --quantization fp8", 2, "--quantization"),
+        ("generate m --input a --output b --top-p 2", 2, "top_p must be in (0, 1]"),
+    ],
+)
+def test_help_and_flag_errors_do_not_import_torch(line, code, text):
+    command = [sys.executable, "-X", "importtime", "-m", "rollout", *line.split()]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
+    assert done.returncode == code
+    assert text in done.stdout + done.stderr
+    assert "rollout.cli" in imported
+    assert "torch" not in imported
