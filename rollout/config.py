@@ -46,6 +46,8 @@ class EngineOptions:
     tokenizer_path: str | None = None
     revision: str | None = None
     download_dir: str | None = None
+    share_weights: bool = False
+    dist_timeout: float = 600
     use_modelscope: bool = False
     allow_auto_truncate: bool = False
     json_model_override_args: Mapping[str, Any] = field(default_factory=dict)
@@ -146,6 +148,8 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "tokenizer_path": _path,
     "revision": checks.string,
     "download_dir": _path,
+    "share_weights": checks.flag,
+    "dist_timeout": partial(checks.number, low=0, high=86400, above=True),
     "use_modelscope": checks.flag,
     "allow_auto_truncate": checks.flag,
     "json_model_override_args": _overrides,

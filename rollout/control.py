@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +14,13 @@ from rollout import checks
 from rollout.errors import StateError
 from rollout.lifecycle import PAUSE_MODES, TAGS
 from rollout.loop import Loop
-from rollout.models.weights import Weights
-from rollout.update import Update, Versions
+from rollout.models.shared import SharedWeights
+from rollout.models.weights import Weights, some
+from rollout.update import Series, Update, Versions
 from weight_sync.manifest import Manifest
-from weight_sync.receiver import IN_FLIGHT_MODES
+from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError
+
+logger = logging.getLogger("rollout")
 
 
 class Control:
@@ -25,6 +29,8 @@ class Control:
         self._state, self._scheduler, self._runner = loop.state, loop.scheduler, loop.runner
         self.versions = Versions()
         self._updating = False
+        self._base: str | None = None  # what the sender of the present weights calls them
+        self._arrived: set[str] = set()  # in this pause, from senders that announce no manifest
         self._awake = 0
         self._awake_lock = threading.Lock()
 
@@ -49,6 +55,17 @@ class Control:
             if self._state.unwritten and not self._scheduler.idle:
                 self._state.check_weights()
             self._state.paused = False
+            arrived, self._arrived = self._arrived, set()
+            self._warn_of_missing(arrived, "between pause_generation and continue_generation")
+
+    def before_call(self) -> None:
+        """An optimizer changes shared weights unseen, so a cached prefix may not outlive a call or an `awake` block."""
+        if isinstance(self._weights, SharedWeights) and (self._weights.look() or not self._awake):
+            self._forget_computed()
+
+    def _forget_computed(self) -> None:
+        with self._turn():
+            self._scheduler.change_weights(self.versions.current)
 
     def abort(self, rid: str | None, abort_all: bool, within: float) -> None:
         if not checks.flag("abort_all", abort_all) and not isinstance(rid, str):
@@ -86,8 +103,11 @@ class Control:
             freed = 0
             if "weights" in tags:  # first, because parking can fail
                 freed += self._weights.release(keep_weights)
-                if not keep_weights:
+                if not keep_weights and not isinstance(self._weights, SharedWeights):
                     self._state.unwritten, self._state.damage = self._weights.names, "discarded"
+                    self._base = None
+                    if (series := self._state.series) is not None:
+                        series.names.clear()
             self._state.released |= tags
             if tags != {"weights"}:
                 self._scheduler.retract()
@@ -120,6 +140,8 @@ class Control:
     def awake(self) -> Iterator[None]:
         with self._awake_lock:
             self.resume(None)
+            if isinstance(self._weights, SharedWeights) and not self._awake:
+                self._forget_computed()
             self._awake += 1
         try:
             yield
@@ -133,15 +155,69 @@ class Control:
     @contextmanager
     def update(self, manifest: Manifest, in_flight: str) -> Iterator[Update]:
         checks.choice("in_flight", in_flight, IN_FLIGHT_MODES)
-        self._weights.check_manifest(manifest)
+        self._check_base(manifest)  # before the wait too, so that the sender's full push comes sooner
         with self._turn(settled=in_flight == "wait"):
+            self._check_base(manifest)
+            series = None if manifest.announced else self._state.series
+
+            def advance(version: int | str | None) -> int:
+                if series is None:
+                    return self.versions.advance(version)
+                series.version = series.version if version is None else version
+                return self.versions.current
+
+            update = Update(self._weights, manifest, lambda: self._make_way(in_flight), advance)
             self._updating = True
-            update = Update(self._weights, manifest, self.versions, lambda: self._make_way(in_flight))
             try:
                 yield update
             finally:
                 self._updating = False
-                self._conclude(update)
+                self._conclude(update, manifest)
+
+    def begin(self) -> None:
+        """What an earlier series wrote without reaching its end stays half written."""
+        with self._turn():
+            self._state.series = Series()
+
+    def end(self, version: int | str | None) -> int:
+        Versions.check(version)
+        with self._turn():
+            state, series = self._state, self._state.series
+            if series is None:
+                raise StateError("no update has begun, or a full one has replaced it: call begin_weight_update() first")
+            state.series = None
+            if series.refusal is not None:
+                self._refuse_stranded()
+                raise ValueError(f"the update is not committed, because one of its calls failed: {series.refusal}")
+            if series.names:
+                state.unwritten -= series.names
+                self._scheduler.change_weights(self.versions.advance(series.version if version is None else version))
+                if not state.paused:
+                    self._warn_of_missing(series.names, "between begin_weight_update and end_weight_update")
+            return self.versions.current
+
+    @contextmanager
+    def noting_refusals(self) -> Iterator[None]:
+        """Without one of its calls, a series would commit a mix of old and new weights."""
+        series = self._state.series
+        try:
+            yield
+        except BaseException as error:
+            if series is not None and series.refusal is None:
+                series.refusal = str(error) or type(error).__name__
+            raise
+
+    def _check_base(self, manifest: Manifest) -> None:
+        if manifest.base not in (None, self._base):
+            raise MissingBaseError
+
+    def _warn_of_missing(self, arrived: set[str], when: str) -> None:
+        names = self._weights.names
+        if arrived and (missing := names - arrived):
+            logger.warning(
+                "Only %d of the model's %d tensors arrived %s. These keep their old values: %s",
+                len(names) - len(missing), len(names), when, some(missing, 20),
+            )  # fmt: skip
 
     def _make_way(self, in_flight: str) -> None:
         """Just before the first byte is written, so that an update that is refused changes nothing."""
@@ -153,15 +229,24 @@ class Control:
         elif in_flight == "retract":
             self._scheduler.retract()
 
-    def _conclude(self, update: Update) -> None:
+    def _conclude(self, update: Update, manifest: Manifest) -> None:
         update.close()
         if not update.touched:
             return
         state = self._state
         self._scheduler.change_weights(self.versions.current)
-        if update.committed:
+        self._base = manifest.name if update.committed else None
+        if manifest.announced:
+            state.series, self._arrived = None, set()
+        elif update.committed and state.paused:
+            self._arrived |= update.names
+        if update.committed and state.series is None:
             state.unwritten = self._weights.distinct(state.unwritten) - update.names
             return
+        if state.series is not None:
+            state.series.names |= update.names
+            if not update.committed:
+                state.series.refusal = "it stopped half way"
         state.unwritten, state.damage = self._weights.distinct(state.unwritten) | update.names, "half written"
         self._refuse_stranded()
 

@@ -20,12 +20,11 @@ from rollout.calls.intake import Intake
 from rollout.calls.seeds import Seeds
 from rollout.config import EngineOptions
 from rollout.control import Control
-from rollout.models.checkpoint import Checkpoint
-from rollout.models.spec import ModelSpec, read_spec
+from rollout.loop import Loop
 from rollout.results import Rollouts
 from rollout.start import start
 from rollout.types import Progress
-from rollout.update import Versions, gather_tensors
+from rollout.updater import Updater
 from weight_sync.manifest import Manifest
 from weight_sync.receiver import Update
 
@@ -40,8 +39,9 @@ class RolloutEngine:
         self._options = EngineOptions.parse(options)
         parts = start(model, tokenizer, self._options)
         self._spec, self._weights, self._loop = parts.spec, parts.weights, parts.loop
-        self._close = weakref.finalize(self, self._loop.close)
         self._control = Control(self._loop, self._weights)
+        self._updater = Updater(self._control, self._weights, self._spec, self._options)
+        self._close = weakref.finalize(self, _close, self._updater, self._loop)
         seeds = Seeds(self._options.random_seed)
         self._intake = Intake(
             parts.tokenizer, parts.spec.vocab_size, parts.context, parts.eos_ids, seeds,
@@ -66,12 +66,12 @@ class RolloutEngine:
     def rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
         """Draw `n` samples for each prompt: a string, a list of token ids or a list of chat messages."""
         request = self._intake.rollout_request(prompts, n, sampling)
-        waiting.wait(self._loop, request)
+        waiting.wait(self._ready_loop(), request)
         return collect(request, self._intake.tokenizer, self._pad_token_id)
 
     async def async_rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
         request = self._intake.rollout_request(prompts, n, sampling)
-        await waiting.async_wait(self._loop, request)
+        await waiting.async_wait(self._ready_loop(), request)
         return collect(request, self._intake.tokenizer, self._pad_token_id)
 
     def generate(
@@ -86,8 +86,8 @@ class RolloutEngine:
         """SGLang's call: a dict for one sample, a list for several, and with `stream` an iterator of growing dicts."""
         call = GenerateCall(self._intake, self._control.versions, prompt, sampling_params, input_ids, options)
         if checks.flag("stream", stream):
-            return waiting.stream(self._loop, call.request, partial(self._chunk, call), call.coalesce)
-        waiting.wait(self._loop, call.request)
+            return waiting.stream(self._ready_loop(), call.request, partial(self._chunk, call), call.coalesce)
+        waiting.wait(self._ready_loop(), call.request)
         return call.replies()
 
     async def async_generate(
@@ -101,9 +101,15 @@ class RolloutEngine:
     ) -> Reply | list[Reply] | AsyncIterator[Reply]:
         call = GenerateCall(self._intake, self._control.versions, prompt, sampling_params, input_ids, options)
         if checks.flag("stream", stream):
-            return await waiting.async_stream(self._loop, call.request, partial(self._chunk, call), call.coalesce)
-        await waiting.async_wait(self._loop, call.request)
+            return await waiting.async_stream(
+                self._ready_loop(), call.request, partial(self._chunk, call), call.coalesce
+            )
+        await waiting.async_wait(self._ready_loop(), call.request)
         return call.replies()
+
+    def _ready_loop(self) -> Loop:
+        self._control.before_call()
+        return self._loop
 
     def _chunk(self, call: GenerateCall, progress: Progress) -> Reply | None:
         """A method, so that a stream keeps its engine alive."""
@@ -114,14 +120,14 @@ class RolloutEngine:
     ) -> list[list[float]]:
         """The logprob of each token of each completion, given its prompt."""
         request = self._intake.scoring_request(prompt_ids, completion_ids, temperature)
-        waiting.wait(self._loop, request)
+        waiting.wait(self._ready_loop(), request)
         return collect_scores(request)
 
     async def async_logprobs(
         self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0
     ) -> list[list[float]]:
         request = self._intake.scoring_request(prompt_ids, completion_ids, temperature)
-        await waiting.async_wait(self._loop, request)
+        await waiting.async_wait(self._ready_loop(), request)
         return collect_scores(request)
 
     # Memory
@@ -166,37 +172,44 @@ class RolloutEngine:
         if load_format is not None:
             raise ValueError(f"load_format={load_format!r} is not supported; pass named tensors")
         checks.flag("flush_cache", flush_cache)
-        Versions.check(weight_version)
-        bucket = gather_tensors(named_tensors, self._weights.tied)
-        manifest = Manifest({name: tuple(tensor.shape) for name, tensor in bucket}, full=False)
-        with self.open_update(manifest, in_flight) as update:
-            update.write(bucket)
-            return update.commit(weight_version)
+        return self._updater.from_tensors(named_tensors, weight_version, in_flight)
 
     def update_weights_from_disk(
         self, model_path: str | os.PathLike[str], *, weight_version: int | str | None = None, in_flight: str = "wait"
     ) -> int:
         """Replace all weights with those of a folder or hub name, and return the new version."""
-        Versions.check(weight_version)
-        checks.string("model_path", os.fspath(model_path) if isinstance(model_path, os.PathLike) else model_path)
-        checkpoint = Checkpoint(self._options.hub.find_folder(model_path, weights=True))
-        spec = read_spec(checkpoint.config, self._options.json_model_override_args)
-        manifest = checkpoint.manifest(spec.tied)
-        self._weights.check_manifest(manifest)
-        for field in dataclasses.fields(ModelSpec):
-            if field.compare and getattr(spec, field.name) != getattr(self._spec, field.name):
-                raise ValueError(f"{model_path} is another model than the engine's: they differ in {field.name}")
-        # Read twice, so that a bad value in the last file cannot cost the weights that are being served.
-        for bucket in checkpoint.buckets():
-            self._weights.check_values(bucket)
-        with self.open_update(manifest, in_flight) as update:
-            for bucket in checkpoint.buckets():
-                update.write(bucket)
-            return update.commit(weight_version)
+        return self._updater.from_disk(model_path, weight_version, in_flight)
+
+    def init_weights_update_group(
+        self, master_address: str, master_port: int | str, rank_offset: int, world_size: int,
+        group_name: str = "weight_update_group", backend: str = "nccl",
+    ) -> None:  # fmt: skip
+        """Join, as rank `rank_offset`, the group that a trainer hosts in SGLang's way."""
+        self._loop.state.check_alive()
+        self._updater.join(master_address, master_port, rank_offset, world_size, group_name, backend)
+
+    def update_weights_from_distributed(
+        self, names: Sequence[str], dtypes: Sequence[str | torch.dtype], shapes: Sequence[Sequence[int]],
+        group_name: str = "weight_update_group", flush_cache: bool = True, load_format: str | None = None,
+        *, weight_version: int | str | None = None, in_flight: str = "wait",
+    ) -> int:  # fmt: skip
+        """Receive these tensors from the group's rank 0, write all or none, and return the new version."""
+        tensors = self._updater.receive(names, dtypes, shapes, group_name, load_format)
+        return self._updater.from_tensors(tensors, weight_version, in_flight)
+
+    def destroy_weights_update_group(self, group_name: str = "weight_update_group") -> None:
+        self._updater.leave(group_name)
+
+    def begin_weight_update(self) -> None:
+        """Until `end_weight_update`, updates from tensors or a group are parts of one, and no part is served."""
+        self._control.begin()
+
+    def end_weight_update(self, weight_version: int | str | None = None) -> int:
+        return self._control.end(weight_version)
 
     def open_update(self, manifest: Manifest, in_flight: str = "wait") -> AbstractContextManager[Update]:
-        """The receiving end of `WeightSync`, and of the two methods above."""
-        return cast("AbstractContextManager[Update]", self._control.update(manifest, in_flight))
+        """The receiving end of `WeightSync`."""
+        return cast("AbstractContextManager[Update]", self._updater.open(manifest, in_flight))
 
     def weights_checksum(self) -> str:
         """SHA-256 of the names and bytes of the weights, in the engine's dtype."""
@@ -255,6 +268,7 @@ class RolloutEngine:
                 "workspace": runner.workspace.mapped,
             },
             **self._model,
+            "tied": self._weights.tied,
             "vocab_size": self._spec.vocab_size,
             "max_total_tokens": runner.cache.max_pages * page_size,
             "max_running_requests": scheduler.max_running,
@@ -281,3 +295,8 @@ class RolloutEngine:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+
+def _close(updater: Updater, loop: Loop) -> None:
+    updater.close()
+    loop.close()

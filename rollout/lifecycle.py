@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from rollout.errors import ClosedError, StateError
 from rollout.models.weights import some
+from rollout.update import Series
 
 TAGS = ("kv_cache", "weights", "cuda_graph")
 PAUSE_MODES = ("abort", "retract", "in_place")
@@ -17,6 +18,7 @@ class Lifecycle:
     released: set[str] = field(default_factory=set)
     unwritten: set[str] = field(default_factory=set)  # weights that must arrive before anything is computed
     damage: str = ""  # how they came to be so
+    series: Series | None = None
     failure: BaseException | None = None
     closed: bool = False
 
@@ -43,6 +45,11 @@ class Lifecycle:
 
     def check_weights(self) -> None:
         self.check_alive()
+        if self.series is not None and self.series.names:
+            raise StateError(
+                "the engine's weights are half written, by an update that has begun: "
+                "finish it with end_weight_update(), or send a full update"
+            )
         if self.unwritten:
             raise StateError(
                 f"the engine's weights are {self.damage}, and {some(self.unwritten)} must still be written: "
@@ -50,7 +57,10 @@ class Lifecycle:
             )
 
     def check_accepts_requests(self) -> None:
-        self.check_weights()
+        if self.paused and self.series is not None:  # they wait for its end
+            self.check_alive()
+        else:
+            self.check_weights()
         if self.released:
             raise StateError(
                 f"the engine is released ({', '.join(sorted(self.released))}): "

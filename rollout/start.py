@@ -18,6 +18,7 @@ from rollout.calls.seeds import derive
 from rollout.config import EngineOptions
 from rollout.loop import Loop
 from rollout.models.checkpoint import Checkpoint
+from rollout.models.shared import SharedWeights
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.models.weights import EMBEDDING, Weights
 from rollout.runner.cache import KVCache
@@ -25,7 +26,7 @@ from rollout.runner.runner import Runner
 from rollout.scheduler.scheduler import Scheduler
 from rollout.step import Limits
 from rollout.text.tokenizer import Tokenizer, load_tokenizer
-from rollout.update import Update, Versions
+from rollout.update import Update
 from weight_sync.sources import ModelSource
 
 logger = logging.getLogger("rollout")
@@ -60,7 +61,11 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
         # Most CPUs emulate 16-bit arithmetic, at a fraction of the speed.
         dtype = options.pick_dtype(spec.dtype if device.type == "cuda" else None)
     else:
-        device, dtype = options.pick_device(source.device), options.pick_dtype(source.dtype)
+        reading = source.read()
+        device = options.pick_device(reading.device)
+        if options.share_weights and options.device is None:
+            device = reading.device
+        dtype = options.pick_dtype(reading.dtype)
     backend = choose_backend(options.attention_backend, device)
     limits = _limits(options, spec, device)
     text = _tokenizer(tokenizer, origin, options)
@@ -71,7 +76,7 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
         weights = _load(source, spec, dtype, device, options)
         cache = KVCache(
             spec, limits.page_size, dtype, device,
-            max_tokens=options.max_total_tokens, fraction=options.mem_fraction_static, weight_bytes=weights.mapped,
+            max_tokens=options.max_total_tokens, fraction=options.mem_fraction_static, weight_bytes=weights.size,
         )  # fmt: skip
         room = min(cache.max_pages * limits.page_size, options.max_total_tokens or limits.context)
         limits = replace(limits, context=min(limits.context, room))
@@ -88,12 +93,16 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
 
 def _open(model: Any, options: EngineOptions) -> Checkpoint | ModelSource:
     if isinstance(model, str | os.PathLike):
+        if options.share_weights:
+            raise ValueError("share_weights needs a live model, not a folder or a hub name")
         weights = options.load_format != "dummy"
         return Checkpoint(options.hub.find_folder(model, weights=weights, revision=options.revision))
     if not isinstance(model, torch.nn.Module):
         raise ValueError(f"model must be a hub name, a folder or a transformers model, not a {type(model).__name__}")
     if options.revision is not None:
         raise ValueError("revision applies to a hub name, not to a live model")
+    if options.share_weights and options.load_format == "dummy":
+        raise ValueError("share_weights and load_format='dummy' cannot be combined")
     return ModelSource(model)
 
 
@@ -168,12 +177,18 @@ def _load(
         weights = Weights(spec, dtype, device, spec.tied)
         weights.randomize(derive(options.random_seed or 0))
         return weights
-    manifest = source.manifest(spec.tied) if isinstance(source, Checkpoint) else source.manifest()
+    if isinstance(source, Checkpoint):
+        manifest, buckets = source.manifest(spec.tied), source.buckets()
+    elif options.share_weights:
+        return SharedWeights(spec, dtype, device, source)
+    else:
+        reading = source.read()
+        manifest, buckets = reading.manifest(), reading.buckets()
     _check_sizes(spec, manifest.shapes)
     weights = Weights(spec, dtype, device, bool(manifest.tied))
     weights.check_manifest(manifest)
-    update = Update(weights, manifest, Versions(), make_way=lambda: None)
-    for bucket in source.buckets():
+    update = Update(weights, manifest, make_way=lambda: None, advance=lambda _: 0)
+    for bucket in buckets:
         update.write(bucket)
     update.commit()
     return weights

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -42,9 +43,24 @@ class Versions:
         return self.current
 
 
+@dataclass
+class Series:
+    """The calls between `begin_weight_update` and `end_weight_update`, which make up one update."""
+
+    names: set[str] = field(default_factory=set)
+    version: int | str | None = None
+    refusal: str | None = None  # why one of the calls failed
+
+
 class Update:
-    def __init__(self, weights: Weights, manifest: Manifest, versions: Versions, make_way: Callable[[], None]) -> None:
-        self._weights, self._manifest, self._versions, self._make_way = weights, manifest, versions, make_way
+    def __init__(
+        self,
+        weights: Weights,
+        manifest: Manifest,
+        make_way: Callable[[], None],
+        advance: Callable[[int | str | None], int],
+    ) -> None:
+        self._weights, self._manifest, self._make_way, self._advance = weights, manifest, make_way, advance
         self._awaited = set(manifest.shapes)
         self._tied = weights.tied if manifest.tied is None else manifest.tied
         self.names = weights.distinct(manifest.shapes, self._tied)
@@ -63,7 +79,7 @@ class Update:
                 raise ValueError(
                     f"{name} has shape {tuple(tensor.shape)}, not the manifest's {self._manifest.shapes[name]}"
                 )
-        self._weights.check_values(bucket)
+        self._weights.check_bucket(bucket, self._manifest.magnitudes)
         self._touch()
         if bucket:
             self._weights.write(bucket)
@@ -72,12 +88,12 @@ class Update:
     @torch.inference_mode()
     def commit(self, version: int | str | None = None) -> int:
         self._check_open()
-        self._versions.check(version)
+        Versions.check(version)
         if self._awaited:
             raise ValueError(f"the update lacks {some(self._awaited)}, which its manifest announced")
         self._touch()
         self.committed = True
-        return self._versions.advance(version)
+        return self._advance(version)
 
     def close(self) -> None:
         self._closed = True

@@ -1,6 +1,7 @@
 """Reads PEFT's modules, following the branches that their own forward methods take."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from peft import PeftConfig, PeftMixedModel, PeftModel, PeftType
 from peft.tuners import lora
@@ -11,6 +12,10 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 
 from weight_sync.merge import Edit, LowRank, Rows, Shift
+from weight_sync.shards import own_class
+
+Edits = dict[str, list[Edit]]
+Find = Callable[[nn.Module, str], Any]  # a module's parameter, however it is sharded, or None
 
 # Matched exactly: a subclass (AdaLoRA's, a quantised one, a user's own) computes something else.
 _LAYERS = (lora.Linear, lora.Embedding, TrainableTokensLayer)
@@ -18,7 +23,7 @@ _LAYERS = (lora.Linear, lora.Embedding, TrainableTokensLayer)
 
 def delegate(module: nn.Module, where: str) -> nn.Module | None:
     """The module that a PEFT wrapper hands its forward to, or None for a layer that `add_edits` reads."""
-    if type(module) in _LAYERS:
+    if own_class(module) in _LAYERS:
         return None
     if isinstance(module, PeftModel | PeftMixedModel):
         _check_methods(module.peft_config)
@@ -39,7 +44,7 @@ def delegate(module: nn.Module, where: str) -> nn.Module | None:
     )
 
 
-def add_edits(layer: BaseTunerLayer, prefix: str, edits: dict[str, list[Edit]]) -> None:
+def add_edits(layer: BaseTunerLayer, prefix: str, edits: Edits, find: Find) -> None:
     """Append what the layer's active adapters do to the edits of its weight and bias, whose names start `prefix`."""
     if layer.disable_adapters and layer.merged:
         raise ValueError(
@@ -50,9 +55,9 @@ def add_edits(layer: BaseTunerLayer, prefix: str, edits: dict[str, list[Edit]]) 
         return
     for adapter in layer.active_adapters:
         if isinstance(layer, TrainableTokensLayer):
-            _add_tokens(layer, adapter, prefix, edits)
+            _add_tokens(layer, adapter, prefix, edits, find)
         else:
-            _add_lora(layer, adapter, prefix, edits)
+            _add_lora(layer, adapter, prefix, edits, find)
 
 
 def _check_methods(configs: Mapping[str, PeftConfig]) -> None:
@@ -65,19 +70,19 @@ def _check_methods(configs: Mapping[str, PeftConfig]) -> None:
             )
 
 
-def _add_tokens(layer: TrainableTokensLayer, adapter: str, prefix: str, edits: dict[str, list[Edit]]) -> None:
+def _add_tokens(layer: TrainableTokensLayer, adapter: str, prefix: str, edits: Edits, find: Find) -> None:
     if adapter in layer.trainable_tokens_delta:
-        rows = Rows(adapter, list(layer.token_indices[adapter]), layer.trainable_tokens_delta[adapter])
+        rows = Rows(adapter, list(layer.token_indices[adapter]), find(layer.trainable_tokens_delta, adapter))
         edits.setdefault(prefix + "weight", []).append(rows)
 
 
-def _add_lora(layer: lora.LoraLayer, adapter: str, prefix: str, edits: dict[str, list[Edit]]) -> None:
+def _add_lora(layer: lora.LoraLayer, adapter: str, prefix: str, edits: Edits, find: Find) -> None:
     if adapter in layer.lora_A:
         up = layer.lora_B[adapter]
-        a, b, shift = layer.lora_A[adapter].weight, up.weight, getattr(up, "bias", None)
+        a, b, shift = find(layer.lora_A[adapter], "weight"), find(up, "weight"), find(up, "bias")
         transposed = layer.is_target_conv_1d_layer
     elif adapter in layer.lora_embedding_A:
-        a, b, shift = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter], None
+        a, b, shift = find(layer.lora_embedding_A, adapter), find(layer.lora_embedding_B, adapter), None
         transposed = True
     else:
         return
@@ -90,11 +95,10 @@ def _add_lora(layer: lora.LoraLayer, adapter: str, prefix: str, edits: dict[str,
             raise ValueError(f"{where} uses {type(variant).__name__}, which cannot be merged: only LoRA and DoRA can")
         if prefix + "bias" in edits:
             raise ValueError(f"{where} uses DoRA on top of an adapter with lora_bias, which cannot be merged")
-        magnitude = layer.lora_magnitude_vector[adapter].weight.unsqueeze(0 if transposed else 1)
+        magnitude = find(layer.lora_magnitude_vector[adapter], "weight")
 
-    left, right = (a.t(), b.t()) if transposed else (b, a)  # a: [rank, in], b: [out, rank]
-    edits.setdefault(prefix + "weight", []).append(LowRank(adapter, left, right, scale, magnitude))
+    edits.setdefault(prefix + "weight", []).append(LowRank(adapter, a, b, transposed, scale, magnitude))
     if shift is not None:
-        if layer.get_base_layer().bias is None:
+        if find(layer.get_base_layer(), "bias") is None:
             raise ValueError(f"{where} uses lora_bias, but the layer has no bias to merge it into")
         edits.setdefault(prefix + "bias", []).append(Shift(adapter, shift, scale))

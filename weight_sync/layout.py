@@ -1,19 +1,20 @@
 """Finds the weights of a transformers model, under their plain names, beneath whatever a trainer wrapped it in."""
 
-from collections.abc import Mapping
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING
 
-import torch
 from torch import nn
 
 from weight_sync.merge import Edit
+from weight_sync.shards import Shards, Stored
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 # torch.compile, activation checkpointing and FSDP 1 each keep the real module as their only child.
 _WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+_FLAT = "_flat_param"  # FSDP 1 keeps a unit's parameters in one vector of this name
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -38,28 +39,29 @@ class Layout:
     It refers to places, not to tensors: a replaced parameter is seen, and its predecessor is not kept alive.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, outermost: nn.Module) -> None:
+        self.model, self._shards = model, Shards(outermost)
         self.prefixes: dict[nn.Module, str] = {}
         self.edits: dict[str, list[Edit]] = {}
-        self._places: list[tuple[str, Mapping[str, torch.Tensor | None], str]] = []  # name, a module's table, key
+        self._places: list[tuple[str, nn.Module, str]] = []  # name, module, key
         self._visit(model, "")
-        self._uses_peft = any(map(_is_peft, self.prefixes))
+        self.uses_peft = any(map(_is_peft, self.prefixes))
         self._children = [dict(module._modules) for module in self.prefixes]
         self._tables = [table for module in self.prefixes for table in (module._parameters, module._buffers)]
         self._outline = self._read_outline()
 
     def is_current(self) -> bool:
-        """Whether walking the model again would find the same. Adapters switch without a trace, so never with PEFT."""
+        """Whether walking the model again would find the same. Adapters and shards change without a trace."""
         return (
-            not self._uses_peft
+            not (self.uses_peft or self._shards.uses_fsdp)
             and self._children == [module._modules for module in self.prefixes]
             and self._outline == self._read_outline()
         )
 
-    def tensors(self) -> dict[str, torch.Tensor]:
+    def tensors(self) -> dict[str, Stored]:
         """The stored tensors, before any edits."""
-        return {name: tensor for name, table, key in self._places if (tensor := table[key]) is not None}
+        find = self._shards.find
+        return {name: stored for name, module, key in self._places if (stored := find(module, key, name)) is not None}
 
     def _read_outline(self) -> list[object]:
         """The modules' classes, which FSDP 2 changes, and the keys of their tensors."""
@@ -67,8 +69,10 @@ class Layout:
 
     def _visit(self, module: nn.Module, prefix: str) -> None:
         self.prefixes[module] = prefix
-        if "_is_fsdp_managed_module" in vars(module):
-            raise ValueError(f"{_describe(prefix)} is sharded by FSDP, which is not supported")
+        if _FLAT in module._parameters and not self._shards.flattened:
+            raise ValueError(
+                f"{_describe(prefix)} is sharded by FSDP: pass the outermost FullyShardedDataParallel wrapper"
+            )
         if "parametrizations" in module._modules:
             raise ValueError(f"{_describe(prefix)} has a torch parametrization, which is not supported")
 
@@ -78,14 +82,19 @@ class Layout:
             from weight_sync import adapters
 
             self._visit(module.get_submodule("base_layer"), prefix)
-            adapters.add_edits(module, prefix, self.edits)
+            adapters.add_edits(module, prefix, self.edits, partial(self._find_in_adapter, prefix))
         else:
             buffers = [key for key in module._buffers if key not in module._non_persistent_buffers_set]
-            self._places += [(prefix + key, module._parameters, key) for key in module._parameters]
-            self._places += [(prefix + key, module._buffers, key) for key in buffers]
+            keys = dict.fromkeys([*self._shards.flattened.get(module, ()), *module._parameters, *buffers])
+            self._places += [(prefix + key, module, key) for key in keys if key != _FLAT]
             for key, child in module._modules.items():
                 if child is not None:
                     self._visit(child, f"{prefix}{key}.")
+
+    def _find_in_adapter(self, prefix: str, module: nn.Module, key: str) -> Stored | None:
+        while inner := module._modules.keys() & _WRAPPED:
+            module = module.get_submodule(inner.pop())
+        return self._shards.find(module, key, f"the adapter of {prefix}weight")
 
 
 def _delegate(module: nn.Module, prefix: str) -> nn.Module | None:
@@ -95,6 +104,8 @@ def _delegate(module: nn.Module, prefix: str) -> nn.Module | None:
         [(name, child)] = children.items()
         if name in _WRAPPED or isinstance(module, _DATA_PARALLEL):
             return child
+    if "module" in children and any(cls.__name__ == "DeepSpeedEngine" for cls in type(module).__mro__):
+        return children["module"]
     if _is_peft(module):
         from weight_sync import adapters  # imports PEFT, which only those who use it have
 

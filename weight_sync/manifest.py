@@ -1,7 +1,9 @@
 """What an update consists of: a manifest that announces the tensors, then buckets that carry them."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 import torch
 
@@ -24,3 +26,71 @@ class Manifest:
 
     tied: bool | None = None
     """True: the head is the embedding, and `lm_head.weight` is not listed. False: it is its own. None: not stated."""
+
+    magnitudes: Mapping[str, float] = field(default_factory=dict)
+    """The largest absolute value of each tensor that the sender has measured. The others are checked on arrival."""
+
+    config: Mapping[str, Any] | None = None
+    """The model's transformers configuration. With other RoPE settings, say, the same weights are another model."""
+
+    name: str | None = None
+    """What a later update may call the weights that this one leaves."""
+
+    base: str | None = None
+    """The weights that this one adds to. A receiver that does not hold exactly those raises `MissingBaseError`."""
+
+    @property
+    def announced(self) -> bool:
+        """Whether it is a whole step from one model to the next, and not some tensors that may be part of one."""
+        return self.full or self.base is not None
+
+    def to_json(self) -> dict[str, Any]:
+        return {own.name: getattr(self, own.name) for own in fields(self)}
+
+    @classmethod
+    def from_json(cls, values: Any) -> "Manifest":
+        """Raises ValueError for anything that `to_json` could not have given."""
+        if not isinstance(values, dict) or not {"shapes", "full"} <= values.keys() <= _TYPES.keys():
+            raise ValueError(f"a manifest is an object with shapes and full, and no keys but {', '.join(_TYPES)}")
+        for key, value in values.items():
+            if not isinstance(value, _TYPES[key]):
+                raise ValueError(f"the manifest's {key} cannot be {value!r:.60}")
+        shapes = {name: read_shape(name, shape) for name, shape in values["shapes"].items()}
+        for name, size in values.get("magnitudes", {}).items():
+            if name not in shapes or type(size) is not float or not 0 <= size < math.inf:
+                raise ValueError(f"the manifest's magnitude of {name:.200} cannot be {size!r:.60}")
+        return cls(**{**values, "shapes": shapes})
+
+
+_TYPES: dict[str, Any] = {
+    "shapes": dict,
+    "full": bool,
+    "tied": bool | None,
+    "magnitudes": dict,
+    "config": dict | None,
+    "name": str | None,
+    "base": str | None,
+}
+
+
+def read_shape(name: str, shape: Any) -> tuple[int, ...]:
+    """A shape that someone else has described."""
+    valid = isinstance(shape, list | tuple) and len(shape) <= 8 and all(type(size) is int for size in shape)
+    if not valid or min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) >= 1 << 48:
+        raise ValueError(f"the shape of {name:.200} must be a short list of sizes")
+    return tuple(shape)
+
+
+def read_dtype(name: str, dtype: Any) -> torch.dtype:
+    """From "bfloat16" or "torch.bfloat16"."""
+    found = vars(torch).get(dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype) or (dtype_name(found) not in _DTYPES and "float8" not in str(found)):
+        raise ValueError(f"the dtype of {name:.200} must be one of {', '.join(_DTYPES)}, or a float8")
+    return found
+
+
+_DTYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

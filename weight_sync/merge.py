@@ -1,30 +1,34 @@
 """The arithmetic of folding adapters into a copy of a weight."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from weight_sync.shards import Sharded, Stored, whole
+
 
 @dataclass(frozen=True, eq=False)
 class LowRank:
-    """LoRA, and DoRA if there is a magnitude. The factors are laid out as the weight is."""
+    """LoRA, and DoRA if there is a magnitude."""
 
     adapter: str
-    left: torch.Tensor  # [rows, rank]
-    right: torch.Tensor  # [rank, columns]
+    a: Stored  # [rank, in]
+    b: Stored  # [out, rank]
+    transposed: bool  # the weight is [in, out]
     scale: float
-    magnitude: torch.Tensor | None  # [rows, 1] or [1, columns]: one length for each output feature
+    magnitude: Stored | None  # [out]
 
     def apply(self, merged: torch.Tensor, base: torch.Tensor) -> None:
-        left, right = self.left.to(merged), self.right.to(merged)
+        a, b, inputs = whole(self.a).to(merged), whole(self.b).to(merged), 0 if self.transposed else 1
+        left, right = (a.t(), b.t()) if self.transposed else (b, a)
         # Autocast leaves in-place operations alone, so the caller's cannot lower the precision.
         merged.addmm_(left, right, alpha=self.scale)
         if self.magnitude is not None:
             # DoRA rescales everything added so far, but measures only the base and its own term.
             direction = base.to(merged, copy=True).addmm_(left, right, alpha=self.scale)
-            length = torch.linalg.vector_norm(direction, dim=1 if self.magnitude.shape[1] == 1 else 0, keepdim=True)
-            merged.mul_(self.magnitude.to(merged) / length)
+            length = torch.linalg.vector_norm(direction, dim=inputs, keepdim=True)
+            merged.mul_(whole(self.magnitude).to(merged).unsqueeze(inputs) / length)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +36,11 @@ class Shift:
     """LoRA's own bias."""
 
     adapter: str
-    values: torch.Tensor  # [features]
+    values: Stored  # [features]
     scale: float
 
     def apply(self, merged: torch.Tensor, base: torch.Tensor) -> None:
-        merged.add_(self.values.to(merged), alpha=self.scale)
+        merged.add_(whole(self.values).to(merged), alpha=self.scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +49,10 @@ class Rows:
 
     adapter: str
     indices: list[int]
-    values: torch.Tensor  # [len(indices), hidden]
+    values: Stored  # [len(indices), hidden]
 
     def apply(self, merged: torch.Tensor, base: torch.Tensor) -> None:
-        merged[self.indices] = self.values.to(base).to(merged)  # PEFT's forward rounds them to the base's dtype
+        merged[self.indices] = whole(self.values).to(base).to(merged)  # PEFT's forward rounds them like that
 
 
 Edit = LowRank | Shift | Rows
@@ -58,20 +62,21 @@ Edit = LowRank | Shift | Rows
 class Weight:
     """A weight as the model's forward sees it: a stored tensor, then the edits of its active adapters in order."""
 
-    base: torch.Tensor
+    base: Stored
     edits: Sequence[Edit]
 
     @property
     def merged_dtype(self) -> torch.dtype:
         """At least fp32. The receiver rounds once, so one in fp32 keeps updates that a bf16 base would lose."""
-        return torch.promote_types(self.base.dtype, torch.float32)
+        return torch.promote_types(self.base.dtype, torch.float32) if self.edits else self.base.dtype
 
     @torch.no_grad()
     def merge(self) -> torch.Tensor:
         """Compute the weight in new memory. Merging in place and back would erode a bf16 base."""
-        merged = self.base.to(self.merged_dtype, copy=True)
+        base = whole(self.base)
+        merged = base.to(self.merged_dtype, copy=bool(self.edits))
         for edit in self.edits:
-            edit.apply(merged, self.base)
+            edit.apply(merged, base)
         return merged
 
     def is_tied_to(self, other: "Weight") -> bool:
@@ -79,11 +84,10 @@ class Weight:
         return self._recipe() == other._recipe()
 
     def _recipe(self) -> list[object]:
-        return [_identities([self.base]), *(_identities(vars(edit).values()) for edit in self.edits)]
+        return [_identity(self.base), *([*map(_identity, vars(edit).values())] for edit in self.edits)]
 
 
-def _identities(values: Iterable[object]) -> list[object]:
-    return [
-        (value.device, value.data_ptr(), value.dtype, value.shape, value.stride()) if torch.is_tensor(value) else value
-        for value in values
-    ]
+def _identity(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+    return value.identity if isinstance(value, Sharded) else value

@@ -14,11 +14,15 @@ def is_version_number(text: str) -> bool:
     return re.fullmatch(r"0|[1-9][0-9]{0,17}", text) is not None
 
 
+class MissingBaseError(Exception):
+    """The receiver does not hold the weights that a manifest builds on. Nothing has been disturbed."""
+
+
 class Update(Protocol):
     """An open update. Nothing is generated from its weights until it is committed."""
 
     def write(self, bucket: Bucket) -> None:
-        """Check the whole bucket for NaN and infinity, then copy it in, converting dtype and device.
+        """Check what the manifest has no magnitude for, then copy the bucket in, converting dtype and device.
 
         The sender may reuse the bucket's memory once this returns.
         """

@@ -1,63 +1,89 @@
 """The trainer's side of an update."""
 
-from collections.abc import Sequence
+import uuid
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 
-from weight_sync.receiver import IN_FLIGHT_MODES, Receiver, is_version_number
-from weight_sync.sources import ModelSource
+from weight_sync import remote, survey
+from weight_sync.manifest import Bucket, Manifest
+from weight_sync.ranks import Ranks
+from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError, Receiver, Update, is_version_number
+from weight_sync.sources import ModelSource, Reading
+from weight_sync.transports import TRANSPORTS, Links, handle_device
 
-_TRANSPORTS = ("auto", "direct")
+
+@dataclass(frozen=True)
+class _Base:
+    """What the last push left in the engines."""
+
+    manifest: Manifest
+    fingerprints: dict[str, float]  # of this rank's parts of the tensors that no training step changes
 
 
 class WeightSync:
-    """Pushes a model's current weights to an engine, or to a list of them.
+    """Pushes a model's current weights to an engine or a client, or to a list of them. docs/sync.md is the manual.
 
-    `model` is what the trainer holds, wrappers and adapters included. It is only ever read.
+    `model` is what the trainer holds, wrappers, shards and adapters included. It is only ever read.
     """
 
-    def __init__(self, model: nn.Module, engines: Receiver | Sequence[Receiver], transport: str = "auto") -> None:
-        if transport not in _TRANSPORTS:
-            raise ValueError(
-                f"transport {transport!r} is not available: use 'auto' or 'direct', with engines in this process"
-            )
+    def __init__(
+        self, model: nn.Module, engines: Any, transport: str = "auto", *,
+        timeout: float = 600, address: str | None = None, all_ranks: bool = True,
+    ) -> None:  # fmt: skip
+        if transport not in TRANSPORTS:
+            raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
         if not isinstance(model, nn.Module):
             raise ValueError(f"model must be a torch module, not {type(model).__name__}")
-        self._engines = _in_locking_order(engines)
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout <= 86400:
+            raise ValueError(f"timeout must be a number of seconds, above 0 and at most 86400, not {timeout!r}")
+        self._engines, self._clients = _sort_out(engines, transport)
         self._source: ModelSource | None = ModelSource(model)
+        self._timeout, self._all_ranks = timeout, all_ranks
+        if not all_ranks and self._source.sharded:
+            raise ValueError("the model is sharded, so every rank has to push: all_ranks cannot be False")
+        if not (self._engines or self._clients or Ranks(all_ranks, timeout).count > 1):
+            raise ValueError("there is no engine to push to")
+        self._links = Links(transport, timeout, address)
+        weakref.finalize(self, self._links.close).atexit = False
+        self._base: _Base | None = None
 
     def push(self, version: int | str | None = None, in_flight: str = "wait") -> int:
-        """Send the model as it is now, and return the version that every engine then serves.
+        """Send the model as it is now, and return the version that every engine then serves. Every rank calls it.
 
         `version` defaults to one more than the highest being served. `in_flight` says what becomes of running
         samples: they finish first ("wait"), end with what they have ("abort"), or go on under the new weights with
         their KV recomputed ("retract") or kept ("in_place").
         """
-        engines, source = self._engines, self._source
-        if source is None:
+        if (source := self._source) is None:
             raise RuntimeError("this WeightSync is closed: create a new one to push again")
         if in_flight not in IN_FLIGHT_MODES:
             raise ValueError(f"in_flight must be one of {', '.join(IN_FLIGHT_MODES)}, not {in_flight!r}")
         if not (version is None or isinstance(version, str) or (type(version) is int and 0 <= version < 10**18)):
             raise ValueError(f"version must be a non-negative integer or a string, not {version!r}")
-
-        # Both can refuse the model, which should happen before any running sample is disturbed.
-        manifest, buckets = source.manifest(), source.buckets()
-        with ExitStack() as stack:
-            updates = [stack.enter_context(engine.open_update(manifest, in_flight)) for engine in engines]
-            version = _common_version(version, [engine.weight_version for engine in engines])
-            for bucket in buckets:
-                for update in updates:
-                    update.write(bucket)
-                del bucket  # free merged tensors before the next ones are made
-            numbers = [update.commit(version) for update in updates]
-        return numbers[0]
+        reading = source.read()
+        # Ranks with a whole model and an engine each have nothing to agree on.
+        ranks = Ranks(self._all_ranks and (reading.sharded or bool(self._clients) or not self._engines), self._timeout)
+        manifest, base, servers = self._plan(reading, ranks)
+        try:
+            try:
+                number = self._send(reading, manifest, servers, ranks, version, in_flight)
+            except MissingBaseError:
+                number = self._send(reading, base.manifest, servers, ranks, version, in_flight)
+        except BaseException:
+            self._links.close()  # a bucket may be on its way
+            raise
+        self._base = base
+        return number
 
     def close(self) -> None:
-        """Let go of the model and the engines, which keep running. Closing twice is harmless."""
-        self._source = None
-        self._engines = []
+        """Free the staging buffers and let go of the model and the engines, which keep running."""
+        self._links.close()
+        self._source, self._engines, self._clients = None, [], []
 
     def __enter__(self) -> "WeightSync":
         return self
@@ -65,24 +91,115 @@ class WeightSync:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _plan(self, reading: Reading, ranks: Ranks) -> tuple[Manifest, _Base, list[remote.Server]]:
+        """Before any sample is disturbed: what to send, what that will leave, and the servers that this rank serves."""
+        last, fingerprints, servers = self._base, {}, {}
 
-def _in_locking_order(engines: Receiver | Sequence[Receiver]) -> list[Receiver]:
-    """Each engine once, in an order that all threads share: an open update is a lock, and a push holds several."""
-    listed = list(engines) if isinstance(engines, Sequence) else [engines]
-    if not listed:
-        raise ValueError("there is no engine to push to")
-    for engine in listed:
-        if not hasattr(engine, "open_update"):
-            raise ValueError(f"expected an engine or a list of engines, not {type(engine).__name__}")
-    return sorted({id(engine): engine for engine in listed}.values(), key=id)
+        def look() -> dict[str, Any]:
+            fingerprints.update(survey.fingerprints(reading.frozen()))
+            known = {} if last is None else last.fingerprints
+            for client in self._clients:
+                server = remote.describe(client.channel, self._timeout)
+                servers[server.id] = server
+            return {
+                "magnitudes": reading.magnitudes(),
+                "unchanged": [name for name, value in fingerprints.items() if known.get(name) == value],
+                "near": {name: handle_device(server, reading.device) is not None for name, server in servers.items()},
+            }
+
+        agreed = ranks.agree(look, _combine_looks)
+        full = replace(reading.manifest(), magnitudes=agreed["magnitudes"], name=uuid.uuid4().hex)
+        manifest, unchanged = full, set(agreed["unchanged"])
+        if unchanged and last is not None and (last.manifest.shapes, last.manifest.tied) == (full.shapes, full.tied):
+            shapes = {name: shape for name, shape in full.shapes.items() if name not in unchanged}
+            sizes = {name: size for name, size in full.magnitudes.items() if name not in unchanged}
+            manifest = replace(full, shapes=shapes, magnitudes=sizes, full=False, base=last.manifest.name)
+        own = [server for name, server in servers.items() if agreed["senders"][name] == ranks.rank]
+        return manifest, _Base(full, fingerprints), own
+
+    def _send(
+        self, reading: Reading, manifest: Manifest, servers: list[remote.Server], ranks: Ranks,
+        version: int | str | None, in_flight: str,
+    ) -> int:  # fmt: skip
+        with ExitStack() as stack:
+            updates: list[Update] = []
+
+            def open_all() -> list[int] | None:
+                links = self._links.to(servers, reading.manifest().shapes, reading.device) if servers else []
+                try:
+                    for receiver in (*self._engines, *links):
+                        updates.append(stack.enter_context(receiver.open_update(manifest, in_flight)))
+                except MissingBaseError:
+                    return None
+                return [e.weight_version for e in self._engines] + [v for link in links for v in link.weight_versions]
+
+            versions = ranks.agree(open_all, _combine_versions)
+            if versions is None:
+                raise MissingBaseError
+            version = _common_version(version, versions)
+            buckets = reading.buckets(manifest.shapes) if updates or reading.sharded else iter(())
+
+            def write_all() -> list[int]:
+                _write(buckets, updates, must_drain=reading.sharded)
+                numbers = [update.commit(version) for update in updates]
+                stack.close()  # before the other ranks go on to generate
+                return numbers
+
+            return int(ranks.agree(write_all, lambda lists: max(max(each, default=0) for each in lists)))
+
+
+def _write(buckets: Iterator[Bucket], updates: Sequence[Update], must_drain: bool) -> None:
+    try:
+        for bucket in buckets:
+            for update in updates:
+                update.write(bucket)
+            del bucket  # free gathered and merged tensors before the next ones are made
+    except Exception:
+        for bucket in buckets if must_drain else ():  # the other ranks are waiting in the next gather
+            del bucket
+        raise
+
+
+def _combine_looks(looks: list[dict[str, Any]]) -> dict[str, Any]:
+    """A server is served by the first rank that can reach it by handles, or else by the first that knows it."""
+    offers = sorted((not near, rank, name) for rank, look in enumerate(looks) for name, near in look["near"].items())
+    return {
+        "magnitudes": {name: max(look["magnitudes"][name] for look in looks) for name in looks[0]["magnitudes"]},
+        "unchanged": sorted(set.intersection(*(set(look["unchanged"]) for look in looks))),
+        "senders": {name: rank for _, rank, name in reversed(offers)},
+    }
+
+
+def _combine_versions(lists: list[Any]) -> list[int] | None:
+    """None if any rank has an engine that lacks the base."""
+    return None if None in lists else sorted(set().union(*lists))
+
+
+def _sort_out(given: Any, transport: str) -> tuple[list[Receiver], list[Any]]:
+    """Engines and clients, each once. The order is one that all threads share, because an open update is a lock."""
+    listed = list(given) if isinstance(given, Sequence) else [given]
+    engines, clients = [], []
+    for _, each in sorted({id(each): each for each in listed}.items()):
+        if hasattr(each, "open_update") and transport in ("auto", "direct"):
+            engines.append(each)
+        elif hasattr(each, "channel") and transport != "direct":
+            clients.append(each)
+        elif hasattr(each, "open_update") or hasattr(each, "channel"):
+            where = "in this process" if transport == "direct" else "in another process, through a RolloutClient"
+            raise ValueError(f"transport {transport!r} is only for an engine {where}; use 'auto'")
+        else:
+            raise ValueError(f"expected an engine, a client or a list of them, not {type(each).__name__}")
+    return engines, clients
 
 
 def _common_version(requested: int | str | None, current: list[int]) -> int | str:
+    if not current:
+        raise ValueError("no rank has an engine to push to")
     if requested is None:
         return max(current) + 1
-    if isinstance(requested, str) and not is_version_number(requested) and len(set(current)) > 1:
+    if isinstance(requested, str) and not is_version_number(requested) and len(current) > 1:
         raise ValueError(
-            f"the engines are at versions {sorted(current)}, and the label {requested!r} gives them no common "
+            f"the engines are at versions {current}, and the label {requested!r} gives them no common "
             "number: push once without a label"
         )
     return requested

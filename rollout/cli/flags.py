@@ -30,6 +30,7 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "tokenizer_path": (str, "a folder or hub name; default: the model's"),
     "skip_tokenizer_init": (bool, "take and return token ids only"),
     "trust_remote_code": (bool, "let the tokenizer run its own code"),
+    "dist_timeout": (float, "seconds to wait for a trainer in a weight update group; default: 600"),
     "tp_size": (int, "only 1 is accepted"),
     "dp_size": (int, "only 1 is accepted"),
 }

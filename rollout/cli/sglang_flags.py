@@ -34,7 +34,7 @@ _TUNING_SWITCHES = _names("""
 """)
 _TUNING_VALUES = _names("""
     cpu_offload_gb crash_dump_folder cuda_graph_max_bs decode_attention_backend decode_log_interval deepep_mode
-    detokenizer_worker_num dist_init_addr dist_timeout gc_warning_threshold_secs gpu_id_step grammar_backend
+    detokenizer_worker_num dist_init_addr gc_warning_threshold_secs gpu_id_step grammar_backend
     hicache_io_backend hicache_mem_layout hicache_ratio hicache_size hicache_write_policy load_balance_method
     log_level_http log_requests_format log_requests_level log_stats_interval lora_backend lora_eviction_policy
     max_loaded_loras max_lora_chunk_size max_lora_rank max_loras_per_batch max_prefill_num_token max_prefill_tokens

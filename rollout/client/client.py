@@ -6,10 +6,11 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from rollout import checks
@@ -17,6 +18,9 @@ from rollout.client.child import Child
 from rollout.client.connection import Connection
 from rollout.errors import StateError
 from rollout.results import Rollouts, from_wire
+
+if TYPE_CHECKING:
+    import torch
 
 Reply = dict[str, Any]
 
@@ -211,6 +215,58 @@ class RolloutClient:
         body = {"model_path": model_path, "weight_version": weight_version, "in_flight": in_flight}
         return int(self._post("/update_weights_from_disk", **body)["version"])
 
+    def update_weights_from_tensor(
+        self,
+        named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
+        load_format: None = None,
+        flush_cache: bool = True,
+        *,
+        weight_version: int | str | None = None,
+        in_flight: str = "wait",
+    ) -> int:
+        """Each call makes a link to the server and closes it again. `WeightSync` keeps its link."""
+        from rollout.client.tensors import send_tensors
+
+        if load_format is not None:
+            raise ValueError(f"load_format={load_format!r} is not supported; pass named tensors")
+        checks.flag("flush_cache", flush_cache)
+        return send_tensors(self.channel, named_tensors, weight_version, in_flight)
+
+    def init_weights_update_group(
+        self, master_address: str, master_port: int | str, rank_offset: int, world_size: int,
+        group_name: str = "weight_update_group", backend: str = "nccl",
+    ) -> None:  # fmt: skip
+        self._post(
+            "/init_weights_update_group", master_address=master_address, master_port=master_port,
+            rank_offset=rank_offset, world_size=world_size, group_name=group_name, backend=backend,
+        )  # fmt: skip
+
+    def update_weights_from_distributed(
+        self, names: Sequence[str], dtypes: Sequence[str | torch.dtype], shapes: Sequence[Sequence[int]],
+        group_name: str = "weight_update_group", flush_cache: bool = True, load_format: str | None = None,
+        *, weight_version: int | str | None = None, in_flight: str = "wait",
+    ) -> int:  # fmt: skip
+        sent = self._post(
+            "/update_weights_from_distributed", names=names, dtypes=[*map(str, checks.listing("dtypes", dtypes))],
+            shapes=shapes, group_name=group_name, flush_cache=flush_cache, load_format=load_format,
+            weight_version=weight_version, in_flight=in_flight,
+        )  # fmt: skip
+        return int(sent["version"])
+
+    def destroy_weights_update_group(self, group_name: str = "weight_update_group") -> None:
+        self._post("/destroy_weights_update_group", group_name=group_name)
+
+    def begin_weight_update(self) -> None:
+        self._post("/begin_weight_update")
+
+    def end_weight_update(self, weight_version: int | str | None = None) -> int:
+        return int(self._post("/end_weight_update", weight_version=weight_version)["version"])
+
+    @property
+    def channel(self) -> _Channel:
+        """The receiving end of `WeightSync`."""
+        return _Channel(self.url, self._http)
+
     def weights_checksum(self) -> str:
         return str(self._http.call("GET", "/weights_checksum").json["checksum"])
 
@@ -249,6 +305,18 @@ class RolloutClient:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+
+@dataclass
+class _Channel:
+    url: str
+    _http: Connection
+
+    def call(self, method: str, path: str, body: Reply | None = None) -> Any:
+        return self._http.call(method, path, body).json
+
+    def events(self, path: str, body: Reply) -> Generator[Reply, None, None]:
+        return self._http.stream(path, body)
 
 
 def _generate_body(prompt: Any, sampling: Any, input_ids: Any, stream: bool, options: Mapping[str, Any]) -> Reply:

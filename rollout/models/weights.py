@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from rollout.kernels.layers import Linear, Norm
 from rollout.memory import new_region
 from rollout.models.spec import ModelSpec
 from weight_sync.manifest import Bucket, Manifest
+from weight_sync.survey import magnitudes
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -29,9 +29,9 @@ class LayerWeights(NamedTuple):
     down: Linear
 
 
-def some(names: Collection[str]) -> str:
+def some(names: Collection[str], most: int = 3) -> str:
     """A few of the names, for a message."""
-    shown = sorted(names)[:3]
+    shown = sorted(names)[:most]
     return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(names) > len(shown) else "")
 
 
@@ -39,12 +39,8 @@ class Weights:
     """Fused matrices are Hugging Face's stacked by rows, never permuted, so each name is one contiguous slice."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, tied: bool) -> None:
-        self._spec, self.dtype, self.device = spec, dtype, device
         self._region = new_region(device, "the weights")
-        self._slices: dict[str, Tensor] = {}
-        self.embedding = self._take(EMBEDDING, spec.vocab_size, spec.hidden_size)
-        self.layers = [self._layer(f"model.layers.{index}") for index in range(len(spec.layers))]
-        self.norm = self._norm("model.norm", spec.hidden_size)
+        self._lay_out(spec, dtype, device)
         # The head has addresses of its own even when it is tied: an adapter on either end can untie it later.
         self._head_region = new_region(device, "the head's weights")
         self._own_head = self._head_region.take(self.embedding.shape, dtype)
@@ -67,6 +63,11 @@ class Weights:
     def mapped(self) -> int:
         return self._region.mapped + self._head_region.mapped
 
+    @property
+    def size(self) -> int:
+        """Bytes, whoever holds them."""
+        return self.mapped or sum(self._slices[name].nbytes for name in self.names)
+
     def distinct(self, names: Iterable[str], tied: bool | None = None) -> set[str]:
         """The names, with a tied head counted as the embedding."""
         names = set(names)
@@ -83,22 +84,17 @@ class Weights:
             missing = self.distinct(self._slices, manifest.tied) - self.distinct(manifest.shapes, manifest.tied)
             if missing:
                 raise ValueError(f"the weights lack {some(missing)}")
+        self._check_magnitudes(manifest.magnitudes)
 
-    def check_values(self, bucket: Bucket) -> None:
-        """Refuse tensors that do not hold finite numbers once they are in the engine's dtype."""
-        by_device: dict[torch.device, Bucket] = {}
-        for name, tensor in bucket:
-            if not tensor.is_floating_point() or tensor.element_size() < 2:
-                raise ValueError(f"{name} has dtype {tensor.dtype}; weights must be floats of 16 bits or more")
-            by_device.setdefault(tensor.device, []).append((name, tensor))
-        largest = torch.finfo(self.dtype).max
-        for device, named in by_device.items():
-            if device.type == "meta":
-                raise ValueError(f"{named[0][0]} is on the meta device, so it has no values")
-            for (name, _), size in zip(named, _magnitudes([tensor for _, tensor in named]), strict=True):
-                if not size <= largest:
-                    fault = f"a value too large for {self.dtype}" if math.isfinite(size) else "NaN or infinity"
-                    raise ValueError(f"{name} holds {fault}")
+    def measure(self, bucket: Bucket) -> dict[str, float]:
+        """Each tensor's largest absolute value. Refuses one that would not be finite in the engine's dtype."""
+        sizes = magnitudes(dict(bucket))
+        self._check_magnitudes(sizes)
+        return sizes
+
+    def check_bucket(self, bucket: Bucket, measured: Mapping[str, float]) -> None:
+        """Before any of it is written."""
+        self.measure([(name, tensor) for name, tensor in bucket if name not in measured])
 
     def write(self, bucket: Bucket) -> None:
         """Returns when the values have been copied."""
@@ -151,8 +147,7 @@ class Weights:
 
     def read(self, name: str) -> Tensor:
         checks.known("weight", [name], self._slices)
-        tensor = self._slices[name]
-        return (self._head_region if tensor is self._own_head else self._region).readable(tensor)
+        return self._readable(self._slices[name])
 
     def checksum(self) -> str:
         digest = hashlib.sha256()
@@ -165,19 +160,40 @@ class Weights:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-    def _take(self, name: str, *shape: int) -> Tensor:
-        self._slices[name] = self._region.take(shape, self.dtype)
-        return self._slices[name]
+    def _readable(self, tensor: Tensor) -> Tensor:
+        return (self._head_region if tensor is self._own_head else self._region).readable(tensor)
+
+    def _check_magnitudes(self, sizes: Mapping[str, float]) -> None:
+        largest = torch.finfo(self.dtype).max
+        for name, size in sizes.items():
+            if size > largest:
+                raise ValueError(f"{name} holds a value too large for {self.dtype}")
+
+    def _lay_out(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+        """All but the head."""
+        self._spec, self.dtype, self.device = spec, dtype, device
+        self._slices: dict[str, Tensor] = {}
+        self.embedding = self._stack({EMBEDDING: (spec.vocab_size, spec.hidden_size)})
+        self.layers = [self._layer(f"model.layers.{index}") for index in range(len(spec.layers))]
+        self.norm = self._norm("model.norm", spec.hidden_size)
+
+    def _allocate(self, shapes: Mapping[str, tuple[int, ...]]) -> Tensor:
+        """Memory for these tensors, stacked by rows."""
+        first, *_ = shapes.values()
+        return self._region.take((sum(shape[0] for shape in shapes.values()), *first[1:]), self.dtype)
+
+    def _stack(self, shapes: Mapping[str, tuple[int, ...]]) -> Tensor:
+        whole = self._allocate(shapes)
+        parts = whole.split([shape[0] for shape in shapes.values()]) if len(shapes) > 1 else [whole]
+        self._slices.update(zip(shapes, parts, strict=True))
+        return whole
 
     def _norm(self, name: str, size: int) -> Norm:
-        return Norm(self._take(f"{name}.weight", size), self._spec.norm_eps)
+        return Norm(self._stack({f"{name}.weight": (size,)}), self._spec.norm_eps)
 
     def _linear(self, prefix: str, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
         def stacked(kind: str, *rest: int) -> Tensor:
-            whole = self._region.take((sum(outputs.values()), *rest), self.dtype)
-            for name, part in zip(outputs, whole.split(list(outputs.values())), strict=True):
-                self._slices[f"{prefix}.{name}.{kind}"] = part
-            return whole
+            return self._stack({f"{prefix}.{name}.{kind}": (rows, *rest) for name, rows in outputs.items()})
 
         return Linear(stacked("weight", inputs), stacked("bias") if bias else None)
 
@@ -197,10 +213,3 @@ class Weights:
             gate_up=self._linear(mlp, {"gate_proj": inner, "up_proj": inner}, hidden, spec.mlp_bias),
             down=self._linear(mlp, {"down_proj": hidden}, inner, spec.mlp_bias),
         )
-
-
-def _magnitudes(tensors: list[Tensor]) -> list[float]:
-    """Each tensor's largest absolute value, or NaN if it holds one."""
-    if tensors[0].is_cuda:
-        return torch.stack(torch._foreach_norm(tensors, math.inf)).tolist()  # a few launches for all of them
-    return [float(torch.stack(tensor.aminmax()).abs().max()) for tensor in tensors]

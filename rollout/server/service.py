@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import uuid
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
@@ -21,6 +22,7 @@ class Service:
     def __init__(self, engine: RolloutEngine, settings: Settings) -> None:
         self.engine, self.settings = engine, settings
         self.model_path = settings.model_path  # where the weights were last read from
+        self.id = uuid.uuid4().hex  # tells a restarted server from the one before
         self.started = int(time.time())
         self.health = Health(engine, settings.watchdog_timeout)
         self.metrics = Metrics(engine)

@@ -114,8 +114,8 @@ def test_a_refused_push_disturbs_no_running_sample(make_engine, mode):
 
 def stop_half_way(engine, tensors, in_flight="wait"):
     source = ModelSource(B)
-    with pytest.raises(ConnectionError), engine.open_update(source.manifest(), in_flight) as update:  # noqa: PT012
-        for pair in next(source.buckets())[:tensors]:
+    with pytest.raises(ConnectionError), engine.open_update(source.read().manifest(), in_flight) as update:  # noqa: PT012
+        for pair in next(source.read().buckets())[:tensors]:
             update.write([pair])
         raise ConnectionError
 
@@ -128,7 +128,7 @@ def test_a_sender_that_stops_after_its_manifest(make_engine):
 
 def test_a_commit_before_the_last_tensor(make_engine):
     engine = make_engine(A)
-    with engine.open_update(ModelSource(B).manifest()) as update:
+    with engine.open_update(ModelSource(B).read().manifest()) as update:
         update.write(list(without(NAME).items()))
         with pytest.raises(ValueError, match=NAME):
             update.commit()

@@ -50,7 +50,7 @@ parked, generating, loading = (RolloutEngine(A, device="cpu") for _ in range(3))
 assert_serves(parked, A)
 parked.release_memory_occupation()
 in_flight(generating, manual=True)
-with loading.open_update(ModelSource(B).manifest()) as update:
+with loading.open_update(ModelSource(B).read().manifest()) as update:
     update.write(list(B.state_dict().items())[:5])
     print("busy", flush=True)
     input()

@@ -16,8 +16,8 @@ PAUSE_MODES = ("abort", "retract", "in_place")
 
 def half_write(engine):
     source = ModelSource(B)
-    with engine.open_update(source.manifest()) as update:
-        update.write(next(source.buckets())[:5])
+    with engine.open_update(source.read().manifest()) as update:
+        update.write(next(source.read().buckets())[:5])
 
 
 def discard(engine):

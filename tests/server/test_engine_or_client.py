@@ -61,7 +61,7 @@ def test_the_client_has_every_method_with_the_same_arguments():
         return [(p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()]
 
     for name, own in vars(RolloutEngine).items():
-        if not name.startswith("_") and name not in ("update_weights_from_tensor", "open_update"):
+        if not name.startswith("_") and name != "open_update":
             theirs = getattr(RolloutClient, name)
             assert isinstance(own, property) or arguments(own) == arguments(theirs), name
 

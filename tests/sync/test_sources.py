@@ -54,14 +54,14 @@ def adapted(base=None, **options):
 
 
 def sent(source):
-    return {name: tensor for bucket in source.buckets() for name, tensor in bucket}
+    return {name: tensor for bucket in source.read().buckets() for name, tensor in bucket}
 
 
 @torch.no_grad()
 def assert_matches(source, model):
     """Returns the logits, after checking them, the manifest, and that the trainer's tensors are untouched."""
     before = copy.deepcopy(model.state_dict())
-    manifest, tensors = source.manifest(), sent(source)
+    manifest, tensors = source.read().manifest(), sent(source)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert manifest.full
     assert manifest.shapes == {name: tuple(tensor.shape) for name, tensor in tensors.items()}
@@ -94,15 +94,15 @@ def test_a_plain_model_is_one_bucket_of_its_own_memory(family, tied):
     model = tiny(family, tied)
     source = ModelSource(model, bucket_bytes=1)
     assert_matches(source, model)
-    assert source.manifest().tied is tied
-    [bucket] = source.buckets()
+    assert source.read().manifest().tied is tied
+    [bucket] = source.read().buckets()
     assert {name: tensor.data_ptr() for name, tensor in bucket} == {
         name: parameter.data_ptr() for name, parameter in model.named_parameters()
     }
 
 
 def test_a_model_without_a_head_states_no_tie():
-    manifest = ModelSource(tiny(tied=True, auto=AutoModelForSequenceClassification)).manifest()
+    manifest = ModelSource(tiny(tied=True, auto=AutoModelForSequenceClassification)).read().manifest()
     assert manifest.tied is None
     assert "score.weight" in manifest.shapes
 
@@ -110,9 +110,9 @@ def test_a_model_without_a_head_states_no_tie():
 def test_replaced_parameters_and_modules_are_seen():
     model = tiny(tied=True)
     source = ModelSource(model)
-    assert source.manifest().tied
+    assert source.read().manifest().tied
     model.lm_head.weight = nn.Parameter(torch.randn_like(model.lm_head.weight))
-    assert source.manifest().tied is False
+    assert source.read().manifest().tied is False
     assert_matches(source, model)
     model.model.norm = train(copy.deepcopy(model.model.norm))
     assert_matches(source, model)
@@ -175,13 +175,13 @@ def test_wrappers(wrapper, use_lora):
     model = WRAPPERS[wrapper](adapted(base) if use_lora else base)
     source = ModelSource(model)
     assert source.model is base
-    assert source.manifest().tied
+    assert source.read().manifest().tied
     assert_matches(source, model)
 
 
 def test_data_parallel():
     model = tiny()
-    assert ModelSource(nn.DataParallel(model)).manifest() == ModelSource(model).manifest()
+    assert ModelSource(nn.DataParallel(model)).read().manifest() == ModelSource(model).read().manifest()
 
 
 LORA_OPTIONS = {
@@ -280,10 +280,10 @@ def test_trainable_tokens_alone():
 def test_the_tie_is_what_the_model_computes(options, tied):
     model = adapted(tiny(tied=True), **options)
     source = ModelSource(model)
-    assert source.manifest().tied is tied
+    assert source.read().manifest().tied is tied
     assert_matches(source, model)
     with model.disable_adapter():
-        assert source.manifest().tied
+        assert source.read().manifest().tied
         assert_matches(source, model)
 
 
@@ -291,12 +291,12 @@ def test_a_bf16_base_is_merged_in_fp32_whatever_the_callers_modes():
     model = adapted(tiny().bfloat16(), modules_to_save=["embed_tokens"])
     model.get_input_embeddings().float()
     source = ModelSource(model)
-    assert (source.dtype, source.device) == (torch.bfloat16, torch.device("cpu"))
+    assert (source.read().dtype, source.read().device) == (torch.bfloat16, torch.device("cpu"))
     layer = source.model.get_submodule(Q_PROJ)
     exact = layer.weight.double() + 2 * layer.lora_B.default.weight.double() @ layer.lora_A.default.weight.double()
 
     with torch.autocast("cpu", torch.bfloat16):
-        for bucket in source.buckets():
+        for bucket in source.read().buckets():
             assert torch.is_grad_enabled()
             assert torch.is_autocast_enabled("cpu")
             assert all(tensor.grad_fn is None for _, tensor in bucket)
@@ -308,7 +308,7 @@ def test_a_bf16_base_is_merged_in_fp32_whatever_the_callers_modes():
 
 def test_merged_tensors_come_in_bounded_buckets_after_the_stored_ones():
     model = adapted(target_modules=["q_proj", "o_proj", "embed_tokens"])
-    _, *merged = ModelSource(model, bucket_bytes=2048).buckets()
+    _, *merged = ModelSource(model, bucket_bytes=2048).read().buckets()
     assert [[tensor.nbytes for _, tensor in bucket] for bucket in merged] == [[3072], [1024, 1024], [1024, 1024]]
 
 
@@ -318,7 +318,7 @@ def test_non_finite_inputs_are_named_before_any_bucket(part, value):
     source = ModelSource(adapted(use_dora=True))
     source.model.get_submodule(f"model.layers.1.mlp.down_proj.{part}").weight.data.view(-1)[3] = value
     with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj\.weight contains NaN"):
-        source.buckets()
+        source.read().buckets()
 
 
 def test_finite_weights_whose_norm_overflows_are_sent():
@@ -350,7 +350,7 @@ def test_an_injected_method_is_refused_at_the_next_push():
     source = ModelSource(model)
     peft.inject_adapter_in_model(peft.LoHaConfig(target_modules=["q_proj"]), model)
     with pytest.raises(ValueError, match=rf"{Q_PROJ} is a peft\.tuners\.loha"):
-        source.manifest()
+        source.read().manifest()
 
 
 def test_merged_and_disabled_is_refused():
@@ -397,7 +397,7 @@ def test_tensors_without_their_whole_values_are_refused(replace, named, part):
     layer = source.model.get_submodule(f"{Q_PROJ}.{part}")
     layer.weight = replace(layer.weight.detach())
     with pytest.raises(ValueError, match=rf"{Q_PROJ}\.weight .*{named}"):
-        source.buckets()
+        source.read().buckets()
 
 
 def test_a_quantised_model_is_refused():
@@ -412,7 +412,7 @@ def test_fsdp_is_refused_even_while_its_parameters_are_gathered():
     source = ModelSource(tiny())
     fully_shard(source.model, mesh=init_device_mesh("cpu", (1,))).unshard()
     with pytest.raises(ValueError, match="FSDP"):
-        source.manifest()
+        source.read().manifest()
 
 
 def test_a_parametrization_is_refused():

@@ -1,12 +1,17 @@
 """Weight updates and versions."""
 
-from typing import Literal
+import traceback
+from collections.abc import Iterator
+from typing import Any, Literal
 
+import torch
 from fastapi import APIRouter, Response
 
 from rollout import checks
+from rollout.engine import RolloutEngine
 from rollout.server.service import Served
 from rollout.server.transport import Body, Route, Unchecked, in_thread, reply
+from weight_sync.payloads import read_payload
 
 router = APIRouter(route_class=Route)
 
@@ -38,7 +43,104 @@ async def update_weights_from_disk(body: UpdateFromDisk, service: Served) -> Res
         )
     service.model_path, stats = body.model_path, engine.stats()
     paused = stats["running"] + stats["waiting"] if stats["paused"] else 0
-    return reply({"success": True, "message": "Weights updated.", "num_paused_requests": paused, "version": version})
+    return _updated(version, num_paused_requests=paused)
+
+
+class UpdateFromTensor(Update):
+    serialized_named_tensors: list[str]
+    load_format: Unchecked[Literal["flattened_bucket"] | None] = None
+
+
+@router.post("/update_weights_from_tensor")
+async def update_weights_from_tensor(body: UpdateFromTensor, service: Served) -> Response:
+    with service.metrics.timing("sync", "tensor"):
+        return _updated(await in_thread(_update_from_payload, service.engine, body))
+
+
+def _update_from_payload(engine: RolloutEngine, body: UpdateFromTensor) -> int:
+    """The sender frees its memory when it has the reply, so no view of it may outlive this call."""
+    try:
+        try:
+            if (count := len(body.serialized_named_tensors)) != 1:
+                raise ValueError(f"serialized_named_tensors has {count} entries, but the engine has one rank")
+            device = torch.device(engine.stats()["device"])
+            tensors: Any = read_payload(body.serialized_named_tensors[0], body.load_format, device)
+        except (ValueError, ConnectionError) as error:
+            tensors = _raising(error)  # inside the engine's call, where it fails an update that has begun
+        if not tensors:  # slime sends empty buckets
+            return engine.weight_version
+        return engine.update_weights_from_tensor(tensors, weight_version=body.weight_version, in_flight=body.mode)
+    except Exception as error:
+        tensors = None
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    raise error
+    yield
+
+
+class Group(Body):
+    group_name: Unchecked[str] = "weight_update_group"
+
+
+class InitGroup(Group):
+    master_address: Unchecked[str]
+    master_port: Unchecked[int | str]
+    rank_offset: Unchecked[int]
+    world_size: Unchecked[int]
+    backend: Unchecked[Literal["nccl", "gloo"]] = "nccl"
+
+
+@router.post("/init_weights_update_group")
+async def init_weights_update_group(body: InitGroup, service: Served) -> Response:
+    await in_thread(
+        service.engine.init_weights_update_group, **{name: getattr(body, name) for name in InitGroup.model_fields}
+    )
+    return reply({"success": True, "message": "The group is joined."})
+
+
+class UpdateFromDistributed(Update, Group):
+    names: Unchecked[list[str]]
+    dtypes: Unchecked[list[str]]
+    shapes: Unchecked[list[list[int]]]
+    load_format: Unchecked[Literal["flattened_bucket"] | None] = None
+
+
+@router.post("/update_weights_from_distributed")
+async def update_weights_from_distributed(body: UpdateFromDistributed, service: Served) -> Response:
+    with service.metrics.timing("sync", "distributed"):
+        version = await in_thread(
+            service.engine.update_weights_from_distributed, body.names, body.dtypes, body.shapes, body.group_name,
+            load_format=body.load_format, weight_version=body.weight_version, in_flight=body.mode,
+        )  # fmt: skip
+    return _updated(version)
+
+
+@router.post("/destroy_weights_update_group")
+async def destroy_weights_update_group(service: Served, body: Group | None = None) -> Response:
+    service.engine.destroy_weights_update_group((body or Group()).group_name)
+    return reply({"success": True, "message": "The group is left."})
+
+
+@router.post("/begin_weight_update")
+async def begin_weight_update(service: Served) -> Response:
+    await in_thread(service.engine.begin_weight_update)
+    return reply({"success": True, "message": "The update has begun."})
+
+
+class EndUpdate(Body):
+    weight_version: Unchecked[str | int | None] = None
+
+
+@router.post("/end_weight_update")
+async def end_weight_update(service: Served, body: EndUpdate | None = None) -> Response:
+    return _updated(await in_thread(service.engine.end_weight_update, body and body.weight_version))
+
+
+def _updated(version: int, **more: Any) -> Response:
+    return reply({"success": True, "message": "Weights updated.", "version": version, **more})
 
 
 class UpdateVersion(Body):

@@ -1,0 +1,27 @@
+"""Some tensors to a server, by WeightSync's transports. Imported on demand, because it needs torch."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import Any
+
+from rollout.update import Versions, gather_tensors
+from weight_sync import remote
+from weight_sync.manifest import Manifest
+from weight_sync.survey import magnitudes
+from weight_sync.transports import Links
+
+_SECONDS = 600
+
+
+def send_tensors(channel: remote.Channel, named_tensors: Any, version: int | str | None, in_flight: str) -> int:
+    Versions.check(version)
+    server = remote.describe(channel, _SECONDS)
+    bucket = gather_tensors(named_tensors, server.tied)
+    shapes = {name: tuple(tensor.shape) for name, tensor in bucket}
+    manifest = Manifest(shapes, full=False, magnitudes=magnitudes(dict(bucket)))
+    with closing(Links("auto", _SECONDS, address=None)) as links:
+        [link] = links.to([server], shapes, bucket[0][1].device)
+        with link.open_update(manifest, in_flight) as update:
+            update.write(bucket)
+            return update.commit(version)

@@ -1,0 +1,146 @@
+"""WeightSync's own routes. A link carries buckets for many pushes, and an update is one push; both are holds."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import torch
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from rollout.server.service import Served, Service
+from rollout.server.transport import Body, Route, Unchecked, reply
+from weight_sync import staging
+from weight_sync.broadcast import Group
+from weight_sync.inbox import BroadcastInbox, HandleInbox, Inbox, receive
+from weight_sync.manifest import Manifest, read_dtype
+from weight_sync.receiver import MissingBaseError, Update
+
+router = APIRouter(prefix="/weight_sync", route_class=Route)
+
+Seconds = Annotated[float, Field(gt=0, le=86400)]
+
+
+def _device(service: Service) -> torch.device:
+    return torch.device(service.engine.stats()["device"])
+
+
+@router.get("")
+async def describe(request: Request, service: Served) -> Response:
+    stats = service.engine.stats()
+    return reply({
+        "id": service.id,
+        "dtype": stats["dtype"],
+        "tied": stats["tied"],
+        "gpu": staging.gpu_name(_device(service)),
+        "machine": staging.machine_name(),
+        "sender_address": request.client and request.client.host.removeprefix("::ffff:"),
+    })  # fmt: skip
+
+
+class Handles(BaseModel):
+    kind: Literal["cuda", "shared"]
+    handle: str
+    size: int = Field(lt=1 << 48)
+
+
+class Broadcast(BaseModel):
+    kind: Literal["nccl", "gloo"]
+    address: str
+    port: int = Field(ge=1, le=65535)
+    rank: int = Field(ge=1)
+    size: int = Field(le=1 << 20)
+    timeout: Seconds
+
+
+class OpenLink(Body):
+    link: Handles | Broadcast = Field(discriminator="kind")
+
+
+@contextmanager
+def _inbox(link: Handles | Broadcast, device: torch.device) -> Iterator[Inbox]:
+    if isinstance(link, Handles):
+        inbox: Inbox = HandleInbox(link.kind, link.handle, link.size, device)
+    else:
+        if link.rank >= link.size:
+            raise ValueError(f"a group of {link.size} has no rank {link.rank}")
+        group = Group(link.kind, device, link.timeout)
+        group.join((link.address, link.port), "weight_sync", link.rank, link.size)
+        inbox = BroadcastInbox(group)
+    with closing(inbox):
+        yield inbox
+
+
+@router.post("/links")
+async def open_link(body: OpenLink, service: Served) -> Response:
+    return service.holds.open(_inbox(body.link, _device(service)))
+
+
+class OpenUpdate(Body):
+    manifest: Unchecked[dict[str, Any]]
+    in_flight: Unchecked[Literal["wait", "abort", "retract", "in_place"]] = "wait"
+    timeout: Seconds = 600
+
+
+@dataclass
+class _Push:
+    update: Update
+    manifest: Manifest
+    dtype: torch.dtype
+    committed: bool = False
+    broadcast: bool = False
+
+
+@contextmanager
+def _push(service: Service, manifest: Manifest, in_flight: str) -> Iterator[_Push | None]:
+    """None if the engine lacks the manifest's base."""
+    engine, push = service.engine, None
+    with ExitStack() as timing:
+        timing.enter_context(service.metrics.timing("sync", "push"))
+        with ExitStack() as stack:
+            with suppress(MissingBaseError):
+                update = stack.enter_context(engine.open_update(manifest, in_flight))
+                push = _Push(update, manifest, read_dtype("the engine", engine.stats()["dtype"]))
+            yield push
+        if push is None or not push.committed:
+            timing.pop_all()
+    if push is not None and push.broadcast:
+        torch.cuda.empty_cache()  # the buffers that were received into
+
+
+@router.post("/updates")
+async def open_update(body: OpenUpdate, service: Served) -> Response:
+    def opened(push: _Push | None) -> dict[str, Any]:
+        return {"base_missing": push is None, "version": service.engine.weight_version}
+
+    return service.holds.open(_push(service, Manifest.from_json(body.manifest), body.in_flight), opened, body.timeout)
+
+
+class Load(Body):
+    link: str
+    slot: Literal[0, 1]
+    names: list[str]
+
+
+@router.post("/updates/{name}/buckets")
+async def load_bucket(name: str, body: Load, service: Served) -> Response:
+    """The reply means that the bucket has been copied."""
+    hold, inbox = service.holds.find(name, _Push), service.holds.find(body.link, HandleInbox | BroadcastInbox).value
+    push: _Push = hold.value
+    push.broadcast = isinstance(inbox, BroadcastInbox)
+    await hold.run(lambda: push.update.write(receive(inbox, body.slot, body.names, push.manifest, push.dtype)))
+    return reply(None)
+
+
+class Commit(Body):
+    version: Unchecked[str | int | None] = None
+
+
+@router.post("/updates/{name}/commit")
+async def commit(name: str, body: Commit, service: Served) -> Response:
+    hold = service.holds.find(name, _Push)
+    version = await hold.run(hold.value.update.commit, body.version)
+    hold.value.committed = True
+    await service.holds.close(name)
+    return reply({"version": version})

@@ -1,0 +1,39 @@
+"""Waits that end. A call that cannot be interrupted runs on a thread, which is left behind if it never returns."""
+
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent import futures
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def spawn(work: Callable[..., T], *args: Any) -> futures.Future[T]:
+    future: futures.Future[T] = futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="weight-sync", daemon=True).start()
+    return future
+
+
+def finish(
+    work: Collection[futures.Future[Any]], seconds: float, what: str, unless: futures.Future[Any] | None = None
+) -> list[Any]:
+    """All the results, or the first error of any of them or of `unless`, as soon as there is one."""
+    deadline, pending = time.monotonic() + seconds, set(work)
+    while pending:
+        watched = pending if unless is None else {unless, *pending}
+        done, _ = futures.wait(watched, deadline - time.monotonic(), futures.FIRST_COMPLETED)
+        if not done:
+            raise TimeoutError(f"{what} did not finish within {seconds:g} s")
+        for future in done:
+            future.result()
+        pending -= done
+    return [future.result() for future in work]

@@ -1,0 +1,102 @@
+"""Buffers that carry buckets between processes, and where each tensor lies in one."""
+
+import base64
+import math
+import mmap
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SHARED_FOLDER = Path("/dev/shm")
+_ALIGNMENT = 256
+# Each bucket costs a round trip of a millisecond or two, and both buffers stay allocated between pushes.
+_BUCKETS, _MOST_BYTES = 14, 1 << 30
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def padded_size(shape: Sequence[int], dtype: torch.dtype) -> int:
+    return -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def bucket_size(shapes: Shapes, dtype: torch.dtype) -> int:
+    """A tensor is never split, so the largest has to fit."""
+    sizes = [padded_size(shape, dtype) for shape in shapes.values()]
+    return max(_ALIGNMENT, *sizes, min(padded_size([sum(sizes) // _BUCKETS], torch.uint8), _MOST_BYTES))
+
+
+def views(buffer: Tensor, shapes: Sequence[Sequence[int]], dtype: torch.dtype, start: int = 0) -> list[Tensor]:
+    """Tensors of these shapes in a uint8 buffer, one after another from `start`."""
+    values, found = buffer.view(dtype), []
+    for shape in shapes:
+        first, start = start // dtype.itemsize, start + padded_size(shape, dtype)
+        if start > len(buffer):
+            raise ValueError("the bucket's tensors do not fit its buffer")
+        found.append(values[first : first + math.prod(shape)].view(shape))
+    return found
+
+
+def gpu_name(device: torch.device) -> str | None:
+    """The same in every process, whatever its CUDA_VISIBLE_DEVICES."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def machine_name() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+@contextmanager
+def export(size: int, device: torch.device) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+    """uint8 [size], and a JSON description that another process can open until the block ends."""
+    if device.type == "cuda":
+        from weight_sync import cuda
+
+        memory, handle = cuda.export(size, device)
+        yield memory, {"kind": "cuda", "handle": base64.b64encode(handle).decode(), "size": size}
+        return
+    path = SHARED_FOLDER / f"weight-sync-{secrets.token_hex(16)}"
+    try:
+        with open(path, "x+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            os.posix_fallocate(file.fileno(), 0, size)  # or a full folder would end the process at some later write
+            mapping = mmap.mmap(file.fileno(), size)
+    except OSError as error:
+        path.unlink(missing_ok=True)
+        raise ConnectionError(f"{size >> 20} MiB of shared memory cannot be had in {SHARED_FOLDER}: {error}") from None
+    try:
+        with torch.inference_mode(False):
+            memory = torch.frombuffer(mapping, dtype=torch.uint8)
+        yield memory, {"kind": "shared", "handle": path.name, "size": size}
+    finally:
+        path.unlink()  # so nothing is left, however the processes end
+
+
+def open_exported(kind: str, handle: str, size: int, device: torch.device) -> Tensor:
+    if size <= 0 or size % (2 * _ALIGNMENT):
+        raise ValueError(f"staging buffers cannot have {size} bytes")
+    if kind == "cuda":
+        if device.type != "cuda":
+            raise ValueError("a CUDA IPC handle needs an engine on a GPU")
+        from weight_sync import cuda
+
+        return cuda.open_handle(base64.b64decode(handle), size, device)
+    if not re.fullmatch("weight-sync-[0-9a-f]{32}", handle):
+        raise ValueError("the handle is not the name of a staging buffer")
+    return torch.frombuffer(map_shared(handle, size), dtype=torch.uint8)
+
+
+def map_shared(name: str, size: int) -> mmap.mmap:
+    """The first bytes of another process's shared memory, whose name has been checked."""
+    try:
+        with open(SHARED_FOLDER / name, "r+b", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW)) as file:
+            return mmap.mmap(file.fileno(), size)
+    except (OSError, ValueError) as error:
+        raise ConnectionError(
+            f"the sender's shared memory cannot be opened ({error}): both must be one user, with one {SHARED_FOLDER}"
+        ) from None
