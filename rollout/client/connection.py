@@ -26,6 +26,8 @@ _ERRORS: dict[str, type[Exception]] = {
     "state_error": StateError,
     "out_of_memory_error": OutOfMemoryError,
     "sample_error": SampleError,
+    "transfer_error": ConnectionError,
+    "timeout_error": TimeoutError,
 }
 
 

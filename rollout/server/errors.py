@@ -32,6 +32,8 @@ _KINDS: list[tuple[type[Exception], int, str]] = [
     (OutOfMemoryError, 503, "out_of_memory_error"),
     (BusyError, 503, "busy_error"),
     (SampleError, 422, "sample_error"),
+    (ConnectionError, 400, "transfer_error"),  # of weights, from a trainer
+    (TimeoutError, 400, "timeout_error"),
 ]
 
 

@@ -104,9 +104,10 @@ def test_a_head_that_contradicts_the_tie(make_engine):
 def test_a_refused_push_disturbs_no_running_sample(make_engine, mode):
     engine, broken = make_engine(A), tiny_model(seed=1)
     broken.get_parameter(NAME).data[0, 0] = math.nan
-    calls, _ = in_flight(engine)
+    calls, gate = in_flight(engine)
     with pytest.raises(ValueError, match=NAME):
         WeightSync(broken, engine).push(in_flight=mode)
+    gate.open()
     for batch in results(calls):
         assert batch.finish_reasons == ["length"]
         assert_matches(A, batch)
