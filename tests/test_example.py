@@ -1,10 +1,12 @@
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "grpo.py"
 
@@ -21,3 +23,13 @@ def test_the_example_trains_on_logprobs_that_follow_its_updates(tmp_path):
     assert max(gaps) < 1e-4  # the second is measured after a push
     assert output.count("Held-out reward") == 2
     assert (tmp_path / "grpo.png").stat().st_size > 0
+
+
+@pytest.mark.parametrize("way", ["direct", "shared", "ipc", "nccl"])
+def test_each_way_of_syncing_keeps_the_engine_on_the_trainers_weights(way, server, saved, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["sync.py", way, "--model", saved[1].folder, "--url", server.url])
+    runpy.run_path(str(EXAMPLE.with_name("sync.py")))
+    versions, gaps = zip(*re.findall(r"version (\d+): .* within (\S+)", capsys.readouterr().out), strict=True)
+    assert versions == ("1", "2", "3")
+    assert max(map(float, gaps)) < 1e-4
