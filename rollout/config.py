@@ -59,7 +59,7 @@ class EngineOptions:
 
     @property
     def hub(self) -> Hub:
-        return Hub(self.download_dir, self.use_modelscope)
+        return Hub(self.download_dir, self.use_modelscope, self.trust_remote_code)
 
     def pick_device(self, model_device: torch.device | None) -> torch.device:
         device = self.device

@@ -15,6 +15,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
 class Hub:
     cache_dir: str | None
     modelscope: bool
+    code: bool = False  # whether a tokenizer may bring its own
 
     def find_folder(self, name: str | os.PathLike[str], *, weights: bool, revision: str | None = None) -> Path:
         """A local folder as it is; a hub name after downloading it."""
@@ -25,7 +26,7 @@ class Hub:
             return path
         if path.is_absolute() or os.path.exists(path) or name.startswith((".", "~")):  # noqa: PTH110
             raise ValueError(f"{name!r} is not a folder")
-        patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
+        patterns = [*_SMALL_FILES, *["model*.safetensors"] * weights, *["*.py"] * self.code]
         download = huggingface_hub.snapshot_download
         if self.modelscope:
             try:

@@ -86,3 +86,10 @@ def test_a_processor_may_be_given_for_each_prompt(make_engine):
     processors = [saying([token])["custom_logit_processor"] for token in (7, 9)]
     replies = make_engine(MODEL).generate(None, ONE_TOKEN, [[1], [1]], custom_logit_processor=processors)
     assert [reply["output_ids"] for reply in replies] == [[7], [9]]
+
+
+def test_auto_truncation_shortens_the_budget_and_never_the_prompt(make_engine):
+    engine = make_engine(tiny_model(), context_length=32, allow_auto_truncate=True)
+    assert len(engine.generate(None, {"max_new_tokens": 100}, [1] * 30)["output_ids"]) == 2
+    with pytest.raises(ValueError, match="more than the context length"):
+        engine.generate(None, {"max_new_tokens": 100}, [1] * 33)

@@ -124,3 +124,9 @@ def test_a_hub_name_brings_weights_tokenizer_template_and_eos(make_engine):
     schema = {"properties": {"city": {"enum": ["Paris"]}}, "required": ["city"], "additionalProperties": False}
     [text] = engine.rollout([chat], json_schema={"type": "object", **schema}, max_new_tokens=16).texts
     assert json.loads(text) == {"city": "Paris"}
+
+
+def test_tools_that_the_template_would_drop_are_refused(engine):
+    template = {"chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}"}
+    with pytest.raises(ValueError, match="has no place for them"):
+        engine.rollout([CHAT], tools=[{"name": "search"}], chat_template_kwargs=template)

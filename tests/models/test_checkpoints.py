@@ -260,3 +260,12 @@ def test_what_is_not_a_checkpoint(folder):
     assert_refused(folder, "only safetensors are read")
     (folder / "config.json").rename(folder / "adapter_config.json")
     assert_refused(folder, "it is a PEFT adapter")
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_hubs_code_is_fetched_only_when_it_is_trusted(make_engine, monkeypatch, tmp_path, trusted):
+    tiny_model().save_pretrained(tmp_path)
+    asked = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, **given: asked.append(given) or tmp_path)
+    make_engine("org/model", trust_remote_code=trusted)
+    assert ("*.py" in asked[0]["allow_patterns"]) == trusted
