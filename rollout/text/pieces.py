@@ -27,5 +27,11 @@ def piece_bytes(tokenizer: Any, token: int) -> bytes:
 
 
 @lru_cache(maxsize=8)
+def special_ids(tokenizer: Any) -> frozenset[int]:
+    """The tokens that `skip_special_tokens` leaves out."""
+    return frozenset(index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
+
+
+@lru_cache(maxsize=8)
 def _added(tokenizer: Any) -> set[int]:
     return set(tokenizer.added_tokens_decoder)

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from rollout.calls.generate import Reply
-from rollout.server.openai.exchange import Exchange, Json, spell
+from rollout.server.openai.exchange import Exchange, Json
 from rollout.server.openai.schema import ChatRequest
-from rollout.server.openai.tools import CallReader, call_grammar, offered_functions
+from rollout.server.openai.tools import CallReader, call_grammar, offered_functions, special_tags
 from rollout.server.service import Service, check_template_options
 
 
@@ -21,6 +21,8 @@ class Chat(Exchange):
         super().__init__(service, body)
         self._body = body
         if body.max_completion_tokens is not None:
+            if body.max_tokens not in (None, body.max_completion_tokens):
+                raise ValueError("max_tokens and max_completion_tokens are the same option; give one")
             self.sampling["max_new_tokens"] = body.max_completion_tokens
         if body.top_logprobs and not body.logprobs:
             raise ValueError("top_logprobs needs logprobs: true")
@@ -29,19 +31,33 @@ class Chat(Exchange):
 
         self._readers: defaultdict[int, CallReader] | None = None
         if functions := offered_functions(body):
-            self._readers = defaultdict(CallReader)
-            self.sampling.setdefault("skip_special_tokens", False)  # the tags may be special tokens
-            if grammar := call_grammar(body, functions, self.sampling):
+            if self.tokenizer is None:
+                raise ValueError("tools need a tokenizer, and the server has none")
+            self._readers, tags = defaultdict(CallReader), special_tags(self.tokenizer)
+            if tags and self.sampling.setdefault("skip_special_tokens", False):
+                raise ValueError("skip_special_tokens would hide the calls of tools, whose tags are special tokens")
+            if grammar := call_grammar(body, functions, self.sampling, tags):
                 self.sampling.update(ebnf=grammar, json_schema=None)
         self.prompts = [self._prompt(service)]
 
+    async def _generate(self, **streaming: Any) -> Any:
+        try:
+            return await super()._generate(**streaming)
+        except ValueError as error:
+            _, ours, reason = str(error).partition("ebnf is not valid: ")
+            if not ours or self._body.ebnf:
+                raise
+            # The caller sent no grammar, and the lines of ours that follow would not help.
+            reason = reason.splitlines()[0]
+            raise ValueError(f"a schema in tools or response_format cannot be enforced: {reason}") from None
+
     def _prompt(self, service: Service) -> list[int]:
         body = self._body
+        check_template_options(body.chat_template_kwargs)
         if body.input_ids is not None:
             return service.engine.tokenize(body.input_ids)
         if not body.messages:
             raise ValueError("messages must hold at least one message")
-        check_template_options(body.chat_template_kwargs)
         flags = {name: getattr(body, name) for name in ("add_generation_prompt", "continue_final_message")}
         options = {**(body.chat_template_kwargs or {}), **{k: v for k, v in flags.items() if v is not None}}
         # As in SGLang, a model that may not call tools is not told of them.
@@ -51,8 +67,12 @@ class Chat(Exchange):
     def describe_prompt(self) -> Json:
         return {"prompt_token_ids": self.prompts[0]} if self._body.return_token_ids else {}
 
-    def content(self, index: int, reply: Reply, first: bool, streaming: bool) -> Json:
-        meta, message = reply["meta_info"], {"role": "assistant"} if first else {}
+    def opening(self) -> Json:
+        """The `openai` package's stream helper needs the choices in order, and can count a first logprob twice."""
+        return {"delta": {"role": "assistant", "content": "" if self._readers is None else None}, "logprobs": None}
+
+    def content(self, index: int, reply: Reply, streaming: bool) -> Json:
+        meta = reply["meta_info"]
         fields: Json = {"logprobs": {"content": self._logprobs(meta), "refusal": None} if self._body.logprobs else None}
         text, finish = reply.get("text", ""), meta["finish_reason"]
         calls: list[Json] = []
@@ -61,10 +81,12 @@ class Chat(Exchange):
             text, calls = reader.read(text, last=finish is not None)
             if reader.calls and finish and finish["type"] == "stop":
                 fields["finish_reason"] = "tool_calls"
+            if not text and (reader.calls or finish is None):  # a message that is only calls has no content
+                text = None
         if not streaming:
             calls = [{key: value for key, value in call.items() if key != "index"} for call in calls]
-        said = {"content": text or None, "tool_calls": calls} if calls else {"content": text}
-        return {**fields, "delta" if streaming else "message": {**message, **said}}
+        said = {"content": text, "tool_calls": calls} if calls else {"content": text}
+        return {**fields, "delta": said} if streaming else {**fields, "message": {"role": "assistant", **said}}
 
     def _logprobs(self, meta: Json) -> list[Json]:
         drawn = meta["output_token_logprobs"]
@@ -75,8 +97,7 @@ class Chat(Exchange):
         ]
 
     def _token(self, entry: list[Any]) -> Json:
-        piece = self.piece(entry[1])
-        return {"token": spell(piece), "logprob": entry[0], "bytes": list(piece)}
+        return {"token": self.spell(entry[1]), "logprob": entry[0], "bytes": list(self.piece(entry[1]))}
 
 
 def _for_template(message: Json) -> Json:
@@ -84,6 +105,11 @@ def _for_template(message: Json) -> Json:
     message = {key: value for key, value in message.items() if value is not None}
     if message.get("role") == "developer":
         message["role"] = "system"
+    if message.get("role") == "assistant":
+        message.setdefault("content", "")
+    for name in ("function_call", "audio"):
+        if name in message:
+            raise ValueError(f"a message has {name}, which is not supported")
     parts = message.get("content")
     if isinstance(parts, list):
         for part in parts:
@@ -93,8 +119,11 @@ def _for_template(message: Json) -> Json:
         message["content"] = "\n".join(part["text"] for part in parts)
     elif isinstance(parts, dict):
         raise ValueError("a message's content must be a string or a list of parts")
-    if isinstance(calls := message.get("tool_calls"), list):
-        message.update(content=message.get("content", ""), tool_calls=[*map(_with_parsed_arguments, calls)])
+    # Some templates take the key alone for a call.
+    if not isinstance(calls := message.pop("tool_calls", []), list):
+        raise ValueError("a message's tool_calls must be a list")
+    if calls:
+        message["tool_calls"] = [*map(_with_parsed_arguments, calls)]
     return message
 
 

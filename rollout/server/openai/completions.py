@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import codecs
-from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollout.calls.generate import Reply
 from rollout.calls.intake import blame
-from rollout.server.openai.exchange import Exchange, Json, spell
+from rollout.server.openai.exchange import Exchange, Json
 from rollout.server.openai.schema import CompletionRequest
 from rollout.server.service import Service
+from rollout.text.pieces import special_ids
 
 
-class _Offsets:
-    """Where each token starts in the text that all the tokens spell."""
+@dataclass
+class _Choice:
+    """How far a choice's text has come."""
 
-    def __init__(self) -> None:
-        self._decoder, self._length = codecs.getincrementaldecoder("utf-8")("replace"), 0
+    begun: bool = False  # whether a drawn token has shown in the text
+    length: int = 0
+    decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
 
     def place(self, piece: bytes) -> int:
-        start = self._length
-        self._length += len(self._decoder.decode(piece))
+        """Where the next token starts. The parts of one character all start where it does."""
+        if piece and piece[0] & 0xC0 != 0x80:  # it starts a character, so any unfinished one stays so
+            self.length += len(self.decoder.decode(b"", final=True))
+        start = self.length
+        self.length += len(self.decoder.decode(piece))
         return start
 
 
@@ -30,7 +36,7 @@ class Completion(Exchange):
 
     def __init__(self, service: Service, body: CompletionRequest) -> None:
         super().__init__(service, body)
-        if body.best_of not in (None, self.n):
+        if body.best_of not in (None, 1, self.n):
             raise ValueError("best_of is not supported; ask for n choices with their logprobs")
         self._body = body
         batched = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
@@ -42,43 +48,66 @@ class Completion(Exchange):
         if body.logprobs is not None:
             start = 0 if body.echo else -1
             self.options.update(return_logprob=True, top_logprobs_num=body.logprobs, logprob_start_len=start)
-        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
-        self._spaces: dict[int, str] = {}
+        skips = self.tokenizer is not None and self.sampling.get("skip_special_tokens", True)
+        self._skipped = special_ids(self.tokenizer) if skips else frozenset()
+        self._choices: dict[int, _Choice] = {}
 
-    def content(self, index: int, reply: Reply, first: bool, streaming: bool) -> Json:
-        text, given = reply.get("text", ""), self._given[index // self.n]
-        if first and reply["output_ids"]:
-            self._spaces[index] = self._lost_space(reply["output_ids"][0])
-        if text:
-            text = self._spaces.pop(index, "") + text
-        if first and self._body.echo and self.tokenizer is not None:
-            text = (given if isinstance(given, str) else self.tokenizer.decode(given)) + text
-        return {"text": text, "logprobs": None if self._body.logprobs is None else self._logprobs(index, reply)}
+    def content(self, index: int, reply: Reply, streaming: bool) -> Json:
+        meta, echoed = reply["meta_info"], ""
+        if index not in self._choices:
+            echoed = self._echo(self._given[index // self.n])
+            self._choices[index] = _Choice(length=len(echoed))
+        choice = self._choices[index]
+        text = echoed + self._lost_space(choice, reply) + reply.get("text", "")
+        return {"text": text, "logprobs": None if self._body.logprobs is None else self._logprobs(choice, meta, echoed)}
 
-    def _lost_space(self, token: int) -> str:
-        """SentencePiece drops the space at the start of a text, but this text continues the prompt."""
-        if self.tokenizer is None or not self.piece(token).startswith(b" "):
+    def _echo(self, given: str | list[int]) -> str:
+        if not self._body.echo:
             return ""
-        return " " if self.tokenizer.decode([token]).encode() == self.piece(token)[1:] else ""
+        return given if isinstance(given, str) else self._decode(given)
 
-    def _logprobs(self, index: int, reply: Reply) -> Json:
-        meta = reply["meta_info"]
-        entries = meta["input_token_logprobs"] + meta["output_token_logprobs"]
+    def _decode(self, ids: list[int]) -> str:
+        return "" if self.tokenizer is None else self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _lost_space(self, choice: _Choice, reply: Reply) -> str:
+        """SentencePiece drops the space at the start of a text, but this text continues the prompt."""
+        token = next((token for token in reply["output_ids"] if self._shown(token)), None)
+        if choice.begun or token is None:
+            return ""
+        choice.begun = True
+        if token == (reply["meta_info"]["finish_reason"] or {}).get("matched") and not self._body.no_stop_trim:
+            return ""
+        return " " if self.piece(token).decode(errors="replace") == f" {self._decode([token])}" else ""
+
+    def _shown(self, token: int) -> bytes:
+        return b"" if token in self._skipped else self.piece(token)
+
+    def _logprobs(self, choice: _Choice, meta: Json, echoed: str) -> Json:
+        read, drawn = meta["input_token_logprobs"], meta["output_token_logprobs"]
+        entries = read + drawn
         tops = meta.get("input_top_logprobs", []) + meta.get("output_top_logprobs", []) or [[]] * len(entries)
-        pieces = [self.piece(token) for _, token, _ in entries]
+        offsets = _prompt_offsets([self.piece(token) for _, token, _ in read], echoed)
         return {
-            "tokens": [spell(piece) for piece in pieces],
+            "tokens": [self.spell(token) for _, token, _ in entries],
             "token_logprobs": [logprob for logprob, _, _ in entries],
             # The drawn token is always among them. Where two tokens have one spelling, the likelier stands.
             "top_logprobs": [
                 None if entry[0] is None else self._by_spelling([*top, entry])
                 for entry, top in zip(entries, tops, strict=True)
             ],
-            "text_offset": [self._offsets[index].place(piece) for piece in pieces],
+            "text_offset": offsets + [choice.place(self._shown(token)) for _, token, _ in drawn],
         }
 
     def _by_spelling(self, entries: list[list[Any]]) -> dict[str, float]:
         found: dict[str, float] = {}
         for logprob, token, _ in entries:
-            found.setdefault(spell(self.piece(token)), logprob)
+            found.setdefault(self.spell(token), logprob)
         return found
+
+
+def _prompt_offsets(pieces: list[bytes], text: str) -> list[int]:
+    """Counted from the end, because what a tokenizer adds to a text (a BOS, a space) comes at its start."""
+    choice = _Choice()
+    starts = [choice.place(piece) for piece in pieces]
+    added = choice.place(b" ") - len(text)
+    return [max(start - added, 0) for start in starts]

@@ -33,12 +33,17 @@ class Exchange(ABC):
         self.n = body.n or 1
         self._id, self._created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
         self._metas: dict[int, Json] = {}  # the newest of each choice
+        self._announced: set[int] = set()  # the choices whose prompt ids have been sent
         if self.tokenizer is None and not body.return_token_ids:
             raise ValueError("the server has no tokenizer, so it cannot return text: pass return_token_ids")
 
     @abstractmethod
-    def content(self, index: int, reply: Reply, first: bool, streaming: bool) -> Json:
+    def content(self, index: int, reply: Reply, streaming: bool) -> Json:
         """The fields of a choice that differ between the routes. In a stream, `reply` holds only what is new."""
+
+    def opening(self) -> Json | None:
+        """The fields of a chunk that a stream sends for every choice, in order, before any token."""
+        return None
 
     def describe_prompt(self) -> Json:
         """Fields for the whole reply, or for its first chunk."""
@@ -46,6 +51,14 @@ class Exchange(ABC):
 
     def piece(self, token: int) -> bytes:
         return b"" if self.tokenizer is None else piece_bytes(self.tokenizer, token)
+
+    def spell(self, token: int) -> str:
+        """OpenAI's name for a token, which may be part of a character. One without bytes has vLLM's."""
+        piece = self.piece(token)
+        try:
+            return piece.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
     async def whole(self) -> Json:
         result = await self._generate()
@@ -66,12 +79,20 @@ class Exchange(ABC):
 
     async def _chunks(self, replies: AsyncGenerator[Reply, None]) -> AsyncGenerator[Json, None]:
         asked, once = self._shared.stream_options, self.describe_prompt()
+
+        def chunk(choice: Json) -> Json:
+            nonlocal once
+            extra, once = once, {}
+            usage = self._usage() if asked and asked.continuous_usage_stats else None
+            return {**self._envelope(self.chunk_object, [choice]), "usage": usage, **extra}
+
         async with aclosing(replies):
+            if (opening := self.opening()) is not None:
+                empty = dict.fromkeys(["finish_reason", "matched_stop", "weight_version"])
+                for index in range(len(self.prompts) * self.n):
+                    yield chunk({"index": index, **empty, **opening, **self._ids(index, None)})
             async for reply in replies:
-                choice = self._choice(reply.get("index", 0), reply, streaming=True)
-                usage = self._usage() if asked and asked.continuous_usage_stats else None
-                yield {**self._envelope(self.chunk_object, [choice]), "usage": usage, **once}
-                once = {}
+                yield chunk(self._choice(reply.get("index", 0), reply, streaming=True))
         if asked and asked.include_usage:
             yield {**self._envelope(self.chunk_object, []), "usage": self._usage()}
 
@@ -80,19 +101,23 @@ class Exchange(ABC):
         return {"id": self._id, "object": kind, "created": self._created, "model": model, "choices": choices}
 
     def _choice(self, index: int, reply: Reply, streaming: bool) -> Json:
-        first, meta = index not in self._metas, reply["meta_info"]
-        self._metas[index], finish = meta, meta["finish_reason"] or {}
-        choice = {
+        meta = self._metas[index] = reply["meta_info"]
+        finish = meta["finish_reason"] or {}
+        return {
             "index": index,
             "finish_reason": finish.get("type"),
             "matched_stop": finish.get("matched"),
             "weight_version": meta["weight_version"],
-            **self.content(index, reply, first, streaming),
+            **self.content(index, reply, streaming),
+            **self._ids(index, reply["output_ids"]),
         }
-        if self._shared.return_token_ids:
-            choice["token_ids"] = reply["output_ids"]
-            choice["prompt_token_ids"] = self.prompts[index // self.n] if first else None
-        return choice
+
+    def _ids(self, index: int, drawn: list[int] | None) -> Json:
+        if not self._shared.return_token_ids:
+            return {}
+        prompt = None if index in self._announced else self.prompts[index // self.n]
+        self._announced.add(index)
+        return {"token_ids": drawn, "prompt_token_ids": prompt}
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
@@ -101,11 +126,3 @@ class Exchange(ABC):
         cached = sum(meta["cached_tokens"] for index, meta in self._metas.items() if index % self.n == 0)
         counts = {"prompt_tokens": read, "completion_tokens": drawn, "total_tokens": read + drawn}
         return {**counts, "prompt_tokens_details": {"cached_tokens": cached}}
-
-
-def spell(piece: bytes) -> str:
-    """OpenAI's name for a token, which may be part of a character."""
-    try:
-        return piece.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 # Fields that do not bear on the result.
 _HARMLESS = {
     "user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
-    "prediction", "priority", "separate_reasoning", "stream_reasoning",
+    "prompt_cache_options", "prediction", "priority", "separate_reasoning", "stream_reasoning",
+}  # fmt: skip
+# Fields of other servers, each with the value that asks for what we do anyway. There is no rule for false or 0:
+# `do_sample: false` asks for greedy decoding.
+_NEUTRAL = {
+    "best_of": 1, "echo": False, "function_call": "none", "tool_choice": "none", "verbosity": "medium",
+    "do_sample": True, "use_beam_search": False, "early_stopping": False, "length_penalty": 1,
+    "include_stop_str_in_output": False,
 }  # fmt: skip
 
 
@@ -23,16 +30,21 @@ class JsonSchema(_Strict):
 
 
 class ResponseFormat(_Strict):
+    model_config = ConfigDict(strict=True, extra="allow")
+
     type: str = Field(examples=["text", "json_object", "json_schema"])
     json_schema: JsonSchema | None = None
 
     def as_schema(self) -> dict[str, Any] | None:
+        if self.type not in ("text", "json_object", "json_schema"):
+            raise ValueError(f"response_format {self.type!r:.40} is not supported; use json_object or json_schema")
+        for name, value in self:
+            if value is not None and name not in ("type", self.type):
+                raise ValueError(f"response_format is of type {self.type}, so it cannot have {name:.80}")
         if self.type == "json_schema":
             if self.json_schema is None:
                 raise ValueError("response_format is of type json_schema, but has no json_schema")
             return self.json_schema.schema_
-        if self.type not in ("text", "json_object"):
-            raise ValueError(f"response_format {self.type!r:.40} is not supported; use json_object or json_schema")
         return None if self.type == "text" else {"type": "object"}
 
 
@@ -71,6 +83,7 @@ class Sampling(_Strict):
 
 class Shared(Sampling):
     model_config = ConfigDict(strict=True, extra="allow")
+    neutral: ClassVar[dict[str, Any]]
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=0)
@@ -84,22 +97,39 @@ class Shared(Sampling):
     def sampling(self) -> dict[str, Any]:
         """The engine's `sampling_params`. Any other field that asks for something is refused."""
         for name, value in (self.model_extra or {}).items():
-            if name not in _HARMLESS and value not in (None, False, "", [], {}):
-                raise ValueError(f"{name:.80} is not supported")
-        options = {name: value for name in Sampling.model_fields if (value := getattr(self, name)) is not None}
+            if not self._asks_nothing(name, value):
+                hint = ": it is code, so launch the server with --chat-template" if name == "chat_template" else ""
+                raise ValueError(f"{name:.80} is not supported{hint}")
+        options = {name: value for name in Sampling.model_fields if (value := getattr(self, name)) not in (None, "")}
+        if options.get("top_k") == 0:  # vLLM's way to say "no limit"
+            del options["top_k"]
         if self.response_format and (schema := self.response_format.as_schema()) is not None:
             if "json_schema" in options:
                 raise ValueError("response_format and json_schema cannot be combined")
             options["json_schema"] = schema
         return {**options, "max_new_tokens": self.max_tokens, "min_new_tokens": self.min_tokens}
 
+    def _asks_nothing(self, name: str, value: Any) -> bool:
+        if name in _HARMLESS or value in (None, "", []):
+            return True
+        neutral = self.neutral.get(name, False if name.startswith("return_") else None)
+        return bool(value == neutral) and isinstance(value, bool) == isinstance(neutral, bool)
+
 
 class CompletionRequest(Shared):
+    neutral: ClassVar[dict[str, Any]] = {**_NEUTRAL, "add_special_tokens": True}
+
     prompt: str | list[int] | list[str] | list[list[int]]
     max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0)
     echo: bool | None = None
     best_of: int | None = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _read_false_as_absent(cls, value: Any) -> Any:
+        """Clients that share their defaults between the two routes send it."""
+        return None if value is False else value
 
 
 class Function(_Strict):
@@ -114,6 +144,8 @@ class Tool(_Strict):
 
 
 class ChatRequest(Shared):
+    neutral: ClassVar[dict[str, Any]] = {**_NEUTRAL, "add_special_tokens": False}
+
     messages: list[dict[str, Any]] | None = None
     input_ids: list[int] | None = Field(None, description="The prompt, in place of rendering `messages`")
     max_completion_tokens: int | None = Field(None, ge=0)

@@ -4,20 +4,37 @@ from __future__ import annotations
 
 import json
 import uuid
+from contextlib import suppress
 from typing import Any
 
 import pydantic_core
+from pydantic import BaseModel
 
 from rollout.sampling.grammar import JSON_STYLE
 from rollout.server.openai.exchange import Json
 from rollout.server.openai.schema import ChatRequest, Function, Tool
+from rollout.text.pieces import special_ids
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
+class _Offer(BaseModel):
+    """Gives a fault its place in the request."""
+
+    tools: list[Tool]
+
+
+def special_tags(tokenizer: Any) -> dict[str, int]:
+    """The ids of the tags that are special tokens, which decoding skips and no text in a grammar matches."""
+    ids = {tag: tokenizer.convert_tokens_to_ids(tag) for tag in (_OPEN, _CLOSE)}
+    special = special_ids(tokenizer)
+    # An unknown tag gets the id of <unk>, which is special too.
+    return {tag: token for tag, token in ids.items() if token in special and token != tokenizer.unk_token_id}
+
+
 def offered_functions(body: ChatRequest) -> list[Function]:
     """Those that the model may call."""
-    functions = [Tool.model_validate(tool).function for tool in body.tools or ()]
+    functions = [tool.function for tool in _Offer.model_validate({"tools": body.tools or []}).tools]
     if isinstance(choice := body.tool_choice, Tool):
         functions = [function for function in functions if function.name == choice.function.name]
         if not functions:
@@ -27,7 +44,7 @@ def offered_functions(body: ChatRequest) -> list[Function]:
     return [] if choice == "none" else functions
 
 
-def call_grammar(body: ChatRequest, functions: list[Function], sampling: Json) -> str | None:
+def call_grammar(body: ChatRequest, functions: list[Function], sampling: Json, tags: dict[str, int]) -> str | None:
     """A Lark grammar that keeps the request's promises about calls, if it makes any."""
     forced, answer = body.tool_choice not in (None, "auto"), sampling.get("json_schema")
     single = body.parallel_tool_calls is False or isinstance(body.tool_choice, Tool)
@@ -35,27 +52,40 @@ def call_grammar(body: ChatRequest, functions: list[Function], sampling: Json) -
         return None
     if "regex" in sampling or "ebnf" in sampling:
         raise ValueError("regex and ebnf cannot be combined with tool calls that are forced, strict or single")
+    opening, closing = (f"<[{tags[tag]}]>" if tag in tags else f'"{tag}"' for tag in (_OPEN, _CLOSE))
 
     def call(function: Function) -> str:
-        parameters = function.parameters if forced or function.strict else None
+        schema: Json = {}
+        if forced or function.strict:
+            schema = {"additionalProperties": False} if function.parameters is None else function.parameters
         head = json.dumps(f'\n{{"name": {json.dumps(function.name, ensure_ascii=False)}, "arguments": ')
-        return f"{head} {_json({'type': 'object', **(parameters or {})})} {json.dumps('}' + chr(10) + _CLOSE)}"
+        # Only `strict` promises the whole schema, so only then is a keyword that cannot be enforced an error.
+        return f'{head} {_json({"type": "object", **schema}, lenient=not function.strict)} "}}\\n" {closing}'
 
-    calls = f'"{_OPEN}" call' + ("" if single else f' ("\\n{_OPEN}" call)*')
+    rules = {"call": " | ".join(map(call, functions))}
+    calls = f"{opening} call" + ("" if single else f' ("\\n" {opening} call)*')
     if forced:
         start = calls
     elif answer is not None:
-        start = f"{calls} | {_json(json.loads(answer) if isinstance(answer, str) else answer)}"
-    else:  # free text, in which an opening tag commits the model to a call
-        start = "TEXT? | opened call" if single else "(opened call)* TEXT?"
-    text = f'opened[lazy]: TEXT "{_OPEN}"\nTEXT: /(.|\\n)*/'
-    return f"start: {start}\ncall: {' | '.join(map(call, functions))}\n{text}"
+        start = f"{calls} | {_json(_parsed(answer) if isinstance(answer, str) else answer)}"
+    else:  # free text, in which an opening tag commits the model to a call, however it is spelt
+        opened = f"(spelt | TEXT? {opening})" if _OPEN in tags else "spelt"
+        start = f"TEXT? | {opened} call" if single else f"({opened} call)* TEXT?"
+        rules.update({"spelt[lazy]": f'TEXT "{_OPEN}"', "TEXT": "/(.|\\n)*/"})
+    return "\n".join(f"{name}: {rule}" for name, rule in {"start": start, **rules}.items())
 
 
-def _json(schema: Any) -> str:
+def _json(schema: Any, lenient: bool = False) -> str:
     if not isinstance(schema, dict):
         raise ValueError("json_schema must be a JSON object")
-    return "%json " + json.dumps({"x-guidance": JSON_STYLE, **schema})
+    return "%json " + json.dumps({"x-guidance": {**JSON_STYLE, "lenient": lenient}, **schema})
+
+
+def _parsed(text: str) -> Any:
+    """None if it is not JSON."""
+    with suppress(ValueError):
+        return pydantic_core.from_json(text, allow_inf_nan=False)
+    return None
 
 
 class CallReader:
@@ -103,9 +133,23 @@ def _first_call(text: str, start: int, last: bool) -> tuple[int, Json | None] | 
             if "EOF while parsing a string" in str(error):  # the closing tag was part of an argument
                 continue
             return inside, None
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            return inside, None
-        arguments = call.get("arguments", call.get("parameters", {}))
-        spelt = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        return end, {"name": call["name"], "arguments": spelt}
-    return (inside, None) if last else None
+        function = _function(call)
+        return end if function else inside, function
+    if not last:
+        return None
+    # Agents make the closing tag a stop string, which is trimmed from the text.
+    function = _function(_parsed(text[inside:]))
+    return len(text) if function else inside, function
+
+
+def _function(call: Any) -> Json | None:
+    """None unless it is a name and an object of arguments, with nothing else that would be lost."""
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        return None
+    key = "arguments" if "arguments" in call else "parameters"
+    arguments = {} if call.get(key) is None else call[key]
+    arguments = _parsed(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, dict) and call.keys() <= {"name", key}:
+        with suppress(ValueError):  # 1e999 is read as an infinity
+            return {"name": call["name"], "arguments": json.dumps(arguments, ensure_ascii=False, allow_nan=False)}
+    return None
