@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import io
 import json
 import os
 import reprlib
+import socket
 import threading
+import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
@@ -16,10 +19,13 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 
 from rollout.errors import OutOfMemoryError, SampleError, StateError
+from rollout.server.sockets import tune
 
 T = TypeVar("T")
 
-_CONNECT_SECONDS = 60
+# No limit on a reply's time: a paused server answers when it is continued.
+_PATIENT = aiohttp.ClientTimeout(total=None, sock_connect=60)
+_BRIEF = aiohttp.ClientTimeout(total=1)  # for /health, which a launch asks until its own deadline
 _ERRORS: dict[str, type[Exception]] = {
     "invalid_request_error": ValueError,
     "not_found_error": ValueError,
@@ -38,6 +44,27 @@ class Answer(NamedTuple):
         return json.loads(self.data or b"null")
 
 
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """aiohttp shows its sockets nowhere else."""
+
+    async def sock_connect(self, sock: socket.socket, address: Any) -> None:
+        _sockets.add(sock)
+        tune(sock)
+        await super().sock_connect(sock, address)
+
+
+def _close_inherited_sockets() -> None:
+    """A data loader's worker would hold them open, and hide from the server that a request or its caller has ended."""
+    for sock in list(_sockets):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_sockets)
+
+
 class Connection:
     def __init__(self, url: str, api_key: str | None, explain: Callable[[], str]) -> None:
         """`explain` says what is known of why the server cannot be reached."""
@@ -47,14 +74,16 @@ class Connection:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._session: aiohttp.ClientSession | None = None
         self._lock, self._closed = threading.RLock(), False
-        self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        self._loop, self._closing = _Loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="rollout-client", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         """Calls that are still waiting raise StateError."""
+        if self.process != os.getpid():  # before the lock, which a fork may have copied while it was held
+            return
         with self._lock:
-            if self._closed or self.process != os.getpid():
+            if self._closed:
                 return
             self._closed = True
             self._loop.call_soon_threadsafe(self._closing.set)
@@ -116,6 +145,9 @@ class Connection:
     def _started(self, work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
         """However the caller stops waiting, the connection closes, and the server aborts the request."""
         shut = StateError("the client is shut down; create a new one")
+        if self.process != os.getpid():
+            work.close()
+            raise StateError("the stream was opened before this process was forked; start one in this process")
         with self._lock:
             if self._closed:
                 work.close()
@@ -130,10 +162,17 @@ class Connection:
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
             if self._closed:
                 raise shut from None
-            raise ConnectionError(f"the server at {self._url} does not answer ({error}){self._explain()}") from None
+            raise ConnectionError(self._describe(error)) from None
         finally:
             with suppress(RuntimeError):
                 future.cancel()
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            return "each call in flight takes a file descriptor, and this process has no more: raise `ulimit -n`"
+        if isinstance(error, asyncio.TimeoutError):
+            return f"the server at {self._url} does not answer in time"
+        return f"the server at {self._url} does not answer ({error}){self._explain()}"
 
     # On our thread
 
@@ -153,14 +192,13 @@ class Connection:
 
     async def _open(self, method: str, path: str, data: bytes | None) -> aiohttp.ClientResponse:
         if self._session is None:
-            # No limit on connections or on a reply's time: a paused server answers when it is continued.
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0),
-                timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
-                headers=self._headers,
-            )
+            # No limit on connections, or the call that continues a paused server would wait behind the others.
+            self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=self._headers)
         payload = None if data is None else io.BytesIO(data) if len(data) > 1 << 20 else data
-        response = await self._session.request(method, self._url + path, data=payload, allow_redirects=False)
+        timeout = _BRIEF if path == "/health" else _PATIENT
+        response = await self._session.request(
+            method, self._url + path, data=payload, timeout=timeout, allow_redirects=False
+        )
         if response.status == 200:
             return response
         async with response:
@@ -182,7 +220,10 @@ async def _read_events(response: aiohttp.ClientResponse, pending: bytearray) -> 
     """Those that have arrived whole; None after the last."""
     if not (data := await response.content.readany()):
         return None
+    searched = max(len(pending) - 1, 0)
     pending += data
+    if pending.find(b"\n\n", searched) < 0:  # a long event comes in many pieces
+        return []
     *events, rest = pending.split(b"\n\n")
     pending[:] = rest
     return [event.removeprefix(b"data: ") for event in events if event != b"data: [DONE]"]
