@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
+import time
+import uuid
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,9 +22,12 @@ from typing import Any
 from rollout import checks
 from rollout.cli import BAD_INPUT
 from rollout.cli.flags import flag
-from rollout.cli.serve import KEY_VARIABLE, listen
+from rollout.cli.serve import KEY_VARIABLE, add_arguments
+from rollout.server.sockets import listen
 
-_STOP_SECONDS = 15
+_STOP_SECONDS = 10
+_DYING_SECONDS = 2  # from a lost connection to the end of the process
+_OURS = {"model", "model_path", "socket_fd", "owner_pid", "temporary_storage"}
 
 
 class RefusedError(ValueError, RuntimeError):
@@ -30,6 +38,7 @@ class Child:
     def __init__(self, model: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ValueError(f"a server loads a folder or a hub name, not a {type(model).__name__}")
+        checks.known("option", options, _option_names())  # here, because None or False never becomes a flag
         options = {"log_level": "warning", **{name: value for name, value in options.items() if value is not None}}
         self.api_key: str | None = options.pop("api_key", None)
         # Other users can read a command line, but not an environment.
@@ -41,10 +50,12 @@ class Child:
         if home.name not in ("site-packages", "dist-packages"):
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
 
+        self._folder: Path | None = None
+        if "file_storage_path" not in options:
+            self._folder = options["temporary_storage"] = Path(tempfile.gettempdir(), f"rollout-{uuid.uuid4().hex}")
+
         # The port is taken here and handed over, so that servers that start together cannot clash.
-        with listen(
-            options.setdefault("host", "127.0.0.1"), checks.integer("port", options.pop("port", 0))
-        ) as listener:
+        with listen(options.setdefault("host", "127.0.0.1"), options.pop("port", 0)) as listener:
             host, port = listener.getsockname()[:2]
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
             self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -58,6 +69,7 @@ class Child:
                 start_new_session=True,  # Ctrl-C is the owner's, who may catch it and go on
             )  # fmt: skip
         self._owner = os.getpid()
+        self._seen_running = float("-inf")
         self._tail: deque[str] = deque(maxlen=40)
         self._reader = threading.Thread(target=self._relay, name="rollout-server-log", daemon=True)
         self._reader.start()
@@ -72,9 +84,15 @@ class Child:
 
     def last_words(self) -> str:
         """How it ended, or nothing if it is running."""
+        if self._owner != os.getpid():  # only a parent can ask
+            return ""
+        # Calls fail by the thousand, and only the first should wait.
+        patience = _DYING_SECONDS if time.monotonic() > self._seen_running + _DYING_SECONDS else 0
         try:
-            code = self.process.wait(2)
+            code = self.process.wait(patience)
         except subprocess.TimeoutExpired:
+            if patience:
+                self._seen_running = time.monotonic()
             return ""
         self._reader.join(2)
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
@@ -93,7 +111,15 @@ class Child:
         except subprocess.TimeoutExpired:
             os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
-        self._reader.join(2)
+        if self._folder is not None:  # a server that was killed has left it
+            shutil.rmtree(self._folder, ignore_errors=True)
+        if threading.current_thread() is not self._reader:  # the garbage collector calls from any thread
+            self._reader.join(2)
+
+
+def _option_names() -> set[str]:
+    add_arguments(parser := argparse.ArgumentParser())
+    return {"log_level", *vars(parser.parse_args([]))} - _OURS
 
 
 def _words(name: str, value: Any) -> list[str]:

@@ -13,6 +13,8 @@ from rollout.errors import ClosedError, OutOfMemoryError, SampleError, StateErro
 
 logger = logging.getLogger("rollout")
 
+_LONGEST = 2000
+
 
 class BusyError(RuntimeError):
     """The server cannot take the request now, and may later."""
@@ -53,6 +55,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     elif status == 500:
         logger.error("A request failed", exc_info=error)
         message = f"{type(error).__name__}: {error}"
-    message = message.encode(errors="replace").decode()
+    if len(message) > _LONGEST:  # it quotes the request, and the body repeats it
+        message = f"{message[: _LONGEST // 2]} ... {message[-_LONGEST // 2 :]}"
+    message, param = message.encode(errors="replace").decode(), param and param[:_LONGEST]
     fields = {"message": message, "type": kind, "param": param, "code": status}
     return status, {"object": "error", **fields, "success": False, "error": {**fields, "retryable": status == 503}}

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from rollout.engine import RolloutEngine
 from rollout.errors import StateError
 from rollout.server.errors import BusyError
+from rollout.server.transport import in_thread
 
 _PROBE_SECONDS = 20
 ONE_TOKEN = {"max_new_tokens": 1, "seed": 0}  # with a seed, so that the users' calls get the ones they would have got
@@ -41,12 +42,15 @@ class Health:
         if stats["state"] == "ready" and not (stats["running"] or stats["waiting"] or self._quiet):
             if self._probe is None or self._probe.done():
                 self._probe = asyncio.create_task(self._draw())
-            probe = self._probe
-            await asyncio.wait([probe], timeout=_PROBE_SECONDS)
-            if probe.done() and not probe.cancelled() and (error := probe.result()) is not None:
+            probe, deadline = self._probe, time.monotonic() + _PROBE_SECONDS
+            while not probe.done() and self.check() == "ready":  # a pause may overtake the probe
+                if time.monotonic() > deadline:
+                    raise BusyError(f"the engine drew no token in {_PROBE_SECONDS} s")
+                await asyncio.wait([probe], timeout=0.1)
+            if not probe.done():
+                probe.cancel()
+            elif not probe.cancelled() and (error := probe.result()) is not None:
                 raise BusyError(f"the engine cannot generate: {error}")
-            if not probe.done() and self.check() == "ready":
-                raise BusyError(f"the engine drew no token in {_PROBE_SECONDS} s")
         return self.check()
 
     @asynccontextmanager
@@ -54,8 +58,10 @@ class Health:
         """For calls that need an idle engine, and must not fail over a health check."""
         self._quiet += 1
         try:
-            if self._probe is not None and self._probe.cancel():
-                await asyncio.wait([self._probe])
+            if (probe := self._probe) is not None and (probe.cancel() or probe.cancelled()):
+                await asyncio.wait([probe])
+                # The engine lists the probe until its step has ended. An empty abort waits for just that.
+                await in_thread(self._engine.abort_request, "")
             yield
         finally:
             self._quiet -= 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import gc
 import logging
 import resource
@@ -9,19 +10,26 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from rollout.errors import ClosedError
 from rollout.server.gate import Gate
 from rollout.server.openai.storage import Storage
+from rollout.server.processors import import_processor
 from rollout.server.settings import Settings
+from rollout.server.sockets import BACKLOG
 from rollout.text.template import read_template
 
 logger = logging.getLogger("rollout")
+
+_FAREWELL_SECONDS = 1
 
 
 def serve(settings: Settings, listener: socket.socket) -> None:
@@ -31,10 +39,11 @@ def serve(settings: Settings, listener: socket.socket) -> None:
     template = None if settings.chat_template is None else read_template(settings.chat_template)
     gate = Gate(settings)
     with ExitStack() as stack:
-        storage = stack.enter_context(closing(Storage(settings.file_storage_path, settings.temporary_storage)))
+        storage = stack.enter_context(closing(_storage(settings)))
         http = stack.enter_context(_speaking_http(gate, settings, listener))
         logger.info("Loading %s; %s answers 503 until it is ready", settings.model_path, settings.url)
         # Only now, because importing torch takes seconds.
+        processors = {name: import_processor(path) for name, path in settings.logit_processors.items()}
         from rollout.engine import RolloutEngine
         from rollout.server.app import create_app
         from rollout.server.health import ONE_TOKEN
@@ -50,21 +59,50 @@ def serve(settings: Settings, listener: socket.socket) -> None:
             engine.generate(input_ids=[0], sampling_params=ONE_TOKEN)
         engine.resume_memory_occupation()
 
-        service = Service(engine, settings)
+        service = Service(engine, settings, processors)
         batches = stack.enter_context(closing(Batches(service, storage)))
         app = create_app(service, batches)
         # The engine's thread shares the interpreter with the routes. It must get it back before the device runs dry,
         # and never wait for a collection that walks all of torch and transformers.
         sys.setswitchinterval(0.0005)
         gc.freeze()
-        gate.app = app
-        logger.info("Serving %s at %s", settings.served_model_name, settings.url)
         try:
-            while http.is_alive():
-                http.join(1)
+            gate.app = app
+            logger.info("Serving %s at %s", settings.served_model_name, settings.url)
+            _wait(lambda: not http.is_alive() or engine.stats()["state"] == "failed")
+            try:
+                engine.flush_cache()
+            except ClosedError as error:  # the one way to the cause, whose traceback no reply carries
+                logger.error("The engine has failed; restart the server", exc_info=error.__cause__)
+            _wait(lambda: not http.is_alive())
         finally:
             gate.absence, gate.app = "stopping", None
         raise OSError("the HTTP server has stopped")
+
+
+def _wait(until: Callable[[], bool]) -> None:
+    # Not Thread.join: a signal in it marks the thread as ended, and we would exit before the last replies are sent.
+    while not until():
+        time.sleep(0.5)
+
+
+def _storage(settings: Settings) -> Storage:
+    storage = Storage(settings.file_storage_path, settings.temporary_storage is not None)
+    if settings.temporary_storage is not None:
+        storage.folder = Path(settings.temporary_storage)  # named by the owner, who removes it if we are killed
+    return storage
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The engine has answered its calls by now. The rest, such as holds, end as if their clients had left."""
+
+        def hang_up() -> None:
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+
+        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, hang_up)
+        await super().shutdown(sockets)
 
 
 @contextmanager
@@ -74,12 +112,12 @@ def _speaking_http(gate: Gate, settings: Settings, listener: socket.socket) -> I
         app = CORSMiddleware(gate, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"])
     debug = logger.isEnabledFor(logging.DEBUG)
     config = uvicorn.Config(
-        app, lifespan="off", ws="none", backlog=65535, timeout_graceful_shutdown=2,
+        app, lifespan="off", ws="none", backlog=BACKLOG, timeout_graceful_shutdown=_FAREWELL_SECONDS + 2,
         log_config=None, log_level="info" if debug else "error", access_log=debug,
         # Clients pool connections across a training step, and lose a request if we close one just as they reuse it.
         timeout_keep_alive=3600,
     )  # fmt: skip
-    server = uvicorn.Server(config)
+    server = _Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="rollout-http", daemon=True)
     thread.start()
     try:

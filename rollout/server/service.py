@@ -14,12 +14,13 @@ from rollout.server.errors import BusyError, NotFoundError
 from rollout.server.health import Health
 from rollout.server.holds import Holds
 from rollout.server.metrics import Metrics
+from rollout.server.processors import Processor
 from rollout.server.settings import Settings
 
 
 class Service:
-    def __init__(self, engine: RolloutEngine, settings: Settings) -> None:
-        self.engine, self.settings = engine, settings
+    def __init__(self, engine: RolloutEngine, settings: Settings, processors: Mapping[str, Processor]) -> None:
+        self.engine, self.settings, self._processors = engine, settings, processors
         self.model_path = settings.model_path  # where the weights were last read from
         self.started = int(time.time())
         self.health = Health(engine, settings.watchdog_timeout)
@@ -27,7 +28,10 @@ class Service:
         self.holds = Holds()
 
     def admit(self, prompts: int, sampling: Iterable[Any] = ()) -> None:
-        """Apply the limits to a request with these dicts of options. Values of a wrong type are left to the engine."""
+        """Apply the limits to a request with these dicts of options. Values of a wrong type are left to the engine.
+
+        Hand the request to the engine before anything else can run, or a whole burst passes before the queue grows.
+        """
         limits, n = self.settings.limits, 1
         for options in (options for options in sampling if isinstance(options, Mapping)):
             n = max(n, _largest(options.get("n")))
@@ -49,7 +53,7 @@ class Service:
         return {**options, "custom_logit_processor": found}
 
     def _processor(self, name: Any) -> Any:
-        registered = self.settings.logit_processors
+        registered = self._processors
         if name is not None and not (isinstance(name, str) and name in registered):
             raise ValueError(
                 "custom_logit_processor must be a name that was registered with --logit-processors "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -42,11 +42,12 @@ class Settings:
     port: int
     api_key: str | None = field(repr=False)
     allowed_origins: tuple[str, ...]
+    local_names: tuple[str, ...] | None  # this machine's, if being on it is all that guards the server
     chat_template: str | None
-    logit_processors: Mapping[str, Callable[..., Any]]
+    logit_processors: Mapping[str, str]  # MODULE:OBJECT by name
     incremental_streaming_output: bool
     file_storage_path: str | None
-    temporary_storage: bool
+    temporary_storage: str | None  # a folder in place of the default, which goes with the server
     watchdog_timeout: float
     enable_memory_saver: bool  # only reported: slime compares it with what it asked for
     limits: Limits

@@ -130,7 +130,7 @@ class EventStream(Response):
         self._events = events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect, OSError):
+        with suppress(ClientDisconnect):
             await while_connected(receive, self._pump(send))
 
     async def _pump(self, send: Send) -> None:
@@ -142,8 +142,6 @@ class EventStream(Response):
             try:
                 async for event in self._events:
                     await emit(pydantic_core.to_json(event, inf_nan_mode="null"))
-            except OSError:
-                raise
             except Exception as error:
                 await emit(pydantic_core.to_json({"error": describe(error)[1]["error"]}))
         await emit(b"[DONE]", more=False)

@@ -13,7 +13,7 @@ from fastapi import APIRouter, Request, Response
 from rollout import checks
 from rollout.calls.generate import Reply, is_given
 from rollout.params import SamplingParams
-from rollout.results import to_wire
+from rollout.results import Rollouts, to_wire
 from rollout.server.service import Served, check_template_options
 from rollout.server.transport import Body, EventStream, Route, Unchecked, reply, while_connected
 
@@ -25,9 +25,15 @@ Prompt = str | Ids | list[dict[str, Any]]
 # Unknown keys are ignored, but not those that ask for another result.
 _REFUSED = (
     "image_data", "audio_data", "video_data", "input_embeds", "positional_embed_overrides", "lora_path", "lora_id",
-    "lora_request", "session_params", "return_hidden_states", "return_routed_experts", "structural_tag",
+    "lora_request", "session_params", "structural_tag",
 )  # fmt: skip
-_SAMPLING = {*(field.name for field in dataclasses.fields(SamplingParams)), "n", "max_new_tokens", "seed"}
+_SAMPLING = {
+    *(field.name for field in dataclasses.fields(SamplingParams)),
+    "n",
+    "max_new_tokens",
+    "seed",
+    "sampling_seed",
+}
 
 
 class Generate(Body):
@@ -43,15 +49,16 @@ class Generate(Body):
     custom_logit_processor: Unchecked[str | list[str | None] | None] = None
     stream: Unchecked[bool | None] = None
     incremental: Unchecked[bool | None] = None
-    coalesce: Unchecked[bool | None] = True
+    coalesce: Unchecked[bool | None] = None
 
     @classmethod
     def check_unknown(cls, key: str, value: Any) -> bool:
-        if key in _REFUSED and is_given(value):
-            raise ValueError(f"{key} is not supported")
         if key in _SAMPLING and is_given(value):
             raise ValueError(f"{key} belongs in sampling_params")
-        return key in _REFUSED
+        refused = key in _REFUSED or key.startswith("return_")  # each release of SGLang has more of these
+        if refused and is_given(value):
+            raise ValueError(f"{key} is not supported")
+        return refused
 
 
 @router.put("/generate", name="generate_by_put")
@@ -64,20 +71,25 @@ async def generate(body: Generate, request: Request, service: Served) -> Respons
         raise ValueError("give either text or input_ids")
     if body.incremental is None:
         options["incremental"] = service.settings.incremental_streaming_output
+    if body.coalesce is None:
+        options["coalesce"] = True
     if not body.return_logprob and body.logprob_start_len == 0:  # the default of SGLang's older clients
         options["logprob_start_len"] = None
 
     given = ids if text is None else text
     batched = isinstance(given, list) and (text is not None or any(isinstance(entry, list) for entry in given[:1]))
     each = sampling if isinstance(sampling, list) else [sampling]
-    service.admit(len(given) if batched else 1, [options, *each])
     packing = any([_ask_for_top_p_ids(entry) for entry in each])  # noqa: C419 (each entry is rewritten)
-    result: Any = service.engine.async_generate(
-        text, service.with_processors(sampling), ids, stream=stream, **service.with_processors(options)
-    )
+
+    async def draw() -> Any:
+        service.admit(len(given) if batched else 1, [options, *each])
+        return await service.engine.async_generate(
+            text, service.with_processors(sampling), ids, stream=stream, **service.with_processors(options)
+        )
+
     if stream:
-        return EventStream(_packed(await result) if packing else await result)
-    result = await while_connected(request.receive, result)
+        return EventStream(_for_slime(await draw(), packing))
+    result = await while_connected(request.receive, draw())
     for entry in (result if isinstance(result, list) else [result]) if packing else ():
         _pack_top_p_ids(entry)
     return reply(result)
@@ -86,10 +98,14 @@ async def generate(body: Generate, request: Request, service: Served) -> Respons
 def _ask_for_top_p_ids(sampling: Any) -> bool:
     """slime replays top-p in training. It wants each token's candidates, and logprobs that are normalised over them."""
     custom = sampling.get("custom_params") if isinstance(sampling, dict) else None
-    if not (isinstance(custom, dict) and custom.pop("return_top_p_token_ids", None)):
+    if not isinstance(custom, dict):
+        return False
+    if custom.pop("return_top_p_log_probs", None):
+        raise ValueError("custom_params.return_top_p_log_probs is not supported")
+    if not custom.pop("return_top_p_token_ids", None):
         return False
     sampling["return_candidates"] = True
-    sampling.setdefault("logprob_mode", "sampled")
+    sampling["logprob_mode"] = sampling.get("logprob_mode") or "sampled"
     return True
 
 
@@ -102,10 +118,12 @@ def _pack_top_p_ids(result: Reply) -> Reply:
     return result
 
 
-async def _packed(chunks: AsyncGenerator[Reply, None]) -> AsyncGenerator[Reply, None]:
+async def _for_slime(chunks: AsyncGenerator[Reply, None], packing: bool) -> AsyncGenerator[Reply, None]:
     async with aclosing(chunks):
         async for chunk in chunks:
-            yield _pack_top_p_ids(chunk)
+            if "output_token_logprobs" in (meta := chunk["meta_info"]):  # by this it tells deltas from wholes
+                meta["output_token_logprobs_length"] = meta["completion_tokens"]
+            yield _pack_top_p_ids(chunk) if packing else chunk
 
 
 class Rollout(Body):
@@ -123,9 +141,12 @@ async def rollout(body: Rollout, request: Request, service: Served) -> Response:
     if misplaced := body.sampling.keys() & {"self", "prompts", "n"}:
         raise ValueError(f"{min(misplaced)} cannot be given in sampling")
     check_template_options(body.sampling.get("chat_template_kwargs"))
-    service.admit(len(body.prompts) if isinstance(body.prompts, list) else 0, [{"n": body.n}, body.sampling])
-    drawing = service.engine.async_rollout(body.prompts, body.n, **service.with_processors(body.sampling))
-    return reply(to_wire(await while_connected(request.receive, drawing), body.n))
+
+    async def draw() -> Rollouts:
+        service.admit(len(body.prompts) if isinstance(body.prompts, list) else 0, [{"n": body.n}, body.sampling])
+        return await service.engine.async_rollout(body.prompts, body.n, **service.with_processors(body.sampling))
+
+    return reply(to_wire(await while_connected(request.receive, draw()), body.n))
 
 
 class Logprobs(Body):
@@ -136,9 +157,11 @@ class Logprobs(Body):
 
 @router.post("/logprobs")
 async def logprobs(body: Logprobs, request: Request, service: Served) -> Response:
-    service.admit(len(body.prompt_ids) if isinstance(body.prompt_ids, list) else 0)
-    scoring = service.engine.async_logprobs(body.prompt_ids, body.completion_ids, body.temperature)
-    return reply(await while_connected(request.receive, scoring))
+    async def score() -> list[list[float]]:
+        service.admit(len(body.prompt_ids) if isinstance(body.prompt_ids, list) else 0)
+        return await service.engine.async_logprobs(body.prompt_ids, body.completion_ids, body.temperature)
+
+    return reply(await while_connected(request.receive, score()))
 
 
 class Tokenize(Body):
