@@ -172,13 +172,13 @@ class Loop:
         with self._changed:
             self.state.closed = True
             self._changed.notify_all()
-        if threading.get_ident() not in (self._thread.ident, self._turn_owner):
+        if threading.current_thread() is not self._thread and threading.get_ident() != self._turn_owner:
             self._thread.join()
 
     def _check_caller(self) -> None:
         if os.getpid() != self._process:
             raise StateError("the engine was created before this process was forked; create one in this process")
-        if threading.get_ident() == self._thread.ident:
+        if threading.current_thread() is self._thread:  # not its ident, which a later thread may inherit
             raise StateError("the engine cannot be called from a logit processor, which runs inside its step")
 
     def _forget(self, request: Request) -> None:

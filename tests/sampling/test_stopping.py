@@ -130,3 +130,11 @@ def test_tokens_drawn_past_a_stop_string_are_taken_back(engine):
         assert ids == whole_ids[: len(ids)]
         assert whole.startswith(text)
         assert not any(stop in text for stop in stops)
+
+
+def test_a_pattern_that_backtracks_without_end_fails_its_own_call(make_engine, monkeypatch):
+    monkeypatch.setattr("rollout.text.decoding._SEARCH_SECONDS", 0.01)
+    engine = make_engine(tiny_model(), byte_level())
+    with pytest.raises(ValueError, match="stop_regex took over"):
+        engine.rollout([[5]], stop_regex=r"(a|a?)+(a|a?)+\1\2\d", **saying(ids_of(engine.tokenizer, "a" * 200)))
+    assert len(engine.rollout([[5]], max_new_tokens=1)) == 1

@@ -258,10 +258,6 @@ def test_the_tokenizer_gives_the_engines_ids(engine):
         (lambda e: e.rollout(["the"], n=0), "n must be at least 1"),
         (lambda e: e.rollout([[1], [999]]), "prompt 1: .* outside the vocabulary"),
         (lambda e: e.rollout(["the cat " * 10**6]), "more tokens than the context length"),
-        (
-            lambda e: e.rollout(["the"], stop_regex="(.?){60}(.?){60}(.?){60}\0", ignore_eos=True),
-            "stop_regex took over",
-        ),
         (lambda e: e.generate(), "either prompt or input_ids"),
         (lambda e: e.generate("the", retrun_logprob=True), "did you mean 'return_logprob'"),
         (lambda e: e.generate("the", {"structural_tag": "{}"}), "structural_tag is not supported"),

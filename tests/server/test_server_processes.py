@@ -182,6 +182,8 @@ def test_the_engines_loop_raises(fleet, temporary, capsys):
             with pytest.raises(StateError, match=r"has failed.*the device is gone"):
                 call.result(10)
     assert "has failed" in http.refusal("/generate", request(), 503)
+    with pytest.raises(StateError, match="has failed"):
+        client.flush_cache()
     for path in ("/health", "/health_generate"):
         response = http.send("GET", path)
         assert (response.status_code, "'failed'" in response.json()["message"]) == (503, True)
