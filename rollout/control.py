@@ -34,6 +34,10 @@ class Control:
         self._awake = 0
         self._awake_lock = threading.Lock()
 
+    @property
+    def updating(self) -> bool:
+        return self._updating
+
     @contextmanager
     def _turn(self, settled: bool = False) -> Iterator[None]:
         with self._loop.settled_turn() if settled else self._loop.turn():

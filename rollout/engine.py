@@ -255,6 +255,7 @@ class RolloutEngine:
         return {
             "state": state.name,
             "paused": state.paused,
+            "updating": self._control.updating,
             "released": sorted(state.released),
             "weight_version": self.weight_version,
             "weight_label": self._control.versions.label(self.weight_version),

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 from rollout.engine import RolloutEngine
 from rollout.errors import StateError
@@ -14,6 +15,10 @@ from rollout.server.transport import in_thread
 
 _PROBE_SECONDS = 20
 ONE_TOKEN = {"max_new_tokens": 1, "seed": 0}  # with a seed, so that the users' calls get the ones they would have got
+
+
+def _computes(stats: dict[str, Any]) -> bool:
+    return stats["state"] == "ready" and not stats["updating"]
 
 
 class Health:
@@ -28,7 +33,7 @@ class Health:
         stats, now = self._engine.stats(), time.monotonic()
         if stats["state"] in ("failed", "shut down"):
             raise BusyError(f"the engine's state is {stats['state']!r}; restart the server")
-        if stats["state"] != "ready" or not stats["running"]:
+        if not _computes(stats) or not stats["running"]:
             self._stuck = None
         elif self._stuck is None or self._stuck[0] != stats["steps"]:
             self._stuck = stats["steps"], now
@@ -39,11 +44,11 @@ class Health:
     async def check_by_generating(self) -> str:
         """An idle engine must also draw a token."""
         stats = self._engine.stats()
-        if stats["state"] == "ready" and not (stats["running"] or stats["waiting"] or self._quiet):
+        if _computes(stats) and not (stats["running"] or stats["waiting"] or self._quiet):
             if self._probe is None or self._probe.done():
                 self._probe = asyncio.create_task(self._draw())
             probe, deadline = self._probe, time.monotonic() + _PROBE_SECONDS
-            while not probe.done() and self.check() == "ready":  # a pause may overtake the probe
+            while not probe.done() and _computes(self._engine.stats()):  # a pause or an update may overtake it
                 if time.monotonic() > deadline:
                     raise BusyError(f"the engine drew no token in {_PROBE_SECONDS} s")
                 await asyncio.wait([probe], timeout=0.1)

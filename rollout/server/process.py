@@ -60,6 +60,7 @@ def serve(settings: Settings, listener: socket.socket) -> None:
         engine.resume_memory_occupation()
 
         service = Service(engine, settings, processors)
+        stack.callback(service.holds.drop_all)
         batches = stack.enter_context(closing(Batches(service, storage)))
         app = create_app(service, batches)
         # The engine's thread shares the interpreter with the routes. It must get it back before the device runs dry,
