@@ -50,6 +50,7 @@ def read(text, cuts=()):
 
 @pytest.mark.parametrize(("text", "content", "calls"), CASES, ids=range(len(CASES)))
 def test_every_cut_into_three_pieces_and_into_letters(text, content, calls):
+    # The end is among the places, so this has every cut into two pieces too.
     for cuts in [(), range(len(text)), *itertools.combinations(range(len(text) + 1), 2)]:
         assert read(text, cuts) == (content, calls), cuts
 

@@ -92,6 +92,12 @@ def test_default_lengths_and_cached_tokens(client):
     assert chat(client, max_completion_tokens=3, **IDS).usage.completion_tokens == 3
 
 
+def test_a_whole_number_may_have_a_point(client):
+    counts = {"n": 2, "seed": 7, "max_tokens": 3, "logprobs": 1}
+    plain, pointed = (complete(client, **{k: kind(v) for k, v in counts.items()}).choices for kind in (int, float))
+    assert [choice.logprobs.tokens for choice in pointed] == [choice.logprobs.tokens for choice in plain]
+
+
 def test_a_streamed_completion_equals_the_whole(client, server):
     call = {"prompt": ["the cat", "sat"], "n": 2, "seed": 1, "max_tokens": 30, "logprobs": 2, "echo": True}
     call["extra_body"] = {**SLOWLY, "custom_params": {"seconds": 0.002}, "return_token_ids": True}
@@ -341,6 +347,8 @@ def test_a_field_that_we_lack_is_refused_by_name(client, create, name, value):
         (complete, {"max_tokens": 600}, "exceed the context length"),
         (complete, {"logprobs": True}, "logprobs: "),
         (complete, {"logprobs": 5000}, "--max-logprobs"),
+        (complete, {"max_tokens": 1.5}, "max_tokens: "),
+        (complete, {"seed": 2.0**60}, "seed: "),
         (complete, {"n": 0}, "n must be at least 1"),
         (chat, {"n": 10**9}, "--max-n"),
         (chat, {"temperature": -1}, "temperature must be"),

@@ -18,6 +18,12 @@ _NEUTRAL = {
     "do_sample": True, "use_beam_search": False, "early_stopping": False, "length_penalty": 1,
     "include_stop_str_in_output": False,
 }  # fmt: skip
+_COUNTS = ("n", "seed", "top_k", "max_tokens", "max_completion_tokens", "min_tokens", "top_logprobs", "best_of")
+
+
+def _whole(value: Any) -> Any:
+    """A batch file that went through pandas has 16.0 for 16. A very large float may have lost digits."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 class _Strict(BaseModel):
@@ -94,6 +100,11 @@ class Shared(Sampling):
     return_token_ids: bool | None = None
     rid: str | None = None
 
+    @field_validator(*_COUNTS, mode="before", check_fields=False)
+    @classmethod
+    def _read_whole_number(cls, value: Any) -> Any:
+        return _whole(value)
+
     def sampling(self) -> dict[str, Any]:
         """The engine's `sampling_params`. Any other field that asks for something is refused."""
         for name, value in (self.model_extra or {}).items():
@@ -129,7 +140,7 @@ class CompletionRequest(Shared):
     @classmethod
     def _read_false_as_absent(cls, value: Any) -> Any:
         """Clients that share their defaults between the two routes send it."""
-        return None if value is False else value
+        return None if value is False else _whole(value)
 
 
 class Function(_Strict):
