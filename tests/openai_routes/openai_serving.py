@@ -20,6 +20,12 @@ from rollout.server.service import Service
 from rollout.server.settings import Limits, Settings
 
 CHAT = [{"role": "user", "content": "the cat"}]
+SLOW_LINE = {
+    "custom_logit_processor": "dawdle",
+    "custom_params": {"seconds": 0.05},
+    "ignore_eos": True,
+    "max_tokens": 200,
+}
 
 
 def connect(url, kind=openai.OpenAI, strict=True):
@@ -47,6 +53,10 @@ def submit(client, data, endpoint="/v1/completions", **options):
 
 def ended(client, batch):
     return serving.until(lambda: (now := client.batches.retrieve(batch.id)).status != "in_progress" and now)
+
+
+def has_finished(client, batch, count):
+    serving.until(lambda: client.batches.retrieve(batch.id).request_counts.completed >= count)
 
 
 def rows(client, file):

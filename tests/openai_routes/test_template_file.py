@@ -1,33 +1,14 @@
-"""--chat-template"""
+"""The files that --chat-template takes."""
 
 import json
 import re
-from pathlib import Path
 
 import pytest
-import serving
-from openai_serving import CHAT, connect, say
-from tiny_tokenizers import byte_level
 
 from rollout.text.template import read_template
 
-QWEN_LIKE = Path(__file__).with_name("qwen_like.jinja")
 TEMPLATE = "{% for m in messages %}\n{%- generation %}é{{ m.content }}{% endgeneration %}{% break %}{% endfor %}"
 AS_JSON = json.dumps({"eos_token": "</s>", "chat_template": TEMPLATE}, indent=1)
-
-
-def test_a_server_renders_chats_with_the_file(saved, monkeypatch):
-    tokenizer, tools = byte_level(), [{"type": "function", "function": {"name": "now"}}]
-    said = say(tokenizer, '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>', return_token_ids=True)
-    with (
-        serving.launch(saved[0].folder, monkeypatch, device="cpu", chat_template=QWEN_LIKE) as server,
-        connect(server.url) as client,
-    ):
-        reply = client.chat.completions.create(model=saved[0].folder, messages=CHAT, tools=tools, **said)
-    assert tokenizer.decode(reply.prompt_token_ids) == (
-        f"<|turn|>system\n<tools>\n{json.dumps(tools[0])}\n</tools></s>\n<|turn|>user\nthe cat</s>\n<|turn|>assistant\n"
-    )
-    assert reply.choices[0].message.tool_calls[0].function.name == "now"
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,10 @@ import threading
 import time
 import uuid
 from itertools import islice
+from pathlib import Path
 
-import pydantic_core
-
-from rollout.errors import ClosedError, StateError
-from rollout.jsonl import Line, read_lines
+from rollout.errors import ClosedError, OutOfMemoryError, StateError
+from rollout.jsonl import Line, encode_line, read_lines
 from rollout.server.errors import BusyError, describe
 from rollout.server.openai.chat import Chat
 from rollout.server.openai.completions import Completion
@@ -27,11 +26,18 @@ RUNNING = "in_progress"
 _LOOK_SECONDS = 0.1  # how soon a cancellation or a shutdown is noticed
 _RETRY_SECONDS = 1.0
 
+Result = tuple[int, bool, bytes]  # a line's number, whether it failed, and its line of output
+
 
 class Batches:
     def __init__(self, service: Service, storage: Storage) -> None:
         self._service, self.storage = service, storage
+        self._model = {
+            "model": service.settings.served_model_name,
+            "model_path": _resolved(service.settings.model_path),
+        }
         self._wanted, self._closed = threading.Event(), False
+        storage.on_open = self._wanted.set  # the default folder may become ours only later, with batches in it
         self._wanted.set()
         self._thread = threading.Thread(target=self._work, name="rollout-batches", daemon=True)
         self._thread.start()
@@ -43,13 +49,12 @@ class Batches:
         self._thread.join()
 
     def create(self, request: BatchRequest) -> Json:
-        total, now, settings = len(self._lines(request.input_file_id)), int(time.time()), self._service.settings
+        total, now = len(self._lines(request.input_file_id)), int(time.time())
         batch = {
             "id": f"batch_{uuid.uuid4().hex}",
             "object": "batch",
             **request.model_dump(),
-            "model": settings.served_model_name,
-            "model_path": settings.model_path,
+            **self._model,
             "status": RUNNING,
             "created_at": now,
             "in_progress_at": now,
@@ -74,7 +79,7 @@ class Batches:
         return read_lines(b"".join(self.storage.read(file)), f"the file {file}")
 
     def _work(self) -> None:
-        settings, retry = self._service.settings, None
+        retry = None
         while True:
             self._wanted.wait(retry)
             self._wanted.clear()
@@ -85,10 +90,10 @@ class Batches:
                 with self.storage.transaction() as records:
                     waiting = [batch for batch in records.all("batches") if batch["status"] == RUNNING]
                 for batch in waiting:
-                    if (batch["model"], batch["model_path"]) == (settings.served_model_name, settings.model_path):
+                    if self._model.items() <= batch.items():
                         asyncio.run(self._run(batch))
                     else:
-                        logger.warning("%s waits for a server of %s", batch["id"], batch["model_path"])
+                        logger.warning("%(id)s waits for a server of %(model_path)s, named %(model)s", batch)
             except ClosedError:
                 return
             except Exception as error:  # the disk may have room again, later
@@ -100,7 +105,15 @@ class Batches:
         with self.storage.transaction() as records:
             if self._closed or records.get("batches", name)["status"] != RUNNING:
                 return
-            finished, lines = records.finished_lines(name), self._lines(batch["input_file_id"])
+            finished = records.finished_lines(name)
+        try:
+            lines = self._lines(batch["input_file_id"])
+        except ValueError as error:  # the release that took the file read it otherwise, or it has just been deleted
+            with self.storage.transaction() as records:
+                if (batch := records.get("batches", name))["status"] == RUNNING:
+                    errors = {"object": "list", "data": [{"code": "invalid_file", "message": str(error)}]}
+                    _conclude(records, {**batch, "errors": errors}, "failed")
+            return
         first_uses = {_custom_id(line): line.number for line in reversed(lines)}
         todo, running = (line for line in lines if line.number not in finished), set[asyncio.Task[Result]]()
         while not self._closed:
@@ -117,7 +130,7 @@ class Batches:
                 for number, failed, data in (task.result() for task in done if not task.exception()):
                     records.add_result(name, number, failed, data)
                     counts["failed" if failed else "completed"] += 1
-                if counts["completed"] + counts["failed"] == counts["total"]:
+                if not (done or running):
                     _conclude(records, batch, "completed")
                     return
                 if done:
@@ -126,7 +139,7 @@ class Batches:
                 task.result()
 
     async def _answer(self, line: Line, endpoint: str, first_uses: dict[str | None, int]) -> Result:
-        custom_id, response, error = _custom_id(line), None, None
+        custom_id = _custom_id(line)
         try:
             request = line.parse()
             if custom_id is None:
@@ -139,16 +152,16 @@ class Batches:
                 raise ValueError("it needs a body, which is an object and does not ask for a stream")
             reply = await self._generate(endpoint, body)
             response = {"status_code": 200, "request_id": reply["id"], "body": reply}
+            return line.number, False, _output(custom_id, response, None)
         except ClosedError:
             raise
         except Exception as failure:
             fields = describe(failure)[1]
             error = {"code": fields["type"], "message": f"line {line.number}: {fields['message']}", "line": line.number}
-        result = {"id": f"batch_req_{uuid.uuid4().hex}", "custom_id": custom_id, "response": response, "error": error}
-        return line.number, error is not None, pydantic_core.to_json(result, inf_nan_mode="null") + b"\n"
+            return line.number, True, _output(custom_id, None, error)
 
     async def _generate(self, endpoint: str, body: Json) -> Json:
-        """A trainer's pauses and releases are not the line's fault, so it is tried again after them."""
+        """A trainer's pauses, releases and use of memory are not the line's fault, so it is tried again after them."""
         while True:
             try:
                 exchange: Exchange
@@ -161,14 +174,22 @@ class Batches:
                     return reply
             except ClosedError:
                 raise
-            except (StateError, BusyError):
+            except (StateError, BusyError, OutOfMemoryError):
                 pass
             await asyncio.sleep(_RETRY_SECONDS)
             while self._service.engine.stats()["state"].startswith(("released", "weights")):  # noqa: ASYNC110
                 await asyncio.sleep(_RETRY_SECONDS)
 
 
-Result = tuple[int, bool, bytes]  # a line's number, whether it failed, and its line of output
+def _resolved(model: str) -> str:
+    """One folder has many spellings, and a relative one can mean many folders."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else model
+
+
+def _output(custom_id: str | None, response: Json | None, error: Json | None) -> bytes:
+    name = f"batch_req_{uuid.uuid4().hex}"
+    return encode_line({"id": name, "custom_id": custom_id, "response": response, "error": error})
 
 
 def _custom_id(line: Line) -> str | None:

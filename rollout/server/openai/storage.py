@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -40,7 +40,8 @@ class Storage:
 
     def __init__(self, folder: str | None, temporary: bool) -> None:
         default = Path(tempfile.gettempdir(), f"rollout-{uuid.uuid4().hex}") if temporary else Path(_DEFAULT_FOLDER)
-        self.folder, self._temporary = Path(folder or default).expanduser().absolute(), temporary
+        self.folder, self._temporary = Path(folder or default).expanduser().absolute(), temporary and not folder
+        self.on_open: Callable[[], None] = lambda: None
         self._lock = threading.RLock()
         self._database: sqlite3.Connection | None = None
         if folder is not None:
@@ -67,7 +68,7 @@ class Storage:
             try:
                 with self._database or self._open() as database:
                     yield Records(database)
-            except sqlite3.OperationalError as error:  # a full disk, for one
+            except sqlite3.DatabaseError as error:  # a full disk, or damage
                 raise BusyError(f"the storage folder {self.folder} cannot be used: {error}") from error
 
     def read(self, file: str) -> Iterator[bytes]:
@@ -86,21 +87,39 @@ class Storage:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             database = sqlite3.connect(self.folder / _DATABASE, timeout=0, check_same_thread=False)
             # The lock is kept from here on, and goes with the process however that ends.
-            database.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = FULL; BEGIN EXCLUSIVE; END")
-            [version] = database.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT:
-                raise OSError(f"it has format {version}, and this release reads up to {FORMAT}; upgrade rollout")
-            if version == 0:
-                database.executescript(_SCHEMA)
+            database.executescript("PRAGMA locking_mode = EXCLUSIVE")
+            if _is_new(database):
+                database.executescript(f"PRAGMA auto_vacuum = FULL; {_SCHEMA}")
+            database.executescript("BEGIN EXCLUSIVE; END")
         except (OSError, sqlite3.Error) as error:
             if database is not None:
                 database.close()
-            cause = "another server is using it" if "locked" in str(error) else error
+            cause: object = error
+            if isinstance(error, sqlite3.OperationalError) and "locked" in str(error):
+                cause = "another server is using it"
+            elif type(error) is sqlite3.DatabaseError:
+                cause = f"its {_DATABASE} is damaged ({error})"
             raise BusyError(
                 f"the storage folder {self.folder} cannot be opened: {cause}. See --file-storage-path"
             ) from None
         self._database = database
+        self.on_open()
         return database
+
+
+def _is_new(database: sqlite3.Connection) -> bool:
+    """Raises for a database that this release must not write to. It only reads, so such a one stays as it is."""
+    [version] = database.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT:
+        raise OSError(f"it has format {version}, and this release reads up to {FORMAT}; upgrade rollout")
+    tables = {name for [name] in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+    if not version and not tables:
+        return True
+    if version != FORMAT or not tables >= {"files", "chunks", "batches", "results"}:
+        raise OSError(f"its {_DATABASE} is another program's")
+    if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        raise OSError(f"its {_DATABASE} is damaged ({verdict.splitlines()[-1]})")
+    return False
 
 
 class Records:
