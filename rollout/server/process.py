@@ -13,7 +13,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
 
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
@@ -39,7 +38,7 @@ def serve(settings: Settings, listener: socket.socket) -> None:
     template = None if settings.chat_template is None else read_template(settings.chat_template)
     gate = Gate(settings)
     with ExitStack() as stack:
-        storage = stack.enter_context(closing(_storage(settings)))
+        storage = stack.enter_context(closing(Storage(settings.file_storage_path, settings.temporary_storage)))
         http = stack.enter_context(_speaking_http(gate, settings, listener))
         logger.info("Loading %s; %s answers 503 until it is ready", settings.model_path, settings.url)
         # Only now, because importing torch takes seconds.
@@ -85,13 +84,6 @@ def _wait(until: Callable[[], bool]) -> None:
     # Not Thread.join: a signal in it marks the thread as ended, and we would exit before the last replies are sent.
     while not until():
         time.sleep(0.5)
-
-
-def _storage(settings: Settings) -> Storage:
-    storage = Storage(settings.file_storage_path, settings.temporary_storage is not None)
-    if settings.temporary_storage is not None:
-        storage.folder = Path(settings.temporary_storage)  # named by the owner, who removes it if we are killed
-    return storage
 
 
 class _Server(uvicorn.Server):

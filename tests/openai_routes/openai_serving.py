@@ -78,7 +78,7 @@ def on_a_thread(model, tokenizer=None, *, storage=None, name="tiny", path="tiny"
         port = listener.getsockname()[1]
         given = {"model_path": path, "served_model_name": name, "host": "127.0.0.1", "port": port, "limits": Limits()}
         settings = Settings(**{field.name: given.get(field.name) for field in dataclasses.fields(Settings)})
-        stored = stack.enter_context(closing(Storage(storage and str(storage), temporary=False)))
+        stored = stack.enter_context(closing(Storage(storage and str(storage))))
         engine = stack.enter_context(RolloutEngine(model, tokenizer, device="cpu", **serving.ENGINE_OPTIONS, **options))
         service = Service(engine, settings, {"dictate": serving.dictate, "dawdle": serving.dawdle})
         app = create_app(service, stack.enter_context(closing(Batches(service, stored))))

@@ -67,7 +67,7 @@ def test_a_batch_whose_input_no_longer_reads_fails_and_keeps_its_lines(saved, tm
 def test_the_default_folder_is_taken_up_when_its_owner_has_gone(saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     restore(tmp_path / "rollout_storage")
-    with closing(Storage("rollout_storage", False)) as owner, on_a_thread(saved[0].folder) as (_, client, _):
+    with closing(Storage("rollout_storage")) as owner, on_a_thread(saved[0].folder) as (_, client, _):
         with pytest.raises(openai.InternalServerError, match="another server is using it"):
             client.files.list()
         owner.close()
@@ -88,7 +88,8 @@ def test_nothing_is_created_until_something_is_stored(saved, tmp_path, monkeypat
 
 
 def test_a_named_folder_is_made_at_once_and_only_a_temporary_one_is_removed(tmp_path):
-    with closing(Storage(str(named := tmp_path / "a" / "b"), True)), closing(Storage(None, True)) as temporary:
+    spare = str(tmp_path / "spare")
+    with closing(Storage(str(named := tmp_path / "a" / "b"), spare)), closing(Storage(None, spare)) as temporary:
         assert (named.stat().st_mode & 0o777, temporary.folder.exists()) == (0o700, False)
         store(temporary)
         assert temporary.folder.exists()
@@ -119,31 +120,31 @@ def replace_with_other(folder, version):
     ids=["newer", "header", "page", "cut", "foreign", "foreign-with-version"],
 )
 def test_a_database_that_we_cannot_use_is_refused_and_left_untouched(tmp_path, spoil, message):
-    with closing(Storage(str(tmp_path), False)) as storage:
+    with closing(Storage(str(tmp_path))) as storage:
         store(storage)
     spoil(tmp_path)
     before = contents(tmp_path)
     with pytest.raises(ValueError, match=f"{tmp_path} cannot be opened: .*{message}"):
-        Storage(str(tmp_path), False)
+        Storage(str(tmp_path))
     assert contents(tmp_path) == before
 
 
 def test_a_folder_has_one_owner_even_before_it_writes(tmp_path):
     restore(tmp_path)
     before = contents(tmp_path)
-    with closing(Storage(str(tmp_path), False)), pytest.raises(ValueError, match="another server is using it"):
-        Storage(str(tmp_path), False)
+    with closing(Storage(str(tmp_path))), pytest.raises(ValueError, match="another server is using it"):
+        Storage(str(tmp_path))
     assert contents(tmp_path) == before
 
 
 def test_a_file_in_place_of_the_folder_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ValueError, match="--file-storage-path"):
-        Storage(str(tmp_path / "file"), False)
+        Storage(str(tmp_path / "file"))
 
 
 def test_a_full_disk_stores_nothing_and_a_deletion_gives_room_back(tmp_path):
-    with closing(Storage(str(tmp_path), False)) as storage:
+    with closing(Storage(str(tmp_path))) as storage:
         kept = store(storage, bytes(1 << 20))
         storage._database.execute("PRAGMA max_page_count = 600")
         with pytest.raises(BusyError, match="full"):

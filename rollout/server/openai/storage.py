@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import shutil
 import sqlite3
-import tempfile
 import threading
 import time
 import uuid
@@ -38,9 +37,10 @@ _CHUNK_BYTES = 1 << 20
 class Storage:
     """One server owns a folder at a time. A folder that nobody named is made only when something is stored."""
 
-    def __init__(self, folder: str | None, temporary: bool) -> None:
-        default = Path(tempfile.gettempdir(), f"rollout-{uuid.uuid4().hex}") if temporary else Path(_DEFAULT_FOLDER)
-        self.folder, self._temporary = Path(folder or default).expanduser().absolute(), temporary and not folder
+    def __init__(self, folder: str | None, temporary: str | None = None) -> None:
+        """`temporary` takes the default folder's place, and is removed at the end."""
+        self.folder = Path(folder or temporary or _DEFAULT_FOLDER).expanduser().absolute()
+        self._temporary = bool(temporary and not folder)
         self.on_open: Callable[[], None] = lambda: None
         self._lock = threading.RLock()
         self._database: sqlite3.Connection | None = None
