@@ -12,7 +12,7 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 
 from weight_sync.merge import Edit, LowRank, Rows, Shift
-from weight_sync.shards import own_class
+from weight_sync.shards import Sharded, own_class
 
 Edits = dict[str, list[Edit]]
 Find = Callable[[nn.Module, str], Any]  # a module's parameter, however it is sharded, or None
@@ -50,6 +50,11 @@ def add_edits(layer: BaseTunerLayer, prefix: str, edits: Edits, find: Find) -> N
         raise ValueError(
             f"the adapters of {prefix}weight are merged and also disabled, so its next forward would rewrite it: "
             "call unmerge_adapter() first"
+        )
+    if layer.merged and isinstance(find(layer.get_base_layer(), "weight"), Sharded):
+        raise ValueError(
+            f"the adapters of {prefix}weight are merged, perhaps only into a gathered copy of that sharded weight: "
+            "call unmerge_adapter() first. A push merges by itself"
         )
     if layer.disable_adapters or layer.merged:
         return

@@ -1,11 +1,13 @@
 """The arithmetic of folding adapters into a copy of a weight."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from weight_sync.shards import Sharded, Stored, whole
+from weight_sync.shards import Sharded, Stored
+
+Whole = Callable[[Stored], torch.Tensor]  # to be called once for each of `Weight.inputs`, in their order
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +21,7 @@ class LowRank:
     scale: float
     magnitude: Stored | None  # [out]
 
-    def apply(self, merged: torch.Tensor, base: torch.Tensor) -> None:
+    def apply(self, merged: torch.Tensor, base: torch.Tensor, whole: Whole) -> None:
         a, b, inputs = whole(self.a).to(merged), whole(self.b).to(merged), 0 if self.transposed else 1
         left, right = (a.t(), b.t()) if self.transposed else (b, a)
         # Autocast leaves in-place operations alone, so the caller's cannot lower the precision.
@@ -39,7 +41,7 @@ class Shift:
     values: Stored  # [features]
     scale: float
 
-    def apply(self, merged: torch.Tensor, base: torch.Tensor) -> None:
+    def apply(self, merged: torch.Tensor, base: torch.Tensor, whole: Whole) -> None:
         merged.add_(whole(self.values).to(merged), alpha=self.scale)
 
 
@@ -51,11 +53,15 @@ class Rows:
     indices: list[int]
     values: Stored  # [len(indices), hidden]
 
-    def apply(self, merged: torch.Tensor, base: torch.Tensor) -> None:
+    def apply(self, merged: torch.Tensor, base: torch.Tensor, whole: Whole) -> None:
         merged[self.indices] = whole(self.values).to(base).to(merged)  # PEFT's forward rounds them like that
 
 
 Edit = LowRank | Shift | Rows
+
+
+def inputs_of(edit: Edit) -> dict[str, Stored]:
+    return {part: value for part, value in vars(edit).items() if isinstance(value, torch.Tensor | Sharded)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,17 +72,21 @@ class Weight:
     edits: Sequence[Edit]
 
     @property
+    def inputs(self) -> list[Stored]:
+        return [self.base, *(stored for edit in self.edits for stored in inputs_of(edit).values())]
+
+    @property
     def merged_dtype(self) -> torch.dtype:
         """At least fp32. The receiver rounds once, so one in fp32 keeps updates that a bf16 base would lose."""
         return torch.promote_types(self.base.dtype, torch.float32) if self.edits else self.base.dtype
 
     @torch.no_grad()
-    def merge(self) -> torch.Tensor:
+    def merge(self, whole: Whole) -> torch.Tensor:
         """Compute the weight in new memory. Merging in place and back would erode a bf16 base."""
         base = whole(self.base)
         merged = base.to(self.merged_dtype, copy=bool(self.edits))
         for edit in self.edits:
-            edit.apply(merged, base)
+            edit.apply(merged, base, whole)
         return merged
 
     def is_tied_to(self, other: "Weight") -> bool:

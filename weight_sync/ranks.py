@@ -1,57 +1,130 @@
-"""Agreement among the trainer's ranks, through its store: that needs no device, and every wait has a deadline."""
+"""Agreement among the trainer's ranks, through its store: that needs no device, and every wait has a deadline.
+
+The keys are few and are overwritten, so the store does not grow:
+- `turn` numbers the meetings. Whoever moves it first ends one: rank 0 by one, once it has written the `verdict`, or a
+  rank that gives up by two. So all ranks see the same end, and one that missed a meeting finds the next.
+- `report/R` is what rank R brings, and `at/R` the meeting at which it is waiting.
+"""
 
 import json
+import time
 from collections.abc import Callable
-from datetime import timedelta
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import PrefixStore, Store
 
 T = TypeVar("T")
 
 _ERRORS: list[type[Exception]] = [ValueError, TimeoutError, ConnectionError, RuntimeError]
+_NOWHERE = "none"
 
 
 class Ranks:
-    def __init__(self, together: bool, seconds: float) -> None:
-        together = together and dist.is_available() and dist.is_initialized()
-        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
-        self._seconds = seconds
+    """For the meetings of one push."""
+
+    def __init__(self, store: Store | None, rank: int, count: int, seconds: float) -> None:
+        self.rank, self.count, self._seconds = rank, count, seconds
+        self._store: Any = None if store is None else PrefixStore("weight_sync", store)
+        self._meetings = 0
+        self._next: int | None = None
+
+    @classmethod
+    def find(cls, together: bool, seconds: float) -> "Ranks":
+        if together and dist.is_available() and dist.is_initialized():
+            return cls(dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size(), seconds)
+        return cls(None, 0, 1, seconds)
 
     def agree(self, attempt: Callable[[], T], combine: Callable[[list[T]], Any]) -> Any:
-        """Every rank gets the combination of all ranks' JSON results. If one fails, all raise."""
+        """Every rank gets the combination of all ranks' JSON results. If one fails, or `combine` does, all raise."""
         if self.count == 1:
             return combine([attempt()])
         try:
             report = {"value": attempt()}
         except Exception as error:
-            kind = next((index for index, kind in enumerate(_ERRORS) if isinstance(error, kind)), -1)
-            self._exchange({"error": f"rank {self.rank}: {error}", "kind": kind}, combine)
+            with suppress(TimeoutError, ConnectionError):
+                self._meet(_failure(error, f"rank {self.rank}: "), combine)
             raise
-        verdict = self._exchange(report, combine)
+        verdict = self._meet(report, combine)
         if "error" in verdict:
             raise _ERRORS[verdict["kind"]](verdict["error"])
         return verdict["value"]
 
-    def _exchange(self, report: dict[str, Any], combine: Callable[[list[T]], Any]) -> dict[str, Any]:
-        store = PrefixStore("weight_sync", dist.distributed_c10d._get_default_store())
-        turn = store.add(f"turns/{self.rank}", 1)
-        keys = [f"{turn}/{rank}" for rank in range(self.count)]
-        store.set(keys[self.rank], json.dumps(report))
+    def _meet(self, report: dict[str, Any], combine: Callable[[list[T]], Any]) -> dict[str, Any]:
+        store = self._store
         try:
-            store.wait(keys if self.rank == 0 else [f"{turn}/verdict"], timedelta(seconds=self._seconds))
+            turn = self._turn() if self._next is None else self._next
+            self._next, self._meetings = turn + 1, self._meetings + 1
+            store.set(f"report/{self.rank}", json.dumps({**report, "meeting": self._meetings}))
+            try:
+                store.set(f"at/{self.rank}", str(turn))
+                return self._await_verdict(turn, combine)
+            except BaseException:
+                self._move(turn, 2)  # or the others would go on with the report of a rank that has left
+                raise
+            finally:
+                store.set(f"at/{self.rank}", _NOWHERE)
         except dist.DistError as error:
-            late = "some rank" if self.rank == 0 else "rank 0"
+            raise ConnectionError(f"the ranks' store is gone, as a rule with rank 0: {error}") from None
+
+    def _await_verdict(self, turn: int, combine: Callable[[list[T]], Any]) -> dict[str, Any]:
+        def ended() -> bool:
+            if self.rank == 0 and not self._absent(turn):
+                reports = self._store.multi_get([f"report/{rank}" for rank in range(self.count)])
+                self._store.set("verdict", json.dumps(_judge([*map(json.loads, reports)], combine)))
+                self._move(turn, 1)
+            return self._turn() != turn
+
+        why = "another rank has given up on this push(), or was interrupted"
+        if not _poll(ended, self._seconds):
+            why = f"rank {(self._absent(turn) or [0])[0]} did not get through push() within {self._seconds:g} s"
+        if self._move(turn, 2) != turn + 1:
             raise TimeoutError(
-                f"{late} did not get through push() within {self._seconds:g} s. Every rank must call it; "
-                "one that pushes alone needs WeightSync(..., all_ranks=False)"
-            ) from error
-        if self.rank == 0:
-            reports = [json.loads(value) for value in store.multi_get(keys)]
-            failed = next((report for report in reports if "error" in report), None)
-            for key in (*keys, f"{turn - 1}/verdict"):  # all have read that, or they would not have reported
-                store.delete_key(key)
-            store.set(f"{turn}/verdict", json.dumps(failed or {"value": combine([r["value"] for r in reports])}))
-        verdict: dict[str, Any] = json.loads(store.get(f"{turn}/verdict"))
+                f"{why}. Every rank must call it; one that pushes alone needs WeightSync(..., all_ranks=False)"
+            )
+        verdict: dict[str, Any] = json.loads(self._store.get("verdict"))
+        if self.rank == 0:  # its process may hold the store, and may be about to end
+            _poll(lambda: len(self._absent(turn)) == self.count - 1, self._seconds)
         return verdict
+
+    def _turn(self) -> int:
+        return int(self._store.compare_set("turn", "", "0"))
+
+    def _move(self, turn: int, by: int) -> int:
+        """End the meeting, unless it has ended. Returns the turn as it then is."""
+        return int(self._store.compare_set("turn", str(turn), str(turn + by)))
+
+    def _absent(self, turn: int) -> list[int]:
+        keys = [f"at/{rank}" for rank in range(self.count)]
+        if self._store.check(keys):
+            places = self._store.multi_get(keys)
+        else:  # reading a key that was never set would block
+            places = [self._store.compare_set(key, "", _NOWHERE) for key in keys]
+        return [rank for rank, place in enumerate(places) if place.decode() != str(turn)]
+
+
+def _judge(reports: list[dict[str, Any]], combine: Callable[[list[T]], Any]) -> dict[str, Any]:
+    if failed := [report for report in reports if "error" in report]:
+        return failed[0]
+    if len({report["meeting"] for report in reports}) > 1:
+        return _failure(RuntimeError("the ranks are in different pushes: each must make the same ones, one at a time"))
+    try:
+        return {"value": combine([report["value"] for report in reports])}
+    except Exception as error:
+        return _failure(error)
+
+
+def _failure(error: Exception, origin: str = "") -> dict[str, Any]:
+    kind = next((index for index, kind in enumerate(_ERRORS) if isinstance(error, kind)), -1)
+    return {"error": origin + (str(error) or type(error).__name__), "kind": kind}
+
+
+def _poll(condition: Callable[[], bool], seconds: float) -> bool:
+    """The store's own wait would keep its other users out, and Ctrl-C too."""
+    began = time.monotonic()
+    while not condition():
+        if (waited := time.monotonic() - began) > seconds:
+            return False
+        time.sleep(min(0.0002 + waited / 50, 0.05))
+    return True

@@ -5,7 +5,8 @@ the parameters' data, a whole unit at a time, and fail on one that is being pref
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -35,8 +36,31 @@ class Sharded:
 Stored = Tensor | Sharded
 
 
-def whole(stored: Stored) -> Tensor:
-    return stored.gather() if isinstance(stored, Sharded) else stored
+class Gathers:
+    """The gathers that the other ranks count on this one to take part in, in order, whatever else befalls it."""
+
+    def __init__(self, inputs: Iterable[Stored]) -> None:
+        self._left = deque(stored for stored in inputs if isinstance(stored, Sharded))
+
+    def whole(self, stored: Stored) -> Tensor:
+        if not isinstance(stored, Sharded):
+            return stored
+        assert stored is self._left[0]
+        try:
+            # gloo fills the result from a thread of its own, which may not write to an inference tensor.
+            with torch.inference_mode(False), torch.no_grad():
+                tensor = stored.gather()
+        except torch.OutOfMemoryError:
+            raise  # for the result, so the others are still waiting in this gather
+        except Exception:
+            self._left.clear()  # the group has failed, and each further gather could take its whole timeout
+            raise
+        self._left.popleft()
+        return tensor
+
+    def finish(self) -> None:
+        while self._left:
+            self.whole(self._left[0])
 
 
 def local(stored: Stored) -> Tensor:
@@ -57,12 +81,12 @@ class Shards:
 
     def __init__(self, model: nn.Module) -> None:
         self.flattened: dict[nn.Module, dict[str, Sharded]] = {}  # FSDP 1 takes parameters out of their modules
+        self._hidden: dict[tuple[nn.Module, str], Tensor] = {}  # FSDP 2 shows gathered copies in their places
         self.uses_fsdp = False
         for module in model.modules():
             if _is_fsdp(module, "FSDPModule"):
                 self.uses_fsdp = True
-                # As `state_dict` does. A forward pass leaves the root with gathered copies, which no step updates.
-                module.reshard()  # type: ignore[operator]
+                self._hidden.update(_hidden(module))
             elif _is_fsdp(module, "FullyShardedDataParallel") and module._handle is not None:
                 self.uses_fsdp = True
                 for owner, key, sharded in _flattened(module._handle):
@@ -73,6 +97,8 @@ class Shards:
         if self.flattened and key in self.flattened.get(module, ()):
             return self.flattened[module][key]
         tensor = module._parameters[key] if key in module._parameters else getattr(module, key, None)
+        if self._hidden:
+            tensor = self._hidden.get((module, key), tensor)
         if tensor is None or (type(tensor) in _PLAIN_TYPES and not vars(tensor)):
             return tensor
         if hasattr(tensor, "ds_id"):
@@ -84,12 +110,29 @@ class Shards:
         return tensor
 
 
+def _hidden(unit: Any) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
+    """The shards of an FSDP 2 unit that a forward pass has left gathered, in copies that no step updates.
+
+    Resharding it would be simpler, but if only some ranks did, the next forward would gather on those alone.
+    """
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for group in groups:
+        for parameter in group.fsdp_params if group is not None and not group.is_sharded else ():
+            info = parameter._module_info
+            modules, keys = [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
+            for place in zip(modules, keys, strict=True):
+                yield place, parameter.sharded_param
+
+
 def _distributed(tensor: Any) -> Sharded:
     kind = tensor.device_mesh.device_type
     device = torch.device(kind) if kind == "cpu" else torch.device(kind, torch.accelerator.current_device_index())
-    detached = tensor.detach()
+    with torch.inference_mode(False):  # in which a DTensor cannot be detached
+        detached = tensor.detach()
+        part = detached.to_local()
     gather = lambda: detached.to(device).full_tensor()  # noqa: E731
-    return Sharded(tensor.shape, device, detached.to_local(), tensor.requires_grad, id(tensor), gather)
+    return Sharded(tensor.shape, device, part, tensor.requires_grad, id(tensor), gather)
 
 
 def _zero(tensor: Any, name: str) -> Sharded:

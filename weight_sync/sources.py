@@ -1,7 +1,9 @@
 """A live model as a source of manifests and buckets."""
 
+import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import mode
@@ -13,8 +15,8 @@ from torch import nn
 from weight_sync import survey
 from weight_sync.layout import Layout, find_model
 from weight_sync.manifest import Bucket, Manifest
-from weight_sync.merge import Weight
-from weight_sync.shards import Sharded, Stored, local
+from weight_sync.merge import Weight, inputs_of
+from weight_sync.shards import Gathers, Sharded, Stored, local
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -34,8 +36,8 @@ class ModelSource:
         self._wrapped = model
         self._bucket_bytes = bucket_bytes
         self._layout = Layout(self.model, model)
-        # Read once, as the model itself does when it is built.
-        self._config = json.loads(self.model.config.to_json_string(use_diff=False))
+        self._config: dict[str, Any] = {}
+        self._config_of: object = None
         self.sharded = self.read().sharded  # and refuse at set-up, not at the first push
 
     @property
@@ -60,6 +62,9 @@ class ModelSource:
             if tied := output.is_tied_to(embedding):
                 del tensors[names[0]]
                 adapted.pop(names[0], None)
+        # A model reads its config only when it is built, so an edit counts only if it came with other tensors.
+        if (built := (model, getattr(model.config, "vocab_size", None), len(tensors))) != self._config_of:
+            self._config, self._config_of = json.loads(model.config.to_json_string(use_diff=False)), built
         reading = Reading(tensors, adapted, tied, layout.uses_peft, self._config, self._bucket_bytes)
         for name, stored in reading.inputs.items():
             _check_plain(name, stored)
@@ -83,9 +88,8 @@ class Reading:
         found = dict(self.tensors)
         for name, weight in self.adapted.items():
             for edit in weight.edits:
-                for part, value in vars(edit).items():
-                    if isinstance(value, torch.Tensor | Sharded):
-                        found[f"adapter {edit.adapter!r} of {name} ({type(edit).__name__}.{part})"] = value
+                for part, value in inputs_of(edit).items():
+                    found[f"adapter {edit.adapter!r} of {name} ({type(edit).__name__}.{part})"] = value
         return found
 
     @cached_property
@@ -101,6 +105,11 @@ class Reading:
     def device(self) -> torch.device:
         """The device of most base matrices."""
         return mode(stored.device for stored in self.tensors.values() if len(stored.shape) > 1)
+
+    def outline(self) -> str:
+        """Equal on ranks that would gather the same tensors in the same order."""
+        rows = [(name, *each.shape, each.dtype, isinstance(each, Sharded)) for name, each in self.inputs.items()]
+        return hashlib.sha256(repr(rows).encode()).hexdigest()
 
     def manifest(self) -> Manifest:
         return Manifest(self._shapes, full=True, tied=self.tied, config=self.config)
@@ -121,22 +130,52 @@ class Reading:
 
     def buckets(self, names: Collection[str] | None = None) -> Iterator[Bucket]:
         """First all that is ready to be read; then what must be gathered or merged, about `bucket_bytes` at a time."""
-        chosen = {name: self.tensors[name] for name in (self.tensors if names is None else names)}
-        ready = {name: t for name, t in chosen.items() if isinstance(t, torch.Tensor) and name not in self.adapted}
-        yield list(ready.items())
+        return self._buckets(*self._choose(names))
+
+    def deliver(self, names: Collection[str], writers: Collection[Callable[[Bucket], None]]) -> None:
+        """Give every bucket to every writer. A rank that has none, or that fails, still helps the others to gather."""
+        ready, weights, gathers = self._choose(names)
+        try:
+            if writers:
+                _write(self._buckets(ready, weights, gathers), writers)
+        except Exception as error:
+            if self.sharded:
+                traceback.clear_frames(error.__traceback__)  # they hold the bucket, and memory may be what is short
+            gathers.finish()
+            raise
+        gathers.finish()
+
+    def _choose(self, names: Collection[str] | None) -> tuple[Bucket, dict[str, Weight], Gathers]:
+        ready: Bucket = []
+        weights = {}
+        for name in self.tensors if names is None else names:
+            stored = self.tensors[name]
+            if isinstance(stored, torch.Tensor) and name not in self.adapted:
+                ready.append((name, stored))
+            else:
+                weights[name] = self.adapted.get(name) or Weight(stored, ())
+        return ready, weights, Gathers(stored for weight in weights.values() for stored in weight.inputs)
+
+    def _buckets(self, ready: Bucket, weights: dict[str, Weight], gathers: Gathers) -> Iterator[Bucket]:
+        yield ready
         bucket: Bucket = []
         used = 0
-        for name, stored in chosen.items():
-            if name not in ready:
-                weight = self.adapted.get(name) or Weight(stored, ())
-                size = stored.shape.numel() * weight.merged_dtype.itemsize
-                if bucket and used + size > self.bucket_bytes:
-                    yield bucket
-                    bucket, used = [], 0
-                bucket.append((name, weight.merge()))
-                used += size
+        for name, weight in weights.items():
+            size = weight.base.shape.numel() * weight.merged_dtype.itemsize
+            if bucket and used + size > self.bucket_bytes:
+                yield bucket
+                bucket, used = [], 0
+            bucket.append((name, weight.merge(gathers.whole)))
+            used += size
         if bucket:
             yield bucket
+
+
+def _write(buckets: Iterator[Bucket], writers: Collection[Callable[[Bucket], None]]) -> None:
+    for bucket in buckets:
+        for write in writers:
+            write(bucket)
+        del bucket  # free gathered and merged tensors before the next ones are made
 
 
 def _check_plain(name: str, stored: Stored) -> None:

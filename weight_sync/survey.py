@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+_ROW_BYTES = 8 * 1021  # a prime number of words, so that the table's columns are not the tensor's
+
 
 def magnitudes(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     """Each tensor's largest absolute value. Raises ValueError for one that cannot be a weight."""
@@ -23,7 +25,7 @@ def magnitudes(tensors: Mapping[str, Tensor]) -> dict[str, float]:
 
 def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     """Sums of the bits. A version counter would miss a write through `.data`, which is how most libraries write."""
-    return _measure(tensors, lambda group: [*map(_fingerprint, group)])
+    return _measure(tensors, _fingerprints)
 
 
 @torch.no_grad()
@@ -45,9 +47,27 @@ def _largest(tensors: list[Tensor]) -> list[Tensor]:
     return [torch.stack(tensor.aminmax()).abs().max() for tensor in tensors]
 
 
-def _fingerprint(tensor: Tensor) -> Tensor:
-    rows = tensor.detach().reshape(-1, tensor.shape[-1] if tensor.ndim else 1).contiguous().view(torch.uint8)
-    if rows.shape[1] % 8 == rows.storage_offset() % 8 == 0:
-        rows = rows.view(torch.int64)
-    # Each row has a factor of its own, so that moving rows shows too. The factors are odd, so none hides a bit.
-    return (rows.sum(1) * torch.arange(1, 2 * len(rows), 2, device=rows.device)).sum()
+def _fingerprints(tensors: list[Tensor]) -> list[Tensor]:
+    most = 2 * _ROW_BYTES + max(tensor.nbytes for tensor in tensors) // _ROW_BYTES
+    factors = torch.arange(1, most, device=tensors[0].device)
+    for _ in range(2):  # irregular, so that no pattern of changes cancels
+        factors = _fold(factors * 0x5851F42D4C957F2D)
+    factors |= 1  # and odd, so that none hides a bit
+    return [(_fold(sums) * factors[: len(sums)]).sum() for sums in map(_sums, tensors)]
+
+
+def _fold(words: Tensor) -> Tensor:
+    """Without it, two changes of a top bit, which is a sign, would cancel."""
+    return words ^ (words >> 32)
+
+
+def _sums(tensor: Tensor) -> Tensor:
+    """Lays the words out as a table. What one row's sum misses, such as a swap, shows in the sums of the columns."""
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    start = -data.storage_offset() % 8  # a shard can begin anywhere
+    end = start + max(0, len(data) - start) // _ROW_BYTES * _ROW_BYTES
+    pieces = [data[:start], data[end:]]
+    if end > start:
+        table = data[start:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
+        pieces += [table.sum(0), table.sum(1)]
+    return torch.cat(pieces).long()

@@ -2,7 +2,7 @@
 
 import uuid
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from weight_sync import remote, survey
-from weight_sync.manifest import Bucket, Manifest
+from weight_sync.manifest import Manifest
 from weight_sync.ranks import Ranks
 from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError, Receiver, Update, is_version_number
 from weight_sync.sources import ModelSource, Reading
@@ -23,6 +23,9 @@ class _Base:
 
     manifest: Manifest
     fingerprints: dict[str, float]  # of this rank's parts of the tensors that no training step changes
+
+    def fits(self, manifest: Manifest) -> bool:
+        return (self.manifest.shapes, self.manifest.tied) == (manifest.shapes, manifest.tied)
 
 
 class WeightSync:
@@ -44,9 +47,8 @@ class WeightSync:
         self._engines, self._clients = _sort_out(engines, transport)
         self._source: ModelSource | None = ModelSource(model)
         self._timeout, self._all_ranks = timeout, all_ranks
-        if not all_ranks and self._source.sharded:
-            raise ValueError("the model is sharded, so every rank has to push: all_ranks cannot be False")
-        if not (self._engines or self._clients or Ranks(all_ranks, timeout).count > 1):
+        self._check_alone(self._source.sharded)
+        if not (self._engines or self._clients or Ranks.find(all_ranks, timeout).count > 1):
             raise ValueError("there is no engine to push to")
         self._links = Links(transport, timeout, address)
         weakref.finalize(self, self._links.close).atexit = False
@@ -59,16 +61,9 @@ class WeightSync:
         samples: they finish first ("wait"), end with what they have ("abort"), or go on under the new weights with
         their KV recomputed ("retract") or kept ("in_place").
         """
-        if (source := self._source) is None:
-            raise RuntimeError("this WeightSync is closed: create a new one to push again")
-        if in_flight not in IN_FLIGHT_MODES:
-            raise ValueError(f"in_flight must be one of {', '.join(IN_FLIGHT_MODES)}, not {in_flight!r}")
-        if not (version is None or isinstance(version, str) or (type(version) is int and 0 <= version < 10**18)):
-            raise ValueError(f"version must be a non-negative integer or a string, not {version!r}")
-        reading = source.read()
-        # Ranks with a whole model and an engine each have nothing to agree on.
-        ranks = Ranks(self._all_ranks and (reading.sharded or bool(self._clients) or not self._engines), self._timeout)
-        manifest, base, servers = self._plan(reading, ranks)
+        # Whether to meet cannot depend on what this rank holds, because the others may hold something else.
+        ranks = Ranks.find(self._all_ranks, self._timeout)
+        reading, manifest, base, servers = self._plan(ranks, version, in_flight)
         try:
             try:
                 number = self._send(reading, manifest, servers, ranks, version, in_flight)
@@ -91,17 +86,33 @@ class WeightSync:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _plan(self, reading: Reading, ranks: Ranks) -> tuple[Manifest, _Base, list[remote.Server]]:
+    def _check_alone(self, sharded: bool) -> None:
+        if sharded and not self._all_ranks:
+            raise ValueError("the model is sharded, so every rank has to push: all_ranks cannot be False")
+
+    def _plan(
+        self, ranks: Ranks, version: int | str | None, in_flight: str
+    ) -> tuple[Reading, Manifest, _Base, list[remote.Server]]:
         """Before any sample is disturbed: what to send, what that will leave, and the servers that this rank serves."""
+        reading: Reading
         last, fingerprints, servers = self._base, {}, {}
 
         def look() -> dict[str, Any]:
+            """All that can be refused is refused in here, so that the other ranks hear of it."""
+            nonlocal reading
+            if self._source is None:
+                raise RuntimeError("this WeightSync is closed: create a new one to push again")
+            _check_arguments(version, in_flight)
+            reading = self._source.read()
+            self._check_alone(reading.sharded)
             fingerprints.update(survey.fingerprints(reading.frozen()))
-            known = {} if last is None else last.fingerprints
+            known = last.fingerprints if last is not None and last.fits(reading.manifest()) else {}
             for client in self._clients:
                 server = remote.describe(client.channel, self._timeout)
                 servers[server.id] = server
+            outline = reading.outline() if ranks.count > 1 else None
             return {
+                "common": {"version": version, "in_flight": in_flight, "their models or adapters": outline},
                 "magnitudes": reading.magnitudes(),
                 "unchanged": [name for name, value in fingerprints.items() if known.get(name) == value],
                 "near": {name: handle_device(server, reading.device) is not None for name, server in servers.items()},
@@ -110,12 +121,12 @@ class WeightSync:
         agreed = ranks.agree(look, _combine_looks)
         full = replace(reading.manifest(), magnitudes=agreed["magnitudes"], name=uuid.uuid4().hex)
         manifest, unchanged = full, set(agreed["unchanged"])
-        if unchanged and last is not None and (last.manifest.shapes, last.manifest.tied) == (full.shapes, full.tied):
+        if unchanged and last is not None:
             shapes = {name: shape for name, shape in full.shapes.items() if name not in unchanged}
             sizes = {name: size for name, size in full.magnitudes.items() if name not in unchanged}
             manifest = replace(full, shapes=shapes, magnitudes=sizes, full=False, base=last.manifest.name)
         own = [server for name, server in servers.items() if agreed["senders"][name] == ranks.rank]
-        return manifest, _Base(full, fingerprints), own
+        return reading, manifest, _Base(full, fingerprints), own
 
     def _send(
         self, reading: Reading, manifest: Manifest, servers: list[remote.Server], ranks: Ranks,
@@ -137,31 +148,34 @@ class WeightSync:
             if versions is None:
                 raise MissingBaseError
             version = _common_version(version, versions)
-            buckets = reading.buckets(manifest.shapes) if updates or reading.sharded else iter(())
 
-            def write_all() -> list[int]:
-                _write(buckets, updates, must_drain=reading.sharded)
+            # No engine commits unless every rank got through: what was gathered from a failing one may be wrong.
+            ranks.agree(lambda: reading.deliver(manifest.shapes, [update.write for update in updates]), len)
+
+            def commit_all() -> list[int]:
                 numbers = [update.commit(version) for update in updates]
                 stack.close()  # before the other ranks go on to generate
                 return numbers
 
-            return int(ranks.agree(write_all, lambda lists: max(max(each, default=0) for each in lists)))
+            return int(ranks.agree(commit_all, lambda lists: max(max(each, default=0) for each in lists)))
 
 
-def _write(buckets: Iterator[Bucket], updates: Sequence[Update], must_drain: bool) -> None:
-    try:
-        for bucket in buckets:
-            for update in updates:
-                update.write(bucket)
-            del bucket  # free gathered and merged tensors before the next ones are made
-    except Exception:
-        for bucket in buckets if must_drain else ():  # the other ranks are waiting in the next gather
-            del bucket
-        raise
+def _check_arguments(version: Any, in_flight: Any) -> None:
+    if in_flight not in IN_FLIGHT_MODES:
+        raise ValueError(f"in_flight must be one of {', '.join(IN_FLIGHT_MODES)}, not {in_flight!r}")
+    if not (version is None or isinstance(version, str) or (type(version) is int and 0 <= version < 10**18)):
+        raise ValueError(f"version must be a non-negative integer or a string, not {version!r}")
 
 
 def _combine_looks(looks: list[dict[str, Any]]) -> dict[str, Any]:
     """A server is served by the first rank that can reach it by handles, or else by the first that knows it."""
+    for rank, look in enumerate(looks):
+        for what, value in look["common"].items():
+            if value != looks[0]["common"][what]:
+                raise ValueError(
+                    f"ranks 0 and {rank} differ in {what}, but all ranks make one push together; "
+                    "ranks that push by themselves need WeightSync(..., all_ranks=False)"
+                )
     offers = sorted((not near, rank, name) for rank, look in enumerate(looks) for name, near in look["near"].items())
     return {
         "magnitudes": {name: max(look["magnitudes"][name] for look in looks) for name in looks[0]["magnitudes"]},

@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 import weakref
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -12,11 +13,11 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from weight_sync.sources import ModelSource
+from weight_sync.shards import Sharded
+from weight_sync.sources import ModelSource, Reading
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -243,13 +244,14 @@ def test_saved_modules_follow_the_active_adapter():
         assert_matches(source, train(model))
 
 
-@pytest.mark.skipif(peft.__version__ == "0.18.1", reason="transformers' add_adapter needs a later PEFT")
 def test_adapters_injected_after_the_source_was_made():
     model = tiny()
     source = ModelSource(model)
-    model.add_adapter(lora(modules_to_save=["lm_head"]))
+    peft.inject_adapter_in_model(lora(modules_to_save=["lm_head"]), model)
     enabled = assert_matches(source, train(model))
-    model.disable_adapters()
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer | peft.utils.ModulesToSaveWrapper):
+            module.enable_adapters(False)
     assert not torch.allclose(assert_matches(source, model), enabled, atol=1e-2)
 
 
@@ -317,13 +319,14 @@ def test_merged_tensors_come_in_bounded_buckets_after_the_stored_ones():
 def test_non_finite_inputs_are_named_before_any_bucket(part, value):
     source = ModelSource(adapted(use_dora=True))
     source.model.get_submodule(f"model.layers.1.mlp.down_proj.{part}").weight.data.view(-1)[3] = value
-    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj\.weight contains NaN"):
-        source.read().buckets()
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj\.weight .*holds NaN"):
+        source.read().magnitudes()
 
 
 def test_finite_weights_whose_norm_overflows_are_sent():
     source = ModelSource(adapted(tiny().half()))
     source.model.get_submodule(Q_PROJ).weight.data.fill_(60_000)
+    source.read().magnitudes()
     assert sent(source)[f"{Q_PROJ}.weight"].isfinite().all()
 
 
@@ -373,13 +376,6 @@ class Params4bit(nn.Parameter):
     pass
 
 
-def zero3_shard(_):
-    shard = nn.Parameter(torch.empty(0))
-    shard.ds_id = 0
-    return shard
-
-
-@pytest.mark.usefixtures("process_group")
 @pytest.mark.parametrize("part", ["base_layer", "lora_A.default"])
 @pytest.mark.parametrize(
     ("replace", "named"),
@@ -387,9 +383,7 @@ def zero3_shard(_):
         (lambda weight: nn.Parameter(weight.to("meta")), "meta device"),
         (lambda weight: nn.Parameter(weight.to(torch.int8), requires_grad=False), "int8"),
         (lambda weight: nn.Parameter(weight.to(torch.float8_e4m3fn)), "float8"),
-        (lambda weight: nn.Parameter(distribute_tensor(weight, init_device_mesh("cpu", (1,)))), "DTensor"),
         (Params4bit, "Params4bit"),
-        (zero3_shard, "ZeRO-3"),
     ],
 )
 def test_tensors_without_their_whole_values_are_refused(replace, named, part):
@@ -397,7 +391,7 @@ def test_tensors_without_their_whole_values_are_refused(replace, named, part):
     layer = source.model.get_submodule(f"{Q_PROJ}.{part}")
     layer.weight = replace(layer.weight.detach())
     with pytest.raises(ValueError, match=rf"{Q_PROJ}\.weight .*{named}"):
-        source.read().buckets()
+        source.read()
 
 
 def test_a_quantised_model_is_refused():
@@ -408,11 +402,39 @@ def test_a_quantised_model_is_refused():
 
 
 @pytest.mark.usefixtures("process_group")
-def test_fsdp_is_refused_even_while_its_parameters_are_gathered():
+def test_sharding_after_the_source_was_made_is_seen_even_while_parameters_are_gathered():
     source = ModelSource(tiny())
     fully_shard(source.model, mesh=init_device_mesh("cpu", (1,))).unshard()
-    with pytest.raises(ValueError, match="FSDP"):
-        source.read().manifest()
+    assert source.read().sharded
+
+
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.filterwarnings("ignore:FSDP is switching")
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_is_read_through_its_wrapper_only(use_orig_params):
+    model = tiny(tied=True)
+    expected = copy.deepcopy(dict(model.named_parameters()))
+    wrapped = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    torch.testing.assert_close(sent(ModelSource(wrapped)), expected, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="outermost FullyShardedDataParallel"):
+        ModelSource(model)
+
+
+@pytest.mark.parametrize(("error", "gathered"), [(torch.OutOfMemoryError, "abbc"), (RuntimeError, "ab")])
+def test_a_rank_that_is_short_of_memory_still_gathers_but_one_whose_group_failed_does_not(error, gathered):
+    calls = []
+
+    def gather(name):
+        calls.append(name)
+        if calls == ["a", "b"]:
+            raise error("failed")
+        return torch.ones(1)
+
+    one = torch.ones(1)
+    tensors = {name: Sharded(one.shape, one.device, one, True, name, partial(gather, name)) for name in "abc"}
+    with pytest.raises(error, match="failed"):
+        Reading(tensors, {}, None, False, {}, 1).deliver(tensors, [len])
+    assert "".join(calls) == gathered
 
 
 def test_a_parametrization_is_refused():
@@ -433,7 +455,7 @@ import sys
 from weight_sync.sources import ModelSource
 assert not {"transformers", "rollout"} & sys.modules.keys()
 from transformers import GPT2Config, GPT2LMHeadModel
-list(ModelSource(GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1))).buckets())
+list(ModelSource(GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1))).read().buckets())
 assert "peft" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
