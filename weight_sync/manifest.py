@@ -1,6 +1,7 @@
 """What an update consists of: a manifest that announces the tensors, then buckets that carry them."""
 
 import math
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -54,11 +55,11 @@ class Manifest:
             raise ValueError(f"a manifest is an object with shapes and full, and no keys but {', '.join(_TYPES)}")
         for key, value in values.items():
             if not isinstance(value, _TYPES[key]):
-                raise ValueError(f"the manifest's {key} cannot be {value!r:.60}")
+                raise ValueError(f"the manifest's {key} cannot be {reprlib.repr(value)}")
         shapes = {name: read_shape(name, shape) for name, shape in values["shapes"].items()}
         for name, size in values.get("magnitudes", {}).items():
             if name not in shapes or type(size) is not float or not 0 <= size < math.inf:
-                raise ValueError(f"the manifest's magnitude of {name:.200} cannot be {size!r:.60}")
+                raise ValueError(f"the manifest's magnitude of {name:.200} cannot be {reprlib.repr(size)}")
         return cls(**{**values, "shapes": shapes})
 
 

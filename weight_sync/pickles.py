@@ -15,7 +15,7 @@ _LITERALS = {
     "BINBYTES", "SHORT_BINBYTES", "BINBYTES8",
 }  # fmt: skip
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_MOST_OPCODES = 1 << 22
+_MOST_OPCODES = 1 << 22  # a tensor takes up to 150
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,28 @@ class Call:
     state: Any = None
 
 
-def read_pickle(stream: io.BytesIO, allowed: Container[str]) -> Any:
-    """The next pickle of the stream. Raises ValueError if it is damaged, or names anything that is not allowed."""
-    machine = _Machine(allowed)
-    try:
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(_Binary(stream))):
-            if count > _MOST_OPCODES:
-                raise ValueError("it is too long")
-            machine.step(opcode.name, argument)
-        [result] = machine.stack
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
-        reason = error if isinstance(error, ValueError) else "its opcodes do not fit together"
-        raise ValueError(f"the pickle is refused: {reason!s:.200}") from None
-    return result
+class Decoder:
+    """For the pickles of one payload, nested ones too, which share one allowance of work."""
+
+    def __init__(self, allowed: Container[str]) -> None:
+        self._allowed, self._opcodes = allowed, 0
+        self.calls: list[Call] = []  # of the pickles that were accepted
+
+    def read(self, stream: io.BytesIO) -> Any:
+        """The next pickle of the stream. Raises ValueError if it is damaged, or names anything that is not allowed."""
+        machine = _Machine(self._allowed)
+        try:
+            for opcode, argument, _ in pickletools.genops(_Binary(stream)):
+                self._opcodes += 1
+                if self._opcodes > _MOST_OPCODES:
+                    raise ValueError("it is too long; send fewer tensors in a call")
+                machine.step(opcode.name, argument)
+            [result] = machine.stack
+        except (ValueError, IndexError, KeyError, OverflowError) as error:
+            reason = error if isinstance(error, ValueError) else "its opcodes do not fit together"
+            raise ValueError(f"the pickle is refused: {reason!s:.200}") from None
+        self.calls += machine.calls
+        return result
 
 
 class _Binary(io.BytesIO):
@@ -61,6 +70,7 @@ class _Machine:
     def __init__(self, allowed: Container[str]) -> None:
         self._allowed = allowed
         self.stack: list[Any] = []
+        self.calls: list[Call] = []
         self._outer: list[list[Any]] = []  # the stacks under each mark
         self._memo: dict[int, Any] = {}
 
@@ -99,7 +109,8 @@ class _Machine:
                 stack.append(Global(name))
             case "REDUCE" | "NEWOBJ":
                 function, args = self._take(2)
-                stack.append(Call(_expect(function, Global).name, _expect(args, tuple)))
+                self.calls.append(Call(_expect(function, Global).name, _expect(args, tuple)))
+                stack.append(self.calls[-1])
             case "BUILD":
                 state = stack.pop()
                 _expect(stack[-1], Call).state = state
