@@ -7,11 +7,9 @@ import math
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from itertools import accumulate
+from contextlib import contextmanager, suppress
+from itertools import accumulate, repeat
 from typing import Any
-
-import torch
 
 from rollout import checks
 from rollout.config import EngineOptions
@@ -42,6 +40,9 @@ class Updater:
                 self._same_config = manifest.config
             with self._control.update(manifest, in_flight) as update:
                 yield update
+                if not update.committed:  # as when its sender has died, which fails a series like any refusal
+                    with suppress(ValueError), self._control.noting_refusals():
+                        raise ValueError("it was not committed")
 
     def from_tensors(self, named_tensors: Any, version: int | str | None, in_flight: str) -> int:
         with self._control.noting_refusals():
@@ -125,15 +126,13 @@ def _receive(group: Group, names: Any, dtypes: Any, shapes: Any, load_format: An
     names = [checks.string("a name", name) for name in checks.listing("names", names)]
     dtypes = [*map(read_dtype, names, checks.listing("dtypes", dtypes, len(names)))]
     shapes = [*map(read_shape, names, checks.listing("shapes", shapes, len(names)))]
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
     if load_format is None:
-        tensors = [
-            torch.empty(shape, dtype=dtype, device=group.device) for shape, dtype in zip(shapes, dtypes, strict=True)
-        ]
+        tensors = [*map(split_bytes, map(group.room, sizes), repeat(0), shapes, dtypes)]
         group.broadcast(tensors)
         return list(zip(names, tensors, strict=True))
     checks.choice("load_format", load_format, ["flattened_bucket"])
-    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
-    flat = torch.empty(sum(sizes), dtype=torch.uint8, device=group.device)
+    flat = group.room(sum(sizes))
     group.broadcast([flat])
     places = zip(names, accumulate(sizes, initial=0), shapes, dtypes, strict=False)
     return [(name, split_bytes(flat, start, shape, dtype)) for name, start, shape, dtype in places]

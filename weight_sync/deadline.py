@@ -1,7 +1,6 @@
 """Waits that end. A call that cannot be interrupted runs on a thread, which is left behind if it never returns."""
 
 import threading
-import time
 from collections.abc import Callable, Collection
 from concurrent import futures
 from typing import Any, TypeVar
@@ -23,17 +22,11 @@ def spawn(work: Callable[..., T], *args: Any) -> futures.Future[T]:
     return future
 
 
-def finish(
-    work: Collection[futures.Future[Any]], seconds: float, what: str, unless: futures.Future[Any] | None = None
-) -> list[Any]:
-    """All the results, or the first error of any of them or of `unless`, as soon as there is one."""
-    deadline, pending = time.monotonic() + seconds, set(work)
-    while pending:
-        watched = pending if unless is None else {unless, *pending}
-        done, _ = futures.wait(watched, deadline - time.monotonic(), futures.FIRST_COMPLETED)
-        if not done:
-            raise TimeoutError(f"{what} did not finish within {seconds:g} s")
-        for future in done:
-            future.result()
-        pending -= done
+def finish(work: Collection[futures.Future[Any]], seconds: float, what: str) -> list[Any]:
+    """All the results, or the first error of any of them, as soon as there is one."""
+    done, pending = futures.wait(work, seconds, futures.FIRST_EXCEPTION)
+    for future in done:
+        future.result()
+    if pending:
+        raise TimeoutError(f"{what} did not finish within {seconds:g} s")
     return [future.result() for future in work]

@@ -36,6 +36,12 @@ class Link(ABC):
     def weight_version(self) -> int:
         return max(self.weight_versions)
 
+    def is_open(self, servers: Sequence[Server]) -> bool:
+        """By what they have said since it was made. A proxy may have cut its connections during a training step."""
+        now = {server.id: server for server in servers}
+        pairs = zip(self.servers, self.holds, strict=True)
+        return all(now[server.id] is server or hold.name in now[server.id].links for server, hold in pairs)
+
     @abstractmethod
     def slots(self) -> Sequence[Tensor]:
         """Two buffers, uint8 [size]."""
@@ -56,8 +62,12 @@ class Link(ABC):
                 if first["base_missing"]:
                     raise MissingBaseError
                 self.weight_versions.append(first["version"])
-            update = _Update(self, holds)
-            yield update
+            update = _Update(self, holds, manifest)
+            try:
+                yield update
+            finally:
+                if update.sending:  # a server that awaits a broadcast could not leave its block
+                    self.close()
             if update.committed:  # which has ended the blocks
                 stack.pop_all()
                 for hold in holds:
@@ -144,17 +154,24 @@ class BroadcastLink(Link):
 class _Update:
     """Packs one buffer, in the engine's dtype, while the servers load the other."""
 
-    def __init__(self, link: Link, holds: Sequence[Hold]) -> None:
+    def __init__(self, link: Link, holds: Sequence[Hold], manifest: Manifest) -> None:
         self._link, self._holds, self._slots = link, holds, link.slots()
+        self._shapes = manifest.shapes
         self._pending: list[list[Future[Any]]] = [[], []]  # for each buffer, what must finish before it is packed
         self._slot = self._used = 0
         self._names: list[str] = []
         self.committed = False
 
+    @property
+    def sending(self) -> bool:
+        return any(self._pending)
+
     def write(self, bucket: Bucket) -> None:
         fitting: Bucket = []
         end = self._used
         for name, tensor in bucket:
+            if tensor.shape != self._shapes.get(name):  # the servers would read the bytes by the manifest's shape
+                raise ValueError(f"{name} is not in the update's manifest with the shape {tuple(tensor.shape)}")
             size = staging.padded_size(tensor.shape, self._link.dtype)
             if end + size > self._link.size:
                 self._pack(fitting, end)
@@ -198,8 +215,8 @@ class _Update:
         self._slot, self._used, self._names = 1 - slot, 0, []
 
     def _settle(self, slot: int) -> None:
-        pending, self._pending[slot] = self._pending[slot], []
-        finish(pending, self._link.seconds, "loading a bucket of weights")
+        finish(self._pending[slot], self._link.seconds, "loading a bucket of weights")
+        self._pending[slot] = []
 
     @staticmethod
     def _post(hold: Hold, action: str, body: dict[str, Any]) -> Future[Any]:

@@ -27,6 +27,7 @@ class Server(NamedTuple):
     gpu: str | None
     machine: str
     sender_address: str  # where our requests come from
+    links: list[str]  # the names of those that are open, whoever holds them
 
 
 def describe(channel: Channel, seconds: float) -> Server:
@@ -39,8 +40,9 @@ class Hold:
 
     def __init__(self, channel: Channel, path: str, body: Json, seconds: float) -> None:
         self.channel, self._seconds = channel, seconds
-        self.opened = spawn(self._open, path, body)  # its result is the first event
         self._events: Generator[Json, None, None] | None = None
+        self._dropped = False
+        self.opened = spawn(self._open, path, body)  # its result is the first event
 
     def _open(self, path: str, body: Json) -> Json:
         events = self.channel.events(path, body)
@@ -55,10 +57,11 @@ class Hold:
 
     def close(self) -> None:
         """Returns when the server has left the block, if it still answers."""
-        if self.opened.done() and self.opened.exception() is None:
+        if not self._dropped and self.opened.done() and self.opened.exception() is None:
             with suppress(Exception):
                 finish([spawn(self.channel.call, "DELETE", f"/holds/{self.name}")], min(self._seconds, 10), "closing")
         self.drop()
 
     def drop(self) -> None:
+        self._dropped = True
         self.opened.add_done_callback(lambda _: self._events.close() if self._events else None)

@@ -29,10 +29,10 @@ class Links:
         self._made_for: object = None
 
     def to(self, servers: Sequence[Server], shapes: staging.Shapes, device: torch.device) -> list[Link]:
-        """Links that can carry these tensors. They are made anew only if a server or the model has changed."""
+        """Links that can carry these tensors. They are made anew only if one is lost, or their purpose changes."""
         servers = sorted(servers, key=lambda server: server.id)  # an order that all senders share
         purpose = [server.id for server in servers], shapes, device
-        if purpose != self._made_for:
+        if purpose != self._made_for or not all(link.is_open(servers) for link in self._links):
             self.close()
             groups: dict[tuple[torch.device, str], list[Server]] = {}
             for server in servers:

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from rollout.update import Versions, gather_tensors
 from weight_sync import remote
+from weight_sync.deadline import finish, spawn
 from weight_sync.manifest import Manifest
 from weight_sync.survey import magnitudes
 from weight_sync.transports import Links
 
-_SECONDS = 600
+_SECONDS, _REPORT_SECONDS = 600, 10
 
 
 def send_tensors(channel: remote.Channel, named_tensors: Any, version: int | str | None, in_flight: str) -> int:
+    try:
+        return _send(channel, named_tensors, version, in_flight)
+    except Exception as error:
+        # The server may not have seen this call at all, and end_weight_update() would commit the others without it.
+        with suppress(Exception):
+            report = spawn(channel.call, "POST", "/weight_sync/failures", {"reason": ascii(error)[:500]})
+            finish([report], _REPORT_SECONDS, "reporting the failure")
+        raise
+
+
+def _send(channel: remote.Channel, named_tensors: Any, version: int | str | None, in_flight: str) -> int:
     Versions.check(version)
     server = remote.describe(channel, _SECONDS)
     bucket = gather_tensors(named_tensors, server.tied)

@@ -3,45 +3,86 @@
 from __future__ import annotations
 
 import asyncio
+import queue
 import secrets
+import threading
 import time
+import traceback
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from rollout.server.errors import NotFoundError
 from rollout.server.transport import EventStream
+from weight_sync.deadline import spawn
 
 T = TypeVar("T")
+_LEAVE_SECONDS = 3
+_GONE = "there is no such hold: it has ended or timed out, or its connection was lost"
 
 
 class Hold:
     """Everything in it runs on one thread, in order, as in a local block."""
 
-    def __init__(self) -> None:
-        self._thread, self._stack = ThreadPoolExecutor(1, "rollout-hold"), ExitStack()
+    def __init__(self, interrupt: Callable[[], None] | None) -> None:
+        self._stack, self._interrupt = ExitStack(), interrupt
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._lock, self._dropped = threading.Lock(), False
+        self._running, self._last_used = 0, time.monotonic()
         self.value: Any = None  # what the block gave on entry
         self.ended = asyncio.Event()
-        self.last_used = time.monotonic()
+        # No executor: Python waits for those at exit, and this thread may be waiting for a client that has died.
+        self.thread = threading.Thread(target=self._work, name="rollout-hold", daemon=True)
+        self.thread.start()
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self._running else time.monotonic() - self._last_used
 
     async def run(self, work: Callable[..., T], *args: Any) -> T:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        with self._lock:
+            if self._dropped:
+                raise NotFoundError(_GONE)
+            self._jobs.put(partial(_settle, future, partial(work, *args)))
+        self._running += 1
         try:
-            return await asyncio.wrap_future(self._thread.submit(work, *args))
+            return await asyncio.wrap_future(future)
         finally:
-            self.last_used = time.monotonic()
+            self._running, self._last_used = self._running - 1, time.monotonic()
 
     async def enter(self, block: AbstractContextManager[Any]) -> None:
         self.value = await self.run(self._stack.enter_context, block)
+        self._interrupt = None
 
     async def leave(self) -> None:
         await self.run(self._stack.close)
 
     def drop(self) -> None:
         """Leave without waiting."""
-        with suppress(RuntimeError):  # it was dropped before
-            self._thread.submit(self._stack.close)
-        self._thread.shutdown(wait=False)
+        with self._lock:
+            self._dropped = True
+            self._jobs.put(None)
+        if (interrupt := self._interrupt) is not None:
+            spawn(interrupt)
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            job()
+            del job
+        with suppress(Exception):  # nobody is left to tell
+            self._stack.close()
+
+
+def _settle(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # which would keep a client's memory until the next collection
+        future.set_exception(error)
 
 
 class Holds:
@@ -50,21 +91,22 @@ class Holds:
 
     def open(
         self, block: AbstractContextManager[T], describe: Callable[[T], dict[str, Any]] = lambda _: {},
-        patience: float | None = None,
+        patience: float | None = None, interrupt: Callable[[], None] | None = None,
     ) -> EventStream:  # fmt: skip
         """A stream whose one event names the hold, once the block has been entered.
 
-        With `patience`, the hold also ends when it has not been used for so many seconds.
+        With `patience`, the hold also ends when it has not been used for so many seconds. `interrupt` is called
+        if it ends while the block is still being entered.
         """
 
         async def events() -> AsyncGenerator[Any, None]:
-            name, hold = secrets.token_hex(16), Hold()
+            name, hold = secrets.token_hex(16), Hold(interrupt)
             self._open[name] = hold
             try:
                 await hold.enter(block)
                 yield {"hold": name, **describe(hold.value)}
                 while not hold.ended.is_set():
-                    left = None if patience is None else hold.last_used + patience - time.monotonic()
+                    left = None if patience is None else patience - hold.idle_seconds
                     if left is not None and left <= 0:
                         raise TimeoutError(f"the client did nothing for {patience:g} s")
                     with suppress(asyncio.TimeoutError):
@@ -77,8 +119,11 @@ class Holds:
 
     def find(self, name: str, kind: Any = object) -> Hold:
         if (hold := self._open.get(name)) is None or not isinstance(hold.value, kind):
-            raise NotFoundError("there is no such hold: it has ended or timed out, or its connection was lost")
+            raise NotFoundError(_GONE)
         return hold
+
+    def names(self, kind: Any) -> list[str]:
+        return [name for name, hold in self._open.items() if isinstance(hold.value, kind)]
 
     async def close(self, name: str) -> None:
         """Returns when the block has been left."""
@@ -91,5 +136,8 @@ class Holds:
 
     def drop_all(self) -> None:
         """From any thread, before the engine shuts down: it would wait for an open update."""
-        for hold in list(self._open.values()):
+        holds, deadline = list(self._open.values()), time.monotonic() + _LEAVE_SECONDS
+        for hold in holds:
             hold.drop()
+        for hold in holds:  # a thread that is still freeing a group at exit aborts the process
+            hold.thread.join(max(0, deadline - time.monotonic()))

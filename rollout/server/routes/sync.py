@@ -9,6 +9,9 @@ import torch
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
+from rollout.server.errors import NotFoundError
+from rollout.server.holds import Hold
+from rollout.server.routes.weights import note_failure
 from rollout.server.service import Served, Service
 from rollout.server.transport import Body, Route, Unchecked, reply
 from weight_sync import staging
@@ -20,6 +23,7 @@ from weight_sync.receiver import MissingBaseError, Update
 router = APIRouter(prefix="/weight_sync", route_class=Route)
 
 Seconds = Annotated[float, Field(gt=0, le=86400)]
+_INBOXES = HandleInbox, BroadcastInbox
 
 
 def _device(service: Service) -> torch.device:
@@ -35,6 +39,7 @@ async def describe(request: Request, service: Served) -> Response:
         "tied": stats["tied"],
         "gpu": staging.gpu_name(_device(service)),
         "machine": staging.machine_name(),
+        "links": service.holds.names(_INBOXES),
         "sender_address": request.client and request.client.host.removeprefix("::ffff:"),
     })  # fmt: skip
 
@@ -59,22 +64,27 @@ class OpenLink(Body):
 
 
 @contextmanager
-def _inbox(link: Handles | Broadcast, device: torch.device) -> Iterator[Inbox]:
-    if isinstance(link, Handles):
-        inbox: Inbox = HandleInbox(link.kind, link.handle, link.size, device)
-    else:
-        if link.rank >= link.size:
-            raise ValueError(f"a group of {link.size} has no rank {link.rank}")
-        group = Group(link.kind, device, link.timeout)
+def _opened(link: Handles, device: torch.device) -> Iterator[Inbox]:
+    with closing(HandleInbox(link.kind, link.handle, link.size, device)) as inbox:
+        yield inbox
+
+
+@contextmanager
+def _joined(link: Broadcast, group: Group) -> Iterator[Inbox]:
+    with closing(BroadcastInbox(group)) as inbox:
         group.join((link.address, link.port), "weight_sync", link.rank, link.size)
-        inbox = BroadcastInbox(group)
-    with closing(inbox):
         yield inbox
 
 
 @router.post("/links")
 async def open_link(body: OpenLink, service: Served) -> Response:
-    return service.holds.open(_inbox(body.link, _device(service)))
+    link, device = body.link, _device(service)
+    if isinstance(link, Handles):
+        return service.holds.open(_opened(link, device))
+    if link.rank >= link.size:
+        raise ValueError(f"a group of {link.size} has no rank {link.rank}")
+    group = Group(link.kind, device, link.timeout)
+    return service.holds.open(_joined(link, group), interrupt=group.close)
 
 
 class OpenUpdate(Body):
@@ -117,6 +127,13 @@ async def open_update(body: OpenUpdate, service: Served) -> Response:
     return service.holds.open(_push(service, Manifest.from_json(body.manifest), body.in_flight), opened, body.timeout)
 
 
+def _find(service: Service, name: str, kind: Any) -> Hold:
+    try:
+        return service.holds.find(name, kind)
+    except NotFoundError:  # which the sender would take for a bad argument
+        raise ConnectionError("the server has given up this push: it timed out, or a connection was lost") from None
+
+
 class Load(Body):
     link: str
     slot: Literal[0, 1]
@@ -126,7 +143,7 @@ class Load(Body):
 @router.post("/updates/{name}/buckets")
 async def load_bucket(name: str, body: Load, service: Served) -> Response:
     """The reply means that the bucket has been copied."""
-    hold, inbox = service.holds.find(name, _Push), service.holds.find(body.link, HandleInbox | BroadcastInbox).value
+    hold, inbox = _find(service, name, _Push), _find(service, body.link, _INBOXES).value
     push: _Push = hold.value
     push.broadcast = isinstance(inbox, BroadcastInbox)
     await hold.run(lambda: push.update.write(receive(inbox, body.slot, body.names, push.manifest, push.dtype)))
@@ -139,8 +156,20 @@ class Commit(Body):
 
 @router.post("/updates/{name}/commit")
 async def commit(name: str, body: Commit, service: Served) -> Response:
-    hold = service.holds.find(name, _Push)
+    hold = _find(service, name, _Push)
     version = await hold.run(hold.value.update.commit, body.version)
     hold.value.committed = True
-    await service.holds.close(name)
+    with suppress(NotFoundError):  # it has ended meanwhile, and the commit stands
+        await service.holds.close(name)
     return reply({"version": version})
+
+
+class Failure(Body):
+    reason: str
+
+
+@router.post("/failures")
+async def report_failure(body: Failure, service: Served) -> Response:
+    """Of a call that a client has refused itself."""
+    note_failure(service.engine, body.reason)
+    return reply(None)

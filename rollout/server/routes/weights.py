@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
@@ -18,9 +19,9 @@ router = APIRouter(route_class=Route)
 
 class Update(Body):
     weight_version: Unchecked[str | int | None] = None
-    abort_all_requests: bool = False
+    abort_all_requests: bool | None = False
     in_flight: Unchecked[Literal["wait", "abort", "retract", "in_place"]] = "wait"
-    flush_cache: bool = True  # changed weights empty the cache whatever this says
+    flush_cache: bool | None = True  # changed weights empty the cache whatever this says
 
     @property
     def mode(self) -> str:
@@ -51,34 +52,43 @@ class UpdateFromTensor(Update):
     load_format: Unchecked[Literal["flattened_bucket"] | None] = None
 
 
+# This route and the one for groups check their own bodies, because a malformed call is a failed call too.
 @router.post("/update_weights_from_tensor")
-async def update_weights_from_tensor(body: UpdateFromTensor, service: Served) -> Response:
+async def update_weights_from_tensor(body: Unchecked[UpdateFromTensor], service: Served) -> Response:
     with service.metrics.timing("sync", "tensor"):
         return _updated(await in_thread(_update_from_payload, service.engine, body))
 
 
-def _update_from_payload(engine: RolloutEngine, body: UpdateFromTensor) -> int:
+def _update_from_payload(engine: RolloutEngine, sent: Any) -> int:
     """The sender frees its memory when it has the reply, so no view of it may outlive this call."""
     try:
         try:
+            body = UpdateFromTensor.model_validate(sent)
             if (count := len(body.serialized_named_tensors)) != 1:
                 raise ValueError(f"serialized_named_tensors has {count} entries, but the engine has one rank")
             device = torch.device(engine.stats()["device"])
-            tensors: Any = read_payload(body.serialized_named_tensors[0], body.load_format, device)
-        except (ValueError, ConnectionError) as error:
-            tensors = _raising(error)  # inside the engine's call, where it fails an update that has begun
+            tensors = read_payload(body.serialized_named_tensors[0], body.load_format, device)
+        except Exception as error:
+            note_failure(engine, str(error))
+            raise
         if not tensors:  # slime sends empty buckets
             return engine.weight_version
         return engine.update_weights_from_tensor(tensors, weight_version=body.weight_version, in_flight=body.mode)
     except Exception as error:
-        tensors = None
+        tensors = []
         traceback.clear_frames(error.__traceback__)
         raise
 
 
-def _raising(error: Exception) -> Iterator[Any]:
-    raise error
-    yield
+def note_failure(engine: RolloutEngine, reason: str) -> None:
+    """Of a call that never reached the engine. Without it, an update that has begun must not be committed."""
+
+    def tensors() -> Iterator[Any]:
+        raise ValueError(f"{reason:.500}")
+        yield
+
+    with suppress(ValueError):
+        engine.update_weights_from_tensor(tensors())
 
 
 class Group(Body):
@@ -109,18 +119,31 @@ class UpdateFromDistributed(Update, Group):
 
 
 @router.post("/update_weights_from_distributed")
-async def update_weights_from_distributed(body: UpdateFromDistributed, service: Served) -> Response:
+async def update_weights_from_distributed(body: Unchecked[UpdateFromDistributed], service: Served) -> Response:
     with service.metrics.timing("sync", "distributed"):
-        version = await in_thread(
-            service.engine.update_weights_from_distributed, body.names, body.dtypes, body.shapes, body.group_name,
-            load_format=body.load_format, weight_version=body.weight_version, in_flight=body.mode,
-        )  # fmt: skip
-    return _updated(version)
+        return _updated(await in_thread(_update_from_group, service.engine, body))
+
+
+def _update_from_group(engine: RolloutEngine, sent: Any) -> int:
+    try:
+        body = UpdateFromDistributed.model_validate(sent)
+    except ValueError as error:
+        note_failure(engine, str(error))
+        # The sender is blocked in its broadcast. A call that cannot be received closes the group, which frees it.
+        unknown: Any = None
+        with suppress(ValueError):
+            name = sent.get("group_name", Group().group_name) if isinstance(sent, dict) else Group().group_name
+            engine.update_weights_from_distributed(unknown, unknown, unknown, name)
+        raise
+    return engine.update_weights_from_distributed(
+        body.names, body.dtypes, body.shapes, body.group_name,
+        load_format=body.load_format, weight_version=body.weight_version, in_flight=body.mode,
+    )  # fmt: skip
 
 
 @router.post("/destroy_weights_update_group")
 async def destroy_weights_update_group(service: Served, body: Group | None = None) -> Response:
-    service.engine.destroy_weights_update_group((body or Group()).group_name)
+    await in_thread(service.engine.destroy_weights_update_group, (body or Group()).group_name)
     return reply({"success": True, "message": "The group is left."})
 
 
