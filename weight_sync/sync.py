@@ -46,8 +46,11 @@ class WeightSync:
             raise ValueError(f"timeout must be a number of seconds, above 0 and at most 86400, not {timeout!r}")
         self._engines, self._clients = _sort_out(engines, transport)
         self._source: ModelSource | None = ModelSource(model)
-        self._timeout, self._all_ranks = timeout, all_ranks
-        self._check_alone(self._source.sharded)
+        if self._source.sharded and not all_ranks:
+            raise ValueError("the model is sharded, so every rank has to push: all_ranks cannot be False")
+        # A rank that fills engines of its own from a whole model has nothing to agree on.
+        needs_others = self._source.sharded or bool(self._clients) or not self._engines
+        self._timeout, self._together = timeout, all_ranks and needs_others
         if not (self._engines or self._clients or Ranks.find(all_ranks, timeout).count > 1):
             raise ValueError("there is no engine to push to")
         self._links = Links(transport, timeout, address)
@@ -61,8 +64,7 @@ class WeightSync:
         samples: they finish first ("wait"), end with what they have ("abort"), or go on under the new weights with
         their KV recomputed ("retract") or kept ("in_place").
         """
-        # Whether to meet cannot depend on what this rank holds, because the others may hold something else.
-        ranks = Ranks.find(self._all_ranks, self._timeout)
+        ranks = Ranks.find(self._together, self._timeout)
         reading, manifest, base, servers = self._plan(ranks, version, in_flight)
         try:
             try:
@@ -86,10 +88,6 @@ class WeightSync:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _check_alone(self, sharded: bool) -> None:
-        if sharded and not self._all_ranks:
-            raise ValueError("the model is sharded, so every rank has to push: all_ranks cannot be False")
-
     def _plan(
         self, ranks: Ranks, version: int | str | None, in_flight: str
     ) -> tuple[Reading, Manifest, _Base, list[remote.Server]]:
@@ -104,7 +102,8 @@ class WeightSync:
                 raise RuntimeError("this WeightSync is closed: create a new one to push again")
             _check_arguments(version, in_flight)
             reading = self._source.read()
-            self._check_alone(reading.sharded)
+            if reading.sharded and not self._together:
+                raise ValueError("the model has been sharded, so every rank has to push: create a new WeightSync")
             fingerprints.update(survey.fingerprints(reading.frozen()))
             known = last.fingerprints if last is not None and last.fits(reading.manifest()) else {}
             for client in self._clients:

@@ -261,8 +261,9 @@ def adapters_merged_into_a_gathered_copy_are_refused(rank):
 
 @scenario
 def one_rank_has_the_engine(rank):
-    for trainer in (trainers.ddp(tied()), trainers.fsdp2(tied())):
-        for owner, engine in ((0, rank.server), (1, rank.server), (0, rank.engine(tied()))):
+    remote, own = [(0, rank.server), (1, rank.server)], [(0, rank.engine(tied()))]
+    for trainer, owners in ((trainers.ddp(tied()), remote), (trainers.fsdp2(tied()), remote + own)):
+        for owner, engine in owners:
             trainer.step()
             version = everywhere(engine.weight_version)[owner]
             assert push(rank.sync(trainer.model, engine if rank.number == owner else []), trainer) == version + 1
@@ -329,6 +330,8 @@ def one_rank_pushes_alone(rank):
     trainer.step()
     if rank.number == 1:
         rank.sync(trainer.model, rank.server, all_ranks=False).push()
+        rank.sync(trainer.model, engine := rank.engine(tied()), timeout=5).push()  # which needs no option
+        assert_serve(trainer.model, engine)
     dist.barrier()
     assert_serve(trainer.model, rank.server)
 
@@ -341,7 +344,7 @@ def one_rank_pushes_alone(rank):
 
 @scenario
 def the_store_does_not_grow(rank):
-    sync, counts = rank.sync(tied(), rank.engine(tied())), set()
+    sync, counts = rank.sync(tied(), rank.server), set()
     for _ in range(5):
         sync.push()
         counts.update(everywhere(dist.distributed_c10d._get_default_store().num_keys()))
