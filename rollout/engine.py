@@ -24,6 +24,7 @@ from rollout.loop import Loop
 from rollout.results import Rollouts
 from rollout.start import start
 from rollout.types import Progress
+from rollout.update import check_sglang_options
 from rollout.updater import Updater
 from weight_sync.manifest import Manifest
 from weight_sync.receiver import Update
@@ -169,9 +170,8 @@ class RolloutEngine:
 
         `flush_cache` is there for SGLang's callers: changed weights always empty the prefix cache.
         """
-        if load_format is not None:
-            raise ValueError(f"load_format={load_format!r} is not supported; pass named tensors")
-        checks.flag("flush_cache", flush_cache)
+        with self._control.noting_refusals():
+            check_sglang_options(load_format, flush_cache)
         return self._updater.from_tensors(named_tensors, weight_version, in_flight)
 
     def update_weights_from_disk(

@@ -109,6 +109,12 @@ class Update:
             self.touched = True
 
 
+def check_sglang_options(load_format: Any, flush_cache: Any) -> None:
+    if load_format is not None:
+        raise ValueError(f"load_format={load_format!r} is not supported; pass named tensors")
+    checks.flag("flush_cache", flush_cache)
+
+
 def gather_tensors(named_tensors: Any, tied: bool) -> Bucket:
     """A dict, or any iterable of (name, tensor), as one bucket."""
     if not isinstance(named_tensors, Iterable) or isinstance(named_tensors, str | torch.Tensor):

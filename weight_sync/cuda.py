@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-_HANDLE_BYTES = 64
+_HANDLE_BYTES, _PAGE = 64, 2 << 20
 
 
 def export(size: int, device: torch.device) -> tuple[torch.Tensor, bytes]:
     """uint8 [size], and its handle."""
     with _context(device):
-        reply = driver.cuMemAlloc(size)
+        whole = -(-size // _PAGE) * _PAGE  # a smaller allocation shares its page, and its handle, with others
+        reply = driver.cuMemAlloc(whole)
         if reply[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             torch.cuda.empty_cache()
-            reply = driver.cuMemAlloc(size)
+            reply = driver.cuMemAlloc(whole)
         address = int(_checked(reply, f"taking {size >> 20} MiB for the staging buffers")[0])
         memory = _tensor(address, size, device, driver.cuMemFree)
         [handle] = _checked(driver.cuIpcGetMemHandle(address), "exporting the staging buffers")
@@ -60,7 +61,9 @@ def _tensor(address: int, size: int, device: torch.device, give_up: Callable[[in
     memory = _Memory(address, size)  # the tensor keeps it alive
     weakref.finalize(memory, finalize).atexit = False
     with torch.inference_mode(False):
-        return torch.as_tensor(memory, device=device)
+        tensor = torch.as_tensor(memory, device=device)
+    assert tensor.data_ptr() == address, "torch has made a copy"
+    return tensor
 
 
 @contextmanager

@@ -227,10 +227,7 @@ class RolloutClient:
         """Each call makes a link to the server and closes it again. `WeightSync` keeps its link."""
         from rollout.client.tensors import send_tensors
 
-        if load_format is not None:
-            raise ValueError(f"load_format={load_format!r} is not supported; pass named tensors")
-        checks.flag("flush_cache", flush_cache)
-        return send_tensors(self.channel, named_tensors, weight_version, in_flight)
+        return send_tensors(self.channel, named_tensors, load_format, flush_cache, weight_version, in_flight)
 
     def init_weights_update_group(
         self, master_address: str, master_port: int | str, rank_offset: int, world_size: int,
@@ -246,8 +243,9 @@ class RolloutClient:
         group_name: str = "weight_update_group", flush_cache: bool = True, load_format: str | None = None,
         *, weight_version: int | str | None = None, in_flight: str = "wait",
     ) -> int:  # fmt: skip
+        spelt = [*map(str, dtypes)] if checks.is_listing(dtypes) else str(dtypes)  # which the server refuses
         sent = self._post(
-            "/update_weights_from_distributed", names=names, dtypes=[*map(str, checks.listing("dtypes", dtypes))],
+            "/update_weights_from_distributed", names=names, dtypes=spelt,
             shapes=shapes, group_name=group_name, flush_cache=flush_cache, load_format=load_format,
             weight_version=weight_version, in_flight=in_flight,
         )  # fmt: skip

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import closing, suppress
 from typing import Any
 
-from rollout.update import Versions, gather_tensors
+from rollout.update import Versions, check_sglang_options, gather_tensors
 from weight_sync import remote
 from weight_sync.deadline import finish, spawn
 from weight_sync.manifest import Manifest
@@ -15,8 +15,16 @@ from weight_sync.transports import Links
 _SECONDS, _REPORT_SECONDS = 600, 10
 
 
-def send_tensors(channel: remote.Channel, named_tensors: Any, version: int | str | None, in_flight: str) -> int:
+def send_tensors(
+    channel: remote.Channel,
+    named_tensors: Any,
+    load_format: Any,
+    flush_cache: Any,
+    version: int | str | None,
+    in_flight: str,
+) -> int:
     try:
+        check_sglang_options(load_format, flush_cache)
         return _send(channel, named_tensors, version, in_flight)
     except Exception as error:
         # The server may not have seen this call at all, and end_weight_update() would commit the others without it.

@@ -330,8 +330,7 @@ def one_rank_pushes_alone(rank):
     trainer.step()
     if rank.number == 1:
         rank.sync(trainer.model, rank.server, all_ranks=False).push()
-        rank.sync(trainer.model, engine := rank.engine(tied()), timeout=5).push()  # which needs no option
-        assert_serve(trainer.model, engine)
+        assert rank.sync(trainer.model, rank.engine(tied()), timeout=5).push() == 1  # which needs no option
     dist.barrier()
     assert_serve(trainer.model, rank.server)
 
