@@ -1,6 +1,7 @@
 """Servers for tests: real ones, in other processes, on two small checkpoints."""
 
 import math
+import os
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +32,7 @@ def save_tiny_model(folder, seed):
 def launch(folder, monkeypatch, **options):
     """It can import this file's processors, and never asks a hub for anything."""
     with monkeypatch.context() as patch:
-        patch.setenv("PYTHONPATH", TESTS)
+        patch.setenv("PYTHONPATH", TESTS, prepend=os.pathsep)
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("OMP_NUM_THREADS", "1")
         return RolloutClient.launch(folder, **{**ENGINE_OPTIONS, "logit_processors": PROCESSORS, **options})

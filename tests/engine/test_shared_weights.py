@@ -7,10 +7,10 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+from engine.harness import PROMPT, B, assert_serves
 from support import assert_matches, random_prompts, tiny_model
 from transformers import AutoModelForCausalLM
 
-from engine.harness import PROMPT, B, assert_serves
 from rollout import StateError
 from weight_sync import WeightSync
 

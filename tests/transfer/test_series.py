@@ -75,6 +75,7 @@ FAILURES = {
     "no such group": lambda server, _: server.update_weights_from_distributed([NORM], ["float32"], [[64]], "none"),
     "the server refuses a client": lambda server, _: server.update_weights_from_tensor({NORM: torch.ones(65)}),
     "a client refuses by itself": lambda server, _: server.update_weights_from_tensor(NAN),
+    "a bad option": lambda server, _: server.update_weights_from_tensor({}, load_format="direct"),
     "a client goes": abandon_an_update,
 }
 
