@@ -1,3 +1,4 @@
+import logging
 import os
 from importlib.util import find_spec
 
@@ -41,6 +42,12 @@ def poisoned_memory(monkeypatch):
         return mapped
 
     monkeypatch.setattr(HostRegion, "_map", poisoned_map)
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """A command that a test has run in this process leaves its own."""
+    logging.getLogger("rollout").setLevel(logging.NOTSET)
 
 
 @pytest.fixture
