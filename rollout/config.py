@@ -13,6 +13,7 @@ import torch
 
 from rollout import checks
 from rollout.models.hub import Hub
+from weight_sync.manifest import dtype_name
 
 _DTYPES = {
     "float32": torch.float32,
@@ -84,7 +85,7 @@ class EngineOptions:
 
 def _dtype(name: str, value: Any) -> torch.dtype | None:
     if isinstance(value, torch.dtype):
-        value = str(value).removeprefix("torch.")
+        value = dtype_name(value)
     return _DTYPES.get(checks.choice(name, value, ["auto", *_DTYPES]))
 
 

@@ -26,7 +26,7 @@ from rollout.start import start
 from rollout.types import Progress
 from rollout.update import check_sglang_options
 from rollout.updater import Updater
-from weight_sync.manifest import Manifest
+from weight_sync.manifest import Manifest, dtype_name
 from weight_sync.receiver import Update
 
 
@@ -274,7 +274,7 @@ class RolloutEngine:
             "max_total_tokens": runner.cache.max_pages * page_size,
             "max_running_requests": scheduler.max_running,
             "device": str(runner.device),
-            "dtype": str(self._weights.dtype).removeprefix("torch."),
+            "dtype": dtype_name(self._weights.dtype),
             "context_length": self._intake.context,
             "attention_backend": runner.backend,
             "graph_sizes": list(runner.graph_sizes),

@@ -60,7 +60,7 @@ class SamplingParams:
         if options.get("structural_tag") is not None:
             raise ValueError("structural_tag is not supported; constrain the text with regex, json_schema or ebnf")
         options = {name: value for name, value in options.items() if name != "structural_tag"}
-        checks.known("sampling option", options, [*(option.name for option in fields(cls)), *_PER_SAMPLE])
+        checks.known("sampling option", options, OPTION_NAMES)
         parsers = _parsers(vocab_size)
         given = {name: value for name, value in options.items() if value is not None}
         params = cls(**{name: parsers.get(name, _misplaced)(name, value) for name, value in given.items()})
@@ -83,6 +83,7 @@ class SamplingParams:
 
 # Taken out by the callers, and listed here so that a misspelling of one gets a hint.
 _PER_SAMPLE = ("n", "max_new_tokens", "seed", "sampling_seed")
+OPTION_NAMES = (*(option.name for option in fields(SamplingParams)), *_PER_SAMPLE)
 
 
 def _misplaced(name: str, _: Any) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollout import checks
+from rollout.calls.arguments import ARGUMENTS, PER_PROMPT, UNSUPPORTED
 from rollout.calls.intake import Intake, blame, pop_seed
 from rollout.calls.seeds import derive
 from rollout.params import SamplingParams
@@ -18,10 +19,6 @@ from rollout.update import Versions
 Reply = dict[str, Any]
 
 _DEFAULT_NEW_TOKENS = 128
-# Shared by all prompts, or a list with one for each.
-_PER_PROMPT = ("return_logprob", "logprob_start_len", "top_logprobs_num", "custom_logit_processor")
-_ARGUMENTS = (*_PER_PROMPT, "token_ids_logprob", "rid", "return_text_in_logprobs", "incremental", "coalesce")
-_UNSUPPORTED = ("image_data", "audio_data", "video_data", "lora_path", "return_routed_experts", "return_hidden_states")
 
 
 class GenerateCall:
@@ -35,10 +32,10 @@ class GenerateCall:
         self._texts: dict[Sample, tuple[GrowingText, int]] = {}  # of streams, with the tokens they have seen
         self._sent: dict[Sample, tuple[int, int]] = {}  # of streams: the tokens and characters of the last chunk
 
-        for name in _UNSUPPORTED:
+        for name in UNSUPPORTED:
             if is_given(options.get(name)):
                 raise ValueError(f"{name} is not supported")
-        checks.known("argument", options, (*_ARGUMENTS, *_UNSUPPORTED))
+        checks.known("argument", options, ARGUMENTS)
         self._logprob_texts, self._incremental, self.coalesce = (
             checks.flag(name, options.get(name) or False)
             for name in ("return_text_in_logprobs", "incremental", "coalesce")
@@ -47,7 +44,7 @@ class GenerateCall:
             intake.need_tokenizer("return_text_in_logprobs")
 
         batched, prompts = _prompts(text, input_ids)
-        columns = {name: checks.each(name, options.get(name), len(prompts)) for name in _PER_PROMPT}
+        columns = {name: checks.each(name, options.get(name), len(prompts)) for name in PER_PROMPT}
         columns["sampling"] = checks.each("sampling_params", sampling, len(prompts))
         columns["token_ids_logprob"] = _id_lists(options.get("token_ids_logprob"), len(prompts))
         columns["names"] = _names(options.get("rid"), batched, len(prompts))

@@ -23,7 +23,7 @@ from rollout import checks
 from rollout.cli import BAD_INPUT
 from rollout.cli.flags import flag
 from rollout.cli.serve import KEY_VARIABLE, add_arguments
-from rollout.server.sockets import listen
+from rollout.server.sockets import listen, url_of
 
 _STOP_SECONDS = 10
 _DYING_SECONDS = 2  # from a lost connection to the end of the process
@@ -58,7 +58,7 @@ class Child:
         with listen(options.setdefault("host", "127.0.0.1"), options.pop("port", 0)) as listener:
             host, port = listener.getsockname()[:2]
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-            self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            self.url = url_of(host, port)
             options.update(model_path=os.fspath(model), socket_fd=listener.fileno(), owner_pid=os.getpid())
             # Not `-m rollout`, which would run any rollout.py in the working directory.
             start = "import sys; sys.path.append(sys.path.pop(0)); import rollout.__main__"

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from rollout import checks
+from rollout.calls.arguments import ARGUMENTS
 from rollout.client.child import Child
 from rollout.client.connection import Connection
 from rollout.errors import StateError
@@ -23,12 +24,6 @@ if TYPE_CHECKING:
     import torch
 
 Reply = dict[str, Any]
-
-_GENERATE_ARGUMENTS = (
-    "rid", "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "return_text_in_logprobs",
-    "custom_logit_processor", "incremental", "coalesce", "image_data", "audio_data", "video_data", "lora_path",
-    "return_routed_experts", "return_hidden_states",
-)  # fmt: skip
 
 
 class RolloutClient:
@@ -318,7 +313,7 @@ class _Channel:
 
 
 def _generate_body(prompt: Any, sampling: Any, input_ids: Any, stream: bool, options: Mapping[str, Any]) -> Reply:
-    checks.known("argument", options, _GENERATE_ARGUMENTS)  # the route would ignore an unknown one
+    checks.known("argument", options, ARGUMENTS)  # the route would ignore an unknown one
     if (prompt is None) == (input_ids is None):
         raise ValueError("give either prompt or input_ids")
     call = {

@@ -11,7 +11,7 @@ from typing import Any
 from rollout.engine import RolloutEngine
 from rollout.errors import StateError
 from rollout.server.errors import BusyError
-from rollout.server.transport import in_thread
+from rollout.server.threads import in_thread
 
 _PROBE_SECONDS = 20
 ONE_TOKEN = {"max_new_tokens": 1, "seed": 0}  # with a seed, so that the users' calls get the ones they would have got

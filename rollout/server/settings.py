@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from rollout import checks
+from rollout.server.sockets import url_of
 
 
 def _limit(default: int, what: str) -> Any:
@@ -54,4 +55,4 @@ class Settings:
 
     @property
     def url(self) -> str:
-        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+        return url_of(self.host, self.port)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from functools import lru_cache
 from typing import Annotated, Any, TypeVar
@@ -104,21 +102,6 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
     finally:
         working.cancel()
         watching.cancel()
-
-
-async def in_thread(work: Callable[..., T], *args: Any, **options: Any) -> T:
-    """A thread for each call: in a pool, calls that wait for the engine could crowd out the one that would end them."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work(*args, **options))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="rollout-call", daemon=True).start()
-    return await asyncio.wrap_future(future)
 
 
 class EventStream(Response):

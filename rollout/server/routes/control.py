@@ -10,7 +10,8 @@ from fastapi import APIRouter, Query, Response
 
 from rollout.errors import StateError
 from rollout.server.service import Served, Service
-from rollout.server.transport import Body, Route, Unchecked, in_thread, reply
+from rollout.server.threads import in_thread
+from rollout.server.transport import Body, Route, Unchecked, reply
 
 router = APIRouter(route_class=Route)
 

@@ -1,7 +1,6 @@
 """SGLang's /generate, and the engine's own calls that compute."""
 
 import base64
-import dataclasses
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import accumulate, chain
@@ -12,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 
 from rollout import checks
 from rollout.calls.generate import Reply, is_given
-from rollout.params import SamplingParams
+from rollout.params import OPTION_NAMES
 from rollout.results import Rollouts, to_wire
 from rollout.server.service import Served, check_template_options
 from rollout.server.transport import Body, EventStream, Route, Unchecked, reply, while_connected
@@ -27,13 +26,6 @@ _REFUSED = (
     "image_data", "audio_data", "video_data", "input_embeds", "positional_embed_overrides", "lora_path", "lora_id",
     "lora_request", "session_params", "structural_tag",
 )  # fmt: skip
-_SAMPLING = {
-    *(field.name for field in dataclasses.fields(SamplingParams)),
-    "n",
-    "max_new_tokens",
-    "seed",
-    "sampling_seed",
-}
 
 
 class Generate(Body):
@@ -53,7 +45,7 @@ class Generate(Body):
 
     @classmethod
     def check_unknown(cls, key: str, value: Any) -> bool:
-        if key in _SAMPLING and is_given(value):
+        if key in OPTION_NAMES and is_given(value):
             raise ValueError(f"{key} belongs in sampling_params")
         refused = key in _REFUSED or key.startswith("return_")  # each release of SGLang has more of these
         if refused and is_given(value):

@@ -8,7 +8,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 import rollout
 from rollout.config import EngineOptions
 from rollout.server.service import Served
-from rollout.server.transport import Route, in_thread, reply
+from rollout.server.threads import in_thread
+from rollout.server.transport import Route, reply
 
 router = APIRouter(route_class=Route)
 

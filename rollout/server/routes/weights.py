@@ -11,7 +11,8 @@ from fastapi import APIRouter, Response
 from rollout import checks
 from rollout.engine import RolloutEngine
 from rollout.server.service import Served
-from rollout.server.transport import Body, Route, Unchecked, in_thread, reply
+from rollout.server.threads import in_thread
+from rollout.server.transport import Body, Route, Unchecked, reply
 from weight_sync.payloads import read_payload
 
 router = APIRouter(route_class=Route)
