@@ -1,0 +1,191 @@
+"""What users call an image, as a PIL image. The client imports this too, and pillow is optional."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+from rollout.text import fetch
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_SIGNATURES = {"PNG": rb"\x89PNG", "JPEG": rb"\xff\xd8\xff", "WEBP": rb"RIFF....WEBP", "GIF": rb"GIF8", "BMP": rb"BM"}
+# The same beginnings in base64, whose alphabet alone would also fit many paths.
+_BASE64 = re.compile(r"\s*(iVBORw|/9j/|UklGR|R0lGOD|Qk[0-3])[A-Za-z0-9+/=\s]*")
+_LONGEST_PATH = 4096
+_SOURCE_KEYS = ("image_url", "image", "url", "path", "base64")
+_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
+_ANIMATION = "the image has several frames, and video is not supported; give one frame as an image of its own"
+
+
+@dataclass(frozen=True)
+class ImageReader:
+    max_bytes: int  # of the encoded file
+    max_pixels: int
+    folder: str | None  # files are read only beneath it
+    domains: tuple[str, ...]  # URLs are fetched only from these: "host" for any of its ports, or "host:port"
+
+    def read(self, source: Any) -> Image:
+        """A new RGB image, fully loaded, with the pixels that transformers' `load_image` gives."""
+        if isinstance(source, Mapping):
+            source = _url_of(source)
+        image = source if _is_pil(source) else _open(self._bytes(source))
+        if image.width * image.height > self.max_pixels:
+            size = f"{image.width}x{image.height}"
+            raise ValueError(f"the image has {size} pixels, more than the {self.max_pixels} of max_image_pixels")
+        return _rgb(image)
+
+    def _bytes(self, source: Any) -> bytes:
+        if isinstance(source, bytes | bytearray):
+            fetch.check_size(len(source), self.max_bytes)
+            return bytes(source)
+        if isinstance(source, os.PathLike):
+            return self._file(os.fsdecode(source))
+        if not isinstance(source, str) or not source:
+            raise ValueError(f"an image must be a PIL image, bytes, base64, a path or a URL, not {source!r:.80}")
+        if source[:5].lower() == "data:":
+            header, _, text = source.partition(",")
+            if not header.lower().endswith(";base64"):
+                raise ValueError(f"an image's data URL must begin like 'data:image/png;base64,', not {source[:40]!r}")
+            return self._base64(text)
+        if re.match(r"(?i)https?://", source):
+            return fetch.download(source, self.domains, self.max_bytes)
+        if local := re.match(r"(?i)file:(//localhost|//)?(?=/(?!/))", source):
+            return self._file(unquote(source[local.end() :]))
+        if re.match(r"[\w+.-]{1,20}://", source):
+            raise ValueError(f"an image's URL must begin with http://, https://, file:/// or data:, not {source:.40}")
+        if len(source) > _LONGEST_PATH or _BASE64.fullmatch(source):
+            return self._base64(source)
+        return self._file(source, "is neither a URL nor an image in base64, and as a file it ")
+
+    def _base64(self, text: str) -> bytes:
+        text = text.translate(dict.fromkeys(b" \t\r\n")).rstrip("=")
+        fetch.check_size(len(text) * 3 // 4, self.max_bytes)
+        try:
+            return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+        except ValueError as error:
+            raise ValueError(f"the image is not valid base64: {error}") from None
+
+    def _file(self, path: str, guess: str = "") -> bytes:
+        try:
+            return fetch.read_file(fetch.beneath(self.folder, path), self.max_bytes)
+        except ValueError as error:
+            raise ValueError(f"the image {path!r:.200} {guess}cannot be read: {error}") from None
+
+
+def to_data_url(image: Any) -> str:
+    """Reading the result gives the same pixels as reading `image`. Files are sent as they are."""
+    if isinstance(image, os.PathLike):
+        try:
+            data = fetch.read_file(Path(image), None)
+        except ValueError as error:
+            raise ValueError(f"the image {os.fspath(image)!r:.200} cannot be read: {error}") from None
+    elif isinstance(image, bytes | bytearray):
+        data = bytes(image)
+    elif _is_pil(image):
+        _rgb(image).save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        data = buffer.getvalue()
+    else:
+        raise ValueError(f"an image must be a PIL image, bytes or a path object, not {image!r:.80}")
+    return f"data:image/{_format(data).lower()};base64,{base64.b64encode(data).decode()}"
+
+
+def _is_pil(value: Any) -> bool:
+    if find_spec("PIL") is None:
+        raise ValueError("images need pillow: pip install pillow")
+    from PIL.Image import Image
+
+    return isinstance(value, Image)
+
+
+def _format(data: bytes) -> str:
+    for name, signature in _SIGNATURES.items():
+        if re.match(signature, data, re.DOTALL):
+            return name
+    raise ValueError(f"the image is not a PNG, JPEG, WebP, GIF or BMP file: it begins with {data[:16]!r}")
+
+
+def _open(data: bytes) -> Image:
+    """Reads only the header."""
+    from PIL import Image
+
+    name = _format(data)
+    Image.init()
+    try:
+        # Image.open would apply PIL's own limit on pixels, which is global.
+        return Image.OPEN[name][0](io.BytesIO(data), "")
+    except Exception as error:  # PIL's parsers raise many kinds
+        raise ValueError(f"the {name} image cannot be decoded: {error!s:.200}") from None
+
+
+def _rgb(image: Image) -> Image:
+    from PIL import ImageOps
+
+    if not image.width or not image.height:
+        raise ValueError("the image has no pixels")
+    try:
+        # An MPO is a camera's JPEG, whose further frames are previews or depth maps.
+        if image.format == "MPO" or not getattr(image, "is_animated", False):
+            upright = ImageOps.exif_transpose(image)
+            upright.info = {}  # converting warns of a palette's transparency, which has no effect on the result
+            return upright if upright.mode == "RGB" else upright.convert("RGB")
+    except Exception as error:
+        raise ValueError(f"the image cannot be decoded: {error!s:.200}") from None
+    raise ValueError(_ANIMATION)
+
+
+def split_images(messages: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The messages with {"type": "image"} for each image, and the sources in order: None where a part has none."""
+    split: list[Any] = []
+    sources: list[Any] = []
+    for message in messages:
+        if isinstance(message, Mapping) and isinstance(parts := message.get("content"), list):
+            message = {**message, "content": [_split_part(part, sources) for part in parts]}
+        split.append(message)
+    return split, sources
+
+
+def _split_part(part: Any, sources: list[Any]) -> Any:
+    if not isinstance(part, Mapping):
+        return part
+    # Templates ask `"image" in part`, which a dataset's None in a text part would satisfy.
+    part = {key: value for key, value in part.items() if value is not None}
+    kind = part.get("type", "text")
+    keys = [key for key in _SOURCE_KEYS if key in part]
+    if kind in _OTHER_MEDIA or any(key in part for key in _OTHER_MEDIA):
+        raise ValueError("a message has a video or audio part; only text and images are supported")
+    if kind == "text":
+        if "image" in keys or "image_url" in keys:
+            raise ValueError(f"a message's part with {keys[0]!r} needs the type {keys[0]!r}")
+        return part
+    if kind not in ("image", "image_url"):
+        raise ValueError(f"a message has a part of type {kind!r:.80}; the types are 'text', 'image' and 'image_url'")
+    _check_options(part, ("type", "uuid", "cache_control", *keys))  # hints for caches do not change the result
+    if len(keys) > 1 or (kind == "image_url" and not keys):
+        raise ValueError(f"a part of type {kind!r} must hold one image, but has {' and '.join(keys) or 'none'}")
+    source = part[keys[0]] if keys else None
+    sources.append(_url_of(source) if isinstance(source, Mapping) else source)
+    return {"type": "image"}
+
+
+def _url_of(source: Mapping[Any, Any]) -> Any:
+    if source.get("url") is None:
+        raise ValueError(f"an image that is a dict needs a 'url', but has the keys {reprlib.repr(list(source))}")
+    _check_options(source, ("url",))
+    return source["url"]
+
+
+def _check_options(values: Mapping[Any, Any], used: Sequence[str]) -> None:
+    for key, value in values.items():
+        if key not in used and value is not None and not (key == "detail" and value in ("auto", "high")):
+            raise ValueError(f"the image option {key!s:.40}={value!r:.40} is not supported")
