@@ -7,7 +7,8 @@ import io
 import os
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,7 +26,6 @@ _BASE64 = re.compile(r"\s*(iVBORw|/9j/|UklGR|R0lGOD|Qk[0-3])[A-Za-z0-9+/=\s]*")
 _LONGEST_PATH = 4096
 _SOURCE_KEYS = ("image_url", "image", "url", "path", "base64")
 _OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
-_ANIMATION = "the image has several frames, and video is not supported; give one frame as an image of its own"
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,18 @@ class ImageReader:
         """A new RGB image, fully loaded, with the pixels that transformers' `load_image` gives."""
         if isinstance(source, Mapping):
             source = _url_of(source)
-        image = source if _is_pil(source) else _open(self._bytes(source))
-        if image.width * image.height > self.max_pixels:
-            size = f"{image.width}x{image.height}"
-            raise ValueError(f"the image has {size} pixels, more than the {self.max_pixels} of max_image_pixels")
-        return _rgb(image)
+        if not _is_pil(source):
+            data = self._bytes(source)
+            # Pillow 11 fills an animated PNG's canvas as soon as it has read the header.
+            for size in _png_sizes(data):
+                self._check_pixels(*size)
+            source = _open(data)
+        self._check_pixels(*source.size)
+        return _rgb(source)
+
+    def _check_pixels(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise ValueError(f"the image has {width}x{height} pixels, but max_image_pixels is {self.max_pixels}")
 
     def _bytes(self, source: Any) -> bytes:
         if isinstance(source, bytes | bytearray):
@@ -115,6 +122,18 @@ def _format(data: bytes) -> str:
     raise ValueError(f"the image is not a PNG, JPEG, WebP, GIF or BMP file: it begins with {data[:16]!r}")
 
 
+def _png_sizes(data: bytes) -> Iterator[tuple[int, int]]:
+    """PIL lets a second header replace the first, so each one counts."""
+    at = 8
+    while data.startswith(b"\x89PNG") and at + 16 <= len(data):
+        length, kind, width, height = struct.unpack_from(">I4sII", data, at)
+        if kind == b"IDAT":
+            return
+        if kind == b"IHDR":
+            yield width, height
+        at += length + 12
+
+
 def _open(data: bytes) -> Image:
     """Reads only the header."""
     from PIL import Image
@@ -141,7 +160,7 @@ def _rgb(image: Image) -> Image:
             return upright if upright.mode == "RGB" else upright.convert("RGB")
     except Exception as error:
         raise ValueError(f"the image cannot be decoded: {error!s:.200}") from None
-    raise ValueError(_ANIMATION)
+    raise ValueError("the image has several frames, and video is not supported; give one frame as an image of its own")
 
 
 def split_images(messages: Sequence[Any]) -> tuple[list[Any], list[Any]]:

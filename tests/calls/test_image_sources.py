@@ -106,8 +106,13 @@ def test_limits_are_exact(tmp_path):
         assert "max_image_pixels" in refusal(replace(reader, max_pixels=95), source)
 
 
-def test_pixels_are_counted_before_decoding():
-    assert "50000x50000 pixels" in refusal(READER, claiming(50_000, 50_000, PNG))
+def test_pixels_are_counted_before_decoding(monkeypatch):
+    bitmap = FILES["BMP"]
+    assert "5000x5000 pixels" in refusal(READER, bitmap[:18] + struct.pack("<II", 5000, 5000) + bitmap[26:])
+    monkeypatch.delitem(Image.OPEN, "PNG")  # its parser may already allocate
+    huge = claiming(50_000, 50_000, PNG)
+    for data in (huge, PNG[:33] + huge[8:]):
+        assert "50000x50000 pixels" in refusal(READER, data)
 
 
 def test_the_limit_of_pil_does_not_apply(monkeypatch):
