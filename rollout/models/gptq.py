@@ -138,9 +138,9 @@ class Gptq:
         zeros = _unpack(words, bits)
         if self.lowered == "fields":
             zeros = (zeros + 1) & (2**bits - 1)
-            # AutoGPTQ packs -1 unmasked, which overwrites the rest of its word.
-            if (zeros.unflatten(1, (-1, 32 // bits))[..., -2:] == 0).all(-1).any():
-                logger.warning("%s has zero points that overflowed when it was packed: some weights are off", layer)
+            # AutoGPTQ packs -1 unmasked, which overwrites the rest of its word for good.
+            if (zeros.unflatten(1, (-1, 32 // bits))[..., :-1] == 0).any():
+                logger.warning("%s has zero points that overflowed when packed, so some weights may be off", layer)
         return zeros
 
 
