@@ -207,9 +207,13 @@ class Control:
         try:
             yield
         except BaseException as error:
-            if series is not None and series.refusal is None:
-                series.refusal = str(error) or type(error).__name__
+            if series is not None:
+                series.fail(str(error) or type(error).__name__)
             raise
+
+    def fail_series(self, reason: str) -> None:
+        if (series := self._state.series) is not None:
+            series.fail(reason)
 
     def _check_base(self, manifest: Manifest) -> None:
         if manifest.base not in (None, self._base):

@@ -207,6 +207,13 @@ class RolloutEngine:
     def end_weight_update(self, weight_version: int | str | None = None) -> int:
         return self._control.end(weight_version)
 
+    def fail_weight_update(self, reason: str, group_name: str | None = None) -> None:
+        """Tell the engine of a call that was lost on its way, so that `end_weight_update` refuses to commit the rest.
+
+        With `group_name`, that group is closed too, which frees a sender that is blocked in its broadcast.
+        """
+        self._updater.fail(reason, group_name)
+
     def open_update(self, manifest: Manifest, in_flight: str = "wait") -> AbstractContextManager[Update]:
         """The receiving end of `WeightSync`."""
         return cast("AbstractContextManager[Update]", self._updater.open(manifest, in_flight))

@@ -51,6 +51,9 @@ class Series:
     version: int | str | None = None
     refusal: str | None = None  # why one of the calls failed
 
+    def fail(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+
 
 class Update:
     def __init__(

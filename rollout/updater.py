@@ -7,7 +7,7 @@ import math
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import accumulate, repeat
 from typing import Any
 
@@ -41,8 +41,12 @@ class Updater:
             with self._control.update(manifest, in_flight) as update:
                 yield update
                 if not update.committed:  # as when its sender has died, which fails a series like any refusal
-                    with suppress(ValueError), self._control.noting_refusals():
-                        raise ValueError("it was not committed")
+                    self._control.fail_series("it was not committed")
+
+    def fail(self, reason: Any, group_name: Any) -> None:
+        self._control.fail_series(checks.string("reason", reason)[:500])
+        if group_name is not None and (entry := self._groups.get(checks.string("group_name", group_name))):
+            entry[0].close()
 
     def from_tensors(self, named_tensors: Any, version: int | str | None, in_flight: str) -> int:
         with self._control.noting_refusals():

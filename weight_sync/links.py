@@ -2,28 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from weight_sync import staging
+from weight_sync import bell, staging
 from weight_sync.broadcast import Group, host_store
+from weight_sync.couriers import UPDATES, BellCourier, Courier, HttpCourier
 from weight_sync.deadline import finish, spawn
 from weight_sync.manifest import Bucket, Manifest, read_dtype
 from weight_sync.receiver import MissingBaseError
 from weight_sync.remote import Hold, Server
 
-_LINKS, _UPDATES = "/weight_sync/links", "/weight_sync/updates"
-_GROUP = "weight_sync"
+_LINKS, _GROUP = "/weight_sync/links", "weight_sync"
 
 
 class Link(ABC):
     """A `Receiver` that stands for its servers, which have one dtype."""
-
-    in_flight: int  # buckets that may be on their way while the next is packed
 
     def __init__(self, servers: Sequence[Server], shapes: staging.Shapes, seconds: float) -> None:
         self.servers, self.seconds = servers, seconds
@@ -43,12 +38,12 @@ class Link(ABC):
         return all(now[server.id] is server or hold.name in now[server.id].links for server, hold in pairs)
 
     @abstractmethod
-    def slots(self) -> Sequence[Tensor]:
+    def slots(self) -> Sequence[staging.Slot]:
         """Two buffers, uint8 [size]."""
 
-    def carry(self, bucket: Tensor) -> list[Future[Any]]:
-        """Start whatever takes a packed bucket to the servers, besides telling them."""
-        return []
+    @abstractmethod
+    def courier(self, updates: Sequence[Hold]) -> Courier:
+        """For one push."""
 
     @contextmanager
     def open_update(self, manifest: Manifest, in_flight: str = "wait") -> Iterator["_Update"]:
@@ -56,17 +51,18 @@ class Link(ABC):
         with ExitStack() as stack:
             holds, self.weight_versions = [], []
             for server in self.servers:  # in turn, because an open update is a lock
-                holds.append(Hold(server.channel, _UPDATES, body, self.seconds))
+                holds.append(Hold(server.channel, UPDATES, body, self.seconds))
                 stack.callback(holds[-1].close)
                 [first] = finish([holds[-1].opened], self.seconds, f"waiting for the samples of {server.channel.url}")
                 if first["base_missing"]:
                     raise MissingBaseError
                 self.weight_versions.append(first["version"])
-            update = _Update(self, holds, manifest)
+            courier = self.courier(holds)
+            update = _Update(self, courier, manifest)
             try:
                 yield update
             finally:
-                if update.sending:  # a server that awaits a broadcast could not leave its block
+                if courier.busy:  # a server that awaits a bucket could not leave its block
                     self.close()
             if update.committed:  # which has ended the blocks
                 stack.pop_all()
@@ -79,30 +75,36 @@ class Link(ABC):
 
 
 class HandleLink(Link):
-    in_flight = 2
-
     def __init__(self, server: Server, shapes: staging.Shapes, device: torch.device, seconds: float) -> None:
         super().__init__([server], shapes, seconds)
-        with staging.export(2 * self.size, device) as (memory, description):
-            self.holds = [Hold(server.channel, _LINKS, {"link": description}, seconds)]
+        self._bell: bell.Bell | None = None
+        with staging.export(2 * self.size, device) as (memory, description), bell.offer() as (listener, name):
+            self.holds = [Hold(server.channel, _LINKS, {"link": {**description, "bell": name}}, seconds)]
             try:
-                finish([self.holds[0].opened], seconds, f"opening the staging buffers in {server.channel.url}")
+                what = f"opening the staging buffers in {server.channel.url}"
+                if finish([self.holds[0].opened], seconds, what)[0]["bell"]:
+                    self._bell = bell.accept(listener)
             except BaseException:
                 self.close()
                 raise
-        self._slots = memory.chunk(2)
+        self._slots = [*map(staging.Slot, memory.chunk(2))]
 
-    def slots(self) -> Sequence[Tensor]:
+    def slots(self) -> Sequence[staging.Slot]:
         return self._slots
 
+    def courier(self, updates: Sequence[Hold]) -> Courier:
+        if self._bell is None:
+            return HttpCourier(updates, self.holds, self.seconds)
+        return BellCourier(updates, self.holds, self.seconds, self._bell)
+
     def close(self) -> None:
+        if self._bell is not None:
+            self._bell.close()
         super().close()
-        self._slots = ()
+        self._slots = []
 
 
 class BroadcastLink(Link):
-    in_flight = 1  # two requests could overtake each other, and broadcasts cannot
-
     def __init__(
         self,
         servers: Sequence[Server],
@@ -139,12 +141,12 @@ class BroadcastLink(Link):
             self.close()
             raise
 
-    def slots(self) -> Sequence[Tensor]:
+    def slots(self) -> Sequence[staging.Slot]:
         # From torch's allocator and for one push, so that the trainer has the memory in between.
-        return [torch.empty(self.size, dtype=torch.uint8, device=self._group.device) for _ in range(2)]
+        return [staging.Slot(torch.empty(self.size, dtype=torch.uint8, device=self._group.device)) for _ in range(2)]
 
-    def carry(self, bucket: Tensor) -> list[Future[Any]]:
-        return [spawn(self._group.broadcast, [bucket])]
+    def courier(self, updates: Sequence[Hold]) -> Courier:
+        return HttpCourier(updates, self.holds, self.seconds, self._group)
 
     def close(self) -> None:
         self._group.close()
@@ -154,17 +156,12 @@ class BroadcastLink(Link):
 class _Update:
     """Packs one buffer, in the engine's dtype, while the servers load the other."""
 
-    def __init__(self, link: Link, holds: Sequence[Hold], manifest: Manifest) -> None:
-        self._link, self._holds, self._slots = link, holds, link.slots()
+    def __init__(self, link: Link, courier: Courier, manifest: Manifest) -> None:
+        self._link, self._courier, self._slots = link, courier, link.slots()
         self._shapes = manifest.shapes
-        self._pending: list[list[Future[Any]]] = [[], []]  # for each buffer, what must finish before it is packed
         self._slot = self._used = 0
         self._names: list[str] = []
         self.committed = False
-
-    @property
-    def sending(self) -> bool:
-        return any(self._pending)
 
     def write(self, bucket: Bucket) -> None:
         fitting: Bucket = []
@@ -183,41 +180,24 @@ class _Update:
 
     def commit(self, version: int | str | None = None) -> int:
         self._send()
-        self._settle(0)
-        self._settle(1)
-        calls = [self._post(hold, "commit", {"version": version}) for hold in self._holds]
-        replies = finish(calls, self._link.seconds, "the commit")
+        number = self._courier.commit(version)
         self.committed = True
-        return int(replies[0]["version"])
+        return number
 
-    @torch.no_grad()
     def _pack(self, bucket: Bucket, end: int) -> None:
         if bucket:
-            self._settle(self._slot)
-            tensors = [tensor for _, tensor in bucket]
-            places = staging.views(self._slots[self._slot], [t.shape for t in tensors], self._link.dtype, self._used)
-            torch._foreach_copy_(places, tensors)
-            self._names += [name for name, _ in bucket]
+            self._courier.settle(self._slot)
+            names, tensors = zip(*bucket, strict=True)
+            places = self._slots[self._slot].views(tuple(t.shape for t in tensors), self._link.dtype, self._used)
+            staging.copy_all(places, tensors)
+            self._names += names
             self._used = end
 
     def _send(self) -> None:
         if not self._names:
             return
-        link, slot, buffer = self._link, self._slot, self._slots[self._slot]
+        buffer = self._slots[self._slot].buffer
         if buffer.is_cuda:
             torch.cuda.current_stream(buffer.device).synchronize()
-        if link.in_flight == 1:
-            self._settle(1 - slot)
-        self._pending[slot] = [
-            self._post(update, "buckets", {"link": own.name, "slot": slot, "names": self._names})
-            for update, own in zip(self._holds, link.holds, strict=True)
-        ] + link.carry(buffer[: self._used])
-        self._slot, self._used, self._names = 1 - slot, 0, []
-
-    def _settle(self, slot: int) -> None:
-        finish(self._pending[slot], self._link.seconds, "loading a bucket of weights")
-        self._pending[slot] = []
-
-    @staticmethod
-    def _post(hold: Hold, action: str, body: dict[str, Any]) -> Future[Any]:
-        return spawn(hold.channel.call, "POST", f"{_UPDATES}/{hold.name}/{action}", body)
+        self._courier.send(self._slot, self._names, buffer[: self._used])
+        self._slot, self._used, self._names = 1 - self._slot, 0, []

@@ -1,6 +1,6 @@
 """An engine in another process, as its sender sees it. Only descriptions pass through here, never a tensor."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -30,9 +30,15 @@ class Server(NamedTuple):
     links: list[str]  # the names of those that are open, whoever holds them
 
 
-def describe(channel: Channel, seconds: float) -> Server:
-    [facts] = finish([spawn(channel.call, "GET", "/weight_sync")], seconds, f"a request to {channel.url}")
-    return Server(channel, *(facts[name] for name in Server._fields[1:]))
+def ask(channel: Channel, seconds: float) -> Callable[[], Server]:
+    """Start the request, and return what waits for its answer."""
+    call = spawn(channel.call, "GET", "/weight_sync")
+
+    def answer() -> Server:
+        [facts] = finish([call], seconds, f"a request to {channel.url}")
+        return Server(channel, *(facts[name] for name in Server._fields[1:]))
+
+    return answer
 
 
 class Hold:

@@ -8,6 +8,7 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from torch import Tensor
 
 SHARED_FOLDER = Path("/dev/shm")
 _ALIGNMENT = 256
-# Each bucket costs a round trip of a millisecond or two, and both buffers stay allocated between pushes.
+# Each bucket costs a round trip, and both buffers stay allocated between pushes.
 _BUCKETS, _MOST_BYTES = 14, 1 << 30
+_KEPT_LAYOUTS, _LARGE_BYTES = 256, 1 << 25
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -41,6 +43,27 @@ def views(buffer: Tensor, shapes: Sequence[Sequence[int]], dtype: torch.dtype, s
             raise ValueError("the bucket's tensors do not fit its buffer")
         found.append(values[first : first + math.prod(shape)].view(shape))
     return found
+
+
+class Slot:
+    """A buffer that keeps its `views`: every push asks for the same, and making them takes as long as filling them."""
+
+    def __init__(self, buffer: Tensor) -> None:
+        self.buffer = buffer
+        self.views = lru_cache(_KEPT_LAYOUTS)(partial(views, buffer))
+
+
+@torch.inference_mode()
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Small tensors share their launches. A large one is faster by itself."""
+    small: list[tuple[Tensor, Tensor]] = []
+    for target, source in zip(targets, sources, strict=True):
+        if target.nbytes < _LARGE_BYTES:
+            small.append((target, source))
+        else:
+            target.copy_(source)
+    if small:
+        torch._foreach_copy_([target for target, _ in small], [source for _, source in small])
 
 
 def gpu_name(device: torch.device) -> str | None:
@@ -86,9 +109,14 @@ def open_exported(kind: str, handle: str, size: int, device: torch.device) -> Te
         from weight_sync import cuda
 
         return cuda.open_handle(base64.b64decode(handle), size, device)
-    if not re.fullmatch("weight-sync-[0-9a-f]{32}", handle):
+    return torch.frombuffer(map_shared(checked_name(handle), size), dtype=torch.uint8)
+
+
+def checked_name(name: str) -> str:
+    """Of something of ours in the shared folder."""
+    if not re.fullmatch("weight-sync-[0-9a-f]{32}", name):
         raise ValueError("the handle is not the name of a staging buffer")
-    return torch.frombuffer(map_shared(handle, size), dtype=torch.uint8)
+    return name
 
 
 def map_shared(name: str, size: int) -> mmap.mmap:

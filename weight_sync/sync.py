@@ -93,7 +93,8 @@ class WeightSync:
     ) -> tuple[Reading, Manifest, _Base, list[remote.Server]]:
         """Before any sample is disturbed: what to send, what that will leave, and the servers that this rank serves."""
         reading: Reading
-        last, fingerprints, servers = self._base, {}, {}
+        servers: dict[str, remote.Server] = {}
+        last, fingerprints = self._base, {}
 
         def look() -> dict[str, Any]:
             """All that can be refused is refused in here, so that the other ranks hear of it."""
@@ -106,13 +107,13 @@ class WeightSync:
                 raise ValueError("the model has been sharded, so every rank has to push: create a new WeightSync")
             fingerprints.update(survey.fingerprints(reading.frozen()))
             known = last.fingerprints if last is not None and last.fits(reading.manifest()) else {}
-            for client in self._clients:
-                server = remote.describe(client.channel, self._timeout)
-                servers[server.id] = server
+            answers = [remote.ask(client.channel, self._timeout) for client in self._clients]
+            magnitudes = reading.magnitudes()
+            servers.update({server.id: server for server in (answer() for answer in answers)})
             outline = reading.outline() if ranks.count > 1 else None
             return {
                 "common": {"version": version, "in_flight": in_flight, "their models or adapters": outline},
-                "magnitudes": reading.magnitudes(),
+                "magnitudes": magnitudes,
                 "unchanged": [name for name, value in fingerprints.items() if known.get(name) == value],
                 "near": {name: handle_device(server, reading.device) is not None for name, server in servers.items()},
             }

@@ -255,6 +255,9 @@ class RolloutClient:
     def end_weight_update(self, weight_version: int | str | None = None) -> int:
         return int(self._post("/end_weight_update", weight_version=weight_version)["version"])
 
+    def fail_weight_update(self, reason: str, group_name: str | None = None) -> None:
+        self._post("/weight_sync/failures", reason=reason, group_name=group_name)
+
     @property
     def channel(self) -> _Channel:
         """The receiving end of `WeightSync`."""

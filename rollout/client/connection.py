@@ -26,6 +26,7 @@ T = TypeVar("T")
 # No limit on a reply's time: a paused server answers when it is continued.
 _PATIENT = aiohttp.ClientTimeout(total=None, sock_connect=60)
 _BRIEF = aiohttp.ClientTimeout(total=1)  # for /health, which a launch asks until its own deadline
+_REPORTED = "reported_by_server"
 _ERRORS: dict[str, type[Exception]] = {
     "invalid_request_error": ValueError,
     "not_found_error": ValueError,
@@ -162,6 +163,8 @@ class Connection:
                 raise shut from None
             raise
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            if _REPORTED in vars(error):  # the server's own TimeoutError
+                raise
             if self._closed:
                 raise shut from None
             raise ConnectionError(self._describe(error)) from None
@@ -239,7 +242,9 @@ def _event(data: bytearray) -> Any:
 
 
 def _exception(error: Mapping[str, Any]) -> Exception:
-    return _ERRORS.get(error["type"], RuntimeError)(error["message"])
+    exception = _ERRORS.get(error["type"], RuntimeError)(error["message"])
+    setattr(exception, _REPORTED, True)
+    return exception
 
 
 def _encode(body: Any) -> bytes | None:

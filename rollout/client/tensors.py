@@ -36,7 +36,7 @@ def send_tensors(
 
 def _send(channel: remote.Channel, named_tensors: Any, version: int | str | None, in_flight: str) -> int:
     Versions.check(version)
-    server = remote.describe(channel, _SECONDS)
+    server = remote.ask(channel, _SECONDS)()
     bucket = gather_tensors(named_tensors, server.tied)
     shapes = {name: tuple(tensor.shape) for name, tensor in bucket}
     manifest = Manifest(shapes, full=False, magnitudes=magnitudes(dict(bucket)))

@@ -14,6 +14,7 @@ from rollout.kernels.layers import Linear, Norm
 from rollout.memory import new_region
 from rollout.models.spec import ModelSpec
 from weight_sync.manifest import Bucket, Manifest
+from weight_sync.staging import copy_all
 from weight_sync.survey import magnitudes
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -98,7 +99,7 @@ class Weights:
 
     def write(self, bucket: Bucket) -> None:
         """Returns when the values have been copied."""
-        torch._foreach_copy_([self._slices[name] for name, _ in bucket], [tensor for _, tensor in bucket])
+        copy_all([self._slices[name] for name, _ in bucket], [tensor for _, tensor in bucket])
         self._synchronize()
 
     def set_tied(self, tied: bool) -> None:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from rollout import RolloutClient
 from weight_sync.broadcast import Group
 from weight_sync.manifest import Manifest
-from weight_sync.remote import describe
+from weight_sync.remote import ask
 from weight_sync.transports import Links
 
 
@@ -35,7 +35,7 @@ if __name__ == "__main__":
     client, links = RolloutClient(url), Links(transport, 600, None)
     if stage == "joining":
         Group.join = stop
-    [link] = links.to([describe(client.channel, 600)], shapes, torch.device("cpu"))
+    [link] = links.to([ask(client.channel, 600)()], shapes, torch.device("cpu"))
     with link.open_update(Manifest(shapes, full=True)) as update:
         if stage == "written" and transport == "nccl":  # the server is told of a bucket that never comes
             Group.broadcast = stop_at_the_third(Group.broadcast)

@@ -4,6 +4,7 @@ import copy
 import gc
 import logging
 import os
+import socket
 import threading
 
 import psutil
@@ -16,9 +17,9 @@ from serving import until
 from support import tiny_model
 
 from rollout import RolloutClient, RolloutEngine
-from weight_sync import WeightSync, staging
+from weight_sync import WeightSync, bell, couriers, staging
 from weight_sync.manifest import Manifest
-from weight_sync.remote import describe
+from weight_sync.remote import ask
 from weight_sync.transports import Links
 
 TRANSPORTS = ["ipc", "nccl"]
@@ -36,7 +37,7 @@ def checksum_of_b(saved):
 
 
 def links_of(client):
-    return describe(client.channel, 30).links
+    return ask(client.channel, 30)().links
 
 
 @pytest.mark.parametrize(("transport", "way"), [("ipc", "handles"), ("nccl", "broadcast"), ("auto", "handles")])
@@ -178,7 +179,7 @@ def test_a_bucket_that_belies_its_manifest_is_refused(server, saved, transport, 
     shapes, links = {QUERY: (64, 64)}, Links(transport, 30, None)
 
     def push():
-        [link] = links.to([describe(server.channel, 30)], shapes, torch.device("cpu"))
+        [link] = links.to([ask(server.channel, 30)()], shapes, torch.device("cpu"))
         with link.open_update(Manifest(shapes, full=False)) as update:
             update.write([(QUERY, tensor)])
             update.commit()
@@ -215,3 +216,24 @@ def test_200_pushes_by_handles_hold_no_more_than_20(server, saved):
     assert_serves(server, model, version=200)
     assert holdings()[0] == [[], []]
     until(lambda: threading.active_count() <= threads)
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+def test_buckets_are_announced_by_http_only_without_the_bell(server, saved, monkeypatch, reachable):
+    actions, post = [], couriers._post
+    monkeypatch.setattr(couriers, "_post", lambda *call: actions.append(call[1]) or post(*call))
+    if not reachable:
+        monkeypatch.setattr(socket.socket, "listen", lambda *_: None)
+    with WeightSync(saved[1].model, server, "ipc") as sync:
+        sync.push()
+    assert set(actions) == {"bell" if reachable else "buckets", "commit"}
+    assert_serves(server, saved[1].model, version=1)
+
+
+@pytest.mark.parametrize("message", [[2, [QUERY]], [0, [1]], [0, QUERY], {"slot": 0}, [0, ["other"]]], ids=str)
+def test_a_bad_announcement_is_refused(server, saved, monkeypatch, message):
+    send = bell.Bell.send
+    monkeypatch.setattr(bell.Bell, "send", lambda self, _, seconds: send(self, message, seconds))
+    with WeightSync(saved[1].model, server, "ipc") as sync, pytest.raises(ValueError, match=r"announced as|manifest"):
+        sync.push()
+    assert_serves(server, saved[0].model, version=0)

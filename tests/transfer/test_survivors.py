@@ -16,9 +16,10 @@ from torch_sender import own_port
 
 from rollout import RolloutClient
 from weight_sync import WeightSync, links
+from weight_sync.broadcast import Group
 from weight_sync.deadline import spawn
 from weight_sync.manifest import Manifest
-from weight_sync.remote import describe
+from weight_sync.remote import ask
 from weight_sync.transports import Links
 
 HERE = Path(__file__).parent
@@ -49,7 +50,7 @@ def test_a_trainer_is_killed(server, saved, transport, stage):
         assert_serves(server, saved[0].model, version=0)
     else:
         spawn(assert_refuses, server).result(PATIENCE)  # long before the trainer's own timeout
-    until(lambda: not describe(server.channel, PATIENCE).links)
+    until(lambda: not ask(server.channel, PATIENCE)().links)
     until(lambda: not mapped_files(process_of(server).pid, "weight-sync-"))
     assert_a_new_trainer_mends(server, saved[1].model, transport)
 
@@ -65,7 +66,7 @@ def open_push(server, model, transport, seconds):
     """The link has all the time it needs to form, and the update only so many seconds."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     with closing(Links(transport, PATIENCE, None)) as made:
-        [link] = made.to([describe(server.channel, PATIENCE)], shapes, torch.device("cpu"))
+        [link] = made.to([ask(server.channel, PATIENCE)()], shapes, torch.device("cpu"))
         link.seconds = seconds
         with link.open_update(Manifest(shapes, full=True)) as update:
             yield update
@@ -97,7 +98,7 @@ def test_a_trainer_that_fails_before_a_broadcast_does_not_wait_for_its_timeout(s
         raise MemoryError
 
     with monkeypatch.context() as patch, WeightSync(saved[1].model, server, "nccl") as sync:
-        patch.setattr(links.BroadcastLink, "carry", lambda *args: [spawn(fail, *args)])
+        patch.setattr(Group, "broadcast", fail)
         assert isinstance(spawn(sync.push).exception(9), MemoryError)
     assert_serves(server, saved[0].model, version=0)
 

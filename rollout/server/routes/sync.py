@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -11,8 +12,8 @@ from pydantic import BaseModel, Field
 
 from rollout.server.errors import NotFoundError
 from rollout.server.holds import Hold
-from rollout.server.routes.weights import note_failure
 from rollout.server.service import Served, Service
+from rollout.server.threads import in_thread
 from rollout.server.transport import Body, Route, Unchecked, reply
 from weight_sync import staging
 from weight_sync.broadcast import Group
@@ -24,6 +25,7 @@ router = APIRouter(prefix="/weight_sync", route_class=Route)
 
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 _INBOXES = HandleInbox, BroadcastInbox
+_GIVEN_UP = "the server has given up this push: it timed out, or a connection was lost"
 
 
 def _device(service: Service) -> torch.device:
@@ -48,6 +50,7 @@ class Handles(BaseModel):
     kind: Literal["cuda", "shared"]
     handle: str
     size: int = Field(lt=1 << 48)
+    bell: str | None = None
 
 
 class Broadcast(BaseModel):
@@ -64,8 +67,8 @@ class OpenLink(Body):
 
 
 @contextmanager
-def _opened(link: Handles, device: torch.device) -> Iterator[Inbox]:
-    with closing(HandleInbox(link.kind, link.handle, link.size, device)) as inbox:
+def _opened(link: Handles, device: torch.device) -> Iterator[HandleInbox]:
+    with closing(HandleInbox(link.kind, link.handle, link.size, device, link.bell)) as inbox:
         yield inbox
 
 
@@ -80,7 +83,7 @@ def _joined(link: Broadcast, group: Group) -> Iterator[Inbox]:
 async def open_link(body: OpenLink, service: Served) -> Response:
     link, device = body.link, _device(service)
     if isinstance(link, Handles):
-        return service.holds.open(_opened(link, device))
+        return service.holds.open(_opened(link, device), lambda inbox: {"bell": inbox.bell is not None})
     if link.rank >= link.size:
         raise ValueError(f"a group of {link.size} has no rank {link.rank}")
     group = Group(link.kind, device, link.timeout)
@@ -98,12 +101,17 @@ class _Push:
     update: Update
     manifest: Manifest
     dtype: torch.dtype
+    seconds: float
     committed: bool = False
     broadcast: bool = False
 
+    def load(self, inbox: Inbox, slot: int, names: list[str]) -> None:
+        self.broadcast = isinstance(inbox, BroadcastInbox)
+        self.update.write(receive(inbox, slot, names, self.manifest, self.dtype))
+
 
 @contextmanager
-def _push(service: Service, manifest: Manifest, in_flight: str) -> Iterator[_Push | None]:
+def _push(service: Service, manifest: Manifest, in_flight: str, seconds: float) -> Iterator[_Push | None]:
     """None if the engine lacks the manifest's base."""
     engine, push = service.engine, None
     with ExitStack() as timing:
@@ -111,7 +119,7 @@ def _push(service: Service, manifest: Manifest, in_flight: str) -> Iterator[_Pus
         with ExitStack() as stack:
             with suppress(MissingBaseError):
                 update = stack.enter_context(engine.open_update(manifest, in_flight))
-                push = _Push(update, manifest, read_dtype("the engine", engine.stats()["dtype"]))
+                push = _Push(update, manifest, read_dtype("the engine", engine.stats()["dtype"]), seconds)
             yield push
         if push is None or not push.committed:
             timing.pop_all()
@@ -124,14 +132,15 @@ async def open_update(body: OpenUpdate, service: Served) -> Response:
     def opened(push: _Push | None) -> dict[str, Any]:
         return {"base_missing": push is None, "version": service.engine.weight_version}
 
-    return service.holds.open(_push(service, Manifest.from_json(body.manifest), body.in_flight), opened, body.timeout)
+    push = _push(service, Manifest.from_json(body.manifest), body.in_flight, body.timeout)
+    return service.holds.open(push, opened, body.timeout)
 
 
 def _find(service: Service, name: str, kind: Any) -> Hold:
     try:
         return service.holds.find(name, kind)
     except NotFoundError:  # which the sender would take for a bad argument
-        raise ConnectionError("the server has given up this push: it timed out, or a connection was lost") from None
+        raise ConnectionError(_GIVEN_UP) from None
 
 
 class Load(Body):
@@ -144,9 +153,26 @@ class Load(Body):
 async def load_bucket(name: str, body: Load, service: Served) -> Response:
     """The reply means that the bucket has been copied."""
     hold, inbox = _find(service, name, _Push), _find(service, body.link, _INBOXES).value
-    push: _Push = hold.value
-    push.broadcast = isinstance(inbox, BroadcastInbox)
-    await hold.run(lambda: push.update.write(receive(inbox, body.slot, body.names, push.manifest, push.dtype)))
+    await hold.run(hold.value.load, inbox, body.slot, body.names)
+    return reply(None)
+
+
+class Answer(Body):
+    link: str
+
+
+@router.post("/updates/{name}/bell")
+async def answer_bell(name: str, body: Answer, service: Served) -> Response:
+    """Load the buckets that the link's bell announces. The reply means that the last has been copied."""
+    hold, inbox = _find(service, name, _Push), _find(service, body.link, HandleInbox).value
+    try:
+        await hold.run(inbox.answer, partial(hold.value.load, inbox), hold.value.seconds)
+    except Exception as error:
+        with suppress(NotFoundError):  # a sender that has stalled must not get its patience a second time
+            await service.holds.close(name)
+        if isinstance(error, TimeoutError | ConnectionError):
+            raise ConnectionError(_GIVEN_UP) from None
+        raise
     return reply(None)
 
 
@@ -165,11 +191,12 @@ async def commit(name: str, body: Commit, service: Served) -> Response:
 
 
 class Failure(Body):
-    reason: str
+    reason: Unchecked[str]
+    group_name: Unchecked[str | None] = None
 
 
 @router.post("/failures")
 async def report_failure(body: Failure, service: Served) -> Response:
     """Of a call that a client has refused itself."""
-    note_failure(service.engine, body.reason)
+    await in_thread(service.engine.fail_weight_update, body.reason, body.group_name)
     return reply(None)

@@ -1,8 +1,6 @@
 """Weight updates and versions."""
 
 import traceback
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, Literal
 
 import torch
@@ -70,7 +68,7 @@ def _update_from_payload(engine: RolloutEngine, sent: Any) -> int:
             device = torch.device(engine.stats()["device"])
             tensors = read_payload(body.serialized_named_tensors[0], body.load_format, device)
         except Exception as error:
-            note_failure(engine, str(error))
+            engine.fail_weight_update(str(error) or repr(error))
             raise
         if not tensors:  # slime sends empty buckets
             return engine.weight_version
@@ -79,17 +77,6 @@ def _update_from_payload(engine: RolloutEngine, sent: Any) -> int:
         tensors = []
         traceback.clear_frames(error.__traceback__)
         raise
-
-
-def note_failure(engine: RolloutEngine, reason: str) -> None:
-    """Of a call that never reached the engine. Without it, an update that has begun must not be committed."""
-
-    def tensors() -> Iterator[Any]:
-        raise ValueError(f"{reason:.500}")
-        yield
-
-    with suppress(ValueError):
-        engine.update_weights_from_tensor(tensors())
 
 
 class Group(Body):
@@ -129,12 +116,8 @@ def _update_from_group(engine: RolloutEngine, sent: Any) -> int:
     try:
         body = UpdateFromDistributed.model_validate(sent)
     except ValueError as error:
-        note_failure(engine, str(error))
-        # The sender is blocked in its broadcast. A call that cannot be received closes the group, which frees it.
-        unknown: Any = None
-        with suppress(ValueError):
-            name = sent.get("group_name", Group().group_name) if isinstance(sent, dict) else Group().group_name
-            engine.update_weights_from_distributed(unknown, unknown, unknown, name)
+        name = sent.get("group_name", Group().group_name) if isinstance(sent, dict) else Group().group_name
+        engine.fail_weight_update(str(error), name if isinstance(name, str) and name else None)
         raise
     return engine.update_weights_from_distributed(
         body.names, body.dtypes, body.shapes, body.group_name,
