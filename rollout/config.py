@@ -13,6 +13,7 @@ import torch
 
 from rollout import checks
 from rollout.models.hub import Hub
+from rollout.text.images import ImageReader
 from weight_sync.manifest import dtype_name
 
 _DTYPES = {
@@ -52,6 +53,14 @@ class EngineOptions:
     use_modelscope: bool = False
     allow_auto_truncate: bool = False
     json_model_override_args: Mapping[str, Any] = field(default_factory=dict)
+    model_impl: str = "auto"
+    is_embedding: bool = False
+    lora_paths: Mapping[str, str] = field(default_factory=dict)
+    enable_lora: bool = False
+    max_image_bytes: int = 20 << 20
+    max_image_pixels: int = 25_000_000
+    allowed_local_media_path: str | None = "/"
+    allowed_media_domains: tuple[str, ...] = ()
     tp_size: int = 1
     dp_size: int = 1
 
@@ -63,6 +72,11 @@ class EngineOptions:
     @property
     def hub(self) -> Hub:
         return Hub(self.download_dir, self.use_modelscope, self.trust_remote_code)
+
+    @property
+    def image_reader(self) -> ImageReader:
+        limits = self.max_image_bytes, self.max_image_pixels
+        return ImageReader(*limits, self.allowed_local_media_path, self.allowed_media_domains)
 
     def pick_device(self, model_device: torch.device | None) -> torch.device:
         device = self.device
@@ -123,6 +137,23 @@ def _overrides(name: str, value: Any) -> dict[str, Any]:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
 
 
+def _listed(name: str, value: Any) -> list[Any]:
+    return [value] if isinstance(value, str | os.PathLike) else checks.listing(name, value)
+
+
+def _lora_paths(name: str, value: Any) -> dict[str, str]:
+    """From a dict, or from a list of "name=path", where a path alone is its own name."""
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        entries = [_path(name, entry) for entry in _listed(name, value)]
+        pairs = [(entry.split("=", 1)[0], entry.split("=", 1)[-1]) for entry in entries]
+    paths = {checks.string(f"a name in {name}", key): _path(f"a path in {name}", path) for key, path in pairs}
+    if len(paths) < len(pairs):
+        raise ValueError(f"{name} gives one name to two adapters")
+    return paths
+
+
 def _one_device(name: str, value: Any) -> int:
     if checks.integer(name, value, 1) != 1:
         raise ValueError(f"{name}={value} is not supported: an engine runs on one device. Start one engine per rank")
@@ -154,6 +185,14 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "use_modelscope": checks.flag,
     "allow_auto_truncate": checks.flag,
     "json_model_override_args": _overrides,
+    "model_impl": partial(checks.choice, choices=("auto", "transformers")),
+    "is_embedding": checks.flag,
+    "lora_paths": _lora_paths,
+    "enable_lora": checks.flag,
+    "max_image_bytes": partial(checks.integer, low=1),
+    "max_image_pixels": partial(checks.integer, low=1),
+    "allowed_local_media_path": lambda name, value: None if value is False else _path(name, value),
+    "allowed_media_domains": lambda name, value: tuple(checks.string(name, host) for host in _listed(name, value)),
     "tp_size": _one_device,
     "dp_size": _one_device,
 }

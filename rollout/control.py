@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -105,6 +106,7 @@ class Control:
                     "or first call pause_generation('retract') or abort_request(abort_all=True)"
                 )
             freed = 0
+            self._runner.forget_planes()
             if "weights" in tags:  # first, because parking can fail
                 freed += self._weights.release(keep_weights)
                 if not keep_weights and not isinstance(self._weights, SharedWeights):
@@ -159,6 +161,10 @@ class Control:
     @contextmanager
     def update(self, manifest: Manifest, in_flight: str) -> Iterator[Update]:
         checks.choice("in_flight", in_flight, IN_FLIGHT_MODES)
+        if manifest.adapter is not None and not manifest.announced:
+            with self._adapter_update(manifest, in_flight) as update:
+                yield update
+            return
         self._check_base(manifest)  # before the wait too, so that the sender's full push comes sooner
         with self._turn(settled=in_flight == "wait"):
             self._check_base(manifest)
@@ -177,6 +183,39 @@ class Control:
             finally:
                 self._updating = False
                 self._conclude(update, manifest)
+
+    @contextmanager
+    def _adapter_update(self, manifest: Manifest, in_flight: str) -> Iterator[Update]:
+        """It leaves the weights and their version alone. A new adapter disturbs no sample."""
+        assert manifest.adapter is not None
+        if manifest.shapes.keys() != manifest.adapter_names:
+            raise ValueError("an adapter comes by itself with all its tensors, or with a whole model")
+        name, adapters = manifest.adapter["name"], self._weights.adapters
+        while True:
+            replaces = adapters.has(name)
+            with self._turn(settled=replaces and in_flight == "wait"):
+                if replaces != adapters.has(name):  # another thread was quicker
+                    continue
+                make_way = partial(self._disturb, in_flight if replaces else "in_place")
+                update = Update(self._weights, manifest, make_way, lambda _: self.versions.current)
+                self._updating = True
+                try:
+                    yield update
+                finally:
+                    self._updating = False
+                    update.close()
+                    if replaces and update.touched:
+                        self._scheduler.change_weights(self.versions.current)
+                return
+
+    def unload_adapter(self, name: str) -> None:
+        """After the running samples. Those that a pause or a release holds back fail, if they need it."""
+        adapter = self._weights.adapters.find(checks.string("lora_name", name))
+        with self._turn(settled=True):
+            if adapter.loaded:
+                self._loop.withdraw(adapter)
+                self._weights.adapters.remove(name)
+                self._runner.forget_planes()
 
     def begin(self) -> None:
         """What an earlier series wrote without reaching its end stays half written."""
@@ -232,6 +271,10 @@ class Control:
         if "weights" in self._state.released:
             self._weights.restore()
             self._state.released.remove("weights")
+        self._disturb(in_flight)
+
+    def _disturb(self, in_flight: str) -> None:
+        self._runner.forget_planes()
         if in_flight == "abort":
             self._scheduler.abort(lambda _: True)
         elif in_flight == "retract":

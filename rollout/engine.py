@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import os
 import weakref
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
 from rollout import checks
 from rollout.calls import waiting
-from rollout.calls.collect import collect, collect_scores
+from rollout.calls.attachments import may_hold_images
+from rollout.calls.collect import collect, collect_pooled, collect_scores
 from rollout.calls.generate import GenerateCall, Reply
 from rollout.calls.intake import Intake
 from rollout.calls.seeds import Seeds
@@ -23,11 +25,13 @@ from rollout.control import Control
 from rollout.loop import Loop
 from rollout.results import Rollouts
 from rollout.start import start
-from rollout.types import Progress
+from rollout.types import Progress, Request
 from rollout.update import check_sglang_options
 from rollout.updater import Updater
 from weight_sync.manifest import Manifest, dtype_name
 from weight_sync.receiver import Update
+
+T = TypeVar("T")
 
 
 class RolloutEngine:
@@ -43,12 +47,8 @@ class RolloutEngine:
         self._control = Control(self._loop, self._weights)
         self._updater = Updater(self._control, self._weights, self._spec, self._options)
         self._close = weakref.finalize(self, _close, self._updater, self._loop)
-        seeds = Seeds(self._options.random_seed)
-        self._intake = Intake(
-            parts.tokenizer, parts.spec.vocab_size, parts.context, parts.eos_ids, seeds,
-            truncate=self._options.allow_auto_truncate,
-        )  # fmt: skip
-        self._model = {key: parts.config.get(key) for key in ("model_type", "architectures")}
+        self._intake = Intake(parts, Seeds(self._options.random_seed), truncate=self._options.allow_auto_truncate)
+        self._normalizes = parts.normalizes
         pads = (getattr(self.tokenizer, "pad_token_id", None), *parts.eos_ids, 0)
         self._pad_token_id = next(token for token in pads if token is not None and token < parts.spec.vocab_size)
 
@@ -57,10 +57,11 @@ class RolloutEngine:
         return self._intake.tokenizer and self._intake.tokenizer.inner
 
     def tokenize(
-        self, prompt: Any, *, tools: Any = None, chat_template_kwargs: Mapping[str, Any] | None = None
-    ) -> list[int]:
+        self, prompt: Any, *, tools: Any = None, chat_template_kwargs: Mapping[str, Any] | None = None,
+        image_data: Any = None,
+    ) -> list[int]:  # fmt: skip
         """The ids that `rollout` would make of this prompt."""
-        return self._intake.encode(prompt, tools, chat_template_kwargs).tolist()
+        return self._intake.tokenize(prompt, tools, chat_template_kwargs, image_data)
 
     # Generating
 
@@ -68,12 +69,13 @@ class RolloutEngine:
         """Draw `n` samples for each prompt: a string, a list of token ids or a list of chat messages."""
         request = self._intake.rollout_request(prompts, n, sampling)
         waiting.wait(self._ready_loop(), request)
-        return collect(request, self._intake.tokenizer, self._pad_token_id)
+        return collect(request, self._intake, self._pad_token_id)
 
     async def async_rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
-        request = self._intake.rollout_request(prompts, n, sampling)
+        make = partial(self._intake.rollout_request, prompts, n, sampling)
+        request = await _take_in(make, prompts, sampling.get("image_data"))
         await waiting.async_wait(self._ready_loop(), request)
-        return collect(request, self._intake.tokenizer, self._pad_token_id)
+        return collect(request, self._intake, self._pad_token_id)
 
     def generate(
         self,
@@ -100,7 +102,8 @@ class RolloutEngine:
         stream: bool = False,
         **options: Any,
     ) -> Reply | list[Reply] | AsyncIterator[Reply]:
-        call = GenerateCall(self._intake, self._control.versions, prompt, sampling_params, input_ids, options)
+        make = partial(GenerateCall, self._intake, self._control.versions, prompt, sampling_params, input_ids, options)
+        call = await _take_in(make, None, options.get("image_data"))
         if checks.flag("stream", stream):
             return await waiting.async_stream(
                 self._ready_loop(), call.request, partial(self._chunk, call), call.coalesce
@@ -117,19 +120,71 @@ class RolloutEngine:
         return call.chunk(progress)
 
     def logprobs(
-        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0
-    ) -> list[list[float]]:
+        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0,
+        *, lora_path: Any = None, image_data: Any = None,
+    ) -> list[list[float]]:  # fmt: skip
         """The logprob of each token of each completion, given its prompt."""
-        request = self._intake.scoring_request(prompt_ids, completion_ids, temperature)
+        request = self._intake.scoring_request(prompt_ids, completion_ids, temperature, lora_path, image_data)
         waiting.wait(self._ready_loop(), request)
         return collect_scores(request)
 
     async def async_logprobs(
-        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0
-    ) -> list[list[float]]:
-        request = self._intake.scoring_request(prompt_ids, completion_ids, temperature)
+        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0,
+        *, lora_path: Any = None, image_data: Any = None,
+    ) -> list[list[float]]:  # fmt: skip
+        arguments = prompt_ids, completion_ids, temperature, lora_path, image_data
+        request = await _take_in(partial(self._intake.scoring_request, *arguments), None, image_data)
         await waiting.async_wait(self._ready_loop(), request)
         return collect_scores(request)
+
+    # Scores and embeddings
+
+    def score(self, prompts: Sequence[Any], **options: Any) -> list[Any]:
+        """A reward model's score of each prompt: a float, or a list of them for several labels."""
+        return _scores(self._pool("score", prompts, options))
+
+    async def async_score(self, prompts: Sequence[Any], **options: Any) -> list[Any]:
+        return _scores(await self._async_pool("score", prompts, options))
+
+    def encode(self, prompts: Sequence[Any], **options: Any) -> list[list[float]]:
+        """An embedding model's vector for each prompt."""
+        return collect_pooled(self._pool("encode", prompts, options), self._normalizes)
+
+    async def async_encode(self, prompts: Sequence[Any], **options: Any) -> list[list[float]]:
+        return collect_pooled(await self._async_pool("encode", prompts, options), self._normalizes)
+
+    def _pool(self, task: str, prompts: Any, options: Mapping[str, Any]) -> Request:
+        request = self._intake.pooling_request(task, prompts, options)
+        waiting.wait(self._ready_loop(), request)
+        if self._spec.task != "generate":
+            self._loop.rest()
+        return request
+
+    async def _async_pool(self, task: str, prompts: Any, options: Mapping[str, Any]) -> Request:
+        make = partial(self._intake.pooling_request, task, prompts, options)
+        request = await _take_in(make, prompts, options.get("image_data"))
+        await waiting.async_wait(self._ready_loop(), request)
+        return request
+
+    # Adapters
+
+    def load_lora_adapter(self, lora_name: str, lora_path: Any, *, in_flight: str = "wait") -> None:
+        """Make a LoRA adapter resident: from a PEFT folder, a hub name, or a live PEFT model.
+
+        If the name is taken, that adapter is replaced, and `in_flight` says what becomes of running samples.
+        """
+        self._updater.load_adapter(lora_name, lora_path, None, in_flight)
+
+    def load_lora_adapter_from_tensors(
+        self, lora_name: str, tensors: Mapping[str, torch.Tensor], config_dict: Mapping[str, Any],
+        *, in_flight: str = "wait",
+    ) -> None:  # fmt: skip
+        """The same from what PEFT would save."""
+        self._updater.load_adapter(lora_name, tensors, checks.mapping("config_dict", config_dict), in_flight)
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        """Waits for the running samples."""
+        self._control.unload_adapter(lora_name)
 
     # Memory
 
@@ -218,6 +273,11 @@ class RolloutEngine:
         """The receiving end of `WeightSync`."""
         return cast("AbstractContextManager[Update]", self._updater.open(manifest, in_flight))
 
+    @property
+    def keeps_adapter_apart(self) -> bool:
+        """For `WeightSync`: the engine shares the base of a PEFT model, so it cannot take merged weights."""
+        return self._weights.keeps_adapter_apart
+
     def weights_checksum(self) -> str:
         """SHA-256 of the names and bytes of the weights, in the engine's dtype."""
         with self._loop.turn():
@@ -275,8 +335,16 @@ class RolloutEngine:
                 "kv_cache": runner.cache.region.mapped,
                 "workspace": runner.workspace.mapped,
             },
-            **self._model,
+            "model_type": self._spec.config.model_type,
+            "architectures": self._spec.config.architectures,
+            "model_impl": "transformers" if self._spec.decoder is None else "rollout",
+            "task": self._spec.task,
+            "scores": self._spec.scores,
+            "images": self._spec.sees_images,
+            "adapters": list(self._weights.adapters.named),
             "tied": self._weights.tied,
+            "tied_weights": self._weights.tied_names,
+            "fp32_weights": self._weights.wide_names,
             "vocab_size": self._spec.vocab_size,
             "max_total_tokens": runner.cache.max_pages * page_size,
             "max_running_requests": scheduler.max_running,
@@ -303,6 +371,14 @@ class RolloutEngine:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+
+async def _take_in(make: Callable[[], T], prompts: Any, image_data: Any) -> T:
+    return await asyncio.to_thread(make) if may_hold_images(prompts, image_data) else make()
+
+
+def _scores(request: Request) -> list[Any]:
+    return [row[0] if len(row) == 1 else row for row in collect_pooled(request)]
 
 
 def _close(updater: Updater, loop: Loop) -> None:

@@ -18,7 +18,7 @@ from rollout.lifecycle import Lifecycle
 from rollout.runner.pending import PendingStep
 from rollout.runner.runner import Runner
 from rollout.scheduler.scheduler import Scheduler
-from rollout.types import Request, Sample
+from rollout.types import Adapter, Request, Sample
 
 logger = logging.getLogger("rollout")
 
@@ -28,10 +28,10 @@ _QUIET_START_SECONDS = 10  # a start with warm caches takes less
 class Loop:
     """The scheduler and the runner belong to the loop's thread, except inside `turn`, where they are the caller's."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, lead: int) -> None:
-        """`lead` is how many steps are launched beyond the one whose result is awaited."""
+    def __init__(self, scheduler: Scheduler, runner: Runner, lead: int, frugal: bool) -> None:
+        """`lead` steps are launched beyond the one whose result is awaited. If `frugal`, idle means without memory."""
         self.scheduler, self.runner, self.state = scheduler, runner, Lifecycle()
-        self._lead = lead
+        self._lead, self._frugal = lead, frugal
         self._in_flight: deque[PendingStep] = deque()
         self._process = os.getpid()
 
@@ -71,6 +71,9 @@ class Loop:
             if self._turn_owner == threading.get_ident():
                 raise StateError("an update is open in this thread: leave its block before generating")
             self.state.check_accepts_requests()
+            for adapter in {sample.prompt.adapter for sample in request.samples}:
+                if adapter is not None and not adapter.loaded:
+                    raise _unloaded(adapter)
             if taken := ids & self._live_ids:
                 raise ValueError(f"rid {min(taken)!r} belongs to a request that is still running")
             if not request.samples:
@@ -165,6 +168,26 @@ class Loop:
                 request.fail(error)
         self.abort(lambda _: True)
 
+    def withdraw(self, adapter: Adapter) -> None:
+        """Inside a turn. Fail the requests that need an adapter, now and later."""
+        with self._changed:
+            adapter.loaded = False
+            needy = {request for request in self._live if any(s.prompt.adapter is adapter for s in request.samples)}
+            for request in needy:
+                request.fail(_unloaded(adapter))
+            self._take_in()
+        self.abort(lambda sample: sample.request in needy)
+
+    def rest(self) -> None:
+        """If no request is left, wait until the loop has come to rest."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._live or not self._busy)
+
+    def free_memory(self) -> None:
+        """While the scheduler is idle: give up KV and workspace, which the next step maps again."""
+        self.scheduler.pool.empty()
+        self.runner.release(cache=True)
+
     def close(self) -> None:
         """End the thread. Calls that are still waiting raise."""
         if os.getpid() != self._process:
@@ -241,6 +264,8 @@ class Loop:
                     if self._may_launch() and not self.scheduler.idle:
                         self._busy = True
                         return True
+                    if self._frugal and self.scheduler.idle and self.runner.workspace.mapped:
+                        self.free_memory()
                 if self._busy:
                     self._busy = False
                     self._changed.notify_all()
@@ -273,3 +298,7 @@ class Loop:
                     request.fail(error)
             self._changed.notify_all()
         self.runner.close()
+
+
+def _unloaded(adapter: Adapter) -> ValueError:
+    return ValueError(f"the adapter {adapter.name!r} has been unloaded")

@@ -48,6 +48,7 @@ class SamplingParams:
     token_ids_logprob: tuple[int, ...] = ()
     return_entropy: bool = False
     return_candidates: bool = False
+    return_routed_experts: bool = False
 
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
@@ -133,6 +134,7 @@ def _parsers(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
         "token_ids_logprob": token_ids,
         "return_entropy": checks.flag,
         "return_candidates": checks.flag,
+        "return_routed_experts": checks.flag,
         "skip_special_tokens": checks.flag,
         "spaces_between_special_tokens": checks.flag,
         "no_stop_trim": checks.flag,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -27,6 +28,9 @@ class Rollouts:
     token_ids_logprobs: list[list[dict[int, float]]] | None = None
     entropies: list[list[float]] | None = None
     candidates: list[list[list[int]]] | None = None
+
+    # By row, if asked for: a NumPy array, int16 [prompt + completion - 1, layers, experts of a token]; -1 if dense.
+    routed_experts: list[Any] | None = field(default=None, compare=False)
 
     pad_token_id: int = 0
     _decode: Callable[[], list[str]] | None = field(default=None, compare=False)
@@ -72,6 +76,11 @@ def to_wire(batch: Rollouts, n: int) -> dict[str, Any]:
     del values["_decode"]
     for name in _BY_TOKEN_ID:
         values[name] = values[name] and [[list(each.items()) for each in row] for row in values[name]]
+    if batch.routed_experts is not None:
+        values["routed_experts"] = [
+            {"shape": array.shape, "data": base64.b64encode(array.astype("<i2").tobytes()).decode()}
+            for array in batch.routed_experts
+        ]
     return values
 
 
@@ -79,6 +88,11 @@ def from_wire(values: dict[str, Any]) -> Rollouts:
     values["prompt_ids"] = [list(ids) for ids in values["prompt_ids"] for _ in range(values["n"])]
     for name in _BY_TOKEN_ID:
         values[name] = values[name] and [[dict(each) for each in row] for row in values[name]]
+    if packed := values.get("routed_experts"):
+        import numpy as np
+
+        arrays = (np.frombuffer(bytearray(base64.b64decode(each["data"])), "<i2") for each in packed)
+        values["routed_experts"] = [array.reshape(each["shape"]) for array, each in zip(arrays, packed, strict=True)]
     # A newer server may send more.
     batch = Rollouts(**{own.name: values[own.name] for own in fields(Rollouts) if own.name in values})
     if "texts" in values:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,15 +17,22 @@ from rollout.calls.seeds import derive
 from rollout.config import EngineOptions
 from rollout.loop import Loop
 from rollout.models.checkpoint import Checkpoint
+from rollout.models.families import DecoderSpec
+from rollout.models.loading import Load, read_adapter_folder, read_checkpoint, read_live_adapter
+from rollout.models.probe import probe
 from rollout.models.shared import SharedWeights
 from rollout.models.spec import ModelSpec, read_spec
-from rollout.models.weights import EMBEDDING, Weights
+from rollout.models.weights import VALUE_NAMES, Weights
 from rollout.runner.cache import KVCache
-from rollout.runner.runner import Runner
+from rollout.runner.runner import Runner, attention_shape
 from rollout.scheduler.scheduler import Scheduler
 from rollout.step import Limits
-from rollout.text.tokenizer import Tokenizer, load_tokenizer
+from rollout.text.opening import open_text
+from rollout.text.tokenizer import Tokenizer
+from rollout.text.vision import Vision
 from rollout.update import Update
+from rollout.verify import verify
+from weight_sync.manifest import OWN_ADAPTER
 from weight_sync.sources import ModelSource
 
 logger = logging.getLogger("rollout")
@@ -40,55 +46,88 @@ class Parts(NamedTuple):
     loop: Loop
     context: int
     tokenizer: Tokenizer | None
+    vision: Vision | None
     eos_ids: tuple[int, ...]
-    config: Mapping[str, Any]
+    normalizes: bool  # embeddings have length one
 
 
 def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
     began = time.monotonic()
-    source = _open(model, options)
+    source, normalizes = _open(model, options), None
     if isinstance(source, Checkpoint):
         config, generation, origin = source.config, source.generation_config, str(source.folder)
+        names: Collection[str] = () if options.load_format == "dummy" else source.shapes
+        normalizes = source.normalizes
     else:
-        config, origin = source.model.config.to_dict(), source.model.name_or_path
+        reading, origin = source.read(), source.model.name_or_path
+        config, names = (
+            {**source.model.config.to_dict(), "architectures": _architectures(source.model)},
+            reading.tensors,
+        )
         generation = {"eos_token_id": getattr(getattr(source.model, "generation_config", None), "eos_token_id", None)}
-    if options.trust_remote_code and "AutoModelForCausalLM" in (config.get("auto_map") or ()):
-        raise ValueError("the checkpoint brings its own model code, which the engine's decoder cannot run")
-    spec = read_spec(config, options.json_model_override_args)
+    if options.trust_remote_code and any(key.startswith("AutoModel") for key in config.get("auto_map") or ()):
+        raise ValueError("the checkpoint brings its own model code, which the engine cannot run")
+    spec = read_spec(
+        config, options.json_model_override_args, generic=options.model_impl == "transformers",
+        pooling=options.is_embedding or normalizes is not None, value_head=VALUE_NAMES[0] in names,
+    )  # fmt: skip
 
     if isinstance(source, Checkpoint):
         device = options.pick_device(None)
         # Most CPUs emulate 16-bit arithmetic, at a fraction of the speed.
         dtype = options.pick_dtype(spec.dtype if device.type == "cuda" else None)
     else:
-        reading = source.read()
         device = options.pick_device(reading.device)
         if options.share_weights and options.device is None:
             device = reading.device
         dtype = options.pick_dtype(reading.dtype)
+        del reading, names
     backend = choose_backend(options.attention_backend, device)
     limits = _limits(options, spec, device)
-    text = _tokenizer(tokenizer, origin, options)
-    declared = {**config, **options.json_model_override_args}, generation
-    eos_ids = _eos_ids(*declared, {} if text is None else {"eos_token_id": text.inner.eos_token_id})
+    text, vision = open_text(tokenizer, origin, spec, options)
+    declared = {**config, **options.json_model_override_args}
+    declarations = declared, declared.get("text_config") or {}, generation
+    eos_ids = _eos_ids(*declarations, {} if text is None else {"eos_token_id": text.inner.eos_token_id})
 
     with torch.inference_mode():
         weights = _load(source, spec, dtype, device, options)
+        probed = probe(spec, weights, limits.context) if spec.decoder is None else None
+        shape = attention_shape(weights, probed)
         cache = KVCache(
-            spec, limits.page_size, dtype, device,
-            max_tokens=options.max_total_tokens, fraction=options.mem_fraction_static, weight_bytes=weights.size,
+            shape, limits.page_size, dtype, device, max_tokens=options.max_total_tokens,
+            fraction=options.mem_fraction_static, weight_bytes=weights.size, hosted=weights.hosted is not None,
         )  # fmt: skip
+        if spec.task != "generate":
+            cache.spare_pages = 0
         room = min(cache.max_pages * limits.page_size, options.max_total_tokens or limits.context)
         limits = replace(limits, context=min(limits.context, room))
-        runner = Runner(spec, weights, cache, limits, backend, use_graphs=not options.disable_cuda_graph)
+        runner = Runner(
+            weights, probed, cache, limits, backend, vocab_size=spec.vocab_size,
+            use_graphs=not options.disable_cuda_graph,
+            expect_adapters=options.enable_lora or bool(options.lora_paths) or weights.keeps_adapter_apart,
+        )  # fmt: skip
     scheduler = Scheduler(
-        limits, cache, window=spec.reach, prefix_cache=not options.disable_radix_cache, max_repeats=runner.max_repeats
+        limits, cache, window=shape.reach, prefix_cache=not options.disable_radix_cache, max_repeats=runner.max_repeats
     )
-    logger.info("Starting on %s in %s, with %s attention", device, dtype, backend)
-    loop = Loop(scheduler, runner, lead=0 if options.disable_overlap_schedule else 1)
+    path = "transformers' modules" if spec.decoder is None else "our decoder"
+    logger.info("Starting %s on %s in %s, with %s attention", path, device, dtype, backend)
+    loop = Loop(scheduler, runner, lead=0 if options.disable_overlap_schedule else 1, frugal=spec.task != "generate")
+    try:
+        if probed is not None:
+            verify(spec, weights, loop, limits.context)
+        for load in _adapters(source, weights, options):
+            _write(weights, load)
+    except BaseException:
+        loop.close()
+        raise
     logger.info("Ready after %.1f s, with a context of %d tokens", time.monotonic() - began, limits.context)
     drawable = tuple(token for token in eos_ids if token < spec.vocab_size)
-    return Parts(spec, weights, loop, limits.context, text, drawable, declared[0])
+    return Parts(spec, weights, loop, limits.context, text, vision, drawable, normalizes is not False)
+
+
+def _architectures(model: torch.nn.Module) -> list[str]:
+    """Its configuration may be that of a checkpoint with another head, and trainers put classes of theirs in front."""
+    return [next(kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers"))]
 
 
 def _open(model: Any, options: EngineOptions) -> Checkpoint | ModelSource:
@@ -114,38 +153,14 @@ def _limits(options: EngineOptions, spec: ModelSpec, device: torch.device) -> Li
             "raise max_position_embeddings through json_model_override_args"
         )
     rows, page_size, chunk = (1024, 64, 8192) if device.type == "cuda" else (256, 16, 2048)
+    if spec.decoder is None:  # its temporaries come from torch, beside a cache that may have taken the rest
+        chunk = 2048
     return Limits(
         rows=options.max_running_requests or max(8, min(rows, _TOKEN_TABLE_CELLS // context)),
         context=context,
         page_size=options.page_size or page_size,
         chunk=context if options.chunked_prefill_size == -1 else options.chunked_prefill_size or chunk,
     )
-
-
-def _tokenizer(given: Any, origin: str, options: EngineOptions) -> Tokenizer | None:
-    choices = {"tokenizer": given is not None, "tokenizer_path": options.tokenizer_path is not None}
-    choices["skip_tokenizer_init"] = options.skip_tokenizer_init
-    if sum(choices.values()) > 1:
-        raise ValueError(f"{' and '.join(name for name, chosen in choices.items() if chosen)} cannot be combined")
-    if options.skip_tokenizer_init:
-        return None
-    named = given if isinstance(given, str | os.PathLike) else options.tokenizer_path
-    if given is not None and named is None:
-        if not hasattr(given, "added_tokens_decoder"):
-            raise ValueError(f"tokenizer must be a transformers tokenizer, not a {type(given).__name__}")
-        return Tokenizer(given)
-    folder: Path | None = None
-    if named is not None or origin:
-        try:
-            folder = options.hub.find_folder(named or origin, weights=False)
-        except ValueError:
-            # A live model may have outlived its folder. It still takes token ids, and says so when it is given text.
-            if named is not None:
-                raise
-    loaded = None if folder is None else load_tokenizer(folder, options.trust_remote_code)
-    if loaded is None and named is not None:
-        raise ValueError(f"{str(named)!r} holds no tokenizer")
-    return None if loaded is None else Tokenizer(loaded)
 
 
 def _eos_ids(*declarations: Mapping[str, Any]) -> list[int]:
@@ -158,13 +173,13 @@ def _eos_ids(*declarations: Mapping[str, Any]) -> list[int]:
     return [token for token in dict.fromkeys(ids) if token >= 0]
 
 
-def _check_sizes(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:
+def _check_sizes(spec: DecoderSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """A configuration of a far larger model would otherwise show only as a shortage of memory."""
-    hidden, layer = spec.hidden_size, "model.layers.0"
+    hidden, layer, queries = spec.hidden_size, f"{spec.prefix}.layers.0", spec.attention.heads * spec.attention.dim
     for name, shape, origin in (
-        (EMBEDDING, (spec.vocab_size, hidden), "vocab_size and hidden_size"),
+        (f"{spec.prefix}.embed_tokens.weight", (spec.vocab_size, hidden), "vocab_size and hidden_size"),
         (f"{layer}.mlp.down_proj.weight", (hidden, spec.intermediate_size), "hidden_size and intermediate_size"),
-        (f"{layer}.self_attn.o_proj.weight", (hidden, spec.heads * spec.dim), "num_attention_heads and head_dim"),
+        (f"{layer}.self_attn.o_proj.weight", (hidden, queries), "num_attention_heads and head_dim"),
     ):
         if shapes.get(name, shape) != shape:
             raise ValueError(f"{name} has shape {shapes[name]}, but the model's {origin} give {shape}")
@@ -178,17 +193,31 @@ def _load(
         weights.randomize(derive(options.random_seed or 0))
         return weights
     if isinstance(source, Checkpoint):
-        manifest, buckets = source.manifest(spec.tied), source.buckets()
+        shapes, tied = source.shapes, spec.tied
     elif options.share_weights:
         return SharedWeights(spec, dtype, device, source)
     else:
         reading = source.read()
-        manifest, buckets = reading.manifest(), reading.buckets()
-    _check_sizes(spec, manifest.shapes)
-    weights = Weights(spec, dtype, device, bool(manifest.tied))
-    weights.check_manifest(manifest)
-    update = Update(weights, manifest, make_way=lambda: None, advance=lambda _: 0)
-    for bucket in buckets:
+        shapes, tied = dict(reading.manifest().shapes), bool(reading.tied)
+    if spec.decoder is not None:
+        _check_sizes(spec.decoder, shapes)
+    weights = Weights(spec, dtype, device, tied)
+    if isinstance(source, Checkpoint):
+        _write(weights, read_checkpoint(source, spec, weights))
+    else:
+        _write(weights, Load(reading.manifest(), reading.buckets))
+    return weights
+
+
+def _adapters(source: Checkpoint | ModelSource, weights: Weights, options: EngineOptions) -> Iterator[Load]:
+    if isinstance(source, ModelSource) and weights.keeps_adapter_apart and source.read(OWN_ADAPTER).adapter:
+        yield read_live_adapter(OWN_ADAPTER, source)
+    for name, path in options.lora_paths.items():
+        yield read_adapter_folder(name, options.hub.find_folder(path, weights=True))
+
+
+def _write(weights: Weights, load: Load) -> None:
+    update = Update(weights, load.manifest, make_way=lambda: None, advance=lambda _: 0)
+    for bucket in load.buckets():
         update.write(bucket)
     update.commit()
-    return weights

@@ -60,6 +60,8 @@ class StepPlan:
     page_table: Ints  # [rows, row_pages]
     samples: list[Sample | None]
 
+    adapters: tuple[int, ...] = ()  # the numbers of those that the rows use, other than 0
+    routed: Ints = field(default_factory=no_rows)  # the entries whose experts are wanted
     repeats: int = 1  # above 1 only when every entry is decoding
     draw_rows: Ints = field(default_factory=no_rows)  # [S]
     draw_entries: Ints = field(default_factory=no_rows)  # [S] whose last token gives the logits; one for a whole group
@@ -90,4 +92,7 @@ class StepResult:
     status: Ints  # [S]
     details: dict[int, Details] = field(default_factory=dict)  # by draw
     scores: list[tuple[Scores, int, list[Details]]] = field(default_factory=list)  # (whose, from which index, what)
+    pooled: list[tuple[Sample, list[float]]] = field(default_factory=list)
+    routes: NDArray[np.int16] | None = None  # [tokens, layers, K], of all entries
     errors: list[tuple[Sample, Exception]] = field(default_factory=list)
+    spoiled: bool = False  # some pages hold NaN, so the prefix cache must forget them

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntFlag
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,7 @@ class Needs(IntFlag):
     PROCESSOR = 16
     DETAILS = 32
     ATTENDANCE = 64  # the host looks at each token as it arrives
+    ROUTES = 128  # the experts of each token that is computed
 
     ADJUSTMENT = PENALTIES | BIAS | MIN_LENGTH | GRAMMAR | PROCESSOR
     LOCKSTEP = GRAMMAR | PROCESSOR  # the host must know the last token before the next is drawn
@@ -76,6 +77,40 @@ class Scores:
 
 
 @dataclass(eq=False)
+class Adapter:
+    """A LoRA adapter's name, from when it is loaded until it is unloaded. A push replaces only its values."""
+
+    name: str
+    number: int  # never used again; 0 is what serves the prompts that name none
+    loaded: bool = True
+
+
+class Picture(NamedTuple):
+    """An image in a prompt."""
+
+    key: bytes  # equal for equal pixels
+    inputs: Mapping[str, Any]  # tensors for the vision tower
+    places: Ints  # the positions of the tokens that stand for it
+
+
+class Images(NamedTuple):
+    pictures: list[Picture]
+    axes: Ints | None  # [3, tokens up to the last picture's end]: their RoPE positions in time, height and width
+
+    @property
+    def end(self) -> int:
+        return int(self.pictures[-1].places[-1]) + 1
+
+    @property
+    def rope_shift(self) -> int:
+        """What is added to the position of any later token."""
+        return 0 if self.axes is None else int(self.axes.max()) + 1 - self.end
+
+
+Marks = tuple[tuple[int, bytes], ...]  # what else than the tokens decides the keys and values from a position on
+
+
+@dataclass(eq=False)
 class Prompt:
     """What the samples of one prompt have in common."""
 
@@ -84,9 +119,16 @@ class Prompt:
     stop_ids: tuple[int, ...]
     names: tuple[str, ...] = ()  # request ids
     scores: Scores | None = None
+    adapter: Adapter | None = None
+    images: Images | None = None
+    pooled: bool = False  # the result is what the model's head makes of the last token, and nothing is drawn
     needs: int = field(init=False)
+    marks: Marks = field(init=False)
 
     def __post_init__(self) -> None:
+        self.marks = () if self.adapter is None else ((0, b"adapter %d" % self.adapter.number),)
+        if self.images is not None:
+            self.marks += tuple((int(picture.places[0]), picture.key) for picture in self.images.pictures)
         params = self.params
         adjustments = {
             Needs.PENALTIES: params.penalized,
@@ -103,7 +145,27 @@ class Prompt:
             needs |= Needs.DETAILS.value | Needs.ATTENDANCE.value
         if needs & Needs.LOCKSTEP.value or params.stop or params.stop_regex or len(self.stop_ids) > STOP_SLOTS:
             needs |= Needs.ATTENDANCE.value
-        self.needs = needs
+        self.needs = needs | Needs.ROUTES.value * params.return_routed_experts
+
+
+@dataclass(eq=False)
+class Routes:
+    """The experts of a sample's first `count` tokens, as they were when each was first computed."""
+
+    pieces: list[NDArray[np.int16]] = field(default_factory=list)  # [tokens, layers, K]; siblings share the prompt's
+    count: int = 0
+
+    def extend(self, start: int, piece: NDArray[np.int16]) -> None:
+        assert start <= self.count
+        if len(new := piece[self.count - start :]):
+            self.pieces.append(new)
+            self.count += len(new)
+
+    def follow(self, leader: Routes) -> None:
+        start = 0
+        for piece in leader.pieces:
+            self.extend(start, piece)
+            start += len(piece)
 
 
 @dataclass(eq=False, slots=True)
@@ -123,6 +185,8 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     details: list[Details] = field(default_factory=list)
     versions: list[tuple[int, int]] = field(default_factory=list)  # (first token, weight version)
+    pooled: list[float] | None = None
+    routes: Routes | None = None
     finish: Finish | None = None
     finished_at: float = 0.0
     cached_tokens: int = 0

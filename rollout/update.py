@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 
 from rollout import checks
 from rollout.errors import StateError
-from rollout.models.weights import EMBEDDING, HEAD, Weights, some
-from weight_sync.manifest import Bucket, Manifest
+from rollout.models.weights import Weights, some
+from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest
 from weight_sync.receiver import is_version_number
 
 
@@ -64,11 +64,13 @@ class Update:
         advance: Callable[[int | str | None], int],
     ) -> None:
         self._weights, self._manifest, self._make_way, self._advance = weights, manifest, make_way, advance
-        self._awaited = set(manifest.shapes)
-        self._tied = weights.tied if manifest.tied is None else manifest.tied
-        self.names = weights.distinct(manifest.shapes, self._tied)
-        if self._tied != weights.tied and not self.names >= weights.distinct([EMBEDDING, HEAD], self._tied):
-            raise ValueError(f"an update that ties or unties the head must hold both {EMBEDDING} and its head")
+        self._awaited, self._own = set(manifest.shapes), weights.check_manifest(manifest)
+        self._tied = weights.tied if manifest.tied is None or weights.head is None else manifest.tied
+        self.names = weights.distinct(self._own, self._tied)
+        if self._tied != weights.tied and not self.names >= weights.distinct(weights.tie_names, self._tied):
+            raise ValueError(f"an update that ties or unties the head must hold {weights.embedding_name} and its head")
+        self._factors = manifest.adapter_names
+        self._draft = None if manifest.adapter is None else weights.adapters.draft(manifest, weights.own_name)
         self.touched = self.committed = self._closed = False
 
     @torch.inference_mode()
@@ -82,10 +84,14 @@ class Update:
                 raise ValueError(
                     f"{name} has shape {tuple(tensor.shape)}, not the manifest's {self._manifest.shapes[name]}"
                 )
-        self._weights.check_bucket(bucket, self._manifest.magnitudes)
-        self._touch()
-        if bucket:
-            self._weights.write(bucket)
+        own = [pair for pair in bucket if pair[0] in self._own]
+        self._weights.check_bucket(own, self._manifest.magnitudes)
+        if self._draft is not None:
+            self._draft.write([pair for pair in bucket if pair[0] in self._factors])
+        if own:
+            self._touch()
+            self._weights.write(own)
+            self._weights.stale_values -= {name for name, _ in own}
         self._awaited.difference_update(name for name, _ in bucket)
 
     @torch.inference_mode()
@@ -94,12 +100,18 @@ class Update:
         Versions.check(version)
         if self._awaited:
             raise ValueError(f"the update lacks {some(self._awaited)}, which its manifest announced")
+        if self._draft is not None:
+            self._draft.check()
         self._touch()
+        if self._manifest.announced:  # it says what the whole model is
+            self._weights.adapters.remove(OWN_ADAPTER)
+        if self._draft is not None:
+            self._weights.adapters.install(self._draft)
         self.committed = True
         return self._advance(version)
 
     def close(self) -> None:
-        self._closed = True
+        self._closed, self._draft = True, None
 
     def _check_open(self) -> None:
         if self.committed or self._closed:
@@ -109,6 +121,8 @@ class Update:
         if not self.touched:
             self._make_way()
             self._weights.set_tied(self._tied)
+            if self._manifest.full:
+                self._weights.forget_value_head()
             self.touched = True
 
 
@@ -118,8 +132,8 @@ def check_sglang_options(load_format: Any, flush_cache: Any) -> None:
     checks.flag("flush_cache", flush_cache)
 
 
-def gather_tensors(named_tensors: Any, tied: bool) -> Bucket:
-    """A dict, or any iterable of (name, tensor), as one bucket."""
+def gather_tensors(named_tensors: Any, tied: Sequence[str] = ()) -> Bucket:
+    """A dict, or any iterable of (name, tensor), as one bucket. `tied` are names for one matrix, the head's last."""
     if not isinstance(named_tensors, Iterable) or isinstance(named_tensors, str | torch.Tensor):
         raise ValueError("named_tensors must be a dict of tensors, or an iterable of (name, tensor) pairs")
     tensors: dict[str, torch.Tensor] = {}
@@ -134,11 +148,11 @@ def gather_tensors(named_tensors: Any, tied: bool) -> Bucket:
         tensors[name] = tensor
     if not tensors:
         raise ValueError("named_tensors is empty; was it a generator that had already been used?")
-    if tied and EMBEDDING in tensors and HEAD in tensors:
-        head, embedding = tensors.pop(HEAD), tensors[EMBEDDING]
+    if len(both := [name for name in tied if name in tensors]) > 1:
+        head, embedding = tensors.pop(both[-1]), tensors[both[-2]]
         same_memory = head.device == embedding.device and head.is_set_to(embedding)
         if not same_memory and not torch.equal(head.to(embedding), embedding):
             raise ValueError(
-                f"{HEAD} differs from {EMBEDDING}, but the model ties them; WeightSync.push() can untie them"
+                f"{both[-1]} differs from {both[-2]}, but the model ties them; WeightSync.push() can untie them"
             )
     return list(tensors.items())

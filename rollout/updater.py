@@ -11,17 +11,21 @@ from contextlib import contextmanager
 from itertools import accumulate, repeat
 from typing import Any
 
+import torch
+
 from rollout import checks
 from rollout.config import EngineOptions
 from rollout.control import Control
 from rollout.errors import OutOfMemoryError
 from rollout.models.checkpoint import Checkpoint
+from rollout.models.loading import Load, read_adapter, read_adapter_folder, read_checkpoint, read_live_adapter
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.models.weights import Weights
 from rollout.update import Update, Versions, gather_tensors
 from weight_sync.broadcast import Group
 from weight_sync.manifest import Bucket, Manifest, read_dtype, read_shape
 from weight_sync.payloads import split_bytes
+from weight_sync.sources import ModelSource
 
 
 class Updater:
@@ -50,7 +54,7 @@ class Updater:
 
     def from_tensors(self, named_tensors: Any, version: int | str | None, in_flight: str) -> int:
         with self._control.noting_refusals():
-            bucket = gather_tensors(named_tensors, self._weights.tied)  # first, since a sender may be broadcasting them
+            bucket = gather_tensors(named_tensors, self._weights.tied_names)  # first: a sender may be broadcasting
             Versions.check(version)
         with self.open(Manifest({name: tuple(t.shape) for name, t in bucket}, full=False), in_flight) as update:
             update.write(bucket)
@@ -61,23 +65,38 @@ class Updater:
         checks.string("model_path", os.fspath(path) if isinstance(path, os.PathLike) else path)
         checkpoint = Checkpoint(self._options.hub.find_folder(path, weights=True))
         spec = self._read_spec(checkpoint.config)
-        manifest = checkpoint.manifest(spec.tied)
+        if self._spec.decoder is None:
+            self._check_spec(spec, str(path))  # before transformers tries to load it
+        manifest, buckets = read_checkpoint(checkpoint, spec, self._weights)
         self._weights.check_manifest(manifest)
         self._check_spec(spec, str(path))
         # Read twice, so that a bad value in the last file cannot cost the weights that are being served.
-        sizes = {name: size for bucket in checkpoint.buckets() for name, size in self._weights.measure(bucket).items()}
-        with self.open(dataclasses.replace(manifest, magnitudes=sizes), in_flight) as update:
-            for bucket in checkpoint.buckets():
+        sizes = {name: size for bucket in buckets() for name, size in self._weights.measure(bucket).items()}
+        return self._apply(Load(dataclasses.replace(manifest, magnitudes=sizes), buckets), version, in_flight)
+
+    def load_adapter(self, name: Any, source: Any, settings: Any, in_flight: str) -> None:
+        checks.string("lora_name", name)
+        if settings is not None:
+            load = read_adapter(name, checks.mapping("config_dict", settings), dict(gather_tensors(source)))
+        elif isinstance(source, torch.nn.Module):
+            load = read_live_adapter(name, ModelSource(source))
+        else:
+            checks.string("lora_path", os.fspath(source) if isinstance(source, os.PathLike) else source)
+            load = read_adapter_folder(name, self._options.hub.find_folder(source, weights=True))
+        self._apply(load, None, in_flight)
+
+    def _apply(self, load: Load, version: int | str | None, in_flight: str) -> int:
+        with self.open(load.manifest, in_flight) as update:
+            for bucket in load.buckets():
                 update.write(bucket)
             return update.commit(version)
 
     def _read_spec(self, config: Mapping[str, Any]) -> ModelSpec:
-        return read_spec(config, self._options.json_model_override_args)
+        return read_spec(config, self._options.json_model_override_args, generic=self._spec.decoder is None)
 
     def _check_spec(self, spec: ModelSpec, whose: str) -> None:
-        for field in dataclasses.fields(ModelSpec):
-            if field.compare and getattr(spec, field.name) != getattr(self._spec, field.name):
-                raise ValueError(f"{whose} is another model than the engine's: they differ in {field.name}")
+        if (setting := self._spec.difference(spec)) is not None:
+            raise ValueError(f"{whose} is another model than the engine's: they differ in {setting}")
 
     # SGLang's groups
 

@@ -11,14 +11,14 @@ from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 
-from weight_sync.merge import Edit, LowRank, Rows, Shift
+from weight_sync.merge import Edit, LowRank, LowRanks, Rows, Shift
 from weight_sync.shards import Sharded, own_class
 
 Edits = dict[str, list[Edit]]
 Find = Callable[[nn.Module, str], Any]  # a module's parameter, however it is sharded, or None
 
 # Matched exactly: a subclass (AdaLoRA's, a quantised one, a user's own) computes something else.
-_LAYERS = (lora.Linear, lora.Embedding, TrainableTokensLayer)
+_LAYERS = (lora.Linear, lora.Embedding, lora.ParamWrapper, TrainableTokensLayer)
 
 
 def delegate(module: nn.Module, where: str) -> nn.Module | None:
@@ -40,7 +40,7 @@ def delegate(module: nn.Module, where: str) -> nn.Module | None:
         return module.modules_to_save[active[0]]
     raise ValueError(
         f"{where} is a {type(module).__module__}.{type(module).__name__}, which cannot be merged: "
-        "only LoRA and DoRA on linear and embedding layers, and trainable tokens, can"
+        "only LoRA and DoRA on linear and embedding layers, LoRA on experts, and trainable tokens, can"
     )
 
 
@@ -61,6 +61,8 @@ def add_edits(layer: BaseTunerLayer, prefix: str, edits: Edits, find: Find) -> N
     for adapter in layer.active_adapters:
         if isinstance(layer, TrainableTokensLayer):
             _add_tokens(layer, adapter, prefix, edits, find)
+        elif isinstance(layer, lora.ParamWrapper):
+            _add_to_parameter(layer, adapter, prefix, edits, find)
         else:
             _add_lora(layer, adapter, prefix, edits, find)
 
@@ -79,6 +81,17 @@ def _add_tokens(layer: TrainableTokensLayer, adapter: str, prefix: str, edits: E
     if adapter in layer.trainable_tokens_delta:
         rows = Rows(adapter, list(layer.token_indices[adapter]), find(layer.trainable_tokens_delta, adapter))
         edits.setdefault(prefix + "weight", []).append(rows)
+
+
+def _add_to_parameter(layer: lora.ParamWrapper, adapter: str, prefix: str, edits: Edits, find: Find) -> None:
+    """PEFT's `target_parameters`, by which it reaches experts and their routers."""
+    if adapter in layer.lora_A:
+        a, b = (find(factor[adapter], "weight") for factor in (layer.lora_A, layer.lora_B))
+        edit: LowRank | LowRanks = LowRank(adapter, a, b, False, layer.scaling[adapter], None)
+        if len(find(layer.get_base_layer(), layer.parameter_name).shape) == 3:
+            # Older releases take every stack for [experts, in, out].
+            edit = LowRanks(adapter, a, b, not getattr(layer, "_did_swap_in_out_features", False), edit.scale)
+        edits.setdefault(prefix + layer.parameter_name, []).append(edit)
 
 
 def _add_lora(layer: lora.LoraLayer, adapter: str, prefix: str, edits: Edits, find: Find) -> None:

@@ -9,11 +9,11 @@ from weight_sync import bell, staging
 from weight_sync.broadcast import Group
 from weight_sync.manifest import Bucket, Manifest
 
-Shapes = tuple[tuple[int, ...], ...]
+Forms = tuple[staging.Form, ...]
 
 
 class Inbox(Protocol):
-    def fetch(self, slot: int, shapes: Shapes, dtype: torch.dtype) -> list[torch.Tensor]:
+    def fetch(self, slot: int, forms: Forms) -> list[torch.Tensor]:
         """The bucket that the sender has just announced."""
 
     def close(self) -> None: ...
@@ -26,10 +26,10 @@ class HandleInbox:
         self._slots = [*map(staging.Slot, staging.open_exported(kind, handle, size, device).chunk(2))]
         self.bell = None if bell_name is None else bell.connect(bell_name)
 
-    def fetch(self, slot: int, shapes: Shapes, dtype: torch.dtype) -> list[torch.Tensor]:
+    def fetch(self, slot: int, forms: Forms) -> list[torch.Tensor]:
         if not (slots := self._slots):
             raise ConnectionError("the sender's staging buffers have been closed")
-        return slots[slot].views(shapes, dtype)
+        return slots[slot].views(forms)
 
     def answer(self, load: Callable[[int, list[str]], None], seconds: float) -> None:
         """Load each bucket that the bell announces, until it says that there are no more."""
@@ -57,19 +57,20 @@ class BroadcastInbox:
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    def fetch(self, slot: int, shapes: Shapes, dtype: torch.dtype) -> list[torch.Tensor]:
-        size = sum(staging.padded_size(shape, dtype) for shape in shapes)
+    def fetch(self, slot: int, forms: Forms) -> list[torch.Tensor]:
+        size = sum(staging.padded_size(*form) for form in forms)
         buffer = torch.empty(size, dtype=torch.uint8, device=self._group.device)
         self._group.broadcast([buffer])
-        return staging.views(buffer, shapes, dtype)
+        return staging.views(buffer, forms)
 
     def close(self) -> None:
         self._group.close()
 
 
-def receive(inbox: Inbox, slot: int, names: Sequence[str], manifest: Manifest, dtype: torch.dtype) -> Bucket:
+def receive(inbox: Inbox, slot: int, names: Sequence[str], manifest: Manifest, dtypes: staging.Dtypes) -> Bucket:
     if unknown := set(names) - manifest.shapes.keys():
         raise ValueError(f"{min(unknown):.200} is not in the update's manifest")
     if len(set(names)) < len(names):
         raise ValueError("the bucket names a tensor twice")
-    return list(zip(names, inbox.fetch(slot, tuple(manifest.shapes[name] for name in names), dtype), strict=True))
+    forms = tuple(dtypes.form(name, manifest.shapes[name]) for name in names)
+    return list(zip(names, inbox.fetch(slot, forms), strict=True))

@@ -1,11 +1,13 @@
 """Finds the weights of a transformers model, under their plain names, beneath whatever a trainer wrapped it in."""
 
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING
 
 from torch import nn
 
+from weight_sync.manifest import VALUE_HEAD
 from weight_sync.merge import Edit
 from weight_sync.shards import Shards, Stored
 
@@ -20,16 +22,23 @@ _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 def find_model(module: nn.Module) -> "PreTrainedModel":
     """The transformers model that `module` is, or wraps."""
+    *_, model = _wrappers(module)
+    return model
+
+
+def _wrappers(module: nn.Module) -> Iterator[nn.Module]:
+    """From the outermost to the transformers model."""
     from transformers import PreTrainedModel  # takes seconds, unless the caller already has such a model
 
     while not isinstance(module, PreTrainedModel):
+        yield module
         inner = _delegate(module, "")
         if inner is None:
             inner = getattr(module, "pretrained_model", None)  # beside a value head
         if not isinstance(inner, nn.Module):
             raise ValueError(f"{type(module).__name__} is neither a transformers model nor a known wrapper around one")
         module = inner
-    return module
+    yield module
 
 
 class Layout:
@@ -45,6 +54,11 @@ class Layout:
         self.edits: dict[str, list[Edit]] = {}
         self._places: list[tuple[str, nn.Module, str]] = []  # name, module, key
         self._visit(model, "")
+        *wrappers, _ = _wrappers(outermost)
+        self._holders = [each for each in wrappers if VALUE_HEAD in each._modules][:1]
+        self._value_heads = [holder._modules[VALUE_HEAD] for holder in self._holders]
+        for head in filter(None, self._value_heads):
+            self._visit(head, f"{VALUE_HEAD}.")
         self.uses_peft = any(map(_is_peft, self.prefixes))
         self._children = [dict(module._modules) for module in self.prefixes]
         self._tables = [table for module in self.prefixes for table in (module._parameters, module._buffers)]
@@ -55,6 +69,7 @@ class Layout:
         return (
             not (self.uses_peft or self._shards.uses_fsdp)
             and self._children == [module._modules for module in self.prefixes]
+            and self._value_heads == [holder._modules.get(VALUE_HEAD) for holder in self._holders]
             and self._outline == self._read_outline()
         )
 

@@ -10,7 +10,7 @@ from weight_sync import bell, staging
 from weight_sync.broadcast import Group, host_store
 from weight_sync.couriers import UPDATES, BellCourier, Courier, HttpCourier
 from weight_sync.deadline import finish, spawn
-from weight_sync.manifest import Bucket, Manifest, read_dtype
+from weight_sync.manifest import Bucket, Manifest
 from weight_sync.receiver import MissingBaseError
 from weight_sync.remote import Hold, Server
 
@@ -18,12 +18,12 @@ _LINKS, _GROUP = "/weight_sync/links", "weight_sync"
 
 
 class Link(ABC):
-    """A `Receiver` that stands for its servers, which have one dtype."""
+    """A `Receiver` that stands for its servers, which have the same dtypes."""
 
     def __init__(self, servers: Sequence[Server], shapes: staging.Shapes, seconds: float) -> None:
         self.servers, self.seconds = servers, seconds
-        self.dtype = read_dtype("the engine", servers[0].dtype)
-        self.size = staging.bucket_size(shapes, self.dtype)
+        self.dtypes = servers[0].dtypes
+        self.size = staging.bucket_size(shapes, self.dtypes)
         self.holds: list[Hold] = []
         self.weight_versions: list[int] = []  # as of the latest `open_update`
 
@@ -169,7 +169,7 @@ class _Update:
         for name, tensor in bucket:
             if tensor.shape != self._shapes.get(name):  # the servers would read the bytes by the manifest's shape
                 raise ValueError(f"{name} is not in the update's manifest with the shape {tuple(tensor.shape)}")
-            size = staging.padded_size(tensor.shape, self._link.dtype)
+            size = staging.padded_size(*self._link.dtypes.form(name, tensor.shape))
             if end + size > self._link.size:
                 self._pack(fitting, end)
                 self._send()
@@ -188,8 +188,8 @@ class _Update:
         if bucket:
             self._courier.settle(self._slot)
             names, tensors = zip(*bucket, strict=True)
-            places = self._slots[self._slot].views(tuple(t.shape for t in tensors), self._link.dtype, self._used)
-            staging.copy_all(places, tensors)
+            forms = tuple(self._link.dtypes.form(name, tensor.shape) for name, tensor in bucket)
+            staging.copy_all(self._slots[self._slot].views(forms, self._used), tensors)
             self._names += names
             self._used = end
 

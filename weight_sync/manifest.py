@@ -14,6 +14,14 @@ Bucket = list[tuple[str, torch.Tensor]]
 They may be a trainer's own parameters: read them under `torch.no_grad()`, and never write to them.
 """
 
+VALUE_HEAD = "v_head"  # where TRL's and LLaMA-Factory's wrappers keep theirs
+OWN_ADAPTER = ""  # the name of the adapter that serves the requests that name none
+
+
+def factor_names(module: str) -> tuple[str, str]:
+    """Of an adapter's A [rank, in] and B [out, rank]."""
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -40,6 +48,13 @@ class Manifest:
     base: str | None = None
     """The weights that this one adds to. A receiver that does not hold exactly those raises `MissingBaseError`."""
 
+    adapter: Mapping[str, Any] | None = None
+    """A LoRA adapter that stays apart: its "name", and its "scales" by module. Its factors are among the tensors."""
+
+    @property
+    def adapter_names(self) -> set[str]:
+        return {name for module in (self.adapter or {}).get("scales", ()) for name in factor_names(module)}
+
     @property
     def announced(self) -> bool:
         """Whether it is a whole step from one model to the next, and not some tensors that may be part of one."""
@@ -60,6 +75,13 @@ class Manifest:
         for name, size in values.get("magnitudes", {}).items():
             if name not in shapes or type(size) is not float or not 0 <= size < math.inf:
                 raise ValueError(f"the manifest's magnitude of {name:.200} cannot be {reprlib.repr(size)}")
+        match values.get("adapter"):
+            case None:
+                pass
+            case {"name": str(), "scales": dict(scales)} if scales and all(map(_is_number, scales.values())):
+                pass
+            case _:
+                raise ValueError("the manifest's adapter must have a name, and a scale for each module")
         return cls(**{**values, "shapes": shapes})
 
 
@@ -71,7 +93,12 @@ _TYPES: dict[str, Any] = {
     "config": dict | None,
     "name": str | None,
     "base": str | None,
+    "adapter": dict | None,
 }
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e30
 
 
 def read_shape(name: str, shape: Any) -> tuple[int, ...]:

@@ -34,6 +34,22 @@ class LowRank:
 
 
 @dataclass(frozen=True, eq=False)
+class LowRanks:
+    """LoRA on each matrix of a stack of experts."""
+
+    adapter: str
+    a: Stored  # [experts * rank, in]
+    b: Stored  # [out, rank * experts]
+    transposed: bool  # the stack is [experts, in, out]
+    scale: float
+
+    def apply(self, merged: torch.Tensor, base: torch.Tensor, whole: Whole) -> None:
+        a = whole(self.a).to(merged).unflatten(0, (len(merged), -1))
+        b = whole(self.b).to(merged).unflatten(1, (-1, len(merged))).permute(2, 0, 1)
+        merged.baddbmm_(*((a.mT, b.mT) if self.transposed else (b, a)), alpha=self.scale)
+
+
+@dataclass(frozen=True, eq=False)
 class Shift:
     """LoRA's own bias."""
 
@@ -57,7 +73,7 @@ class Rows:
         merged[self.indices] = whole(self.values).to(base).to(merged)  # PEFT's forward rounds them like that
 
 
-Edit = LowRank | Shift | Rows
+Edit = LowRank | LowRanks | Shift | Rows
 
 
 def inputs_of(edit: Edit) -> dict[str, Stored]:

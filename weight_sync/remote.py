@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from weight_sync.deadline import finish, spawn
+from weight_sync.manifest import read_dtype
+from weight_sync.staging import Dtypes
 
 Json = dict[str, Any]
 
@@ -23,11 +25,16 @@ class Server(NamedTuple):
     channel: Channel
     id: str  # new at each start
     dtype: str
-    tied: bool
+    wide: list[str]  # the names that it keeps in fp32
+    tied: list[str]  # the names that stand for one matrix
     gpu: str | None
     machine: str
     sender_address: str  # where our requests come from
     links: list[str]  # the names of those that are open, whoever holds them
+
+    @property
+    def dtypes(self) -> Dtypes:
+        return Dtypes(read_dtype("the engine", self.dtype), frozenset(self.wide))
 
 
 def ask(channel: Channel, seconds: float) -> Callable[[], Server]:

@@ -14,8 +14,9 @@ from torch import nn
 
 from weight_sync import survey
 from weight_sync.layout import Layout, find_model
-from weight_sync.manifest import Bucket, Manifest
-from weight_sync.merge import Weight, inputs_of
+from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest, factor_names
+from weight_sync.merge import LowRank, Weight, inputs_of
+from weight_sync.plain_lora import check_settings
 from weight_sync.shards import Gathers, Sharded, Stored, local
 
 if TYPE_CHECKING:
@@ -45,8 +46,12 @@ class ModelSource:
         """The transformers model inside the wrappers."""
         return find_model(self._wrapped)
 
-    def read(self) -> "Reading":
-        """Moves no data, and needs no other rank."""
+    @property
+    def uses_peft(self) -> bool:
+        return self._layout.uses_peft
+
+    def read(self, adapter: str | None = None) -> "Reading":
+        """Moves no data, and needs no other rank. With `adapter`, LoRA is not merged but goes apart under that name."""
         model, layout = self.model, self._layout
         if getattr(model, "is_quantized", False):
             raise ValueError(f"{type(model).__name__} is quantised, which is not supported")
@@ -55,7 +60,7 @@ class ModelSource:
 
         tensors, tied = layout.tensors(), None
         adapted = {name: Weight(tensors[name], edits) for name, edits in layout.edits.items()}
-        if (head := model.get_output_embeddings()) is not None:
+        if (head := model.get_output_embeddings()) is not None and head in layout.prefixes:
             # The config is no guide: adapters untie a tied model, and so does replacing a parameter.
             names = [layout.prefixes[module] + "weight" for module in (head, model.get_input_embeddings())]
             output, embedding = (Weight(tensors[name], layout.edits.get(name, ())) for name in names)
@@ -65,7 +70,8 @@ class ModelSource:
         # A model reads its config only when it is built, so an edit counts only if it came with other tensors.
         if (built := (model, getattr(model.config, "vocab_size", None), len(tensors))) != self._config_of:
             self._config, self._config_of = json.loads(model.config.to_json_string(use_diff=False)), built
-        reading = Reading(tensors, adapted, tied, layout.uses_peft, self._config, self._bucket_bytes)
+        apart = None if adapter is None else _set_apart(adapter, model, tensors, adapted)
+        reading = Reading(tensors, adapted, tied, layout.uses_peft, self._config, self._bucket_bytes, apart)
         for name, stored in reading.inputs.items():
             _check_plain(name, stored)
         return reading
@@ -81,6 +87,7 @@ class Reading:
     uses_peft: bool
     config: Mapping[str, Any]
     bucket_bytes: int
+    adapter: Mapping[str, Any] | None = None  # as in a manifest
 
     @cached_property
     def inputs(self) -> dict[str, Stored]:
@@ -112,7 +119,7 @@ class Reading:
         return hashlib.sha256(repr(rows).encode()).hexdigest()
 
     def manifest(self) -> Manifest:
-        return Manifest(self._shapes, full=True, tied=self.tied, config=self.config)
+        return Manifest(self._shapes, full=True, tied=self.tied, config=self.config, adapter=self.adapter)
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -126,7 +133,8 @@ class Reading:
     def frozen(self) -> dict[str, torch.Tensor]:
         """This rank's parts of the tensors that adapter training leaves alone."""
         stored = self.tensors.items() if self.uses_peft else ()
-        return {name: local(each) for name, each in stored if not (each.requires_grad or name in self.adapted)}
+        changing = self.adapted.keys() | self.manifest().adapter_names
+        return {name: local(each) for name, each in stored if not (each.requires_grad or name in changing)}
 
     def buckets(self, names: Collection[str] | None = None) -> Iterator[Bucket]:
         """First all that is ready to be read; then what must be gathered or merged, about `bucket_bytes` at a time."""
@@ -169,6 +177,30 @@ class Reading:
             used += size
         if bucket:
             yield bucket
+
+
+def _set_apart(
+    name: str, model: "PreTrainedModel", tensors: dict[str, Stored], adapted: dict[str, Weight]
+) -> dict[str, Any] | None:
+    """Move the active adapter's factors from `adapted` to `tensors`, and describe it."""
+    active = {edit.adapter for weight in adapted.values() for edit in weight.edits}
+    if not active and name == OWN_ADAPTER:
+        return None
+    if len(active) != 1:
+        found = f"{len(active)}: {', '.join(sorted(active))}" if active else "none that is enabled and unmerged"
+        raise ValueError(f"to be sent by itself, the model needs one active LoRA adapter, and it has {found}")
+    if name != OWN_ADAPTER:  # whose base serves nobody else, so it may be trained too
+        check_settings(vars(model.peft_config[min(active)]))
+    scales = {}
+    for key, weight in adapted.items():
+        edit, *others = weight.edits
+        if others or not isinstance(edit, LowRank) or edit.magnitude is not None:
+            raise ValueError(f"{key} has DoRA, lora_bias, trainable tokens or LoRA on experts, which need merging")
+        module = key.removesuffix(".weight")
+        tensors.update(zip(factor_names(module), (edit.a, edit.b), strict=True))
+        scales[module] = float(edit.scale)
+    adapted.clear()
+    return {"name": name, "scales": scales}
 
 
 def _write(buckets: Iterator[Bucket], writers: Collection[Callable[[Bucket], None]]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,26 +22,37 @@ _BUCKETS, _MOST_BYTES = 14, 1 << 30
 _KEPT_LAYOUTS, _LARGE_BYTES = 256, 1 << 25
 
 Shapes = Mapping[str, Sequence[int]]
+Form = tuple[tuple[int, ...], torch.dtype]
 
 
 def padded_size(shape: Sequence[int], dtype: torch.dtype) -> int:
     return -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
-def bucket_size(shapes: Shapes, dtype: torch.dtype) -> int:
+class Dtypes(NamedTuple):
+    """An engine's, in which tensors travel."""
+
+    usual: torch.dtype
+    wide: frozenset[str] = frozenset()  # the names that it keeps in fp32
+
+    def form(self, name: str, shape: Sequence[int]) -> Form:
+        return tuple(shape), torch.float32 if name in self.wide else self.usual
+
+
+def bucket_size(shapes: Shapes, dtypes: Dtypes) -> int:
     """A tensor is never split, so the largest has to fit."""
-    sizes = [padded_size(shape, dtype) for shape in shapes.values()]
+    sizes = [padded_size(*dtypes.form(name, shape)) for name, shape in shapes.items()]
     return max(_ALIGNMENT, *sizes, min(padded_size([sum(sizes) // _BUCKETS], torch.uint8), _MOST_BYTES))
 
 
-def views(buffer: Tensor, shapes: Sequence[Sequence[int]], dtype: torch.dtype, start: int = 0) -> list[Tensor]:
-    """Tensors of these shapes in a uint8 buffer, one after another from `start`."""
-    values, found = buffer.view(dtype), []
-    for shape in shapes:
+def views(buffer: Tensor, forms: Sequence[Form], start: int = 0) -> list[Tensor]:
+    """Tensors of these forms in a uint8 buffer, one after another from `start`."""
+    values, found = {dtype: buffer.view(dtype) for dtype in {dtype for _, dtype in forms}}, []
+    for shape, dtype in forms:
         first, start = start // dtype.itemsize, start + padded_size(shape, dtype)
         if start > len(buffer):
             raise ValueError("the bucket's tensors do not fit its buffer")
-        found.append(values[first : first + math.prod(shape)].view(shape))
+        found.append(values[dtype][first : first + math.prod(shape)].view(shape))
     return found
 
 

@@ -1,5 +1,6 @@
 """The trainer's side of an update."""
 
+import hashlib
 import uuid
 import weakref
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from weight_sync import remote, survey
-from weight_sync.manifest import Manifest
+from weight_sync.manifest import OWN_ADAPTER, Manifest
 from weight_sync.ranks import Ranks
 from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError, Receiver, Update, is_version_number
 from weight_sync.sources import ModelSource, Reading
@@ -32,11 +33,12 @@ class WeightSync:
     """Pushes a model's current weights to an engine or a client, or to a list of them. docs/sync.md is the manual.
 
     `model` is what the trainer holds, wrappers, shards and adapters included. It is only ever read.
+    With `adapter`, its LoRA adapter is not merged, but becomes the resident adapter of that name.
     """
 
     def __init__(
         self, model: nn.Module, engines: Any, transport: str = "auto", *,
-        timeout: float = 600, address: str | None = None, all_ranks: bool = True,
+        timeout: float = 600, address: str | None = None, all_ranks: bool = True, adapter: str | None = None,
     ) -> None:  # fmt: skip
         if transport not in TRANSPORTS:
             raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
@@ -44,8 +46,15 @@ class WeightSync:
             raise ValueError(f"model must be a torch module, not {type(model).__name__}")
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout <= 86400:
             raise ValueError(f"timeout must be a number of seconds, above 0 and at most 86400, not {timeout!r}")
+        if adapter is not None and not (isinstance(adapter, str) and adapter):
+            raise ValueError(f"adapter must be a name, not {adapter!r}")
         self._engines, self._clients = _sort_out(engines, transport)
+        if adapter is None and any(getattr(engine, "keeps_adapter_apart", False) for engine in self._engines):
+            adapter = OWN_ADAPTER
+        self._adapter = adapter
         self._source: ModelSource | None = ModelSource(model)
+        if adapter is not None:
+            self._source.read(adapter)  # to refuse it at set-up
         if self._source.sharded and not all_ranks:
             raise ValueError("the model is sharded, so every rank has to push: all_ranks cannot be False")
         # A rank that fills engines of its own from a whole model has nothing to agree on.
@@ -102,7 +111,7 @@ class WeightSync:
             if self._source is None:
                 raise RuntimeError("this WeightSync is closed: create a new one to push again")
             _check_arguments(version, in_flight)
-            reading = self._source.read()
+            reading = self._source.read(self._adapter)
             if reading.sharded and not self._together:
                 raise ValueError("the model has been sharded, so every rank has to push: create a new WeightSync")
             fingerprints.update(survey.fingerprints(reading.frozen()))
@@ -114,12 +123,13 @@ class WeightSync:
             return {
                 "common": {"version": version, "in_flight": in_flight, "their models or adapters": outline},
                 "magnitudes": magnitudes,
+                "contents": _contents(reading, fingerprints),
                 "unchanged": [name for name, value in fingerprints.items() if known.get(name) == value],
                 "near": {name: handle_device(server, reading.device) is not None for name, server in servers.items()},
             }
 
         agreed = ranks.agree(look, _combine_looks)
-        full = replace(reading.manifest(), magnitudes=agreed["magnitudes"], name=uuid.uuid4().hex)
+        full = replace(reading.manifest(), magnitudes=agreed["magnitudes"], name=agreed["name"] or uuid.uuid4().hex)
         manifest, unchanged = full, set(agreed["unchanged"])
         if unchanged and last is not None:
             shapes = {name: shape for name, shape in full.shapes.items() if name not in unchanged}
@@ -167,6 +177,13 @@ def _check_arguments(version: Any, in_flight: Any) -> None:
         raise ValueError(f"version must be a non-negative integer or a string, not {version!r}")
 
 
+def _contents(reading: Reading, fingerprints: dict[str, float]) -> str | None:
+    """Of a frozen base beneath an adapter. Named by this, it can be shared by the senders of several adapters."""
+    if reading.adapter is None or reading.tensors.keys() - fingerprints.keys() - reading.manifest().adapter_names:
+        return None
+    return hashlib.sha256(repr(sorted(fingerprints.items())).encode()).hexdigest()
+
+
 def _combine_looks(looks: list[dict[str, Any]]) -> dict[str, Any]:
     """A server is served by the first rank that can reach it by handles, or else by the first that knows it."""
     for rank, look in enumerate(looks):
@@ -176,10 +193,12 @@ def _combine_looks(looks: list[dict[str, Any]]) -> dict[str, Any]:
                     f"ranks 0 and {rank} differ in {what}, but all ranks make one push together; "
                     "ranks that push by themselves need WeightSync(..., all_ranks=False)"
                 )
+    contents = [look["contents"] for look in looks]
     offers = sorted((not near, rank, name) for rank, look in enumerate(looks) for name, near in look["near"].items())
     return {
         "magnitudes": {name: max(look["magnitudes"][name] for look in looks) for name in looks[0]["magnitudes"]},
         "unchanged": sorted(set.intersection(*(set(look["unchanged"]) for look in looks))),
+        "name": "" if None in contents else hashlib.sha256("".join(contents).encode()).hexdigest(),
         "senders": {name: rank for _, rank, name in reversed(offers)},
     }
 

@@ -34,10 +34,10 @@ class Links:
         purpose = [server.id for server in servers], shapes, device
         if purpose != self._made_for or not all(link.is_open(servers) for link in self._links):
             self.close()
-            groups: dict[tuple[torch.device, str], list[Server]] = {}
+            groups: dict[tuple[torch.device, staging.Dtypes], list[Server]] = {}
             for server in servers:
                 if not self._try_handles(server, shapes, device):
-                    groups.setdefault((device if server.gpu else _CPU, server.dtype), []).append(server)
+                    groups.setdefault((device if server.gpu else _CPU, server.dtypes), []).append(server)
             for (place, _), members in groups.items():
                 self._links.append(BroadcastLink(members, shapes, place, self._seconds, self._address))
             self._made_for = purpose

@@ -8,6 +8,7 @@ from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
 from torch import Tensor
 
 from rollout.attention.protocol import Setup
+from rollout.kernels.attention import USUAL, Scoring
 from rollout.kernels.tables import StepTokens
 from rollout.memory.staging import staged
 from rollout.step import StepPlan
@@ -120,7 +121,9 @@ class FlashInferAttention:
     def begin(self, tokens: StepTokens) -> None:
         pass
 
-    def attend(self, layer: int, qkv: Tensor, out: Tensor) -> None:
+    def attend(self, layer: int, qkv: Tensor, out: Tensor, scoring: Scoring = USUAL) -> None:
+        if scoring != USUAL:
+            raise ValueError("attention_backend='flashinfer' does not serve a model that scales, caps or sinks scores")
         keys, values = self._setup.cache[:, layer].unbind(1)
         for tokens, wrapper in self._planned[self._setup.windows[layer]]:
             wrapper.run(qkv[tokens, : self._setup.heads], (keys, values), out=out[tokens])

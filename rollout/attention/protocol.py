@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from rollout.kernels.attention import USUAL, Scoring
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
 from rollout.step import Limits, StepPlan
@@ -30,5 +31,5 @@ class Attention(Protocol):
     def begin(self, tokens: StepTokens) -> None:
         """Once a step, when the tokens' positions are on the device."""
 
-    def attend(self, layer: int, qkv: Tensor, out: Tensor) -> None:
+    def attend(self, layer: int, qkv: Tensor, out: Tensor, scoring: Scoring = USUAL) -> None:
         """From the queries in `qkv` [T, heads + 2 * kv_heads, dim] to `out` [T, heads, dim]."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from rollout.attention.protocol import Setup
-from rollout.kernels.attention import View, attend, locate
+from rollout.kernels.attention import USUAL, Scoring, View, attend, locate
 from rollout.kernels.tables import StepTokens
 from rollout.step import StepPlan
 
@@ -48,8 +48,8 @@ class TorchAttention:
             for window in set(self._setup.windows)
         }
 
-    def attend(self, layer: int, qkv: Tensor, out: Tensor) -> None:
+    def attend(self, layer: int, qkv: Tensor, out: Tensor, scoring: Scoring = USUAL) -> None:
         cache = self._setup.cache[:, layer]
         for (span, length), view in zip(self._batches, self._views[self._setup.windows[layer]], strict=True):
             queries = qkv[span, : self._setup.heads].unflatten(0, (-1, length))
-            out[span] = attend(queries, cache, view).flatten(0, 1)
+            out[span] = attend(queries, cache, view, scoring).flatten(0, 1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rollout.attention.protocol import Setup
 from rollout.attention.sharing import find_runs
+from rollout.kernels.attention import USUAL, Scoring
 from rollout.kernels.attention_triton import PagedAttention
 from rollout.kernels.launch_triton import INTERPRETED
 from rollout.kernels.tables import StepTokens
@@ -74,9 +75,9 @@ class TritonAttention:
             for kernels in self._kernels.values():
                 kernels.list_items(self._decoding_tokens, *self._runs)
 
-    def attend(self, layer: int, qkv: Tensor, out: Tensor) -> None:
+    def attend(self, layer: int, qkv: Tensor, out: Tensor, scoring: Scoring = USUAL) -> None:
         kernels, cache = self._kernels[self._setup.windows[layer]], self._setup.cache[:, layer]
         if self._decoding:
-            kernels.decode(qkv, cache, self._decoding_tokens, out)
+            kernels.decode(qkv, cache, self._decoding_tokens, out, scoring)
         if self._prompt_programs:  # second, because decoding writes zeros for the tokens that it leaves out
-            kernels.prefill(qkv, cache, self._tokens, self._prompt_items, self._prompt_programs, out)
+            kernels.prefill(qkv, cache, self._tokens, self._prompt_items, self._prompt_programs, out, scoring)

@@ -1,7 +1,18 @@
 """The keyword arguments of `generate`. The client checks them too, so nothing here may import torch."""
 
 # Shared by all prompts, or a list with one for each.
-PER_PROMPT = ("return_logprob", "logprob_start_len", "top_logprobs_num", "custom_logit_processor")
-_SUPPORTED = (*PER_PROMPT, "token_ids_logprob", "rid", "return_text_in_logprobs", "incremental", "coalesce")
-UNSUPPORTED = ("image_data", "audio_data", "video_data", "lora_path", "return_routed_experts", "return_hidden_states")
+PER_PROMPT = (
+    "return_logprob", "logprob_start_len", "top_logprobs_num", "custom_logit_processor", "lora_path",
+    "return_routed_experts",
+)  # fmt: skip
+_SUPPORTED = (
+    *PER_PROMPT,
+    "token_ids_logprob",
+    "image_data",
+    "rid",
+    "return_text_in_logprobs",
+    "incremental",
+    "coalesce",
+)
+UNSUPPORTED = ("audio_data", "video_data", "return_hidden_states")
 ARGUMENTS = (*_SUPPORTED, *UNSUPPORTED)

@@ -1,19 +1,21 @@
-"""From a finished request to `Rollouts`, or to the logprobs that it scored."""
+"""From a finished request to `Rollouts`, to the logprobs that it scored, or to its scores or embeddings."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from rollout.calls.intake import Intake
 from rollout.errors import SampleError
 from rollout.results import Rollouts
 from rollout.text.decoding import final_text
-from rollout.text.tokenizer import Tokenizer
 from rollout.types import Details, Request, Sample
 
 
-def collect(request: Request, tokenizer: Tokenizer | None, pad_token_id: int) -> Rollouts:
-    samples = request.samples
+def collect(request: Request, intake: Intake, pad_token_id: int) -> Rollouts:
+    samples, tokenizer = request.samples, intake.tokenizer
     prompts = {prompt: prompt.ids.tolist() for prompt in {sample.prompt for sample in samples}}
     batch = Rollouts(
         prompt_ids=[prompts[sample.prompt].copy() for sample in samples],
@@ -35,14 +37,29 @@ def collect(request: Request, tokenizer: Tokenizer | None, pad_token_id: int) ->
         batch.token_ids_logprobs = column(params.token_ids_logprob, lambda details: dict(details.chosen))
         batch.entropies = column(params.return_entropy, lambda details: details.entropy)
         batch.candidates = column(params.return_candidates, lambda details: details.candidates)
+        if params.return_routed_experts:
+            batch.routed_experts = [*map(intake.routed_experts, samples)]
     return batch
 
 
 def collect_scores(request: Request) -> list[list[float]]:
-    if any(sample.finish and sample.finish.reason == "abort" for sample in request.samples):
-        raise SampleError("scoring was aborted before it had finished; repeat the call")
+    _check_whole(request)
     scores = [sample.prompt.scores for sample in request.samples]
     return [[details.logprob for details in scored.details] for scored in scores if scored is not None]
+
+
+def collect_pooled(request: Request, normalize: bool = False) -> list[list[float]]:
+    _check_whole(request)
+    rows = [sample.pooled or [] for sample in request.samples]
+    if not normalize or not rows:
+        return rows
+    values = np.array(rows)
+    return list((values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)).tolist())
+
+
+def _check_whole(request: Request) -> None:
+    if any(sample.finish and sample.finish.reason == "abort" for sample in request.samples):
+        raise SampleError("scoring was aborted before it had finished; repeat the call")
 
 
 def _versions(sample: Sample) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -9,11 +10,12 @@ from typing import Any
 
 from rollout import checks
 from rollout.calls.arguments import ARGUMENTS, PER_PROMPT, UNSUPPORTED
+from rollout.calls.attachments import Content
 from rollout.calls.intake import Intake, blame, pop_seed
 from rollout.calls.seeds import derive
 from rollout.params import SamplingParams
 from rollout.text.decoding import GrowingText, final_text
-from rollout.types import Details, Ints, Progress, Request, Sample, Scores
+from rollout.types import Details, Progress, Request, Sample, Scores
 from rollout.update import Versions
 
 Reply = dict[str, Any]
@@ -32,6 +34,7 @@ class GenerateCall:
         self._texts: dict[Sample, tuple[GrowingText, int]] = {}  # of streams, with the tokens they have seen
         self._sent: dict[Sample, tuple[int, int]] = {}  # of streams: the tokens and characters of the last chunk
 
+        intake.need_generation()
         for name in UNSUPPORTED:
             if is_given(options.get(name)):
                 raise ValueError(f"{name} is not supported")
@@ -48,17 +51,20 @@ class GenerateCall:
         columns["sampling"] = checks.each("sampling_params", sampling, len(prompts))
         columns["token_ids_logprob"] = _id_lists(options.get("token_ids_logprob"), len(prompts))
         columns["names"] = _names(options.get("rid"), batched, len(prompts))
+        images, attachments = _images(options.get("image_data"), batched, len(prompts)), intake.attachments()
         self._call_seed: int | None = None
         sizes = set()
         for index, given in enumerate(prompts):
             with blame(index):
                 ids = intake.token_ids("input_ids", given) if text is None else intake.text_ids(_text(given))
-                sizes.add(self._add(index, ids, {name: column[index] for name, column in columns.items()}))
+                content = attachments.attach(ids, columns["lora_path"][index], images[index])
+                sizes.add(self._add(index, content, {name: column[index] for name, column in columns.items()}))
         if len(sizes) > 1:
             raise ValueError("n must be the same for every prompt of a batch")
         self._single = not batched and sizes == {1}
 
-    def _add(self, index: int, ids: Ints, given: Mapping[str, Any]) -> int:
+    def _add(self, index: int, content: Content, given: Mapping[str, Any]) -> int:
+        ids = content.ids
         options = checks.mapping("sampling_params", {} if given["sampling"] is None else given["sampling"])
         n = options.pop("n", None)
         n = 1 if n is None else checks.integer("n", n, 1)
@@ -69,7 +75,7 @@ class GenerateCall:
         if seed is None:
             self._call_seed = self._call_seed or self._intake.seeds.next()
             seed = derive(self._call_seed, index)
-        for name in ("top_logprobs_num", "token_ids_logprob", "custom_logit_processor"):
+        for name in ("top_logprobs_num", "token_ids_logprob", "custom_logit_processor", "return_routed_experts"):
             if given[name] is not None:
                 options[name] = given[name]
         params = SamplingParams.parse(options, self._intake.vocab_size)
@@ -80,7 +86,7 @@ class GenerateCall:
         if not with_logprobs and (start >= 0 or params.top_logprobs_num or params.token_ids_logprob):
             raise ValueError("logprob_start_len, top_logprobs_num and token_ids_logprob need return_logprob=True")
 
-        prompt = self._intake.prompt(ids, params, given["names"], Scores(start) if start >= 0 else None)
+        prompt = self._intake.prompt(content, params, given["names"], Scores(start) if start >= 0 else None)
         samples = self._intake.add_samples(self.request, prompt, [budget] * n, checks.integer("seed", seed))
         for sample in samples:
             sample.rid = given["names"][0] if n == 1 and given["names"] else uuid.uuid4().hex
@@ -122,6 +128,8 @@ class GenerateCall:
         }
         if progress.finish is not None:
             meta["e2e_latency"] = sample.finished_at - self._started
+            if (experts := self._intake.routed_experts(sample)) is not None:
+                meta["routed_experts"] = base64.b64encode(experts.astype("<i4").tobytes()).decode()
         if sample in self._with_logprobs:
             meta.update(self._logprobs(sample, first, count))
         if sample.prompt.params.return_entropy:
@@ -184,6 +192,15 @@ def _text(given: Any) -> str:
     if not isinstance(given, str):
         raise ValueError(f"prompt must be a string, not {given!r:.80}; token ids go in input_ids")
     return given
+
+
+def _images(given: Any, batched: bool, count: int) -> list[Any]:
+    """For each prompt. One prompt takes a list as its own; in a batch, a single image is for all."""
+    if not is_given(given):
+        return [None] * count
+    return (
+        checks.listing("image_data", given, count) if batched and isinstance(given, list | tuple) else [given] * count
+    )
 
 
 def _id_lists(given: Any, count: int) -> list[Any]:

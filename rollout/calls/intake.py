@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rollout import checks
+from rollout.calls.attachments import Attachments, Content
 from rollout.calls.seeds import Seeds, derive, sample_seed
 from rollout.params import SamplingParams
 from rollout.text.decoding import StopWatcher
+from rollout.text.images import split_images
 from rollout.text.tokenizer import Tokenizer
-from rollout.types import Ints, Prompt, Request, Sample, Scores
+from rollout.types import Ints, Prompt, Request, Routes, Sample, Scores
 
 if TYPE_CHECKING:
     from rollout.sampling.grammar import Grammars
+    from rollout.start import Parts
+
+_READER_OPTIONS = ("rid", "lora_path", "image_data", "tools", "chat_template_kwargs")
 
 
 @contextmanager
@@ -31,12 +37,18 @@ def blame(index: int) -> Iterator[None]:
 
 
 class Intake:
-    def __init__(
-        self, tokenizer: Tokenizer | None, vocab_size: int, context: int, eos_ids: Sequence[int], seeds: Seeds,
-        *, truncate: bool,
-    ) -> None:  # fmt: skip
-        self.tokenizer, self.vocab_size, self.context, self.seeds = tokenizer, vocab_size, context, seeds
-        self._eos_ids, self._truncate = tuple(eos_ids), truncate
+    def __init__(self, parts: Parts, seeds: Seeds, *, truncate: bool) -> None:
+        self.tokenizer, self.vocab_size, self.context = parts.tokenizer, parts.spec.vocab_size, parts.context
+        self._spec, self._vision, self._adapters = parts.spec, parts.vision, parts.weights.adapters
+        self.seeds, self._eos_ids, self._truncate = seeds, parts.eos_ids, truncate
+
+    def need_generation(self) -> None:
+        if self._spec.task != "generate":
+            raise ValueError(f"this engine's model cannot generate or give logprobs: call {self._spec.task}()")
+
+    def attachments(self) -> Attachments:
+        """For the prompts of one call."""
+        return Attachments(self._spec, self._vision, self._adapters)
 
     def need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -44,40 +56,85 @@ class Intake:
         return self.tokenizer
 
     def rollout_request(self, prompts: Any, n: Any, options: Mapping[str, Any]) -> Request:
-        if not checks.is_listing(prompts):
-            raise ValueError(f"prompts must be a list of prompts, not {reprlib.repr(prompts)}; wrap a single one in []")
-        n, count, options = checks.integer("n", n, 1), len(prompts), dict(options)
+        self.need_generation()
+        count = _count(prompts)
+        n, options = checks.integer("n", n, 1), dict(options)
         budgets = checks.each("max_new_tokens", options.pop("max_new_tokens", None), count)
         seeds = checks.each("seed", pop_seed(options), count)
-        rid = options.pop("rid", None)
-        rids = checks.each("rid", rid, count)
-        tools, template_options = options.pop("tools", None), options.pop("chat_template_kwargs", None)
+        read = self._reader(options, count)
         params = SamplingParams.parse(options, self.vocab_size)
 
         request, call_seed = Request(), self.seeds.next() if None in seeds else 0
         for index, given in enumerate(prompts):
             with blame(index):
-                ids = self.encode(given, tools, template_options)
-                names = () if rid is None else (checks.string("rid", rids[index]),)
+                content, names = read(index, given)
                 seed = call_seed if seeds[index] is None else checks.integer("seed", seeds[index])
-                prompt = self.prompt(ids, params, names)
+                prompt = self.prompt(content, params, names)
                 self.add_samples(request, prompt, checks.each("max_new_tokens", budgets[index], n), derive(seed, index))
         return request
 
-    def scoring_request(self, prompt_ids: Any, completion_ids: Any, temperature: Any) -> Request:
+    def scoring_request(
+        self, prompt_ids: Any, completion_ids: Any, temperature: Any, lora_path: Any, image_data: Any
+    ) -> Request:
+        self.need_generation()
         prompts = checks.listing("prompt_ids", prompt_ids)
         completions = checks.listing("completion_ids", completion_ids, len(prompts))
+        read = self._reader({"lora_path": lora_path, "image_data": image_data}, len(prompts))
         # As in sampling, greedy logprobs are those of temperature 1.
         temperature = SamplingParams.parse({"temperature": temperature}, self.vocab_size).temperature or 1.0
         request, params = Request(), SamplingParams()
         for index, (given, completion) in enumerate(zip(prompts, completions, strict=True)):
             with blame(index):
-                ids = self.token_ids("the prompt", given)
-                if not len(ids):
+                content, _ = read(index, self.token_ids("the prompt", given))
+                if not len(content.ids):
                     raise ValueError("the prompt is empty")
-                whole = np.concatenate([ids, self.token_ids("the completion", completion)])
-                self.add_samples(request, self.prompt(whole, params, (), Scores(len(ids) - 1, temperature)), [0], 0)
+                whole = content._replace(
+                    ids=np.concatenate([content.ids, self.token_ids("the completion", completion)])
+                )
+                prompt = self.prompt(whole, params, (), Scores(len(content.ids) - 1, temperature))
+                self.add_samples(request, prompt, [0], 0)
         return request
+
+    def pooling_request(self, task: str, prompts: Any, options: Mapping[str, Any]) -> Request:
+        """`task` is "score" or "encode"."""
+        if task != ("score" if self._spec.scores else self._spec.task):
+            how = "a sequence classifier or a model with a value head" if task == "score" else "is_embedding=True"
+            raise ValueError(f"this engine's model is there to {self._spec.task}; {task}() needs {how}")
+        options, request = dict(options), Request()
+        read = self._reader(options, _count(prompts), {"add_generation_prompt": False})
+        checks.known("argument", options, _READER_OPTIONS)
+        # transformers' classifiers read the last token that is not padding, and a template may end with that token.
+        padding = self._spec.text.pad_token_id if task == "score" and not self._spec.value_head else None
+        for index, given in enumerate(prompts):
+            with blame(index):
+                content, names = read(index, given)
+                end = 1 + np.flatnonzero(content.ids != padding).max(initial=0)
+                prompt = self.prompt(content._replace(ids=content.ids[:end]), SamplingParams(), names, pooled=True)
+                self.add_samples(request, prompt, [0], 0)
+        return request
+
+    def tokenize(self, prompt: Any, tools: Any, template_options: Any, image_data: Any) -> list[int]:
+        """Without any image, a placeholder stays one token."""
+        ids, parts = self.encode(prompt, tools, template_options)
+        if image_data is not None or any(source is not None for source in parts):
+            ids = self.attachments().attach(ids, None, image_data, parts).ids
+        return ids.tolist()
+
+    def _reader(
+        self, options: dict[str, Any], count: int, template_defaults: Mapping[str, Any] | None = None
+    ) -> Callable[[int, Any], tuple[Content, tuple[str, ...]]]:
+        """Take out the options that say how prompts are read. The result reads one, and gives its request ids too."""
+        rid, adapter, image_data, tools, template_options = (options.pop(name, None) for name in _READER_OPTIONS)
+        rids, adapters = checks.each("rid", rid, count), checks.each("lora_path", adapter, count)
+        images = [None] * count if image_data is None else checks.listing("image_data", image_data, count)
+        attachments = self.attachments()
+
+        def read(index: int, given: Any) -> tuple[Content, tuple[str, ...]]:
+            ids, parts = self.encode(given, tools, template_options, template_defaults)
+            names = () if rid is None else (checks.string("rid", rids[index]),)
+            return attachments.attach(ids, adapters[index], images[index], parts), names
+
+        return read
 
     def text_ids(self, text: str) -> Ints:
         if not text:
@@ -94,7 +151,13 @@ class Intake:
             raise ValueError(f"{what} has id {token} at position {place}, outside the vocabulary of {self.vocab_size}")
         return ids.astype(np.int32)
 
-    def prompt(self, ids: Ints, params: SamplingParams, names: tuple[str, ...], scores: Scores | None = None) -> Prompt:
+    def prompt(
+        self, content: Content, params: SamplingParams, names: tuple[str, ...],
+        scores: Scores | None = None, pooled: bool = False,
+    ) -> Prompt:  # fmt: skip
+        ids, decoder = content.ids, self._spec.decoder
+        if params.return_routed_experts and (decoder is None or decoder.mixture is None):
+            raise ValueError("return_routed_experts needs a Qwen3-MoE or Mixtral model, on our own decoder")
         if not len(ids):
             raise ValueError("the prompt is empty")
         if len(ids) > self.context:
@@ -102,7 +165,9 @@ class Intake:
         stop_ids = (*self._eos_ids, *params.stop_token_ids)
         if params.ignore_eos:
             stop_ids = self._eos_ids if params.constraint else ()  # nothing else can follow a complete text
-        return Prompt(ids, params, tuple(dict.fromkeys(stop_ids)), names, scores)
+        return Prompt(
+            ids, params, tuple(dict.fromkeys(stop_ids)), names, scores, content.adapter, content.images, pooled
+        )
 
     def add_samples(self, request: Request, prompt: Prompt, budgets: Sequence[Any], seed: int) -> list[Sample]:
         """One sample for each budget of new tokens; None is what the context leaves."""
@@ -125,31 +190,55 @@ class Intake:
                 sample.grammar = self._grammars.matcher(*constraint)
             if params.stop or params.stop_regex:
                 sample.stop_text = StopWatcher(self.need_tokenizer("a stop string"), params)
+            if params.return_routed_experts:
+                sample.routes = Routes()
             request.samples.append(sample)
         return request.samples[first:]
 
-    def encode(self, given: Any, tools: Any, template_options: Any) -> Ints:
+    def encode(
+        self, given: Any, tools: Any, template_options: Any, template_defaults: Mapping[str, Any] | None = None
+    ) -> tuple[Ints, list[Any]]:
+        """The prompt's ids, and the source of each image part of its messages."""
         template_options = checks.mapping("chat_template_kwargs", template_options or {})
         if checks.is_listing(given):
             given = checks.listing("the prompt", given)
         if isinstance(given, list) and given and isinstance(given[0], Mapping):
-            ids = self.need_tokenizer("a chat prompt").encode_chat(given, tools, template_options, self.context)
-            return self.token_ids("the tokenised prompt", ids)
+            messages, sources = split_images(given)
+            if sources:
+                self.attachments().need_vision()
+            options = {**(template_defaults or {}), **template_options}
+            ids = self.need_tokenizer("a chat prompt").encode_chat(messages, tools, options, self.context)
+            return self.token_ids("the tokenised prompt", ids), sources
         if tools or template_options:
             raise ValueError("tools and chat_template_kwargs apply only to a prompt that is a list of chat messages")
         if isinstance(given, str):
-            return self.text_ids(given)
+            return self.text_ids(given), []
         if not checks.is_listing(given):
             raise ValueError(
                 f"a prompt is a string, a list of token ids or a list of chat messages, not {reprlib.repr(given)}"
             )
-        return self.token_ids("the prompt", given)
+        return self.token_ids("the prompt", given), []
+
+    def routed_experts(self, sample: Sample) -> NDArray[np.int16] | None:
+        """[tokens - 1, layers, K] of a finished sample that asked for them: its last token has not been computed."""
+        if sample.routes is None:
+            return None
+        mixture = None if self._spec.decoder is None else self._spec.decoder.mixture
+        assert mixture is not None
+        none = np.zeros((0, len(mixture.layers), mixture.chosen), np.int16)
+        return np.concatenate([none, *sample.routes.pieces])[: len(sample.prompt.ids) + len(sample.ids) - 1]
 
     @cached_property
     def _grammars(self) -> Grammars:
         from rollout.sampling.grammar import Grammars
 
         return Grammars(self.need_tokenizer("a constraint").inner, self.vocab_size, self._eos_ids)
+
+
+def _count(prompts: Any) -> int:
+    if not checks.is_listing(prompts):
+        raise ValueError(f"prompts must be a list of prompts, not {reprlib.repr(prompts)}; wrap a single one in []")
+    return len(prompts)
 
 
 def pop_seed(options: dict[str, Any]) -> Any:

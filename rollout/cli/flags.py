@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-# The type of each option's value, with bool for a switch, and its help.
+# The type of each option's value, with bool for a switch and list for several strings, and its help.
 _OPTIONS: dict[str, tuple[type, str]] = {
     "device": (str, "auto, cpu, cuda or cuda:N"),
     "dtype": (str, "auto, float32, bfloat16 or float16"),
@@ -31,6 +31,14 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "skip_tokenizer_init": (bool, "take and return token ids only"),
     "trust_remote_code": (bool, "let the tokenizer run its own code"),
     "dist_timeout": (float, "seconds to wait for a trainer in a weight update group; default: 600"),
+    "model_impl": (str, "auto, or transformers to run its modules even where our decoder could"),
+    "is_embedding": (bool, "load a language model to embed, or to score by its value head, and not to generate"),
+    "lora_paths": (list, "adapters to load, each as NAME=FOLDER"),
+    "enable_lora": (bool, "capture the graphs for adapters at the start, and not when one is first used"),
+    "max_image_bytes": (int, "largest image file; default: 20 MiB"),
+    "max_image_pixels": (int, "largest image; default: 25,000,000"),
+    "allowed_local_media_path": (str, "the folder from which images may be read; a server's default: none"),
+    "allowed_media_domains": (list, "the hosts from which images may be fetched; default: none"),
     "tp_size": (int, "only 1 is accepted"),
     "dp_size": (int, "only 1 is accepted"),
 }
@@ -51,6 +59,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, only: Iterable[str] = _OPT
     for name in only:
         kind, summary = _OPTIONS[name]
         value: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": kind, "metavar": "VALUE"}
+        if kind is list:
+            value = {"nargs": "+", "metavar": "VALUE"}
         group.add_argument(flag(name), *_ALIASES.get(name, ()), default=None, help=summary, **value)
 
 

@@ -16,7 +16,7 @@ def _names(text: str) -> list[str]:
 
 
 # These ask for what is always there.
-_GRANTED = _names("enable_memory_saver enable_metrics enable_weights_cpu_backup")
+_GRANTED = _names("enable_memory_saver enable_metrics enable_return_routed_experts enable_weights_cpu_backup")
 
 # These tune SGLang's speed, memory or logs and leave its results alone, or only qualify a flag that is refused below.
 _TUNING_SWITCHES = _names("""
@@ -38,7 +38,7 @@ _TUNING_VALUES = _names("""
     hicache_io_backend hicache_mem_layout hicache_ratio hicache_size hicache_write_policy load_balance_method
     log_level_http log_requests_format log_requests_level log_stats_interval lora_backend lora_eviction_policy
     max_loaded_loras max_lora_chunk_size max_lora_rank max_loras_per_batch max_prefill_num_token max_prefill_tokens
-    mm_attention_backend model_impl model_loader_extra_config moe_a2a_backend moe_runner_backend nccl_port
+    mm_attention_backend model_loader_extra_config moe_a2a_backend moe_runner_backend nccl_port
     num_continuous_decode_steps otlp_traces_endpoint piecewise_cuda_graph_max_tokens prefill_attention_backend
     prefill_decode_interval prefill_max_requests radix_eviction_policy retraction_policy sampling_backend
     schedule_conservativeness schedule_heuristic schedule_policy scheduler_recv_interval soft_watchdog_timeout
@@ -55,15 +55,13 @@ _TUNING_LISTS = _names("""
 _REFUSED_SWITCHES = _names("""
     checkpoint_engine_wait_weights_before_ready delete_ckpt_after_loading enable_custom_logit_processor
     enable_deterministic_inference enable_double_sparsity enable_dp_attention enable_dp_lm_head enable_ep_moe
-    enable_fp32_lm_head enable_lora enable_return_hidden_states enable_return_routed_experts encoder_only grpc_mode
-    is_embedding language_only quantize_and_serve
+    enable_fp32_lm_head enable_return_hidden_states encoder_only grpc_mode language_only quantize_and_serve
 """)
 _REFUSED_VALUES = _names("""
     admin_api_key completion_template constrained_json_whitespace_pattern dllm_algorithm fastapi_root_path
     hf_chat_template_name kv_events_config model_checksum modelopt_quant multi_item_scoring_delimiter
     quantization_param_path reasoning_parser rl_on_policy_target tool_server torchao_config
 """)
-_REFUSED_LISTS = _names("lora_paths")
 # So would these, but for the values that ask for what happens anyway.
 _NEUTRAL_VALUES = {
     "disaggregation_mode": ["null"],
@@ -73,7 +71,7 @@ _NEUTRAL_VALUES = {
     "node_rank": ["0"],
     "pp_size": ["1"],
     "preferred_sampling_params": ["{}"],
-    "quantization": ["unquant"],
+    "quantization": ["unquant", "gptq", "gptq_marlin"],
     "sampling_defaults": ["openai"],
     "speculative_accept_threshold_acc": ["1", "1.0"],
     "speculative_accept_threshold_single": ["1", "1.0"],
@@ -94,7 +92,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     kinds: list[tuple[list[str], dict[str, Any]]] = [
         ([*_GRANTED, *_TUNING_SWITCHES, *_REFUSED_SWITCHES, "stream_output"], {"action": "store_true"}),
         ([*_TUNING_VALUES, *_REFUSED_VALUES, *_NEUTRAL_VALUES], {}),
-        ([*_TUNING_LISTS, *_REFUSED_LISTS], {"nargs": "*"}),
+        (_TUNING_LISTS, {"nargs": "*"}),
         (["base_gpu_id"], {"type": int}),
     ]
     for names, kind in kinds:
@@ -107,7 +105,7 @@ def settle(args: argparse.Namespace) -> None:
     # Launch scripts print an option that is not set as None.
     given = {name: value for name, value in vars(args).items() if value not in (None, "None", "", [], ["None"])}
     # Not their values: one is a key.
-    refused = [flag(name) for name in (*_REFUSED_SWITCHES, *_REFUSED_VALUES, *_REFUSED_LISTS) if name in given]
+    refused = [flag(name) for name in (*_REFUSED_SWITCHES, *_REFUSED_VALUES) if name in given]
     for name, values in _NEUTRAL_VALUES.items():
         if name in given and given[name] not in values:
             refused.append(f"{flag(name)} {given[name]} (only {values[0]} is)")

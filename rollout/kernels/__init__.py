@@ -14,6 +14,8 @@ from typing import NamedTuple
 class Kernels(NamedTuple):
     rows: ModuleType
     layers: ModuleType
+    experts: ModuleType
+    lora: ModuleType
     sampler: ModuleType
 
 

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+
+class Scoring(NamedTuple):
+    """How a layer weighs its keys, where that is not the usual way."""
+
+    scale: float | None = None  # by default, one over the root of dim
+    cap: float = 0.0  # scores become cap * tanh(scores / cap)
+    sinks: Tensor | None = None  # [heads] a score that takes its share of the weight, and has no value
+
+
+USUAL = Scoring()
 
 
 class View(NamedTuple):
@@ -32,7 +44,7 @@ def locate(cache: Tensor, pages: Tensor, positions: Tensor, window: int | None) 
     return View((cells[:, None, :] + heads[:, None]).flatten(), visible[:, None])
 
 
-def attend(queries: Tensor, cache: Tensor, view: View) -> Tensor:
+def attend(queries: Tensor, cache: Tensor, view: View, scoring: Scoring = USUAL) -> Tensor:
     """[E, Q, heads, dim] for queries of that shape. A query at position -1 gets an undefined result."""
     (count, length, heads, dim), (pages, _, kv_heads, page_size, _) = queries.shape, cache.shape
     span = (pages - 1) * (cache.stride(0) // dim) + kv_heads * page_size
@@ -40,9 +52,22 @@ def attend(queries: Tensor, cache: Tensor, view: View) -> Tensor:
         cache[:, half].as_strided((span, dim), (dim, 1)).index_select(0, view.cells).view(count, kv_heads, -1, dim)
         for half in range(2)
     )
+    if scoring.cap or scoring.sinks is not None:
+        return _attend_plainly(queries, keys, values, view.visible, scoring)
+    fused = partial(functional.scaled_dot_product_attention, attn_mask=view.visible, scale=scoring.scale)
     if length == 1:
         # The heads that share a key head act as its queries.
-        grouped = queries.view(count, kv_heads, heads // kv_heads, dim)
-        return functional.scaled_dot_product_attention(grouped, keys, values, view.visible).reshape(queries.shape)
-    by_head = queries.transpose(1, 2)
-    return functional.scaled_dot_product_attention(by_head, keys, values, view.visible, enable_gqa=True).transpose(1, 2)
+        return fused(queries.view(count, kv_heads, heads // kv_heads, dim), keys, values).reshape(queries.shape)
+    return fused(queries.transpose(1, 2), keys, values, enable_gqa=True).transpose(1, 2)
+
+
+def _attend_plainly(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    grouped = queries.unflatten(2, (keys.shape[1], -1)).float()
+    scores = torch.einsum("eqkgd,eksd->ekgqs", grouped, keys.float()) * (scoring.scale or queries.shape[-1] ** -0.5)
+    if scoring.cap:
+        scores = (scores / scoring.cap).tanh() * scoring.cap
+    scores = scores.masked_fill(~visible[:, None], -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if scoring.sinks is not None:
+        total = total.logaddexp(scoring.sinks.float().view(keys.shape[1], -1, 1, 1))
+    return torch.einsum("ekgqs,eksd->eqkgd", (scores - total).exp(), values.float()).flatten(2, 3).to(queries.dtype)

@@ -8,13 +8,14 @@ each token against its own. Long ranges are cut so that they fill the chip, and 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels.attention import USUAL, Scoring
 from rollout.kernels.launch_triton import LOG2_E, await_inputs, overlap, prefetch, processors, shared_memory
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
@@ -49,7 +50,7 @@ def _attend_item(
     qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor,
     first_token: tl.tensor, count: tl.tensor, first_page: tl.tensor, end_page: tl.tensor, window: tl.tensor,
     TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Each query's output and log2 of its total weight; then its token, its head and whether it is real."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -73,7 +74,9 @@ def _attend_item(
         written = (keys <= last)[:, None] & in_dim  # the rest may hold NaN
         k = tl.load(page, written, other=0.0)
         v = tl.load(page + KV_HEADS * PAGE * DIM, written, other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (LOG2_E * DIM**-0.5)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        # tanh(x) is 2 sigmoid(2x) - 1
+        scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (LOG2_E * CAP) if CAP else scores * (LOG2_E * SCALE)
         # Unsigned, a key ahead of the query is further away than any window.
         distance = (position[:, None] - keys[None, :]).to(tl.uint32, bitcast=True)
         scores = tl.where(distance < window.to(tl.uint32), scores, float("-inf"))
@@ -90,20 +93,22 @@ def _attend_item(
 @triton.jit(do_not_specialize=["window"])
 def _attend_prompts(
     qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, items: tl.tensor, out: tl.tensor,
-    row_pages: int, window: int,
+    sinks: tl.tensor, row_pages: int, window: int,
     TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     for index in range(tl.program_id(0) // KV_HEADS, tl.load(items), tl.num_programs(0) // KV_HEADS):
         item = items + (1 + index) * 4
         first_token, count, row, start = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
-        result, _, token, head, real = _attend_item(
+        result, weight, token, head, real = _attend_item(
             qkv, cache, pages + row * row_pages, positions, first_token, count,
             tl.maximum(start - window + 1, 0) // PAGE, tl.cdiv(start + count, PAGE), window,
-            TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE,
+            TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP,
         )  # fmt: skip
+        if sinks is not None:
+            result /= 1 + tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - weight)[:, None]
         tl.store(out + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
 
 
@@ -113,13 +118,13 @@ def _attend_part(
     parts: tl.tensor, weights: tl.tensor, first_token: tl.tensor, count: tl.tensor,
     first_page: tl.tensor, end_page: tl.tensor, part: tl.tensor, window: tl.tensor,
     TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     lines = tl.arange(0, TILE) // (HEADS // KV_HEADS)
     part += tl.load(first_parts + first_token + lines, lines < count, other=0)
     result, weight, _, head, real = _attend_item(
         qkv, cache, pages, positions, first_token, count, first_page, end_page, window,
-        TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE,
+        TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP,
     )  # fmt: skip
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     tl.store(parts + (part * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
@@ -132,7 +137,7 @@ def _attend_parts(
     first_parts: tl.tensor, parts: tl.tensor, weights: tl.tensor, row_pages: int, window: int,
     SHARED_TILE: tl.constexpr, PRIVATE_TILE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0) // KV_HEADS
     item = items + (1 + index) * ITEM  # after the count of items
@@ -150,18 +155,20 @@ def _attend_parts(
         if count * (HEADS // KV_HEADS) <= PRIVATE_TILE:
             _attend_part(
                 qkv, cache, pages + row * row_pages, positions, first_parts, parts, weights, first_token, count,
-                first_page, end_page, part, window, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE,
+                first_page, end_page, part, window, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM,
+                PAGE, PAGE_STRIDE, SCALE, CAP,
             )  # fmt: skip
         else:
             _attend_part(
                 qkv, cache, pages + row * row_pages, positions, first_parts, parts, weights, first_token, count,
-                first_page, end_page, part, window, SHARED_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE,
+                first_page, end_page, part, window, SHARED_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM,
+                PAGE, PAGE_STRIDE, SCALE, CAP,
             )  # fmt: skip
 
 
 @triton.jit
 def _merge_parts(
-    parts: tl.tensor, weights: tl.tensor, first_parts: tl.tensor, out: tl.tensor,
+    parts: tl.tensor, weights: tl.tensor, first_parts: tl.tensor, out: tl.tensor, sinks: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -183,6 +190,8 @@ def _merge_parts(
         total = total * shrink + tl.sum(weight, 0)
         merged = merged * shrink[:, None] + tl.sum(values * weight[:, :, None], 0)
         top = new_top
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + heads, heads < HEADS, 0.0).to(tl.float32) * LOG2_E - top)
     merged /= tl.where(total == 0, 1.0, total)[:, None]
     tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, (heads[:, None] < HEADS) & (dims < DIM))
 
@@ -312,7 +321,7 @@ class PagedAttention:
             BLOCK=triton.next_power_of_2(self._max_decoding), **overlap(self._device),
         )  # fmt: skip
 
-    def decode(self, qkv: Tensor, cache: Tensor, tokens: StepTokens, out: Tensor) -> None:
+    def decode(self, qkv: Tensor, cache: Tensor, tokens: StepTokens, out: Tensor, scoring: Scoring = USUAL) -> None:
         """Write [T, heads, dim] to `out`, for the tokens of `list_items`.
 
         It reads the items while the previous kernel may still run, so that must not be `list_items` itself.
@@ -323,27 +332,31 @@ class PagedAttention:
             qkv, cache, pages, tokens.positions, self._items, self._first_parts, self._parts, self._weights,
             pages.stride(0), self._window, SHARED_TILE=tuning.tile,
             PRIVATE_TILE=max(16, triton.next_power_of_2(self._group)),
-            num_warps=tuning.warps, num_stages=tuning.stages, **self._shape, **overlap(self._device),
+            num_warps=tuning.warps, num_stages=tuning.stages, **self._constants(scoring),
         )  # fmt: skip
         # Few tokens have many parts each, and many tokens have few.
         block_heads, block_parts = (
             (1, 16) if count <= 16 else (2, 4) if count <= 256 else (max(1, 512 // self._shape["BLOCK_DIM"]), 2)
         )
         _merge_parts[(count, triton.cdiv(self._heads, block_heads))](
-            self._parts, self._weights, self._first_parts, out, HEADS=self._heads, DIM=self._dim,
+            self._parts, self._weights, self._first_parts, out, scoring.sinks, HEADS=self._heads, DIM=self._dim,
             BLOCK_DIM=self._shape["BLOCK_DIM"], BLOCK_HEADS=block_heads, BLOCK_PARTS=block_parts,
             num_warps=4 if block_heads >= 8 else 1, num_stages=1, **overlap(self._device),
         )  # fmt: skip
 
     def prefill(
-        self, qkv: Tensor, cache: Tensor, tokens: StepTokens, items: Tensor, programs: int, out: Tensor
-    ) -> None:
+        self, qkv: Tensor, cache: Tensor, tokens: StepTokens, items: Tensor, programs: int, out: Tensor,
+        scoring: Scoring = USUAL,
+    ) -> None:  # fmt: skip
         """`items` starts with their count. Each further line is (first token, tokens, row, first position).
 
         An item has up to `tokens_per_tile` tokens. Any number of `programs` works; one for each item is best.
         """
         tuning, pages = self._tuning(0), self._tables.pages
         _attend_prompts[(programs * self._kv_heads,)](
-            qkv, cache, pages, tokens.positions, items, out, pages.stride(0), self._window, TILE=tuning.tile,
-            num_warps=tuning.warps, num_stages=tuning.stages, **self._shape, **overlap(self._device),
+            qkv, cache, pages, tokens.positions, items, out, scoring.sinks, pages.stride(0), self._window,
+            TILE=tuning.tile, num_warps=tuning.warps, num_stages=tuning.stages, **self._constants(scoring),
         )  # fmt: skip
+
+    def _constants(self, scoring: Scoring) -> dict[str, Any]:
+        return {**self._shape, "SCALE": scoring.scale or self._dim**-0.5, "CAP": scoring.cap, **overlap(self._device)}

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rollout.kernels import lora
 from rollout.kernels.tables import StepTokens
 
 LINE_PADDING = 128  # a product may read its input's buffer up to a multiple of this many lines
+
+Adapt = Callable[[Tensor, lora.LowRank, Tensor], None]
 
 
 class Linear(NamedTuple):
     weight: Tensor  # [out, in]
     bias: Tensor | None
+    low_rank: lora.LowRank | None = None
 
 
 class Norm(NamedTuple):
@@ -59,22 +64,26 @@ def _few_on_cpu(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and 1 < len(x) <= 64
 
 
-def linear(x: Tensor, layer: Linear, out: Tensor) -> None:
+def linear(x: Tensor, layer: Linear, out: Tensor, adapt: Adapt = lora.add) -> None:
     if _few_on_cpu(x):
         torch.add((layer.weight @ x.T).T, 0 if layer.bias is None else layer.bias, out=out)
     elif layer.bias is None:
         torch.mm(x, layer.weight.T, out=out)
     else:
         torch.addmm(layer.bias, x, layer.weight.T, out=out)
+    if layer.low_rank is not None:
+        adapt(x, layer.low_rank, out)
 
 
-def linear_add(x: Tensor, layer: Linear, residual: Tensor) -> None:
+def linear_add(x: Tensor, layer: Linear, residual: Tensor, adapt: Adapt = lora.add) -> None:
     if _few_on_cpu(x):
         residual += (layer.weight @ x.T).T
     else:
         residual.addmm_(x, layer.weight.T)
     if layer.bias is not None:
         residual += layer.bias
+    if layer.low_rank is not None:
+        adapt(x, layer.low_rank, residual)
 
 
 def _normed(x: Tensor, norm: Norm) -> Tensor:

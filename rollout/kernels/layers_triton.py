@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels import layers
+from rollout.kernels import layers, lora_triton
 from rollout.kernels import projection_triton as fused
 from rollout.kernels.launch_triton import await_inputs, overlap
 from rollout.kernels.layers import Linear, Norm, Normed, Rotation, Scratch, linear, linear_add
@@ -40,7 +40,7 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Normed:
 
 def project_qkv(x: Normed, layer: Linear, qkv: Tensor, rotation: Rotation, scratch: Scratch, ahead: Tensor) -> None:
     if not fused.fits(scratch):
-        linear(x.values, layer, qkv.flatten(1))
+        linear(x.values, layer, qkv.flatten(1), lora_triton.add)
     elif fused.can_rotate(rotation):
         fused.project_rotated(x, layer, qkv, rotation, scratch, ahead)
         return
@@ -59,7 +59,7 @@ def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:
 def add_and_norm(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch: Scratch, ahead: Tensor) -> Normed:
     if fused.fits(scratch):
         return fused.add_and_norm(x, layer, residual, norm, scratch, ahead)
-    linear_add(x, layer, residual)
+    linear_add(x, layer, residual, lora_triton.add)
     return rms_norm(residual, norm, scratch.normed)
 
 
@@ -81,7 +81,7 @@ def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, ahead
     if fused.fits(scratch):
         fused.project_gated(x, layer, out, scratch, ahead)
         return
-    linear(x.values, layer, scratch.gate_up)
+    linear(x.values, layer, scratch.gate_up, lora_triton.add)
     count, width = out.shape
     _silu_mul[(count, triton.cdiv(width, 2048))](scratch.gate_up, out, WIDTH=width, BLOCK=2048, **overlap(out.device))
 

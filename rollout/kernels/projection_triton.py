@@ -16,6 +16,7 @@ from torch import Tensor
 from rollout.kernels import product_triton as product
 from rollout.kernels.launch_triton import await_inputs, overlap, processors, shared_memory
 from rollout.kernels.layers import Linear, Norm, Normed, Rotation, Scratch
+from rollout.kernels.lora_triton import lower, raised
 from rollout.kernels.product_triton import PIECE, fetch_ahead, multiply, multiply_boxes
 
 MAX_TOKENS = tl.constexpr(1024)
@@ -70,6 +71,8 @@ def _project(
     squares: tl.tensor, parts: int, eps: float, partial: tl.tensor, arrivals: tl.tensor,
     ahead: tl.tensor, early: int, pieces: int,
     norm: tl.tensor, normed: tl.tensor, positions: tl.tensor, slots: tl.tensor, rope: tl.tensor, cache: tl.tensor,
+    table: tl.tensor, lowered: tl.tensor, middle: int, second: int, third: int, stride: int,
+    LOW_PARTS: tl.constexpr, SHARES: tl.constexpr,
     KIND: tl.constexpr, TOKENS: tl.constexpr, LINES: tl.constexpr, DEPTH: tl.constexpr, WARP_SPLIT: tl.constexpr,
     SPLIT: tl.constexpr, BOXES: tl.constexpr, PARTS: tl.constexpr, HALF: tl.constexpr, RUN: tl.constexpr,
     KV_HEADS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
@@ -111,6 +114,9 @@ def _project(
     else:
         y = multiply(x, weight, lines, start, end, count, inputs, TOKENS, LINES, DEPTH, WARP_SPLIT)
     fetch_ahead(ahead, early, pieces, OVERLAP)  # memory would now stand idle until the next product has its inputs
+    if table is not None:  # noqa: SIM102 (only this is known when the kernel is compiled)
+        if tl.program_id(1) == 0:
+            y = raised(y, tokens, lines, count, table, lowered, middle, second, third, stride, LOW_PARTS, SHARES)
 
     last = True
     if SPLIT > 1:
@@ -178,12 +184,13 @@ def _launch(
     before = product.tiling(count, inputs, inputs, processors(out.device), may_split=True)
     parts = 1 if kind is ADDED else triton.cdiv(inputs, before.lines)
     assert x.parts <= parts
+    adapters = lower(x.values, layer.low_rank)
     _project[(t.programs(count, outputs) // t.split, t.split)](
         *product.operands(x.values, layer.weight, t, half, run), layer.bias, out, count, outputs, inputs,
         scratch.squares, x.parts, x.eps, scratch.partial, scratch.arrivals,
         ahead, *_pieces(kind, count, layer.weight, ahead), norm and norm.weight, scratch.normed, *rotating,
-        KIND=kind, TOKENS=t.tokens, LINES=t.lines, DEPTH=t.depth, WARP_SPLIT=t.warp_split, SPLIT=t.split,
-        BOXES=t.boxes, PARTS=triton.next_power_of_2(parts), HALF=half, RUN=run,
+        **adapters, KIND=kind, TOKENS=t.tokens, LINES=t.lines, DEPTH=t.depth, WARP_SPLIT=t.warp_split,
+        SPLIT=t.split, BOXES=t.boxes, PARTS=triton.next_power_of_2(parts), HALF=half, RUN=run,
         KV_HEADS=kv_heads, PAGE=page_size, PAGE_STRIDE=page_stride, num_stages=t.stages, **overlap(out.device),
     )  # fmt: skip
     return int(triton.cdiv(outputs, t.lines))

@@ -29,11 +29,12 @@ class RowTables:
         self.recent_logprobs = recent_logprobs.view(torch.float32)
 
         # One block, so that a single copy admits any number of samples.
-        self.settings = region.take((12 + STOP_SLOTS, self.rows), torch.int32)
+        self.settings = region.take((14 + STOP_SLOTS, self.rows), torch.int32)
         self.seed_low, self.seed_high, self.prompt_length, self.max_length, self.top_k, self.mode = self.settings[:6]
-        floats = self.settings[6:12].view(torch.float32)
+        self.adapter, self.rope_shift = self.settings[6:8]  # the latter is added to a position for RoPE, after images
+        floats = self.settings[8:14].view(torch.float32)
         self.temperature, self.top_p, self.min_p, self.repetition, self.frequency, self.presence = floats
-        self.stop_ids = self.settings[12:]  # [STOP_SLOTS, rows], -1 where unused
+        self.stop_ids = self.settings[14:]  # [STOP_SLOTS, rows], -1 where unused
 
 
 class StepTokens(NamedTuple):

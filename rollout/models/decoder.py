@@ -1,4 +1,4 @@
-"""The forward pass of Llama, Mistral, Qwen2 and Qwen3, over a flat list of tokens."""
+"""Our own forward pass, over a flat list of tokens: Llama, Mistral, Qwen2 and Qwen3, dense or with experts."""
 
 from __future__ import annotations
 
@@ -7,75 +7,166 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from rollout.attention import Attention
 from rollout.kernels import Kernels
-from rollout.kernels.layers import LINE_PADDING, Rotation, Scratch
+from rollout.kernels.experts import Experts, Routing
+from rollout.kernels.layers import LINE_PADDING, Linear, Rotation, Scratch
+from rollout.kernels.lora import LowRank, Planes
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
-from rollout.models.spec import ModelSpec
+from rollout.models.network import ImageTokens
+from rollout.models.stack import Layer, Mlp
 from rollout.models.weights import Weights
 from rollout.step import Limits
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, limits: Limits, region: Region) -> None:
-        self._spec, self._weights, self._kernels = spec, weights, kernels
-        # In torch's own memory: no release may take it, because no update would bring it back.
-        self._rope = spec.rope_table(limits.context).to(weights.device)
+    def __init__(
+        self, weights: Weights, kernels: Kernels, limits: Limits, region: Region,
+        tables: RowTables, cache: Tensor, planes: Planes,
+    ) -> None:  # fmt: skip
+        assert weights.stack is not None
+        self._weights, self._stack, self._kernels = weights, weights.stack, kernels
+        self._tables, self._cache, self._context = tables, cache, limits.context
+        spec, lines = weights.stack.spec, -(-limits.tokens // LINE_PADDING) * LINE_PADDING
+        heads, kv_heads, dim = spec.attention.heads, spec.attention.kv_heads, spec.attention.dim
+        # In torch's own memory: no release may take it, because no update would bring it back. The lines after the
+        # context's are for the tokens of images.
+        self._rope = spec.rope_table(limits.context + lines * bool(spec.rope_axes)).to(weights.device)
+        self._axes = None if spec.rope_axes is None else torch.tensor(2 * spec.rope_axes, device=weights.device)
+        self._angles = region.take((lines,), torch.int32)  # each token's line of that table
+        self._adapted = [_adapted(layer, weights, planes) for layer in self._stack.layers]
+        self.work: int | None = sum(_work(layer, spec.mixture.chosen if spec.mixture else 0) for layer in self._adapted)
 
-        def buffer(*shape: int) -> Tensor:
-            return region.take((-(-limits.tokens // LINE_PADDING) * LINE_PADDING, *shape), weights.dtype)
+        def buffer(*shape: int, dtype: torch.dtype = weights.dtype) -> Tensor:
+            return region.take((lines, *shape), dtype)
 
+        inner = 8 if spec.mixture is not None and all(spec.mixture.layers) else spec.intermediate_size
         self.hidden = buffer(spec.hidden_size)  # the residual stream
-        self._qkv = buffer(spec.heads + 2 * spec.kv_heads, spec.dim)
-        self._attended = buffer(spec.heads, spec.dim)
-        self._gated = buffer(spec.intermediate_size)
+        self._qkv, self._attended, self._gated = buffer(heads + 2 * kv_heads, dim), buffer(heads, dim), buffer(inner)
         squares, partial, arrivals = kernels.layers.scratch_size(spec.hidden_size)
         self._scratch = Scratch(
             normed=buffer(spec.hidden_size),
-            gate_up=buffer(2 * spec.intermediate_size),
+            gate_up=buffer(2 * inner),
             squares=region.take((squares,), torch.float32),
             partial=region.take((partial,), torch.float32),
             arrivals=region.take((arrivals,), torch.int32),
             aligned=all(x[0].nbytes % 16 == 0 for x in (self.hidden, self._attended, self._gated)),
         )
+        self.routes: Tensor | None = None
+        if (mixture := spec.mixture) is not None:
+            self.routes = region.take((len(mixture.layers), lines, mixture.chosen), torch.int32)
+            self._routing = Routing(
+                logits=buffer(mixture.experts, dtype=torch.float32),
+                chosen=self.routes[0],
+                shares=buffer(mixture.chosen, dtype=torch.float32),
+                counts=region.take((mixture.experts,), torch.int32),
+                choices=region.take((mixture.experts, lines), torch.int32),
+                gated=buffer(mixture.chosen, mixture.inner),
+                outputs=buffer(mixture.chosen, spec.hidden_size),
+            )
 
-    def embed(self, tables: RowTables, tokens: StepTokens) -> None:
-        self._kernels.rows.embed(tables, tokens, self._weights.embedding, self.hidden[: len(tokens.rows)])
-
-    def run_layers(self, tokens: StepTokens, cache: Tensor, attend: Callable[[int, Tensor, Tensor], None]) -> None:
-        """Take `hidden` through every layer. `attend(layer, qkv, out)` reads the cache that this has just written."""
-        ops, count, weights = self._kernels.layers, len(tokens.rows), self._weights
-        hidden, qkv, attended, gated = (x[:count] for x in (self.hidden, self._qkv, self._attended, self._gated))
-        flat_attended, scratch = attended.flatten(1), self._scratch_for(count)
-        after = [(layer.attention_norm, layer.qkv.weight) for layer in weights.layers[1:]]
-        after.append((weights.norm, weights.head))
-
-        x = ops.rms_norm(hidden, weights.layers[0].attention_norm, scratch.normed)
-        for index, (layer, (next_norm, next_weight)) in enumerate(zip(weights.layers, after, strict=True)):
-            rotation = Rotation(tokens, self._rope, layer.qk_norms, cache[:, index])
-            ops.project_qkv(x, layer.qkv, qkv, rotation, scratch, ahead=layer.output.weight)
-            attend(index, qkv, attended)
-            x = ops.add_and_norm(flat_attended, layer.output, hidden, layer.mlp_norm, scratch, layer.gate_up.weight)
-            ops.project_gated(x, layer.gate_up, gated, scratch, ahead=layer.down.weight)
-            x = ops.add_and_norm(gated, layer.down, hidden, next_norm, scratch, ahead=next_weight)
+    def forward(self, tokens: StepTokens, attention: Attention, adapted: bool, images: ImageTokens | None) -> None:
+        self._embed(tokens)
+        attention.begin(tokens)
+        self._run_layers(tokens, attention.attend, adapted, images)
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        """Write fp32 logits for some lines of `hidden` to the first lines of `out`, and return those."""
-        ops, scratch, out = self._kernels.layers, self._scratch_for(len(hidden)), out[: len(hidden)]
-        ops.head(ops.rms_norm(hidden, self._weights.norm, scratch.normed).values, self._weights.head, out, scratch)
+        out = out[: len(hidden)]
+        self._kernels.layers.head(self.final(hidden), self._weights.head, out, self._scratch_for(len(hidden)))
         return out
+
+    def final(self, hidden: Tensor) -> Tensor:
+        values: Tensor = self._kernels.layers.rms_norm(hidden, self._stack.norm, self._scratch.normed[: len(hidden)])[0]
+        return values
+
+    def warm_up(self, tokens: StepTokens, adapted: bool) -> None:
+        """The kernels change at 8, at 16 and at each multiple of 64; those of experts also for many more tokens."""
+        tokens.rows.fill_(self._tables.rows - 1)  # which has always finished
+        most = len(tokens.rows)
+        for count in sorted({min(count, most) for count in (8, 16, *range(64, 1024 + 128, 64), most)}):
+            self._embed(tokens.first(count))
+            self._run_layers(tokens.first(count), lambda *_: None, adapted, None)
+
+    def reset(self) -> None:
+        self._scratch.arrivals.zero_()
+        if self.routes is not None:
+            self.routes.fill_(-1)  # dense layers leave theirs so
+
+    def _embed(self, tokens: StepTokens) -> None:
+        self._kernels.rows.embed(self._tables, tokens, self._stack.embedding, self.hidden[: len(tokens.rows)])
+
+    def _run_layers(
+        self,
+        tokens: StepTokens,
+        attend: Callable[[int, Tensor, Tensor], None],
+        adapted: bool,
+        images: ImageTokens | None,
+    ) -> None:
+        """`attend(layer, qkv, out)` reads the cache that this has just written."""
+        ops, count, layers = self._kernels.layers, len(tokens.rows), self._adapted if adapted else self._stack.layers
+        hidden, qkv, attended, gated = (x[:count] for x in (self.hidden, self._qkv, self._attended, self._gated))
+        flat_attended, scratch, turned = attended.flatten(1), self._scratch_for(count), self._turn(tokens, images)
+        after = [(layer.attention_norm, layer.qkv.weight) for layer in layers[1:]]
+        after.append((self._stack.norm, self._stack.norm.weight if self._weights.head is None else self._weights.head))
+
+        if images is not None:
+            hidden[images.lines] = images.features[0]
+        x = ops.rms_norm(hidden, layers[0].attention_norm, scratch.normed)
+        for index, (layer, (next_norm, next_weight)) in enumerate(zip(layers, after, strict=True)):
+            rotation, mlp = Rotation(turned, self._rope, layer.qk_norms, self._cache[:, index]), layer.mlp
+            ops.project_qkv(x, layer.qkv, qkv, rotation, scratch, ahead=layer.output.weight)
+            attend(index, qkv, attended)
+            if isinstance(mlp, Mlp):
+                x = ops.add_and_norm(flat_attended, layer.output, hidden, layer.mlp_norm, scratch, mlp.gate_up.weight)
+                ops.project_gated(x, mlp.gate_up, gated, scratch, ahead=mlp.down.weight)
+                x = ops.add_and_norm(gated, mlp.down, hidden, next_norm, scratch, ahead=next_weight)
+            else:
+                x = ops.add_and_norm(flat_attended, layer.output, hidden, layer.mlp_norm, scratch, mlp.router)
+                x = ops.rms_norm(hidden, layer.mlp_norm, scratch.normed) if x.parts else x
+                self._mix(x.values, mlp, index, tokens, scratch)
+                x = ops.rms_norm(hidden, next_norm, scratch.normed)
+            if images is not None and index + 1 < len(images.features):
+                hidden[images.lines] += images.features[index + 1]
+                x = ops.rms_norm(hidden, next_norm, scratch.normed)
+
+    def _mix(self, x: Tensor, experts: Experts, layer: int, tokens: StepTokens, scratch: Scratch) -> None:
+        assert self.routes is not None
+        whole, count = self._routing, len(x)
+        routing = whole._replace(
+            logits=whole.logits[:count], chosen=self.routes[layer, :count], shares=whole.shares[:count],
+            gated=whole.gated[:count], outputs=whole.outputs[:count],
+        )  # fmt: skip
+        self._kernels.layers.head(x, experts.router, routing.logits, scratch)
+        self._kernels.experts.route(routing, tokens.positions, experts.renormalize)
+        self._kernels.experts.mix(x, experts, routing, self.hidden[:count])
+
+    def _turn(self, tokens: StepTokens, images: ImageTokens | None) -> StepTokens:
+        """The tokens with their lines of the RoPE table as positions. An image takes fewer of those than tokens."""
+        if self._axes is None:
+            return tokens
+        angles = torch.index_select(self._tables.rope_shift, 0, tokens.rows, out=self._angles[: len(tokens.rows)])
+        angles += tokens.positions
+        if images is not None:
+            own = torch.arange(self._context, self._context + len(images.turned), device=angles.device)
+            self._rope[own] = self._rope.gather(0, images.axes[self._axes].T)
+            angles[images.turned] = own.int()
+        return tokens._replace(positions=angles)
 
     def _scratch_for(self, count: int) -> Scratch:
         return self._scratch._replace(normed=self._scratch.normed[:count], gate_up=self._scratch.gate_up[:count])
 
-    def warm_up(self, tables: RowTables, tokens: StepTokens, cache: Tensor) -> None:
-        """Compile the layers' kernels for any number of tokens. They change at 8, at 16 and at each multiple of 64."""
-        tokens.rows.fill_(tables.rows - 1)  # which has always finished
-        most = len(tokens.rows)
-        for count in sorted({min(count, most) for count in (8, 16, *range(64, 1024 + 128, 64))}):
-            self.embed(tables, tokens.first(count))
-            self.run_layers(tokens.first(count), cache, lambda *_: None)
 
-    def reset(self) -> None:
-        """After the buffers have been mapped."""
-        self._scratch.arrivals.zero_()
+def _adapted(layer: Layer, weights: Weights, planes: Planes) -> Layer:
+    def adapt(linear: Linear) -> Linear:
+        return linear._replace(low_rank=LowRank(planes, weights.adapters.places[id(linear.weight)]))
+
+    mlp = Mlp(*map(adapt, layer.mlp)) if isinstance(layer.mlp, Mlp) else layer.mlp
+    return layer._replace(qkv=adapt(layer.qkv), output=adapt(layer.output), mlp=mlp)
+
+
+def _work(layer: Layer, chosen: int) -> int:
+    attention, mlp = layer.qkv.weight.numel() + layer.output.weight.numel(), layer.mlp
+    if isinstance(mlp, Mlp):
+        return attention + mlp.gate_up.weight.numel() + mlp.down.weight.numel()
+    return attention + chosen * (mlp.gate_up[0].numel() + mlp.down[0].numel())

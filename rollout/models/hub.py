@@ -9,6 +9,7 @@ from pathlib import Path
 import huggingface_hub
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
+_WEIGHTS = ["model*.safetensors", "adapter_model.safetensors", "value_head.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Hub:
             return path
         if path.is_absolute() or os.path.exists(path) or name.startswith((".", "~")):  # noqa: PTH110
             raise ValueError(f"{name!r} is not a folder")
-        patterns = [*_SMALL_FILES, *["model*.safetensors"] * weights, *["*.py"] * self.code]
+        patterns = [*_SMALL_FILES, *_WEIGHTS * weights, *["*.py"] * self.code]
         download = huggingface_hub.snapshot_download
         if self.modelscope:
             try:

@@ -10,28 +10,36 @@ from torch.utils.dlpack import from_dlpack
 
 from rollout.errors import StateError
 from rollout.models.spec import ModelSpec
-from rollout.models.weights import HEAD, Weights, some
-from weight_sync.manifest import Bucket
+from rollout.models.table import Shapes
+from rollout.models.weights import Weights, some
+from weight_sync.manifest import OWN_ADAPTER, Bucket
 from weight_sync.sources import ModelSource, Reading
 
 _ALIGNMENT = 16  # what the kernels' wide loads need
+_REFUSAL = "share_weights is not possible, because {}. Without it, the engine keeps a copy"
 
 
 class SharedWeights(Weights):
     """Where the decoder wants matrices stacked, the trainer's parameters are moved side by side, once."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, source: ModelSource) -> None:
-        self._source, reading = source, source.read()
-        if (obstacle := _obstacle(reading, dtype, device)) is not None:
-            raise ValueError(f"share_weights is not possible, because {obstacle}. Without it, the engine keeps a copy")
+        self._source, self.keeps_adapter_apart = source, source.uses_peft
+        reading = self.read_model()
+        if reading.sharded:
+            raise ValueError(_REFUSAL.format("the model is sharded, and no rank holds its weights whole"))
         # Laid out twice: first on no device, so that a model that does not fit is refused before it is touched.
-        outline = _Outline(spec, dtype, device, bool(reading.tied))
-        outline.check_manifest(reading.manifest())
-        self._parameters = {name: tensor for name, tensor in reading.tensors.items() if isinstance(tensor, Tensor)}
+        outline = _Outline(spec, dtype, bool(reading.tied))
+        names = outline.check_manifest(reading.manifest())
+        if reading.adapter is not None:
+            outline.adapters.draft(reading.manifest(), outline.own_name)
+        tensors = {name: tensor for name, tensor in reading.tensors.items() if isinstance(tensor, Tensor)}
+        self._parameters = {name: tensor for name, tensor in tensors.items() if name in names}
+        if (obstacle := _misfit(self._parameters, outline, device)) is not None:
+            raise ValueError(_REFUSAL.format(obstacle))
+        self._by_own_name = {outline.stored_name(name): tensor for name, tensor in self._parameters.items()}
         outline.measure(list(self._parameters.items()))
         with torch.inference_mode(False), torch.no_grad():
-            self._lay_out(spec, dtype, device)
-            self._slices[HEAD] = self.embedding if reading.tied else self._stack({HEAD: self.embedding.shape})
+            self._lay_out(spec, dtype, device, bool(reading.tied))
         self._writes = self._count_writes()
         if device.type == "cuda":
             self._synchronize()
@@ -39,17 +47,25 @@ class SharedWeights(Weights):
 
     @property
     def mapped(self) -> int:
-        return 0
+        return self.adapters.mapped
+
+    @property
+    def size(self) -> int:
+        return sum(parameter.nbytes for parameter in self._parameters.values())
+
+    def read_model(self) -> Reading:
+        """An adapter cannot be merged into weights that are shared, so it is kept beside them."""
+        return self._source.read(OWN_ADAPTER if self.keeps_adapter_apart else None)
 
     def look(self) -> bool:
         """Wait for the trainer's kernels, and tell whether torch has seen a write since the last look."""
         try:
-            reading = self._source.read()
+            reading = self.read_model()
         except ValueError as error:
             raise StateError(f"the model whose weights the engine shares has changed: {error}") from None
-        moved = {
-            name for name in self.names | reading.tensors.keys() if not self._is_own(name, reading.tensors.get(name))
-        }
+        present = reading.tensors.keys() - reading.manifest().adapter_names
+        names = self._parameters.keys() | {name for name in present if not self.is_unused(name)}
+        moved = {name for name in names if not self._is_own(name, reading.tensors.get(name))}
         if moved := moved | reading.adapted.keys():
             raise StateError(
                 f"the engine shares the model's weights, but {some(moved)} have since been moved, replaced or given "
@@ -69,18 +85,21 @@ class SharedWeights(Weights):
     def write(self, bucket: Bucket) -> None:
         self._synchronize()
 
+    def forget_value_head(self) -> None:
+        self.stale_values = set()
+
     def set_tied(self, tied: bool) -> None:
         if tied != self.tied:
             raise ValueError("the engine shares a model's weights, so its head cannot be tied or untied")
 
     def release(self, keep: bool) -> int:
-        return 0
+        return self.adapters.park()
 
     def restore(self) -> None:
-        pass
+        self.adapters.restore()
 
     def close(self) -> None:
-        pass
+        self.adapters.close()
 
     def _readable(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -95,8 +114,11 @@ class SharedWeights(Weights):
     def _count_writes(self) -> int:
         return sum(parameter._version for parameter in self._parameters.values() if not parameter.is_inference())
 
-    def _allocate(self, shapes: Mapping[str, tuple[int, ...]]) -> Tensor:
-        parameters = [self._parameters[name] for name in shapes]
+    def _allocate_head(self, name: str, tied: bool) -> Tensor:
+        return self.embedding if tied else self._allocate({name: self.embedding.shape}, self.dtype)
+
+    def _allocate(self, shapes: Shapes, dtype: torch.dtype) -> Tensor:
+        parameters = [self._by_own_name[name] for name in shapes]
         first = parameters[0]
         if len(parameters) == 1 and first.is_contiguous() and first.data_ptr() % _ALIGNMENT == 0:
             return first.data
@@ -111,23 +133,27 @@ class SharedWeights(Weights):
 class _Outline(Weights):
     """Names and shapes alone."""
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, tied: bool) -> None:
-        self._lay_out(spec, dtype, device)
-        self._slices[HEAD] = self.embedding if tied else self._stack({HEAD: self.embedding.shape})
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, tied: bool) -> None:
+        self._lay_out(spec, dtype, torch.device("meta"), tied)
 
-    def _allocate(self, shapes: Mapping[str, tuple[int, ...]]) -> Tensor:
-        return torch.cat([torch.empty(shape, device="meta") for shape in shapes.values()])
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self._slices[name].dtype
+
+    def stored_name(self, name: str) -> str:
+        return name if name in self._stored else self.own_name(name)
+
+    def _allocate_head(self, name: str, tied: bool) -> Tensor:
+        return torch.empty_like(self.embedding)
+
+    def _allocate(self, shapes: Shapes, dtype: torch.dtype) -> Tensor:
+        parts = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes.values()]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
-def _obstacle(reading: Reading, dtype: torch.dtype, device: torch.device) -> str | None:
-    if reading.sharded:
-        return "the model is sharded, and no rank holds its weights whole"
-    if reading.uses_peft:
-        return "the model has adapters, which must be merged into a copy"
+def _misfit(parameters: Mapping[str, Tensor], outline: _Outline, device: torch.device) -> str | None:
     places: dict[int, str] = {}
-    for name, tensor in reading.tensors.items():
-        assert isinstance(tensor, Tensor)
-        if (tensor.dtype, tensor.device) != (dtype, device):
+    for name, tensor in parameters.items():
+        if (tensor.dtype, tensor.device) != (dtype := outline.dtype_of(name), device):
             return f"{name} is {tensor.dtype} on {tensor.device}, and the engine computes in {dtype} on {device}"
         storage = tensor.untyped_storage()
         # A mapped checkpoint is one large storage too, but not one that can be resized.

@@ -1,33 +1,28 @@
-"""The decoder's parameters, and the one way in for new values: a named tensor is copied into its slice."""
+"""A model's parameters, and the one way in for new values: a named tensor is copied into its slice."""
 
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rollout import checks
-from rollout.kernels.layers import Linear, Norm
+from rollout.kernels.layers import Linear
 from rollout.memory import new_region
+from rollout.models.adapters import Adapters
+from rollout.models.hosted import Hosted
 from rollout.models.spec import ModelSpec
-from weight_sync.manifest import Bucket, Manifest
+from rollout.models.stack import Stack
+from rollout.models.table import Shapes, Table
+from weight_sync.manifest import VALUE_HEAD, Bucket, Manifest
 from weight_sync.staging import copy_all
 from weight_sync.survey import magnitudes
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-class LayerWeights(NamedTuple):
-    attention_norm: Norm
-    qkv: Linear
-    qk_norms: tuple[Norm, Norm] | None
-    output: Linear
-    mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"  # in most models
+VALUE_NAMES = (f"{VALUE_HEAD}.summary.weight", f"{VALUE_HEAD}.summary.bias")
 
 
 def some(names: Collection[str], most: int = 3) -> str:
@@ -37,32 +32,42 @@ def some(names: Collection[str], most: int = 3) -> str:
 
 
 class Weights:
-    """Fused matrices are Hugging Face's stacked by rows, never permuted, so each name is one contiguous slice."""
+    keeps_adapter_apart = False  # a trainer is to send its adapter by itself, not merged
+    stale_values: set[str]  # the parts of a value head that do not belong to the present weights
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, tied: bool) -> None:
         self._region = new_region(device, "the weights")
-        self._lay_out(spec, dtype, device)
         # The head has addresses of its own even when it is tied: an adapter on either end can untie it later.
         self._head_region = new_region(device, "the head's weights")
-        self._own_head = self._head_region.take(self.embedding.shape, dtype)
-        self._slices[HEAD] = self.embedding if tied else self._own_head
+        self._lay_out(spec, dtype, device, tied)
         self.restore()
 
     @property
-    def head(self) -> Tensor:
-        return self._slices[HEAD]
+    def head(self) -> Tensor | None:
+        """None if the model is not to generate."""
+        return None if self.head_name is None else self._slices[self.head_name]
 
     @property
     def tied(self) -> bool:
         return self.head is self.embedding
 
     @property
+    def tie_names(self) -> list[str]:
+        """All the names of the embedding, and last that of the head. Empty if there is no head."""
+        return [] if self.head_name is None else [*self._embedding_names, self.head_name]
+
+    @property
+    def tied_names(self) -> list[str]:
+        return self.tie_names if self.tied else []
+
+    @property
     def names(self) -> set[str]:
-        return self.distinct(self._slices)
+        """What a full update must write."""
+        return self.distinct(self._stored)
 
     @property
     def mapped(self) -> int:
-        return self._region.mapped + self._head_region.mapped
+        return self._region.mapped + self._head_region.mapped + self.adapters.mapped
 
     @property
     def size(self) -> int:
@@ -70,22 +75,45 @@ class Weights:
         return self.mapped or sum(self._slices[name].nbytes for name in self.names)
 
     def distinct(self, names: Iterable[str], tied: bool | None = None) -> set[str]:
-        """The names, with a tied head counted as the embedding."""
-        names = set(names)
-        return names - {HEAD} | {EMBEDDING} if HEAD in names and (self.tied if tied is None else tied) else names
+        """The units that these names cover, with a tied head counted as the embedding. A value head is optional."""
+        units = set(self._table.units(names)).difference(VALUE_NAMES)
+        if self.head_name in units and (self.tied if tied is None else tied):
+            return units - {self.head_name} | {self.embedding_name}
+        return units
 
-    def check_manifest(self, manifest: Manifest) -> None:
-        checks.known("weight", manifest.shapes, self._slices)
+    def has(self, name: str) -> bool:
+        return name in self._slices
+
+    def fits(self, name: str, shape: tuple[int, ...]) -> bool:
+        return self._slices[name].shape == shape if self.has(name) else self.is_unused(name)
+
+    def own_name(self, name: str) -> str:
+        """The first of a matrix's names."""
+        return self._table.units([name])[0]
+
+    def is_unused(self, name: str) -> bool:
+        """Whether it belongs to a head that a whole model may bring, and that this engine has no use for."""
+        heads = (f"{VALUE_HEAD}.", *(("lm_head.", "embed_out.") if self.head_name is None else ()))
+        return name.startswith(heads) and name not in self._slices
+
+    def check_manifest(self, manifest: Manifest) -> set[str]:
+        """Returns the names that are to be written here."""
+        names = manifest.shapes.keys() - manifest.adapter_names
+        names -= {name for name in names if manifest.announced and self.is_unused(name)}
+        checks.known("weight", (name for name in manifest.shapes if name in names), self._slices)
         for name, shape in manifest.shapes.items():
-            if self._slices[name].shape != shape:
+            if name in names and self._slices[name].shape != shape:
                 raise ValueError(
                     f"{name} has shape {tuple(shape)}, but the model's is {tuple(self._slices[name].shape)}"
                 )
+        if len(units := self._table.units(names)) > len(set(units)):
+            raise ValueError(f"{Counter(units).most_common(1)[0][0]} is given twice, under different names")
         if manifest.full:
-            missing = self.distinct(self._slices, manifest.tied) - self.distinct(manifest.shapes, manifest.tied)
+            missing = self.distinct(self._stored, manifest.tied) - self.distinct(names, manifest.tied)
             if missing:
                 raise ValueError(f"the weights lack {some(missing)}")
-        self._check_magnitudes(manifest.magnitudes)
+        self._check_magnitudes({name: size for name, size in manifest.magnitudes.items() if name in names})
+        return names
 
     def measure(self, bucket: Bucket) -> dict[str, float]:
         """Each tensor's largest absolute value. Refuses one that would not be finite in the engine's dtype."""
@@ -104,57 +132,71 @@ class Weights:
 
     def set_tied(self, tied: bool) -> None:
         """An untied head is undefined until it is written."""
-        if tied:
-            self._head_region.discard()
-        else:
-            self._head_region.map()
-        self._slices[HEAD] = self.embedding if tied else self._own_head
+        if self.head_name is not None:
+            if tied:
+                self._head_region.discard()
+            else:
+                self._head_region.map()
+            self._slices[self.head_name] = self.embedding if tied else self._own_head
 
     def randomize(self, seed: int) -> None:
         generator = torch.Generator(self.device).manual_seed(seed)
-        for name in sorted(self.names):
-            if name.endswith("norm.weight"):
+        for name in sorted({*self._stored} - {self.head_name if self.tied else ""}):
+            if name.endswith(".weight") and self._slices[name].ndim == 1:
                 self._slices[name].fill_(1)
             else:
                 self._slices[name].normal_(0, 0.02, generator=generator)
+        self.stale_values = set()
         self._synchronize()
 
     def release(self, keep: bool) -> int:
+        """Adapters are small and have no other source, so they are always kept."""
         regions = (self._region, self._head_region)
-        if not keep:
-            return sum(region.discard() for region in regions)
         try:
-            return sum(region.park() for region in regions)
+            freed = self.adapters.park()
+            if keep:
+                return freed + sum(region.park() for region in regions)
         except Exception:
             self.restore()
             raise
+        self.forget_value_head()
+        return freed + sum(region.discard() for region in regions)
+
+    def forget_value_head(self) -> None:
+        self.stale_values = set(filter(self.has, VALUE_NAMES))
 
     def close(self) -> None:
         self._region.close()
         self._head_region.close()
+        self.adapters.close()
 
     def restore(self) -> None:
         """Map the memory, whole or not at all, and bring back what was parked."""
-        before = self._region.mapped
-        self._region.map()
-        if not self.tied:
-            try:
-                self._head_region.map()
-            except Exception:
-                self._region.unmap(down_to=before)
-                raise
-            self._head_region.restore()
-        self._region.restore()
+        regions = [self._region, *([] if self.tied else [self._head_region])]
+        before = [region.mapped for region in regions]
+        try:
+            for region in regions:
+                region.map()
+            self.adapters.restore()
+        except Exception:
+            for region, size in zip(regions, before, strict=True):
+                region.unmap(down_to=size)
+            raise
+        for region in regions:
+            region.restore()
 
     def read(self, name: str) -> Tensor:
         checks.known("weight", [name], self._slices)
+        if name in self.stale_values:
+            raise ValueError(f"the last full update did not bring {name}")
         return self._readable(self._slices[name])
 
     def checksum(self) -> str:
         digest = hashlib.sha256()
-        for name in sorted(self._slices):
+        tensors = [(name, self.read(name)) for name in sorted({*self._stored} - self.stale_values)]
+        for name, tensor in (*tensors, *self.adapters.tensors()):
             digest.update(name.encode())
-            digest.update(self.read(name).cpu().view(torch.uint8).numpy().data)
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def _synchronize(self) -> None:
@@ -167,50 +209,58 @@ class Weights:
     def _check_magnitudes(self, sizes: Mapping[str, float]) -> None:
         largest = torch.finfo(self.dtype).max
         for name, size in sizes.items():
-            if size > largest:
+            if size > largest and name not in self.wide_names:
                 raise ValueError(f"{name} holds a value too large for {self.dtype}")
 
-    def _lay_out(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
-        """All but the head."""
-        self._spec, self.dtype, self.device = spec, dtype, device
-        self._slices: dict[str, Tensor] = {}
-        self.embedding = self._stack({EMBEDDING: (spec.vocab_size, spec.hidden_size)})
-        self.layers = [self._layer(f"model.layers.{index}") for index in range(len(spec.layers))]
-        self.norm = self._norm("model.norm", spec.hidden_size)
+    def _allocate(self, shapes: Shapes, dtype: torch.dtype) -> Tensor:
+        first, *others = shapes.values()
+        return self._region.take((sum(shape[0] for shape in shapes.values()), *first[1:]) if others else first, dtype)
 
-    def _allocate(self, shapes: Mapping[str, tuple[int, ...]]) -> Tensor:
-        """Memory for these tensors, stacked by rows."""
-        first, *_ = shapes.values()
-        return self._region.take((sum(shape[0] for shape in shapes.values()), *first[1:]), self.dtype)
+    def _allocate_head(self, name: str, tied: bool) -> Tensor:
+        return self._head_region.take(self.embedding.shape, self.dtype)
 
-    def _stack(self, shapes: Mapping[str, tuple[int, ...]]) -> Tensor:
-        whole = self._allocate(shapes)
-        parts = whole.split([shape[0] for shape in shapes.values()]) if len(shapes) > 1 else [whole]
-        self._slices.update(zip(shapes, parts, strict=True))
-        return whole
+    def _lay_out(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, tied: bool) -> None:
+        self.dtype, self.device = dtype, device
+        self._table = table = Table(self._allocate, dtype)
+        self._slices, self._stored = table.slices, table.stored
+        self.stack: Stack | None = None
+        self.hosted: Hosted | None = None  # the generic path's model, or the vision tower
+        body: Stack | Hosted
+        if spec.decoder is None:
+            body = self.hosted = Hosted(spec, table, device)
+            self.head_name = body.head_name
+            if body.model.base_model is body.model:
+                table.rename("", f"{body.model.base_model_prefix}.")
+        else:
+            body = self.stack = Stack(spec.decoder, table, spec.config.model_type)
+            self.head_name = HEAD if spec.task == "generate" else None
+            if spec.sees_images:
+                self.hosted = Hosted(spec, table, device, left_out=(f"{spec.decoder.prefix}.",))
+                table.rename("model.language_model.", "model.")  # as Qwen's older checkpoints have them
+                table.rename("model.visual.", "visual.")
+            elif spec.task == "encode":
+                table.rename("model.", "")
+        self.embedding_name, self.embedding = body.embedding_name, table.slices[body.embedding_name]
+        self._embedding_names = [name for name, tensor in table.slices.items() if tensor is self.embedding]
+        self.wide_names = [name for name, tensor in table.slices.items() if tensor.dtype != dtype]  # kept in fp32
+        self._own_head = self.embedding[:0]
+        if self.head_name is not None:
+            self._own_head = self._allocate_head(self.head_name, tied)
+            table.slices[self.head_name] = self.embedding if tied else self._own_head
+            table.stored.append(self.head_name)
+        self.scorer = self._lay_out_scorer(spec)
+        self.forget_value_head()
+        self.adapters = Adapters(body.projections, dtype, device)
+        table.seal()
 
-    def _norm(self, name: str, size: int) -> Norm:
-        return Norm(self._stack({f"{name}.weight": (size,)}), self._spec.norm_eps)
-
-    def _linear(self, prefix: str, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
-        def stacked(kind: str, *rest: int) -> Tensor:
-            return self._stack({f"{prefix}.{name}.{kind}": (rows, *rest) for name, rows in outputs.items()})
-
-        return Linear(stacked("weight", inputs), stacked("bias") if bias else None)
-
-    def _layer(self, prefix: str) -> LayerWeights:
-        spec, attention, mlp = self._spec, f"{prefix}.self_attn", f"{prefix}.mlp"
-        hidden, inner = spec.hidden_size, spec.intermediate_size
-        queries, keys = spec.heads * spec.dim, spec.kv_heads * spec.dim
-        qk_norms = None
-        if spec.qk_norm:
-            qk_norms = self._norm(f"{attention}.q_norm", spec.dim), self._norm(f"{attention}.k_norm", spec.dim)
-        return LayerWeights(
-            attention_norm=self._norm(f"{prefix}.input_layernorm", hidden),
-            qkv=self._linear(attention, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden, spec.qkv_bias),
-            qk_norms=qk_norms,
-            output=self._linear(attention, {"o_proj": hidden}, queries, spec.output_bias),
-            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm", hidden),
-            gate_up=self._linear(mlp, {"gate_proj": inner, "up_proj": inner}, hidden, spec.mlp_bias),
-            down=self._linear(mlp, {"down_proj": hidden}, inner, spec.mlp_bias),
-        )
+    def _lay_out_scorer(self, spec: ModelSpec) -> Linear | None:
+        stack, width = self._table.stack, spec.text.hidden_size
+        if spec.value_head:
+            return Linear(stack({VALUE_NAMES[0]: (1, width)}), stack({VALUE_NAMES[1]: (1,)}))
+        if spec.task != "score":
+            return None
+        if spec.decoder is not None:
+            return Linear(stack({"score.weight": (spec.config.num_labels, width)}), None)
+        if not self.has("score.weight"):
+            raise ValueError(f"{spec.class_name} does not score by one linear layer on the last token")
+        return Linear(self._slices["score.weight"], self._slices.get("score.bias"))

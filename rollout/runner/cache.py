@@ -8,7 +8,7 @@ import torch
 
 from rollout.errors import OutOfMemoryError
 from rollout.memory import gib, new_region
-from rollout.models.spec import ModelSpec
+from rollout.models.families import AttentionShape
 
 _LEAST_GROWTH, _MOST_GROWTH = 1 << 24, 1 << 30
 _HEADROOM = 1 << 30  # left to torch, for the temporaries of details and scores
@@ -17,7 +17,7 @@ _HEADROOM = 1 << 30  # left to torch, for the temporaries of details and scores
 class KVCache:
     def __init__(
         self,
-        spec: ModelSpec,
+        shape: AttentionShape,
         page_size: int,
         dtype: torch.dtype,
         device: torch.device,
@@ -25,9 +25,12 @@ class KVCache:
         max_tokens: int | None,
         fraction: float | None,
         weight_bytes: int,
+        hosted: bool,
     ) -> None:
+        """If `hosted`, transformers' modules run too, whose temporaries all come from torch."""
+        self._headroom = _HEADROOM * (4 if hosted and device.type == "cuda" else 1)
         self.region = region = new_region(device, "the KV cache")
-        page = (len(spec.layers), 2, spec.kv_heads, page_size, spec.dim)
+        page = (len(shape.layers), 2, shape.kv_heads, page_size, shape.dim)
         self._page_size, self._page_bytes = page_size, math.prod(page) * dtype.itemsize
         # Host memory is handed out when it is touched, so what is "available" there does not shrink as we map.
         budget = region.capacity if device.type == "cuda" else region.capacity // 2
@@ -55,7 +58,7 @@ class KVCache:
         if needed > region.mapped:
             # Doubling keeps the calls to the driver few.
             ample = region.mapped + min(max(region.mapped, _LEAST_GROWTH), _MOST_GROWTH)
-            room = region.mapped + region.available(needed - region.mapped + _HEADROOM) - _HEADROOM
+            room = region.mapped + region.available(needed - region.mapped + self._headroom) - self._headroom
             size = min(max(needed, ample), room // region.granularity * region.granularity, region.used)
             try:
                 region.map(size)
@@ -67,6 +70,6 @@ class KVCache:
         return OutOfMemoryError(
             f"a sample needs {gib(pages * self._page_bytes)} of KV memory ({pages * self._page_size} tokens), but the "
             f"pool has {gib(self.pages * self._page_bytes)} and cannot grow: {self.region.device} has "
-            f"{gib(self.region.available())} free, of which {gib(_HEADROOM)} are kept for temporaries. "
+            f"{gib(self.region.available())} free, of which {gib(self._headroom)} are kept for temporaries. "
             "Free some memory and repeat the call"
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 
@@ -24,12 +24,12 @@ class Graphs:
         # the graphs' own pool, and stays theirs even if something in the trainer clears cuBLAS's workspaces.
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._graphs: dict[tuple[str, int], torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[tuple[Hashable, int], torch.cuda.CUDAGraph] = {}
 
     def size_for(self, count: int) -> int:
         return self.sizes[bisect_left(self.sizes, count)]
 
-    def capture(self, name: str, size: int, work: Callable[[], object]) -> None:
+    def capture(self, name: Hashable, size: int, work: Callable[[], object]) -> None:
         graph = torch.cuda.CUDAGraph()
         # Not torch.cuda.graph, which synchronises the device and empties the trainer's cache. "relaxed" lets the
         # trainer's threads go on using CUDA meanwhile.
@@ -45,5 +45,5 @@ class Graphs:
             graph.replay()  # a first launch takes milliseconds more
         self._graphs[name, size] = graph
 
-    def replay(self, name: str, size: int) -> None:
+    def replay(self, name: Hashable, size: int) -> None:
         self._graphs[name, size].replay()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 import torch
@@ -21,6 +22,9 @@ class PendingStep:
     done: torch.cuda.Event | None = None
     details: list[tuple[list[int], PendingDetails]] = field(default_factory=list)  # with their draws
     scores: list[tuple[Sample, Scores, int, PendingDetails]] = field(default_factory=list)
+    pooled: tuple[list[Sample], Tensor] | None = None  # on the host, as are the routes
+    routes: Tensor | None = None  # [layers, tokens, K]
+    spoiled: bool = False
     errors: list[tuple[Sample, Exception]] = field(default_factory=list)
 
     def result(self) -> StepResult:
@@ -35,14 +39,24 @@ class PendingStep:
             logprobs=progress[recent + MAX_REPEATS, rows[:, None]].view(np.float32),
             counts=np.maximum(progress[0, rows] - first, 0),
             status=progress[1, rows],
+            routes=None if self.routes is None else self.routes.numpy().astype(np.int16).transpose(1, 0, 2),
             errors=self.errors,
+            spoiled=self.spoiled,
         )
+        if self.pooled is not None:
+            samples, values = self.pooled
+            result.pooled = list(zip(samples, values.tolist(), strict=True))
+            for sample in compress(samples, (~values.isfinite().all(1)).tolist()):
+                result.errors.append((sample, _not_finite("the result", sample)))
         for draws, pending in self.details:
             result.details.update(zip(draws, pending.result(), strict=True))
         for sample, scores, offset, pending in self.scores:
             details = pending.result()
             result.scores.append((scores, offset, details))
             if np.isnan([entry.logprob for entry in details]).any():
-                message = f"the logits of sample {sample.index} hold NaN or infinity; float16 can overflow"
-                result.errors.append((sample, SampleError(message)))
+                result.errors.append((sample, _not_finite("the logits", sample)))
         return result
+
+
+def _not_finite(what: str, sample: Sample) -> SampleError:
+    return SampleError(f"there is NaN or infinity in {what} of sample {sample.index}; float16 can overflow")

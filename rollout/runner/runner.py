@@ -11,16 +11,21 @@ from torch import Tensor
 
 from rollout.attention import Setup, create_backend
 from rollout.kernels import load_kernels
+from rollout.kernels.lora import Planes
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import new_region
 from rollout.memory.staging import download, upload, upload_into
 from rollout.models.decoder import Decoder
-from rollout.models.spec import ModelSpec
+from rollout.models.families import AttentionShape
+from rollout.models.generic import Generic, Probed
+from rollout.models.network import ImageTokens, Network
 from rollout.models.weights import Weights
 from rollout.runner.admit import retire_scorers, update_tables
 from rollout.runner.cache import KVCache
 from rollout.runner.graphs import Graphs
+from rollout.runner.images import ImageEncoder
 from rollout.runner.pending import PendingStep
+from rollout.runner.pooling import pool
 from rollout.sampling.adjust import adjust
 from rollout.sampling.details import PendingDetails, describe_draws
 from rollout.step import FULL, MAX_REPEATS, Limits, StepPlan
@@ -33,35 +38,45 @@ _GRAPHED_WORK = 4 * 10**12
 
 class Runner:
     def __init__(
-        self, spec: ModelSpec, weights: Weights, cache: KVCache, limits: Limits, backend: str, use_graphs: bool
-    ) -> None:
+        self, weights: Weights, probed: Probed | None, cache: KVCache, limits: Limits, backend: str,
+        *, vocab_size: int, use_graphs: bool, expect_adapters: bool,
+    ) -> None:  # fmt: skip
+        """`probed` is None for our own decoder. If adapters are expected, their graphs are captured at the start."""
         self.cache, self.backend, self.device = cache, backend, weights.device
-        self._weights, self._limits = weights, limits
+        self._weights, self._limits, self._expect_adapters = weights, limits, expect_adapters
         on_gpu = self.device.type == "cuda"
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None
-        self._kernels = load_kernels(triton=on_gpu or backend == "triton")
+        self._kernels = kernels = load_kernels(triton=on_gpu or backend == "triton")
 
         # All that a step reads or writes besides weights and KV. It matters only while samples are running.
         self.workspace = region = new_region(self.device, "the engine's workspace")
         self._tables = tables = RowTables(region, limits)
-        self._decoder = Decoder(spec, weights, self._kernels, limits, region)
         self._tokens = StepTokens(*(region.take((limits.tokens,), torch.int32) for _ in StepTokens._fields))
-        self._block = max(1, min(_DETAIL_CELLS // spec.vocab_size, limits.tokens))
-        self._logits = region.take((max(limits.rows, self._block), spec.vocab_size), torch.float32)
-        self._cuts = region.take((limits.rows,), torch.float32)
-        self._reports = region.take((limits.rows, self._kernels.sampler.scratch_size(spec.vocab_size)), torch.float32)
-        windows = [layer.window for layer in spec.layers]
-        self._attention = create_backend(backend, Setup(spec.heads, windows, cache.tensor, tables, limits, region))
+        self._planes = Planes(
+            region, tables, self._tokens.rows, weights.dtype, kernels.lora.scratch_size(limits.tokens)
+        )
+        parts = weights, kernels, limits, region, tables, cache.tensor, self._planes
+        self._network: Network = Decoder(*parts) if probed is None else Generic(*parts, probed)
+        self._images = ImageEncoder(weights) if probed is None and weights.hosted is not None else None
+        self._draws = weights.head is not None
+        if self._draws:
+            self._block = max(1, min(_DETAIL_CELLS // vocab_size, limits.tokens))
+            self._logits = region.take((max(limits.rows, self._block), vocab_size), torch.float32)
+            self._cuts = region.take((limits.rows,), torch.float32)
+            self._reports = region.take((limits.rows, kernels.sampler.scratch_size(vocab_size)), torch.float32)
+        heads, layers = attention_shape(weights, probed)
+        windows = [layer.window for layer in layers]
+        self._attention = create_backend(backend, Setup(heads, windows, cache.tensor, tables, limits, region))
 
-        graphed = on_gpu and use_graphs and self._attention.capturable
+        work = self._network.work
+        graphed = on_gpu and use_graphs and self._attention.capturable and work is not None and self._draws
         self._graphed_prompts = 0  # the most tokens of a step that has prompts and runs in a graph
-        if graphed and self._attention.follows_device:
-            layer = weights.layers[0]
-            size = sum(linear.weight.numel() for linear in (layer.qkv, layer.output, layer.gate_up, layer.down))
-            self._graphed_prompts = min(limits.tokens, max(limits.rows, _GRAPHED_WORK // (size * len(spec.layers))))
+        if graphed and work and self._attention.follows_device:
+            self._graphed_prompts = min(limits.tokens, max(limits.rows, _GRAPHED_WORK // work))
         self._graphs = Graphs(limits.rows, max(limits.rows, self._graphed_prompts), self.device) if graphed else None
-        self._captured_head: Tensor | None = None
+        self._captured_heads: dict[bool, Tensor | None] = {}  # by whether the graphs apply adapters
         self._staged: Ints | None = None  # the rows that the device is set up to decode again
+        self._in_use: list[int] | None = None  # the adapters whose planes the device has listed
 
     @property
     def graph_sizes(self) -> list[int]:
@@ -82,78 +97,99 @@ class Runner:
         """Map the workspace, if it is not there."""
         if not self.workspace.mapped:
             self.workspace.map()
-            self._staged = None
+            self._staged = self._in_use = None
             with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                 self._tables.status.fill_(FULL)
-                self._decoder.reset()
+                self._tables.settings.zero_()  # padding reads its row's
+                self._planes.use([])
+                self._network.reset()
 
     def release(self, *, cache: bool) -> int:
         """Unmap the workspace, and the KV cache too if asked. No row may be running."""
         if self._stream is not None:
             self._stream.synchronize()
+        if self._images is not None:
+            self._images.forget()
         return self.workspace.unmap() + (self.cache.region.unmap() if cache else 0)
 
     def close(self) -> None:
         self.release(cache=True)
+        self.forget_planes()
         self._weights.close()
         self._graphs = None
 
+    def forget_planes(self) -> None:
+        """Before adapters are replaced or moved."""
+        self._in_use, self._planes.listed = None, []
+
     def warm_up(self) -> None:
         """Compile every kernel and capture every graph now, so that no later step stalls. Holds no memory after."""
-        if self._stream is None:
+        if self._stream is None or self._network.work is None:
             return
         self.wake()
         self.cache.region.map(self.cache.tensor[:1].nbytes)
         self._stage(self._idle_plan(1), None)
-        self._forward(1)
-        self._decoder.warm_up(self._tables, self._tokens, self.cache.tensor)
+        self._forward(1, False)
+        self._network.warm_up(self._tokens, False)
         self._kernels.rows.copy_pages(self.cache.tensor, upload([(0, 0, 0)], self.device, np.int32))
         # Kernels are chosen by powers of two.
-        for size in sorted({min(2**power, self._limits.rows) for power in range(14)}):
+        for size in sorted({min(2**power, self._limits.rows) for power in range(14)}) if self._draws else ():
             self._stage(self._idle_plan(0), size)
             if self._attention.capturable:
-                self._forward(size)
+                self._forward(size, False)
             self._head_and_draw(size)
-        self._capture_forward()
-        self._capture_steps()
+        for adapted in (False, True) if self._expect_adapters else (False,):
+            self._capture(adapted)
         self.release(cache=True)
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        step = PendingStep(plan)
-        if self._captured_head is not self._weights.head:
-            self._capture_steps()
+        step, adapted = PendingStep(plan), self._use_adapters(plan)
+        if self._graphs is not None and self._captured_heads.get(adapted) is not self._weights.head:
+            self._capture(adapted)
         update_tables(self._tables, plan)
         only_decodes, count = plan.decoding == len(plan.rows), int(plan.counts.sum())
-        graphs = self._graphs if only_decodes or count <= self._graphed_prompts else None
+        images = None if self._images is None else self._images.encode(step)
+        graphs = self._graphs if only_decodes or (count <= self._graphed_prompts and images is None) else None
         count = count if graphs is None else graphs.size_for(count)
         if not (only_decodes and self._staged is not None and np.array_equal(plan.rows, self._staged)):
             self._stage(plan, None if graphs is None else count)
         needs = int(np.bitwise_or.reduce(plan.draw_needs, initial=0))
-        hidden, rows = self._decoder.hidden[: plan.decoding], self._tokens.rows
+        hidden, rows = self._network.hidden[: plan.decoding], self._tokens.rows
 
         if graphs is not None and only_decodes and not needs & Needs.ADJUSTMENT.value:
             for _ in range(plan.repeats):
-                graphs.replay("step", count)
+                graphs.replay(("step", adapted), count)
         else:
             assert plan.repeats == 1
             if graphs is None:
-                self._forward(count)
+                self._forward(count, adapted, images)
             else:
-                graphs.replay("forward", count)
+                graphs.replay(("forward", adapted), count)
             if not only_decodes:
                 hidden, rows = self._finish_prompts(step)
-            if len(hidden):
-                logits = self._decoder.logits(hidden, self._logits)
+            if len(hidden) and self._draws:
+                logits = self._network.logits(hidden, self._logits)
                 if needs & Needs.ADJUSTMENT.value:
                     step.errors += adjust(logits, plan, self._tables)
                 self._draw(logits, rows)
         if needs & Needs.DETAILS.value:
             self._describe(step, hidden)
+        if len(plan.routed) and self._network.routes is not None:
+            step.routes = download(self._network.routes[:, :count].contiguous())
 
         step.progress = download(self._tables.progress)
         if self._stream is not None:
             step.done = self._stream.record_event()
         return step
+
+    def _use_adapters(self, plan: StepPlan) -> bool:
+        """List the planes that the plan needs, and tell whether there are any."""
+        resident = self._weights.adapters.planes
+        numbers = [number for number in (0, *plan.adapters) if number in resident]
+        if numbers and numbers != self._in_use:
+            self._planes.use([(plane, number) for number in numbers for plane in resident[number]])
+            self._in_use = numbers
+        return bool(numbers)
 
     def _idle_plan(self, prompts: int) -> StepPlan:
         """No prompt, or one of one token, and no draws. The last row has always finished, so nothing is written."""
@@ -176,38 +212,34 @@ class Runner:
         self._attention.prepare(plan, graph_size)
         self._staged = plan.rows if only_decodes and self._attention.follows_device else None
 
-    def _forward(self, count: int) -> None:
-        tokens = self._tokens.first(count)
-        self._decoder.embed(self._tables, tokens)
-        self._attention.begin(tokens)
-        self._decoder.run_layers(tokens, self.cache.tensor, self._attention.attend)
+    def _forward(self, count: int, adapted: bool, images: ImageTokens | None = None) -> None:
+        self._network.forward(self._tokens.first(count), self._attention, adapted, images)
 
     def _head_and_draw(self, count: int) -> None:
-        self._draw(self._decoder.logits(self._decoder.hidden[:count], self._logits), self._tokens.rows)
+        self._draw(self._network.logits(self._network.hidden[:count], self._logits), self._tokens.rows)
 
     def _draw(self, logits: Tensor, rows: Tensor) -> None:
         rows, cuts = rows[: len(logits)], self._cuts[: len(logits)]
         self._kernels.sampler.find_cuts(logits, rows, self._tables, cuts)
         self._kernels.sampler.draw(logits, rows, self._tables, cuts, self._reports)
 
-    def _step(self, count: int) -> None:
-        self._forward(count)
+    def _step(self, count: int, adapted: bool) -> None:
+        self._forward(count, adapted)
         self._head_and_draw(count)
 
-    def _capture_forward(self) -> None:
-        """The layers alone: for steps with prompts, and for logits that get adjusted."""
+    def _capture(self, adapted: bool) -> None:
+        """Whole steps, again whenever an update has tied or untied the head, which moves it. And, once, the layers
+        alone: for steps with prompts, and for logits that get adjusted."""
+        if adapted and adapted not in self._captured_heads:
+            self._network.warm_up(self._tokens, adapted)
         if self._graphs is not None:
-            for size in self._graphs.sizes:
+            for size in () if adapted in self._captured_heads else self._graphs.sizes:
                 self._stage(self._idle_plan(int(self._graphed_prompts > 0)), size)
-                self._graphs.capture("forward", size, partial(self._forward, size))
-
-    def _capture_steps(self) -> None:
-        """At the start, and again if an update has tied or untied the head, which moves it."""
-        if self._graphs is not None:
+                self._graphs.capture(("forward", adapted), size, partial(self._forward, size, adapted))
             for size in self.graph_sizes:
                 self._stage(self._idle_plan(0), size)
-                self._graphs.capture("step", size, partial(self._step, size))
-        self._captured_head = self._weights.head
+                self._graphs.capture(("step", adapted), size, partial(self._step, size, adapted))
+        self._captured_heads[adapted] = self._weights.head
 
     def _finish_prompts(self, step: PendingStep) -> tuple[Tensor, Tensor]:
         """What follows the forward pass of a step with prompts. Returns the hidden states and rows to draw for."""
@@ -218,7 +250,8 @@ class Runner:
         for entry in range(plan.decoding, len(plan.rows)):
             self._score(step, entry, int(ends[entry] - plan.counts[entry]))
         retire_scorers(self._tables, plan)
-        hidden = self._decoder.hidden[upload(ends[plan.draw_entries] - 1, self.device)]
+        hidden = self._network.hidden[upload(ends[plan.draw_entries] - 1, self.device)]
+        pool(step, hidden, self._network, self._weights)
         return hidden, upload(plan.draw_rows, self.device, np.int32)
 
     def _score(self, step: PendingStep, entry: int, first_token: int) -> None:
@@ -230,8 +263,8 @@ class Runner:
         end = min(start + int(step.plan.counts[entry]), len(sample.prompt.ids) - 1)
         for low in range(max(start, scores.start + len(scores.details)), end, self._block):
             high = min(low + self._block, end)
-            hidden = self._decoder.hidden[first_token + low - start : first_token + high - start]
-            logits = self._decoder.logits(hidden, self._logits)
+            hidden = self._network.hidden[first_token + low - start : first_token + high - start]
+            logits = self._network.logits(hidden, self._logits)
             if scores.temperature != 1:
                 logits.sub_(logits.amax(1, keepdim=True)).div_(scores.temperature)
             targets = self._tables.tokens[row, low + 1 : high + 1]
@@ -251,10 +284,17 @@ class Runner:
             adjusted = (plan.draw_needs[block] & Needs.ADJUSTMENT.value).tolist()
             if any(needs and p.logprob_mode == "raw" for needs, p in zip(adjusted, params, strict=True)):
                 # Computed again rather than kept: a copy of all the logits would be large.
-                raw = self._decoder.logits(hidden[draws], torch.empty_like(logits))
+                raw = self._network.logits(hidden[draws], torch.empty_like(logits))
             # A row that drew nothing points at an older token, which may never have been uploaded.
             tokens = tables.tokens[rows, tables.length[rows] - 1].clamp(0, logits.shape[1] - 1)
             step.details.append((block.tolist(), describe_draws(logits, raw, self._cuts[draws], tokens, params)))
+
+
+def attention_shape(weights: Weights, probed: Probed | None) -> AttentionShape:
+    if probed is not None:
+        return probed.attention
+    assert weights.stack is not None
+    return weights.stack.spec.attention
 
 
 def _padded(values: Ints, count: int, padding: int) -> Ints:

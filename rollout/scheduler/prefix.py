@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 from hashlib import blake2b
 
-from rollout.types import Ints
+from rollout.types import Ints, Marks
 
 
-def page_keys(tokens: Ints, page_size: int, known: Iterable[bytes] = ()) -> list[bytes]:
-    """A key for each full page, which covers every token up to that page's end. `known` are the first keys."""
+def page_keys(tokens: Ints, page_size: int, marks: Marks, known: Iterable[bytes] = ()) -> list[bytes]:
+    """A key for each full page, which covers every token and mark up to its end. `known` are the first keys."""
     keys = list(known)
     for start in range(len(keys) * page_size, len(tokens) - page_size + 1, page_size):
-        before = keys[-1] if keys else b""
-        keys.append(blake2b(before + tokens[start : start + page_size].tobytes(), digest_size=16).digest())
+        data = (keys[-1] if keys else bytes(16)) + tokens[start : start + page_size].tobytes()
+        data += b"".join(b"%d:%b" % mark for mark in marks if start <= mark[0] < start + page_size)
+        keys.append(blake2b(data, digest_size=16).digest())
     return keys
 
 

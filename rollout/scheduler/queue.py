@@ -40,7 +40,7 @@ class WaitingQueue:
         """Queue samples that have the same prompt and the same tokens so far."""
         tokens, prompt = samples[0].tokens(), samples[0].prompt
         # Scores are collected for one prompt, so a scored prompt cannot ride on another's prefill.
-        name = (tokens.tobytes(), prompt.scores)
+        name = (tokens.tobytes(), prompt.scores, prompt.marks, prompt.params.return_routed_experts)
         group = self._groups.setdefault(name, Group(name, tokens))
         if front:
             self._groups.move_to_end(name, last=False)

@@ -25,6 +25,7 @@ class Rows:
 
         self.open = np.zeros(limits.rows, bool)  # its sample still takes tokens
         self.needs = np.zeros(limits.rows, np.int32)
+        self.adapter = np.zeros(limits.rows, np.int32)
         self.computed = np.zeros(limits.rows, np.int32)  # tokens whose keys and values are written or planned
         self.final = np.zeros(limits.rows, np.int32)  # `computed` once the last allowed token is drawn
         self.min_length = np.zeros(limits.rows, np.int32)
@@ -59,6 +60,7 @@ class Rows:
             prompt, length = sample.prompt, len(sample.prompt.ids)
             self.samples[row], self.keys[row], self.open[row] = sample, keys, True
             self.needs[row] = prompt.needs if sample.request.listener is None else prompt.needs | Needs.ATTENDANCE
+            self.adapter[row] = 0 if prompt.adapter is None else prompt.adapter.number
             self.final[row] = length + sample.max_new_tokens - 1
             self.min_length[row] = length + prompt.params.min_new_tokens
             self.drawn[row], self.turn[row] = len(sample.ids), next(self._turns)
@@ -103,7 +105,7 @@ class Rows:
         known = self.keys[row]
         end = len(tokens) // self._page_size
         if known is not None and since < end:
-            keys = page_keys(tokens, self._page_size, known)
+            keys = page_keys(tokens, self._page_size, self.sample(row).prompt.marks, known)
             for index in range(max(since, int(self.first_page[row])), end):
                 self._pool.index.add(keys[index], int(self.pages[row, index]))
 

@@ -12,6 +12,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rollout.errors import SampleError
 from rollout.scheduler.pages import PagePool, PageStore
@@ -19,12 +20,13 @@ from rollout.scheduler.prefix import page_keys
 from rollout.scheduler.queue import Group, WaitingQueue
 from rollout.scheduler.rows import Rows
 from rollout.step import BROKEN, MAX_REPEATS, RUNNING, STOPPED, Admission, Limits, StepPlan, StepResult, no_rows
-from rollout.types import Finish, Ints, Needs, Request, Sample
+from rollout.types import Finish, Ints, Needs, Request, Routes, Sample
 
 # Repeating a step spares the host, but finished rows ride along until the end; so only small batches repeat.
 _REPEAT_ROWS = 128
 _REFILL_SHARE = 8
 _FIRST_ADMISSIONS = 128
+_EACH_STEP = (Needs.ADJUSTMENT | Needs.DETAILS | Needs.ROUTES).value
 
 
 @dataclass
@@ -116,6 +118,12 @@ class Scheduler:
         for scores, offset, details in result.scores:
             # A sibling that was admitted in the meantime may score the same tokens again.
             scores.details += details[len(scores.details) - offset :]
+        for sample, values in result.pooled:
+            sample.pooled = values
+        if result.routes is not None:
+            _record_routes(plan, result.routes)
+        if result.spoiled:
+            self.pool.flush()
         for sample, error in result.errors:
             self.fail(sample.request, error)
 
@@ -163,6 +171,8 @@ class Scheduler:
         for sample in self.waiting:
             if _unscored_from(sample) is not None and sample.prompt.scores is not None:
                 sample.prompt.scores.details.clear()
+            if sample.routes is not None and not sample.ids:
+                sample.routes = Routes()
 
     def audit(self) -> None:
         self._rows.audit()
@@ -179,7 +189,7 @@ class Scheduler:
         computed, final = rows.computed[decoding], rows.final[decoding]
         repeats = min(self._max_repeats, self._limits.page_size, max(1, _REPEAT_ROWS // len(decoding)))
         if repeats > 1:
-            plain = not (self._needs(decoding, computed + 1) & (Needs.ADJUSTMENT | Needs.DETAILS).value).any()
+            plain = not (self._needs(decoding, computed + 1) & _EACH_STEP).any()
             repeats = min(repeats, int((final - computed).max())) if plain else 1
         # A page at most: a row advances by no more than a page's worth of tokens.
         short = decoding[np.minimum(computed + repeats, final) > rows.end_page[decoding] * self._limits.page_size]
@@ -219,12 +229,9 @@ class Scheduler:
         """Start on the first waiting group, if a row and pages can be had."""
         while self.waiting and self._rows.free:
             group, size = self.waiting.head, self._limits.page_size
-            unscored = _unscored_from(group.samples[0])
             if self._prefix_cache:
-                group.keys = page_keys(group.tokens, size, group.keys)
-            # The last token is always computed, for its logits.
-            reusable = len(group.tokens) - 1 if unscored is None else unscored
-            cached = np.array(self.pool.index.match(group.keys[: reusable // size]), np.int32)
+                group.keys = page_keys(group.tokens, size, group.samples[0].prompt.marks, group.keys)
+            cached = np.array(self.pool.index.match(group.keys[: _reusable(group) // size]), np.int32)
             self.pool.hold(cached)
             fresh = -(-len(group.tokens) // size) - len(cached)
             # A page to spare for each running row keeps a newcomer from being preempted at once.
@@ -284,12 +291,15 @@ class Scheduler:
             draw_rows = np.concatenate([decoding, draws[0]])
             draw_entries = np.concatenate([draw_entries, draws[1] + len(decoding)])
             repaged = np.concatenate([repaged, np.array([admission.row for admission in prefill.admitted], np.int32)])
+        adapters = self._rows.adapter[rows]
         return StepPlan(
             rows=rows,
             starts=starts,
             counts=counts,
             lengths=lengths,
             decoding=len(decoding),
+            adapters=tuple(sorted(set(adapters.tolist()) - {0})) if adapters.any() else (),
+            routed=np.flatnonzero(self._rows.needs[rows] & Needs.ROUTES.value).astype(np.int32),
             repeats=repeats,
             draw_rows=draw_rows,
             draw_entries=draw_entries,
@@ -376,6 +386,25 @@ class Scheduler:
             sample.retractions += 1
             self.waiting.add([sample], front=True)
         self._vacate_closed()
+
+
+def _record_routes(plan: StepPlan, routes: NDArray[np.int16]) -> None:
+    ends, own = plan.counts.cumsum(), {}
+    for entry in plan.routed.tolist():
+        record = plan.sample(plan.rows[entry]).routes
+        assert record is not None
+        own[entry] = record
+        record.extend(int(plan.starts[entry]), routes[ends[entry] - plan.counts[entry] : ends[entry]].copy())
+    for row, entry in zip(plan.draw_rows[plan.decoding :], plan.draw_entries[plan.decoding :], strict=True):
+        if (record := plan.sample(row).routes) is not None and record is not own[entry]:
+            record.follow(own[entry])
+
+
+def _reusable(group: Group) -> int:
+    """How many of a group's tokens may come from the prefix cache. The last is always computed, for its logits."""
+    first = group.samples[0]
+    limits = len(group.tokens) - 1, _unscored_from(first), None if first.routes is None else first.routes.count
+    return min(limit for limit in limits if limit is not None)
 
 
 def _unscored_from(sample: Sample) -> int | None:

@@ -49,7 +49,8 @@ def serve(settings: Settings, listener: socket.socket) -> None:
         from rollout.server.openai.batches import Batches
         from rollout.server.service import Service
 
-        engine = stack.enter_context(RolloutEngine(settings.model_path, **settings.engine_options))
+        options = {"allowed_local_media_path": False, **settings.engine_options}  # its callers are not its owner
+        engine = stack.enter_context(RolloutEngine(settings.model_path, **options))
         if template is not None:
             if engine.tokenizer is None:
                 raise ValueError("--chat-template needs a tokenizer, and the engine has none")

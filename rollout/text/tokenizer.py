@@ -17,6 +17,7 @@ from rollout.params import SamplingParams
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "*.tiktoken")
 
 UNFINISHED = "\ufffd"  # what part of a character decodes to
+_PROBE = "a text to look for"
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any | None:
@@ -30,8 +31,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any | None:
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: Any) -> None:
-        self.inner = tokenizer
+    def __init__(self, tokenizer: Any, takes_parts: bool = False) -> None:
+        """If it `takes_parts`, a message may hold images."""
+        self.inner, self._takes_parts = tokenizer, takes_parts
         # Encoding first sets padding and truncation on the shared Rust object, which one thread may do at a time.
         self._encoding = threading.Lock()
         # Stop strings decode at every token, where transformers' wrapper costs several times the work itself.
@@ -61,8 +63,12 @@ class Tokenizer:
                 raise ValueError(f"a chat message must be a dict with a role and content, not {message!r:.80}")
             parts = message.get("content")
             for part in parts if isinstance(parts, list) else ():
-                if isinstance(part, Mapping) and part.get("type", "text") != "text":
-                    raise ValueError(f"a message has a part of type {part['type']!r}; the model reads only text")
+                if not isinstance(part, Mapping):
+                    raise ValueError(f"a part of a message must be a dict with a type, not {part!r:.80}")
+                if part.get("type", "text") not in (("text", "image") if self._takes_parts else ("text",)):
+                    raise ValueError(f"a message has a part of type {part['type']!r}, which this engine cannot read")
+        if self._takes_parts and self._needs_parts(options.get("chat_template") or self.inner.chat_template):
+            messages = [_in_parts(message) for message in messages]
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         try:
             template = self.inner.get_chat_template(options.get("chat_template"), tools) if tools else ""
@@ -72,6 +78,14 @@ class Tokenizer:
         if tools and "tools" not in template:
             raise ValueError("tools were given, but the chat template has no place for them")
         return self.encode(text, context, add_special_tokens=False)
+
+    def _needs_parts(self, template: Any) -> bool:
+        """Some templates of vision models print nothing for a content that is a string."""
+        try:
+            probe = [{"role": "user", "content": _PROBE}]
+            return _PROBE not in self.inner.apply_chat_template(probe, chat_template=template, tokenize=False)
+        except Exception:
+            return True
 
     def decode(self, ids: Sequence[int], params: SamplingParams | None = None) -> str:
         """Without `params`, special tokens are kept. Ids beyond the tokenizer's vocabulary have no text."""
@@ -118,6 +132,11 @@ class Tokenizer:
     @cached_property
     def _bytes(self) -> dict[int, int]:
         return {token: byte for byte, token in enumerate(self._byte_ids)}
+
+
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _is_message(message: Any) -> bool:

@@ -55,7 +55,7 @@ def cases(*rows):
     ([{"content": "hello"}], "with a role and content"),
     ([{"role": "user", "content": None}], "with a role and content"),
     ([*HELLO, "hello"], "with a role and content"),
-    ([{"role": "user", "content": [{"type": "image"}]}], "reads only text"),
+    ([{"role": "user", "content": [{"type": "image"}]}], "reads no images"),
 )
 def test_a_bad_prompt(engine, given, message):
     assert_refused(engine, lambda: engine.rollout([GOOD, given]), f"^prompt 1: .*{message}")
@@ -138,7 +138,8 @@ def test_a_bad_argument_of_rollout(engine, given, message):
     ({"return_logprob": True, "token_ids_logprob": [[1], [VOCAB]]}, "prompt 1: an id in token_ids_logprob"),
     ({"top_logprobs_num": 2}, "need return_logprob"),
     ({"rid": ["a", "a"]}, "duplicate"),
-    ({"image_data": "cat.png"}, "image_data is not supported"),
+    ({"image_data": "cat.png"}, "reads no images"),
+    ({"video_data": "cat.mp4"}, "video_data is not supported"),
     ({"return_logprobs": True}, "did you mean 'return_logprob'"),
 )
 def test_a_bad_argument_of_generate_is_raised_before_a_stream_is_read(engine, given, message):

@@ -145,7 +145,6 @@ def narrow_one(model):
     [
         (lambda model: model, {"dtype": "bfloat16"}, "is torch.float32 on .*computes in torch.bfloat16"),
         (narrow_one, {}, "model.norm.weight is torch.float16"),
-        (adapt, {}, "adapters"),
         (flatten, {}, "flat buffer"),
         (lambda model: model, {"json_model_override_args": {"num_hidden_layers": 3}}, "lack"),
         (lambda model: model, {"load_format": "dummy"}, "cannot be combined"),

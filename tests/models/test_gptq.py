@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from gptq_files import quantize
+from gptq_files import quantize, save_gptq
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from support import assert_matches, gaps, random_prompts, tiny_model
 
 from rollout.models import gptq
 from rollout.models.gptq import read_quantization
@@ -157,3 +159,60 @@ def test_a_layer_stored_twice_is_refused():
 def test_a_quantised_embedding_is_refused():
     with pytest.raises(ValueError, match="quantised embedding"):
         load({f"model.embed_tokens.{part}": tensor for part, tensor in quantize(WEIGHT)[0].items()})
+
+
+def sample(engine):
+    return engine.rollout(random_prompts(5, 20), max_new_tokens=3, ignore_eos=True, seed=0)
+
+
+def replace_settings(folder, settings):
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps({**config, "quantization_config": settings} if settings else config))
+
+
+@pytest.mark.parametrize(
+    ("family", "tied", "options"),
+    [
+        ("qwen3", True, {}),
+        ("qwen2", False, {"bits": 8, "group_size": -1, "sym": False, "checkpoint_format": "gptq_v2"}),
+        ("llama", False, {"desc_act": True, "lm_head": True, "dynamic": {"k_proj": {"bits": 8}, "up_proj": None}}),
+    ],
+)
+def test_an_engine_runs_the_dequantised_model(make_engine, tmp_path, family, tied, options):
+    model = tiny_model(family, tie_word_embeddings=tied)
+    dequantised = save_gptq(model, tmp_path, **options)
+    batch = sample(make_engine(tmp_path))
+    assert_matches(dequantised, batch)
+    assert gaps(model, batch).max() > 1e-3
+
+
+def test_an_older_folder_with_its_own_settings_file_and_zero_biases(make_engine, tmp_path):
+    dequantised = save_gptq(tiny_model(), tmp_path)
+    replace_settings(tmp_path, None)
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32, "desc_act": False}))
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    for name in [name.removesuffix(".g_idx") for name in tensors if name.endswith(".g_idx")]:
+        del tensors[f"{name}.g_idx"]
+        tensors[f"{name}.bias"] = torch.zeros_like(tensors[f"{name}.scales"][0])
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_matches(dequantised, sample(make_engine(tmp_path)))
+
+
+def test_an_update_from_a_gptq_folder(make_engine, tmp_path):
+    dequantised = save_gptq(tiny_model(seed=1), tmp_path, desc_act=True, sym=False)
+    engine = make_engine(tiny_model())
+    engine.update_weights_from_disk(tmp_path)
+    assert_matches(dequantised, sample(engine))
+
+
+@pytest.mark.parametrize(("changes", "message"), [({"quant_method": "awq"}, "awq"), ({"bits": 8}, "not fit bits=8")])
+def test_a_refused_folder_neither_starts_nor_changes_an_engine(make_engine, tmp_path, changes, message):
+    save_gptq(tiny_model(seed=1), tmp_path)
+    replace_settings(tmp_path, {**SETTINGS, **changes})
+    with pytest.raises(ValueError, match=message):
+        make_engine(tmp_path)
+    engine = make_engine(model := tiny_model())
+    with pytest.raises(ValueError, match=message):
+        engine.update_weights_from_disk(tmp_path)
+    assert_matches(model, sample(engine))

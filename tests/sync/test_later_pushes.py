@@ -11,7 +11,7 @@ from trainers import WithValueHead, adapted, tied
 from transformers import AutoModelForCausalLM
 
 from rollout import RolloutClient
-from rollout.models.spec import FAMILIES
+from rollout.models.families import FAMILIES
 from weight_sync import WeightSync, survey
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")

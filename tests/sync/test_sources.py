@@ -72,7 +72,7 @@ def assert_matches(source, model):
     plain = AutoModelForCausalLM.from_config(config).eval()
     report = plain.load_state_dict(tensors, strict=False)
     assert report.missing_keys == (["lm_head.weight"] if manifest.tied else [])
-    assert not report.unexpected_keys
+    assert all(name.startswith("v_head.") for name in report.unexpected_keys)
     with torch.compiler.set_stance("force_eager"):
         logits = model(IDS).logits
     torch.testing.assert_close(plain(IDS).logits, logits, rtol=0, atol=2e-5)
@@ -338,7 +338,6 @@ def test_finite_weights_whose_norm_overflows_are_sent():
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PROMPT_TUNING"),
         (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PREFIX_TUNING"),
         (lora(task_type="CAUSAL_LM", alora_invocation_tokens=[5]), "ALora"),
-        (lora(target_modules=[], target_parameters=["q_proj.weight"]), "ParamWrapper"),
         (lora(target_modules=["down_proj"], lora_bias=True), "down_proj.weight uses lora_bias"),
     ],
 )

@@ -38,7 +38,8 @@ async def describe(request: Request, service: Served) -> Response:
     return reply({
         "id": service.id,
         "dtype": stats["dtype"],
-        "tied": stats["tied"],
+        "wide": stats["fp32_weights"],
+        "tied": stats["tied_weights"],
         "gpu": staging.gpu_name(_device(service)),
         "machine": staging.machine_name(),
         "links": service.holds.names(_INBOXES),
@@ -100,14 +101,14 @@ class OpenUpdate(Body):
 class _Push:
     update: Update
     manifest: Manifest
-    dtype: torch.dtype
+    dtypes: staging.Dtypes
     seconds: float
     committed: bool = False
     broadcast: bool = False
 
     def load(self, inbox: Inbox, slot: int, names: list[str]) -> None:
         self.broadcast = isinstance(inbox, BroadcastInbox)
-        self.update.write(receive(inbox, slot, names, self.manifest, self.dtype))
+        self.update.write(receive(inbox, slot, names, self.manifest, self.dtypes))
 
 
 @contextmanager
@@ -119,7 +120,9 @@ def _push(service: Service, manifest: Manifest, in_flight: str, seconds: float) 
         with ExitStack() as stack:
             with suppress(MissingBaseError):
                 update = stack.enter_context(engine.open_update(manifest, in_flight))
-                push = _Push(update, manifest, read_dtype("the engine", engine.stats()["dtype"]), seconds)
+                stats = engine.stats()
+                dtypes = staging.Dtypes(read_dtype("the engine", stats["dtype"]), frozenset(stats["fp32_weights"]))
+                push = _Push(update, manifest, dtypes, seconds)
             yield push
         if push is None or not push.committed:
             timing.pop_all()

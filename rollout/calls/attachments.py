@@ -1,0 +1,67 @@
+"""What a prompt has besides its tokens: an adapter and images."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rollout import checks
+from rollout.models.adapters import Adapters
+from rollout.models.families import VISION_FAMILIES
+from rollout.models.spec import ModelSpec
+from rollout.text.vision import Processed, Vision
+from rollout.types import Adapter, Images, Ints
+
+
+class Content(NamedTuple):
+    ids: Ints  # with the images spelt out
+    adapter: Adapter | None
+    images: Images | None
+
+
+class Attachments:
+    """For one call. Trainers repeat prompts, so an image that is given again is not processed again."""
+
+    def __init__(self, spec: ModelSpec, vision: Vision | None, adapters: Adapters) -> None:
+        self._spec, self._vision, self._adapters = spec, vision, adapters
+        self._processed: dict[object, tuple[Any, Processed]] = {}  # with the source, which keeps its `id` taken
+
+    def need_vision(self) -> Vision:
+        if self._vision is None:
+            raise ValueError(
+                f"this engine reads no images: it runs {self._spec.class_name}, and images need a generating model "
+                f"of type {', '.join(VISION_FAMILIES)} on our own decoder"
+            )
+        return self._vision
+
+    def attach(self, ids: Ints, lora_path: Any, image_data: Any, parts: Sequence[Any] = ()) -> Content:
+        """`image_data` is one image or a list. `parts` are those of the messages; it fills those that are None."""
+        adapter = None if lora_path is None else self._adapters.find(checks.string("lora_path", lora_path))
+        sources = (
+            [] if image_data is None else list(image_data) if isinstance(image_data, list | tuple) else [image_data]
+        )
+        if parts:
+            if len(sources) != (bare := sum(part is None for part in parts)):
+                raise ValueError(
+                    f"its messages have {bare} image parts without an image, and image_data {len(sources)}"
+                )
+            sources = [sources.pop(0) if part is None else part for part in parts]
+        if not sources and self._vision is None:
+            return Content(ids, adapter, None)
+        ids, images = self.need_vision().place(ids, [*map(self._process, sources)])
+        return Content(ids, adapter, images)
+
+    def _process(self, source: Any) -> Processed:
+        key = source if isinstance(source, str | bytes) else id(source)
+        if key not in self._processed:
+            self._processed[key] = source, self.need_vision().process(source)
+        return self._processed[key][1]
+
+
+def may_hold_images(prompts: Any, image_data: Any) -> bool:
+    """A quick look at unchecked arguments: reading an image is too slow for an event loop."""
+    if image_data is not None:
+        return True
+    chats = [each for each in prompts if isinstance(each, list)] if isinstance(prompts, list | tuple) else []
+    messages = (message for chat in chats if chat and isinstance(chat[0], Mapping) for message in chat)
+    return any(isinstance(message, Mapping) and isinstance(message.get("content"), list) for message in messages)

@@ -1,0 +1,145 @@
+"""The generic path: transformers' own modules over a flat list of tokens, with our attention and our cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from rollout.attention import Attention
+from rollout.kernels import Kernels
+from rollout.kernels.attention import Scoring
+from rollout.kernels.lora import LowRank, Planes
+from rollout.kernels.tables import RowTables, StepTokens
+from rollout.memory import Region
+from rollout.models.families import AttentionShape
+from rollout.models.hosted import Hosted, parameter
+from rollout.models.network import ImageTokens
+from rollout.models.weights import Weights
+from rollout.step import Limits
+
+IMPLEMENTATION = "rollout"
+
+# (queries [T, heads, dim], keys, values, the mask, the model's options) -> [T, heads, the values' dim]
+Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
+
+
+def attention_function(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *mask: Any, **options: Any) -> Any:
+    """What transformers calls. The registry is global, so the engine is found on the module, which is its own."""
+    attend: Attend = module.rollout_attention[0]  # type: ignore[assignment,index]
+    mask = mask or (options.pop("attention_mask", None),)
+    if len(q) != 1:
+        raise ValueError("it regroups its tokens before attention")
+    return attend(q[0].transpose(0, 1), k[0].transpose(0, 1), v[0].transpose(0, 1), mask[0], options)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, attention_function)
+
+
+@contextmanager
+def attending(hosted: Hosted, attend: Attend) -> Iterator[None]:
+    """Within the block, the model's attention is this."""
+    if "rollout_attention" not in vars(hosted.model):
+        shared: list[Attend] = []
+        for module in hosted.model.modules():
+            vars(module)["rollout_attention"] = shared
+    hosted.model.rollout_attention[:] = [attend]
+    try:
+        yield
+    finally:
+        hosted.model.rollout_attention.clear()
+
+
+def bind_head(weights: Weights) -> None:
+    """An update may have tied or untied it."""
+    if weights.hosted is not None and weights.head is not None:
+        weights.hosted.head.weight = parameter(weights.head)
+
+
+class Probed(NamedTuple):
+    attention: AttentionShape
+    body: nn.Module  # from token ids to the last hidden states
+    output: type  # of that
+    width: int  # of those
+
+
+class Generic:
+    routes: Tensor | None = None
+    work: int | None = None
+
+    def __init__(
+        self, weights: Weights, kernels: Kernels, limits: Limits, region: Region,
+        tables: RowTables, cache: Tensor, planes: Planes, probed: Probed,
+    ) -> None:  # fmt: skip
+        assert weights.hosted is not None
+        self._weights, self._hosted, self._kernels, self._probed = weights, weights.hosted, kernels, probed
+        self._tables, self._cache, self._planes = tables, cache, planes
+        heads, kv_heads, dim = probed.attention.heads, probed.attention.kv_heads, probed.attention.dim
+        self.hidden = region.take((limits.tokens, probed.width), weights.dtype)
+        self._embedded = region.take((limits.tokens, weights.embedding.shape[1]), weights.dtype)
+        self._qkv = region.take((limits.tokens, heads + 2 * kv_heads, dim), weights.dtype)
+        self._hosted.use_attention(IMPLEMENTATION)
+
+    def forward(self, tokens: StepTokens, attention: Attention, adapted: bool, images: ImageTokens | None) -> None:
+        count = len(tokens.rows)
+        self._kernels.rows.embed(self._tables, tokens, self._weights.embedding, self._embedded[:count])  # for positions
+        attention.begin(tokens)
+        positions, live = tokens.positions.clamp(min=0).long(), tokens.positions >= 0
+        ids = self._tables.tokens[tokens.rows.long(), positions].long() * live
+        stored = torch.nonzero(live)[:, 0]
+        slots, page_size = tokens.slots[stored].long(), self._tables.page_size
+        layers = iter(range(self._cache.shape[1]))
+        attend = partial(self._attend, attention, layers, stored, slots // page_size, slots % page_size)
+        with attending(self._hosted, attend), ExitStack() as hooks:
+            for module, place in self._weights.adapters.places.items() if adapted else ():
+                assert isinstance(module, nn.Module)
+                hooks.enter_context(module.register_forward_hook(partial(self._adapt, LowRank(self._planes, place))))
+            output = self._probed.body(input_ids=ids[None], position_ids=positions[None], use_cache=False)
+        self.hidden[:count] = output.last_hidden_state[0]
+
+    def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
+        """By the model's own forward, which may scale or cap them, with its body answering from `hidden`."""
+        body, output = self._probed.body, self._probed.output(last_hidden_state=hidden[None])
+        bind_head(self._weights)
+        vars(body)["forward"] = lambda *_, **__: output
+        try:
+            ids = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
+            return out[: len(hidden)].copy_(self._hosted.model(input_ids=ids, use_cache=False).logits[0])
+        finally:
+            del vars(body)["forward"]
+
+    def final(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def warm_up(self, tokens: StepTokens, adapted: bool) -> None:
+        pass
+
+    def reset(self) -> None:
+        pass
+
+    def _attend(
+        self, attention: Attention, layers: Iterator[int], stored: Tensor, pages: Tensor, offsets: Tensor,
+        q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any],
+    ) -> Tensor:  # fmt: skip
+        """Keys and values that are narrower than the cache are padded with zeros."""
+        layer, qkv, (_, heads, width), kv_heads = next(layers), self._qkv[: len(q)], q.shape, k.shape[1]
+        if min(width, v.shape[2]) < qkv.shape[2]:
+            qkv.zero_()
+        for target, part in zip(qkv.split([heads, kv_heads, kv_heads], 1), (q, k, v), strict=True):
+            target[..., : part.shape[2]] = part
+        self._cache[pages, layer, :, :, offsets] = qkv[stored, heads:].unflatten(1, (2, kv_heads))
+        scale = options.get("scaling") or width**-0.5
+        scale = None if math.isclose(scale, qkv.shape[2] ** -0.5) else float(scale)
+        out = torch.empty_like(qkv[:, :heads], memory_format=torch.contiguous_format)
+        attention.attend(layer, qkv, out, Scoring(scale, float(options.get("softcap") or 0), options.get("s_aux")))
+        return out[..., : v.shape[2]].to(q.dtype).contiguous()
+
+    def _adapt(self, low_rank: LowRank, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        x = inputs[0].reshape(-1, low_rank.place.inputs).contiguous()
+        self._kernels.lora.add(x, low_rank, output.view(len(x), -1))

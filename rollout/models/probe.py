@@ -1,0 +1,104 @@
+"""Finds out, by running it, what a model on the generic path asks of attention, and whether that is all it mixes."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from rollout.models.families import AttentionShape, LayerCache
+from rollout.models.generic import Probed, attending, attention_function, bind_head
+from rollout.models.hosted import Hosted
+from rollout.models.spec import ModelSpec
+from rollout.models.weights import Weights
+
+_IMPLEMENTATION, _TOKENS, _WIDEST = "rollout-probe", 7, 256
+_KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position", "position_embeddings", "inputs_embeds", "input_ids")
+
+
+def _mask_function(q_length: int, kv_length: int, mask_function: Any, **options: Any) -> Tensor:
+    """A stand-in for the mask that carries its rule, which can then be asked about any position."""
+    mask = torch.zeros(1, 1, q_length, kv_length, dtype=options.get("dtype"), device=options.get("device"))
+    vars(mask)["rule"] = mask_function
+    return mask
+
+
+AttentionInterface.register(_IMPLEMENTATION, attention_function)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask_function)
+
+
+def probe(spec: ModelSpec, weights: Weights, context: int) -> Probed:
+    """Raises ValueError, with the reason, for a model that would come out wrong."""
+    assert weights.hosted is not None
+    bind_head(weights)
+    try:
+        if getattr(spec.text, "attn_temperature_tuning", False):
+            raise ValueError("it scales queries by their index in the batch, not by their position")
+        return _probe(weights, weights.hosted, context)
+    except Exception as error:
+        reason = error if type(error) is ValueError else f"its forward pass fails with our attention ({error!r})"
+        raise ValueError(f"{spec.class_name} cannot be served, because {reason}") from error
+
+
+def _probe(weights: Weights, hosted: Hosted, context: int) -> Probed:
+    """One pass in which each token attends to itself alone, and all tokens but the last are NaN."""
+    calls: list[tuple[int, int, int, int | None]] = []  # heads, key heads, width, window
+    bodies: list[tuple[nn.Module, Any]] = []
+    shapes: dict[nn.Module, list[int]] = {}  # the lines that each projection was called with
+    count = min(_TOKENS, context)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        tensors = [name for name, value in options.items() if isinstance(value, Tensor) and name not in _KNOWN_TENSORS]
+        if tensors or not len(q) == len(k) == count:
+            raise ValueError(f"its attention takes {tensors[0] if tensors else 'other keys than those of its tokens'}")
+        calls.append((q.shape[1], k.shape[1], max(q.shape[2], v.shape[2]), _window(mask, context, q.device)))
+        return v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+
+    def poison(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return torch.cat([torch.full_like(output[:, :-1], torch.nan), output[:, -1:]], 1)
+
+    def watch(module: nn.Module, inputs: Any, output: Any) -> None:
+        if module in hosted.projections:
+            shapes.setdefault(module, []).append(output.shape[:-1].numel())
+        elif getattr(output, "last_hidden_state", None) is not None:
+            bodies.append((module, output))
+
+    hosted.use_attention(_IMPLEMENTATION)
+    positions = torch.arange(count, device=weights.device)[None]
+    with attending(hosted, attend), ExitStack() as hooks:
+        hooks.enter_context(hosted.model.get_input_embeddings().register_forward_hook(poison))
+        for module in hosted.model.modules():
+            hooks.enter_context(module.register_forward_hook(watch))
+        hosted.model(input_ids=positions % len(weights.embedding), position_ids=positions, use_cache=False)
+    if not calls:
+        raise ValueError("it does not use transformers' attention interface")
+    if not bodies:
+        raise ValueError("no part of it returns a last_hidden_state")
+    body, output = bodies[-1]
+    if output.last_hidden_state[0, -1].isnan().any():
+        raise ValueError("some of its layers mix tokens outside attention, as recurrent and convolutional ones do")
+    if len({call[:2] for call in calls}) > 1:
+        raise ValueError("its layers differ in their numbers of heads")
+    if (dim := max(call[2] for call in calls)) > _WIDEST:
+        raise ValueError(f"its heads are {dim} wide, and attention takes at most {_WIDEST}")
+    weights.adapters.keep_only({module for module, seen in shapes.items() if set(seen) == {count}})
+    layers = tuple(LayerCache(kv_heads, dim, window) for _, kv_heads, _, window in calls)
+    return Probed(AttentionShape(calls[0][0], layers), body, type(output), output.last_hidden_state.shape[-1])
+
+
+def _window(mask: Any, context: int, device: torch.device) -> int | None:
+    """From the mask, which is what the model's own forward pass obeys: some models pass no `sliding_window`."""
+    if (rule := getattr(mask, "rule", None)) is None:
+        raise ValueError("its attention is not causal" if mask is None else "it makes its own attention mask")
+    zero, keys = torch.zeros((), dtype=torch.int64, device=device), torch.arange(context, device=device)
+    queries = torch.linspace(0, context - 1, 23, device=device).round().long()[:, None].clamp(max=context - 1)
+    visible = rule(zero, zero, queries, keys[None]).expand(len(queries), context)
+    window = int(visible.sum(1).max())
+    if not torch.equal(visible, (keys <= queries) & (keys > queries - window)):
+        if (visible & (keys > queries)).any():
+            raise ValueError("its attention is not causal")
+        raise ValueError("its attention is neither full nor a sliding window; a shorter context_length may make it so")
+    return None if window == context else window

@@ -1,0 +1,75 @@
+"""Puts the images of a step's prompts through the vision tower."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.errors import SampleError
+from rollout.memory.staging import upload
+from rollout.models.network import ImageTokens
+from rollout.models.weights import Weights
+from rollout.runner.pending import PendingStep
+from rollout.types import Picture, Sample
+
+
+class ImageEncoder:
+    """An image is encoded when its first token is computed: once for a group, and never if its pages are cached."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._unfinished: dict[bytes, Tensor] = {}  # of the image that a chunk has ended in
+
+    def forget(self) -> None:
+        self._unfinished = {}
+
+    def encode(self, step: PendingStep) -> ImageTokens | None:
+        plan, device = step.plan, self._weights.device
+        first_lines = plan.counts.cumsum() - plan.counts
+        lines, features, turned, axes = [], [], [], []
+        continued = plan.decoding < len(plan.rows) and all(a.row != plan.rows[plan.decoding] for a in plan.admitted)
+        encoded, self._unfinished = self._unfinished if continued else {}, {}
+        for entry in range(plan.decoding, len(plan.rows)):
+            sample, start = plan.sample(plan.rows[entry]), int(plan.starts[entry])
+            if (images := sample.prompt.images) is None or start >= images.end:
+                continue
+            end, to_line = start + int(plan.counts[entry]), int(first_lines[entry]) - start
+            for picture in images.pictures:
+                low, high = np.searchsorted(picture.places, (start, end)).tolist()
+                if low < high:
+                    if picture.key not in encoded:
+                        encoded[picture.key] = self._features(picture, sample, step)
+                    if high < len(picture.places):
+                        self._unfinished[picture.key] = encoded[picture.key]
+                    lines.append(picture.places[low:high] + to_line)
+                    features.append(encoded[picture.key][:, low:high])
+            if images.axes is not None:
+                axes.append(images.axes[:, start:end])
+                turned.append(np.arange(axes[-1].shape[1]) + start + to_line)
+        if not lines and not turned:
+            return None
+        none = np.zeros((3, 0), np.int32)
+        return ImageTokens(
+            lines=upload(np.concatenate([none[0], *lines]), device),
+            features=torch.cat(features, 1) if features else self._weights.embedding[None, :0],
+            turned=upload(np.concatenate([none[0], *turned]), device),
+            axes=upload(np.concatenate([none, *axes], 1), device),
+        )
+
+    def _features(self, picture: Picture, sample: Sample, step: PendingStep) -> Tensor:
+        """[1 + layers, tokens, hidden]. Other samples may already count on its pages, so a failure leaves NaN there."""
+        weights, width = self._weights, self._weights.embedding.shape[1]
+        assert weights.hosted is not None
+        model, count = weights.hosted.model, len(picture.places)
+        layers = len(getattr(model.config.vision_config, "deepstack_visual_indexes", ()))
+        try:
+            inputs = {name: tensor.to(weights.device) for name, tensor in picture.inputs.items()}
+            output = model.model.get_image_features(**inputs, return_dict=True)
+            parts = [output.pooler_output, *(output.deepstack_features if layers else ())]
+            whole = [part if isinstance(part, Tensor) else torch.cat(part) for part in parts]
+            return torch.stack([part.reshape(count, width) for part in whole]).to(weights.dtype)
+        except Exception as error:
+            step.errors.append((sample, SampleError(f"an image of sample {sample.index} cannot be encoded: {error}")))
+            step.spoiled = True
+            return weights.embedding.new_full((), torch.nan).expand(1 + layers, count, width)

@@ -1,0 +1,93 @@
+"""From placeholders and images to tokens and the vision tower's inputs, by transformers' processor."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollout.text.images import ImageReader
+from rollout.types import Images, Ints, Picture
+
+
+class Processed(NamedTuple):
+    key: bytes
+    inputs: dict[str, Any]
+    ids: Ints  # that take the place of one placeholder
+    grid: tuple[int, int] | None  # of its tokens, where positions have several axes
+
+
+class Vision:
+    def __init__(self, config: Any, load_processor: Callable[[], Any], reader: ImageReader) -> None:
+        self.token: int = config.image_token_id
+        self._video_token = getattr(config, "video_token_id", None)
+        self._merge: int | None = getattr(config.vision_config, "spatial_merge_size", None)
+        self._load_processor, self._reader = load_processor, reader
+        self._lock = threading.Lock()  # of the processor's tokenizer
+
+    @cached_property
+    def _processor(self) -> Any:
+        """Only now, so that text needs none of the libraries for images."""
+        try:
+            return self._load_processor()
+        except Exception as error:
+            raise ValueError(f"images need the model's processor, which cannot be loaded: {error}") from error
+
+    def process(self, source: Any) -> Processed:
+        image, processor = self._reader.read(source), self._processor
+        try:
+            if self._merge is None:
+                with self._lock:
+                    text = str(processor.image_token)
+                    inputs = dict(processor(text=text, images=[image], add_special_tokens=False, return_tensors="pt"))
+                ids, grid = inputs["input_ids"][0].numpy().astype(np.int32), None
+            else:
+                inputs = dict(getattr(processor, "image_processor", processor)(images=[image], return_tensors="pt"))
+                _, height, width = (inputs["image_grid_thw"][0] // self._merge).tolist()
+                ids, grid = np.full(height * width, self.token, np.int32), (height, width)
+        except Exception as error:
+            raise ValueError(
+                f"the model's processor refuses a {image.width} x {image.height} image: {error}"
+            ) from error
+        inputs = {name: value for name, value in inputs.items() if name.startswith(("pixel_", "image_grid"))}
+        digest = hashlib.sha256(b"%d %d " % image.size + image.tobytes())
+        return Processed(digest.digest(), inputs, ids, grid)
+
+    def place(self, ids: Ints, images: Sequence[Processed]) -> tuple[Ints, Images | None]:
+        """Each image has one placeholder in `ids`, or is already spelt out as the processor would."""
+        if self._video_token is not None and (ids == self._video_token).any():
+            raise ValueError("it holds the model's video token, and video is not supported")
+        pieces, pictures, done, length = [], [], 0, 0
+        for index, image in enumerate(images):
+            if not len(later := np.flatnonzero(ids[done:] == self.token)):
+                raise ValueError(f"it has a place for {index} of its {len(images)} images (token {self.token})")
+            own, at = np.flatnonzero(image.ids == self.token).astype(np.int32), done + int(later[0])
+            start = at - int(own[0])
+            spelt = start >= done and np.array_equal(ids[start : start + len(image.ids)], image.ids)
+            pieces += [ids[done : start if spelt else at], image.ids]
+            length += len(pieces[-2]) + len(image.ids)
+            done = start + len(image.ids) if spelt else at + 1
+            pictures.append(Picture(image.key, image.inputs, own + length - len(image.ids)))
+            if image.grid is not None and self.token in ids[done : done + 1]:
+                raise ValueError(f"image {index} has {len(own)} tokens, and the prompt neither as many nor just one")
+        if self.token in ids[done:]:
+            raise ValueError(f"it has more image tokens (id {self.token}) than its {len(images)} images account for")
+        if not images:
+            return ids, None
+        grids = [image.grid for image in images if image.grid is not None]
+        return np.concatenate([*pieces, ids[done:]]), Images(pictures, _axes(pictures, grids) if grids else None)
+
+
+def _axes(pictures: Sequence[Picture], grids: Sequence[tuple[int, int]]) -> Ints:
+    """Text advances on all three axes. An image stands still in time, and the text goes on after its longer side."""
+    parts, done, position = [], 0, 0
+    for picture, (height, width) in zip(pictures, grids, strict=True):
+        text = int(picture.places[0]) - done
+        parts += [np.tile(np.arange(text), (3, 1)) + position, np.indices((1, height, width)).reshape(3, -1)]
+        parts[-1] += position + text
+        done, position = done + text + height * width, position + text + max(height, width)
+    return np.concatenate(parts, 1).astype(np.int32)
