@@ -75,8 +75,10 @@ def _attend_item(
         k = tl.load(page, written, other=0.0)
         v = tl.load(page + KV_HEADS * PAGE * DIM, written, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        # tanh(x) is 2 sigmoid(2x) - 1
-        scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (LOG2_E * CAP) if CAP else scores * (LOG2_E * SCALE)
+        if CAP > 0:  # tanh(x) is 2 sigmoid(2x) - 1
+            scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (LOG2_E * CAP)
+        else:
+            scores *= LOG2_E * SCALE
         # Unsigned, a key ahead of the query is further away than any window.
         distance = (position[:, None] - keys[None, :]).to(tl.uint32, bitcast=True)
         scores = tl.where(distance < window.to(tl.uint32), scores, float("-inf"))
@@ -88,6 +90,12 @@ def _attend_item(
         top = new_top
     total = tl.where(total == 0, 1.0, total)  # no key was visible: the part gets the weight 2**-1e30
     return out * (1 / total)[:, None], top + tl.log2(total), token, head, real
+
+
+@triton.jit
+def _sunk(sinks: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """The weight that a sink takes, as a multiple of 2 ** unit."""
+    return tl.exp2(tl.minimum(sinks.to(tl.float32) * LOG2_E - unit, 100.0))
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -108,7 +116,7 @@ def _attend_prompts(
             TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP,
         )  # fmt: skip
         if sinks is not None:
-            result /= 1 + tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - weight)[:, None]
+            result /= 1 + _sunk(tl.load(sinks + head, real, 0.0), weight)[:, None]
         tl.store(out + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
 
 
@@ -191,7 +199,7 @@ def _merge_parts(
         merged = merged * shrink[:, None] + tl.sum(values * weight[:, :, None], 0)
         top = new_top
     if sinks is not None:
-        total += tl.exp2(tl.load(sinks + heads, heads < HEADS, 0.0).to(tl.float32) * LOG2_E - top)
+        total += _sunk(tl.load(sinks + heads, heads < HEADS, 0.0), top)
     merged /= tl.where(total == 0, 1.0, total)[:, None]
     tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, (heads[:, None] < HEADS) & (dims < DIM))
 

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from rollout import RolloutEngine
+from rollout.kernels.attention import Scoring
 
 built = {}
 launch = JITFunction.run
@@ -33,10 +34,19 @@ with (
     mock.patch("rollout.attention.triton.INTERPRETED", True),
     mock.patch("torch.cuda.stream", contextlib.nullcontext),
 ):
-    for family in ("qwen3", "llama"):  # with a norm on each head, and without
-        model = tiny_model(family, hidden_size=128, head_dim=128, num_hidden_layers=1, attention_bias=True)
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    for family, shape in (("qwen3_moe", experts), ("llama", {})):  # with a norm on each head, and without
+        model = tiny_model(family, hidden_size=128, head_dim=128, num_hidden_layers=1, attention_bias=True, **shape)
         options = {"dtype": "bfloat16", "attention_backend": "triton", "page_size": 64, "max_running_requests": 512}
-        with RolloutEngine(model, device="cpu", **options) as engine, torch.inference_mode():
+        with RolloutEngine(model, device="cpu", enable_lora=not shape, **options) as engine, torch.inference_mode():
             engine._loop.runner._stream = mock.Mock()  # without a stream there is no warm-up
             engine._loop.runner.warm_up()
+    # Attention with a soft cap and sinks, which only the generic path uses.
+    with RolloutEngine(model, device="cpu", **options) as engine, torch.inference_mode():
+        runner = engine._loop.runner
+        attention, qkv = runner._attention, torch.zeros(1, 8, 128, dtype=torch.bfloat16)
+        runner.wake()
+        runner._stage(runner._idle_plan(1), 1)
+        attention.begin(runner._tokens)
+        attention.attend(0, qkv, qkv, Scoring(0.1, 30.0, qkv[0, 0]))
 print(json.dumps(list(built.values())))

@@ -21,6 +21,7 @@ class Case:
         self.kv_heads, self.dim = chance.randint(1, 2), chance.choice([16, 24, 64, 128])
         self.heads, page = self.kv_heads * chance.choice([1, 2, 4, 7]), chance.choice([16, 64])
         self.window, self.dtype, self.page = window, dtype, page
+        self.scoring = attention.Scoring(0.3, 2.0, normal(self.heads, dtype=dtype)) if seed % 2 else attention.USUAL
 
         self.lengths, held, pages = [], [], 0
         for _ in range(groups):
@@ -50,7 +51,8 @@ class Case:
         """`positions` is [len(rows), queries]."""
         cache = self.cache.double()
         view = attention.locate(cache, self.tables.pages[rows], positions, self.window)
-        return attention.attend(qkv[:, : self.heads].double().unflatten(0, positions.shape), cache, view).flatten(0, 1)
+        queries = qkv[:, : self.heads].double().unflatten(0, positions.shape)
+        return attention.attend(queries, cache, view, self.scoring).flatten(0, 1)
 
 
 SIZES = [(2, 150), pytest.param(1, 9000, marks=pytest.mark.gpu), pytest.param(80, 700, marks=pytest.mark.gpu)]
@@ -72,7 +74,7 @@ def test_decode(seed, window, groups, longest, dtype):
     tokens, (qkv, out) = StepTokens(rows, rows, positions, rows), case.queries(count)
     case.kernels.list_items(tokens, *map(integers, runs))
     # The copy stands in for the kernels that a layer runs between these two.
-    case.kernels.decode(qkv.clone(), case.cache, tokens, out)
+    case.kernels.decode(qkv.clone(), case.cache, tokens, out, case.scoring)
     if left_out:
         assert not out[-1].any()
         positions[-1] = -1
@@ -90,9 +92,8 @@ def test_prefill(seed, window, longest, dtype):
     items = [(at - start, min(tile, length - at), 0, at) for at in range(start, length, tile)]
     positions, (qkv, out) = integers(range(start, length)), case.queries(length - start)
     programs = [len(items), len(items) + 3, 2, 1][seed]  # a graph has as many as it was captured with
-    case.kernels.prefill(
-        qkv, case.cache, StepTokens(*[positions] * 4), integers([[len(items)] * 4, *items]), programs, out
-    )
+    tokens, items = StepTokens(*[positions] * 4), integers([[len(items)] * 4, *items])
+    case.kernels.prefill(qkv, case.cache, tokens, items, programs, out, case.scoring)
     assert_close(out, case.expected(qkv, [0], positions[None]))
 
 

@@ -2,11 +2,13 @@ import random
 
 import pytest
 import torch
-from kernel_cases import DTYPES, assert_close, integers, make_tables, normal, poison
+from kernel_cases import DEVICE, DTYPES, assert_close, integers, make_tables, normal, poison
 
-from rollout.kernels import layers, layers_triton, rows, rows_triton
+from rollout.kernels import layers, layers_triton, lora_triton, rows, rows_triton
 from rollout.kernels.layers import LINE_PADDING, Linear, Norm, Rotation, Scratch
+from rollout.kernels.lora import LowRank, Place, Planes
 from rollout.kernels.tables import StepTokens
+from rollout.memory import new_region
 from rollout.step import STOPPED
 
 pytestmark = [pytest.mark.parametrize("dtype", DTYPES), pytest.mark.parametrize("seed", range(3))]
@@ -20,6 +22,22 @@ def chance(seed):
 
 def random_linear(outputs, inputs, bias, dtype):
     return Linear(normal(outputs, inputs, dtype=dtype) / inputs**0.5, normal(outputs, dtype=dtype) if bias else None)
+
+
+def with_adapters(chance, linears, count, parts):
+    """Adapter 1 has two planes and adapter 2 one. A third of the tokens have neither."""
+    dtype, region, tables = linears[0].weight.dtype, new_region(DEVICE, "planes"), make_tables(3, 16)
+    tables.adapter[:3] = integers([0, 1, 2])
+    rows = integers(chance.choices(range(3), k=count))
+    planes, places = Planes(region, tables, rows, dtype, lora_triton.scratch_size(count)), []
+    region.map()
+    planes.lowered.fill_(torch.nan)
+    planes.kept = region, tables
+    for linear, sizes in zip(linears, parts, strict=True):
+        places.append(Place(places[-1].end if places else 0, linear.weight.shape[1], sizes))
+    values = normal(3, places[-1].end, dtype=dtype) / (4 * max(place.inputs for place in places) ** 0.25)
+    planes.use(list(zip(values, (1, 2, 1), strict=True)))
+    return [linear._replace(low_rank=LowRank(planes, place)) for linear, place in zip(linears, places, strict=True)]
 
 
 def padded(values):
@@ -72,13 +90,33 @@ def run_layer(kernels, x, residual, norm, linears, rotation):
     ],
 )
 def test_layer(chance, dtype, seed, most, scale):
+    check_layer(chance, dtype, seed, most, scale, adapted=False)
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
+@pytest.mark.parametrize(
+    ("sizes", "scale"),
+    [
+        ((8, 16, 72), 0.6),
+        *(pytest.param(*each, marks=pytest.mark.gpu) for each in [((8, 16, 64), 16), ((250, 400, 1100), 6)]),
+    ],
+)
+def test_layer_with_adapters(chance, dtype, seed, sizes, scale):
+    check_layer(chance, dtype, seed, sizes[seed], scale, adapted=True)
+
+
+def check_layer(chance, dtype, seed, most, scale, adapted):
     count, unit = chance.randint(most - 6, most), 8 if seed else 1
-    hidden, inner = (chance.randint(-(-8 // unit), 150 * scale // unit) * unit for _ in range(2))
+    hidden, inner = (chance.randint(-(-8 // unit), int(150 * scale) // unit) * unit for _ in range(2))
     dim = chance.choice([[8, 24], [16, 32, 64, 128], [64, 128]][seed])
     rotation = random_rotation(chance, count, dim, qk_norm=seed == most % 3 != 1, dtype=dtype)
-    heads = rotation.cache.shape[3] * (chance.randint(1, 1 + scale) + 2)
+    heads = rotation.cache.shape[3] * (chance.randint(1, 1 + int(scale)) + 2)
     shapes = (hidden, 2 * inner), (2 * inner, hidden), (heads * dim, hidden)
     linears = [random_linear(*shape, seed == 1, dtype) for shape in shapes]
+    if adapted:
+        keys = rotation.cache.shape[3] * dim
+        parts = (hidden,), (inner, inner), (heads * dim - 2 * keys, keys, keys)
+        linears = with_adapters(chance, linears, count, parts)
     norm, x, residual = Norm(normal(hidden, dtype=dtype), 1e-5), normal(count, 2 * inner), normal(count, hidden)
     residual[0] *= 3000  # some tokens carry huge values, which must not overflow before their norm
     inputs = x.to(dtype), residual.to(dtype), norm, linears, rotation

@@ -189,6 +189,7 @@ LORA_OPTIONS = {
     "plain": {},
     "all linear": {"target_modules": "all-linear", "lora_dropout": 0.5},
     "rslora": {"use_rslora": True},
+    "a parameter": {"target_modules": [], "target_parameters": ["q_proj.weight"]},
     "per-module rank": {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"down_proj": 3}},
     "embedding": {"target_modules": ["embed_tokens"]},
     "lora_bias": {"target_modules": ["q_proj", "v_proj"], "lora_bias": True},
