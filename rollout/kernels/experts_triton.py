@@ -44,14 +44,15 @@ def _route(
     values = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, NEVER)
     weights = tl.exp(values - tl.max(values))
     total = tl.sum(weights)
-    # NaN must reach the token's shares, and must not keep it from having K different experts.
-    left = tl.where(experts < EXPERTS, tl.where(weights >= 0, weights, 0.0), -1.0)
-    best, kept = tl.zeros([BLOCK_K], tl.int32), tl.zeros([BLOCK_K], tl.float32)
+    # Their bits are in the same order, and even a token of NaN then gets K different experts.
+    left = tl.where(experts < EXPERTS, weights.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    best, bits = tl.zeros([BLOCK_K], tl.int32), tl.zeros([BLOCK_K], tl.int32)
     for k in tl.static_range(K):
-        weight, expert = tl.max(left, 0, return_indices=True)
-        best, kept = tl.where(ks == k, expert, best), tl.where(ks == k, weight, kept)
-        left = tl.where(experts == expert, -1.0, left)
-    kept /= total
+        largest = tl.max(left)
+        expert = tl.min(tl.where(left == largest, experts, BLOCK))
+        best, bits = tl.where(ks == k, expert, best), tl.where(ks == k, largest, bits)
+        left = tl.where(experts == expert, -1, left)
+    kept = bits.to(tl.float32, bitcast=True) / total
     if RENORMALIZE:
         kept /= tl.sum(tl.where(ks < K, kept, 0.0))
     tl.store(chosen + token * K + ks, tl.where(tl.load(positions + token) >= 0, best, -1), ks < K)

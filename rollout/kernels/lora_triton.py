@@ -15,6 +15,16 @@ from rollout.kernels.lora import LowRank
 RANK = tl.constexpr(lora.RANK)
 _LANES = 2  # programs that share the planes
 _SPLIT_TOKENS = 256  # up to this many, several programs share the columns of A, and each leaves a share of the sum
+_UNUSED = {
+    "table": None,
+    "lowered": None,
+    "middle": 0,
+    "second": 0,
+    "third": 0,
+    "stride": 0,
+    "LOW_PARTS": 0,
+    "SHARES": 0,
+}
 
 
 def scratch_size(tokens: int) -> int:
@@ -105,7 +115,7 @@ def _raise(
 def lower(x: Tensor, low_rank: LowRank | None) -> dict[str, Any]:
     """Multiply by A, and return the arguments with which the next kernel can call `raised`."""
     if low_rank is None:
-        return dict.fromkeys(("table", "lowered", "middle", "second", "third", "stride", "LOW_PARTS", "SHARES"))
+        return _UNUSED
     (planes, place), count = low_rank, len(x)
     parts, few, stride = len(place.parts), count <= _SPLIT_TOKENS, planes.lowered.stride(0)
     shares, tokens, depth = (8 if parts == 1 else 4, 16, 512 // x.itemsize) if few else (1, 64, 256 // x.itemsize)

@@ -20,6 +20,9 @@ launch = JITFunction.run
 def compile_only(kernel, *arguments, grid, warmup, **options):
     if "OVERLAP" in options:
         options.update(OVERLAP=True, launch_pdl=True)
+    # The launcher would refuse it, though the compiler does not.
+    given = {**dict(zip(kernel.arg_names, arguments, strict=False)), **options}
+    assert not [p.name for p in kernel.params if p.annotation_type and given[p.name] is None]
     binary = launch(kernel, *arguments, grid=grid, warmup=True, **options)
     built[binary.hash] = {"name": binary.name, "shared": binary.metadata.shared, "ptx": binary.asm["ptx"]}
 
