@@ -1,5 +1,6 @@
 """Servers for tests: real ones, in other processes, on two small checkpoints."""
 
+import copy
 import math
 import os
 import time
@@ -27,6 +28,16 @@ def save_tiny_model(folder, seed):
     model.save_pretrained(folder)
     byte_level().save_pretrained(folder)
     return Saved(model, str(folder))
+
+
+def with_adapter(model, seed=0, targets=("q_proj", "v_proj", "down_proj")):
+    """A copy, under a LoRA adapter that clearly changes it."""
+    from peft import LoraConfig, get_peft_model
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        settings = LoraConfig(r=4, lora_alpha=8, target_modules=list(targets), init_lora_weights=False)
+        return get_peft_model(copy.deepcopy(model), settings).eval()
 
 
 def launch(folder, monkeypatch, **options):

@@ -60,7 +60,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, only: Iterable[str] = _OPT
         kind, summary = _OPTIONS[name]
         value: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": kind, "metavar": "VALUE"}
         if kind is list:
-            value = {"nargs": "+", "metavar": "VALUE"}
+            value = {"nargs": "*", "metavar": "VALUE"}
         group.add_argument(flag(name), *_ALIASES.get(name, ()), default=None, help=summary, **value)
 
 
@@ -73,4 +73,5 @@ def model_name(args: argparse.Namespace) -> str:
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those that were given. Launch scripts print an option that is not set as None."""
-    return {name: value for name in _OPTIONS if (value := getattr(args, name, None)) not in (None, "None")}
+    unset: tuple[Any, ...] = (None, "None", [], ["None"])
+    return {name: value for name in _OPTIONS if (value := getattr(args, name, None)) not in unset}

@@ -17,6 +17,7 @@ from rollout.cli.output import Output, open_output
 from rollout.cli.prompts import TEMPLATE_OPTIONS, Job, check_options, digest, given_options, read_jobs
 from rollout.errors import OutOfMemoryError, SampleError
 from rollout.jsonl import parse_object
+from rollout.server.probes import plain_prompt
 
 if TYPE_CHECKING:
     from rollout.engine import RolloutEngine
@@ -57,6 +58,8 @@ def run(args: argparse.Namespace) -> int:
         from rollout.engine import RolloutEngine
 
         with RolloutEngine(model, **options) as engine:
+            if (task := engine.stats()["task"]) != "generate":
+                raise ValueError(f"{model} is loaded to {task}, and cannot generate: use the engine or rollout serve")
             context, truncates = engine.stats()["context_length"], bool(args.allow_auto_truncate)
             _check_flags(engine, sampling, None if truncates else context)
             _check_prompts(engine, jobs, args.input)
@@ -86,9 +89,9 @@ def _check_flags(engine: RolloutEngine, sampling: Mapping[str, Any], context: in
     """What would otherwise fail each line in turn: ids beyond the vocabulary, a bad grammar, too many tokens."""
     if context is not None and (wanted := sampling.get("max_new_tokens", 0)) >= context:
         raise ValueError(f"max_new_tokens={wanted} leaves no room for a prompt in the context length of {context}")
-    trial = {name: value for name, value in sampling.items() if name not in TEMPLATE_OPTIONS}
+    trial = {name: value for name, value in sampling.items() if name not in (*TEMPLATE_OPTIONS, "image_data")}
     try:
-        engine.rollout([[0]], **{**trial, "n": 1, "min_new_tokens": 0, "max_new_tokens": 0})
+        engine.rollout([plain_prompt(engine)], **{**trial, "n": 1, "min_new_tokens": 0, "max_new_tokens": 0})
     except ValueError as error:
         raise ValueError(_reason(error)) from error
 
@@ -98,7 +101,8 @@ def _check_prompts(engine: RolloutEngine, jobs: Sequence[Job], name: Path) -> No
     problem = None
     for job in (job for job in jobs if job.error is None):
         try:
-            engine.tokenize(job.prompt, **{option: job.options.get(option) for option in TEMPLATE_OPTIONS})
+            options = {option: job.options.get(option) for option in (*TEMPLATE_OPTIONS, "image_data")}
+            engine.tokenize(job.prompt, **options)
             return
         except ValueError as error:
             problem = problem or f"Line {job.line}: {error}"
@@ -175,7 +179,8 @@ async def _sample(engine: RolloutEngine, job: Job) -> dict[str, Any]:
     if job.error is not None:
         return {"error": job.error}
     try:
-        batch = await engine.async_rollout([job.prompt], **job.options)
+        images = {"image_data": [job.options["image_data"]]} if "image_data" in job.options else {}
+        batch = await engine.async_rollout([job.prompt], **{**job.options, **images})
     except (ValueError, SampleError, OutOfMemoryError) as error:
         return {"error": _reason(error)}
     columns = {
@@ -184,6 +189,7 @@ async def _sample(engine: RolloutEngine, job: Job) -> dict[str, Any]:
         "logprobs": batch.logprobs,
         "finish_reason": batch.finish_reasons,
         **{name: getattr(batch, name) for name in _DETAILS},
+        "routed_experts": batch.routed_experts and [experts.tolist() for experts in batch.routed_experts],
     }
     samples = [{name: rows[k] for name, rows in columns.items() if rows is not None} for k in range(len(batch))]
     return {"prompt_ids": batch.prompt_ids[0], "samples": samples}

@@ -21,6 +21,7 @@ from rollout.params import SamplingParams
 logger = logging.getLogger("rollout")
 
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
+_READING_OPTIONS = (*TEMPLATE_OPTIONS, "lora_path", "image_data")  # a line may have these beside its prompt
 _PROMPT_FIELDS = ("prompt", "messages", "input_ids")
 _MOST_SAMPLES = 1 << 16
 _ROLE = re.compile("[a-z0-9_-]+")
@@ -55,7 +56,9 @@ def given_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_options(options: Mapping[str, Any]) -> None:
     """All that can be told without the model."""
-    rest = {name: value for name, value in options.items() if name not in TEMPLATE_OPTIONS}
+    rest = {name: value for name, value in options.items() if name not in _READING_OPTIONS}
+    if "lora_path" in options:
+        checks.string("lora_path", options["lora_path"])
     checks.integer("n", rest.pop("n"), 1, _MOST_SAMPLES)
     checks.integer("seed", rest.pop("seed", 0))
     most = checks.integer("max_new_tokens", rest.pop("max_new_tokens", sys.maxsize), 0)
@@ -85,7 +88,8 @@ def read_jobs(path: Path, sampling: Mapping[str, Any], chat: bool) -> list[Job]:
     for job in jobs:
         if job.input is not None:
             try:
-                job.prompt, job.options = _prompt(job.input, fields, chat), _options(job.input, job.id, sampling)
+                prompt, job.options = _prompt(job.input, fields), _options(job.input, job.id, sampling)
+                job.prompt = _as_chat(prompt, job.options.get("image_data")) if chat else prompt
             except ValueError as error:
                 job.error = str(error)
     if all(job.error for job in jobs):
@@ -96,7 +100,7 @@ def read_jobs(path: Path, sampling: Mapping[str, Any], chat: bool) -> list[Job]:
     return jobs
 
 
-def _prompt(values: Mapping[str, Any], fields: tuple[str, ...], chat: bool) -> Any:
+def _prompt(values: Mapping[str, Any], fields: tuple[str, ...]) -> Any:
     present = [name for name in fields if values.get(name) is not None]
     if not present:
         others = ", ".join(repr(name) for name, value in values.items() if value is not None) or "nothing"
@@ -114,7 +118,16 @@ def _prompt(values: Mapping[str, Any], fields: tuple[str, ...], chat: bool) -> A
         # A template would print "User" as it stands, or drop the message.
         if isinstance(message, dict) and not _ROLE.fullmatch(role := str(message.get("role", "user"))):
             raise ValueError(f"a role is one word in lower case, such as 'user', not {role!r:.40}")
-    return [{"role": "user", "content": prompt}] if chat and isinstance(prompt, str) else prompt
+    return prompt
+
+
+def _as_chat(prompt: Any, images: Any) -> Any:
+    """A string as a user's message, after the line's images."""
+    if not isinstance(prompt, str):
+        return prompt
+    count = len(images) if isinstance(images, list) else int(images is not None)
+    parts = [*[{"type": "image"}] * count, {"type": "text", "text": prompt}]
+    return [{"role": "user", "content": parts if count else prompt}]
 
 
 def _options(values: Mapping[str, Any], job_id: str, sampling: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,6 +136,6 @@ def _options(values: Mapping[str, Any], job_id: str, sampling: Mapping[str, Any]
         options["seed"] = int(digest([options["seed"], job_id]), 16)
     if values.get("sampling_params") is not None:
         options |= given_options(checks.mapping("sampling_params", values["sampling_params"]))
-    options |= given_options({name: values.get(name) for name in TEMPLATE_OPTIONS})
+    options |= given_options({name: values.get(name) for name in _READING_OPTIONS})
     check_options(options)
     return options

@@ -83,6 +83,8 @@ def run(args: argparse.Namespace) -> int:
             temporary_storage=args.temporary_storage,
             watchdog_timeout=checks.number("--watchdog-timeout", args.watchdog_timeout, 0, 1e9, above=True),
             enable_memory_saver=bool(args.enable_memory_saver),
+            enable_return_routed_experts=bool(args.enable_return_routed_experts),
+            expects_gptq=args.quantization in sglang_flags.GPTQ,
             limits=Limits(**{limit.name: getattr(args, limit.name) for limit in dataclasses.fields(Limits)}),
         )
         from rollout.server.process import serve

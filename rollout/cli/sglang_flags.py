@@ -15,7 +15,10 @@ def _names(text: str) -> list[str]:
     return text.split()
 
 
-# These ask for what is always there.
+# Values of --quantization. The checkpoint says how it is read, so the server only checks that they agree.
+GPTQ = ("gptq", "gptq_marlin")
+
+# These ask for what is always there, if the model has it.
 _GRANTED = _names("enable_memory_saver enable_metrics enable_return_routed_experts enable_weights_cpu_backup")
 
 # These tune SGLang's speed, memory or logs and leave its results alone, or only qualify a flag that is refused below.
@@ -71,7 +74,7 @@ _NEUTRAL_VALUES = {
     "node_rank": ["0"],
     "pp_size": ["1"],
     "preferred_sampling_params": ["{}"],
-    "quantization": ["unquant", "gptq", "gptq_marlin"],
+    "quantization": [*GPTQ, "unquant"],
     "sampling_defaults": ["openai"],
     "speculative_accept_threshold_acc": ["1", "1.0"],
     "speculative_accept_threshold_single": ["1", "1.0"],
@@ -119,6 +122,8 @@ def settle(args: argparse.Namespace) -> None:
     if ignored:
         logger.warning("These tuning flags of SGLang's have no effect here: %s", ", ".join(ignored))
 
+    if args.model_impl == "sglang":  # its own implementation, as opposed to transformers'
+        args.model_impl = "auto"
     if args.stream_output:  # its older name
         args.incremental_streaming_output = True
     # AReaL always names the model as the tokenizer, even beside --skip-tokenizer-init, which the engine would refuse.

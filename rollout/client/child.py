@@ -125,9 +125,11 @@ def _option_names() -> set[str]:
 def _words(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [flag(name)] if value else []
-    if isinstance(value, Mapping) and name == "logit_processors":
+    if isinstance(value, Mapping) and name in ("logit_processors", "lora_paths"):
+        if odd := [key for key in value if not isinstance(key, str) or "=" in key]:
+            raise ValueError(f"a name in {name} must be a string without '=', not {odd[0]!r}")
         value = [f"{key}={path}" for key, path in value.items()]
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | frozenset):
         return [flag(name), *map(str, value)] if value else []
     if name == "device" and isinstance(value, int):
         value = f"cuda:{value}"

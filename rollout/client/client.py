@@ -17,6 +17,7 @@ from rollout import checks
 from rollout.calls.arguments import ARGUMENTS
 from rollout.client.child import Child
 from rollout.client.connection import Connection
+from rollout.client.images import async_pack, pack
 from rollout.errors import StateError
 from rollout.results import Rollouts, from_wire
 
@@ -80,6 +81,9 @@ class RolloutClient:
     def _post(self, path: str, **body: Any) -> Any:
         return self._http.call("POST", path, body).json
 
+    async def _async_post(self, path: str, **body: Any) -> Any:
+        return (await self._http.async_call("POST", path, body)).json
+
     def __repr__(self) -> str:
         return f"RolloutClient({self.url!r})"
 
@@ -105,19 +109,22 @@ class RolloutClient:
         return self.tokenizer
 
     def tokenize(
-        self, prompt: Any, *, tools: Any = None, chat_template_kwargs: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        sent = self._post("/tokenize", prompt=prompt, tools=tools, chat_template_kwargs=chat_template_kwargs)
-        return list(sent["tokens"])
+        self, prompt: Any, *, tools: Any = None, chat_template_kwargs: Mapping[str, Any] | None = None,
+        image_data: Any = None,
+    ) -> list[int]:  # fmt: skip
+        [prompt], image_data = pack([prompt], image_data)
+        options = {"tools": tools, "chat_template_kwargs": chat_template_kwargs, "image_data": image_data}
+        return list(self._post("/tokenize", prompt=prompt, **options)["tokens"])
 
     # Generating
 
     def rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
+        prompts, sampling["image_data"] = pack(prompts, sampling.get("image_data"))
         return from_wire(self._post("/rollout", prompts=prompts, n=n, sampling=sampling))
 
     async def async_rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
-        body = {"prompts": prompts, "n": n, "sampling": sampling}
-        return from_wire((await self._http.async_call("POST", "/rollout", body)).json)
+        prompts, sampling["image_data"] = await async_pack(prompts, sampling.get("image_data"))
+        return from_wire(await self._async_post("/rollout", prompts=prompts, n=n, sampling=sampling))
 
     def generate(
         self,
@@ -129,6 +136,7 @@ class RolloutClient:
         **options: Any,
     ) -> Reply | list[Reply] | Iterator[Reply]:
         body = _generate_body(prompt, sampling_params, input_ids, stream, options)
+        _, body["image_data"] = pack(None, body.get("image_data"))
         return self._http.stream("/generate", body, keep=self) if stream else self._post("/generate", **body)
 
     async def async_generate(
@@ -141,6 +149,7 @@ class RolloutClient:
         **options: Any,
     ) -> Reply | list[Reply] | AsyncIterator[Reply]:
         body = _generate_body(prompt, sampling_params, input_ids, stream, options)
+        _, body["image_data"] = await async_pack(None, body.get("image_data"))
         if stream:
             return await self._http.async_stream("/generate", body, keep=self)
         return (await self._http.async_call("POST", "/generate", body)).json
@@ -161,17 +170,64 @@ class RolloutClient:
         self.generate(checks.string("text", text), {"max_new_tokens": 0, "seed": 0})
 
     def logprobs(
-        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0
-    ) -> list[list[float]]:
-        return list(
-            self._post("/logprobs", prompt_ids=prompt_ids, completion_ids=completion_ids, temperature=temperature)
-        )
+        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0,
+        *, lora_path: Any = None, image_data: Any = None,
+    ) -> list[list[float]]:  # fmt: skip
+        body = {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "temperature": temperature}
+        _, image_data = pack(None, image_data)
+        return list(self._post("/logprobs", **body, lora_path=lora_path, image_data=image_data))
 
     async def async_logprobs(
-        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0
-    ) -> list[list[float]]:
+        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0,
+        *, lora_path: Any = None, image_data: Any = None,
+    ) -> list[list[float]]:  # fmt: skip
         body = {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "temperature": temperature}
-        return list((await self._http.async_call("POST", "/logprobs", body)).json)
+        _, image_data = await async_pack(None, image_data)
+        return list(await self._async_post("/logprobs", **body, lora_path=lora_path, image_data=image_data))
+
+    # Scores and embeddings
+
+    def score(self, prompts: Sequence[Any], **options: Any) -> list[Any]:
+        return self._pool("/score", prompts, options)
+
+    async def async_score(self, prompts: Sequence[Any], **options: Any) -> list[Any]:
+        return await self._async_pool("/score", prompts, options)
+
+    def encode(self, prompts: Sequence[Any], **options: Any) -> list[list[float]]:
+        return self._pool("/embed", prompts, options)
+
+    async def async_encode(self, prompts: Sequence[Any], **options: Any) -> list[list[float]]:
+        return await self._async_pool("/embed", prompts, options)
+
+    def _pool(self, path: str, prompts: Any, options: dict[str, Any]) -> list[Any]:
+        prompts, options["image_data"] = pack(prompts, options.get("image_data"))
+        return list(self._post(path, prompts=prompts, options=options))
+
+    async def _async_pool(self, path: str, prompts: Any, options: dict[str, Any]) -> list[Any]:
+        prompts, options["image_data"] = await async_pack(prompts, options.get("image_data"))
+        return list(await self._async_post(path, prompts=prompts, options=options))
+
+    # Adapters
+
+    def load_lora_adapter(self, lora_name: str, lora_path: Any, *, in_flight: str = "wait") -> None:
+        """`lora_path` is a folder on the server's machine, a hub name, or a live PEFT model in this process."""
+        if hasattr(lora_path, "named_parameters"):
+            from rollout.client.tensors import send_live_adapter
+
+            send_live_adapter(self.channel, lora_name, lora_path, in_flight)
+        else:
+            self._post("/load_lora_adapter", lora_name=lora_name, lora_path=lora_path, in_flight=in_flight)
+
+    def load_lora_adapter_from_tensors(
+        self, lora_name: str, tensors: Mapping[str, torch.Tensor], config_dict: Mapping[str, Any],
+        *, in_flight: str = "wait",
+    ) -> None:  # fmt: skip
+        from rollout.client.tensors import send_adapter
+
+        send_adapter(self.channel, lora_name, tensors, config_dict, in_flight)
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        self._post("/unload_lora_adapter", lora_name=lora_name)
 
     # Memory
 

@@ -1,14 +1,19 @@
-"""Some tensors to a server, by WeightSync's transports. Imported on demand, because it needs torch."""
+"""Some tensors, or an adapter, to a server, by WeightSync's transports. Imported on demand, because it needs torch."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from typing import Any
 
+import torch
+
+from rollout import checks
 from rollout.update import Versions, check_sglang_options, gather_tensors
 from weight_sync import remote
 from weight_sync.deadline import finish, spawn
-from weight_sync.manifest import Manifest
+from weight_sync.manifest import Bucket, Manifest
+from weight_sync.sources import ModelSource
 from weight_sync.survey import magnitudes
 from weight_sync.transports import Links
 
@@ -40,8 +45,32 @@ def _send(channel: remote.Channel, named_tensors: Any, version: int | str | None
     bucket = gather_tensors(named_tensors, server.tied)
     shapes = {name: tuple(tensor.shape) for name, tensor in bucket}
     manifest = Manifest(shapes, full=False, magnitudes=magnitudes(dict(bucket)))
+    return _deliver(server, manifest, [bucket], bucket[0][1].device, version, in_flight)
+
+
+def send_live_adapter(channel: remote.Channel, name: Any, model: torch.nn.Module, in_flight: str) -> None:
+    from rollout.models.loading import read_live_adapter  # which imports transformers
+
+    source = ModelSource(model)
+    manifest, buckets = read_live_adapter(checks.string("lora_name", name), source)
+    _deliver(remote.ask(channel, _SECONDS)(), manifest, buckets(), source.read(name).device, None, in_flight)
+
+
+def send_adapter(channel: remote.Channel, name: Any, tensors: Any, settings: Any, in_flight: str) -> None:
+    from rollout.models.loading import read_adapter
+
+    settings, bucket = checks.mapping("config_dict", settings), gather_tensors(tensors)
+    manifest, buckets = read_adapter(checks.string("lora_name", name), settings, dict(bucket))
+    _deliver(remote.ask(channel, _SECONDS)(), manifest, buckets(), bucket[0][1].device, None, in_flight)
+
+
+def _deliver(
+    server: remote.Server, manifest: Manifest, buckets: Iterable[Bucket], device: torch.device,
+    version: int | str | None, in_flight: str,
+) -> int:  # fmt: skip
     with closing(Links("auto", _SECONDS, address=None)) as links:
-        [link] = links.to([server], shapes, bucket[0][1].device)
+        [link] = links.to([server], manifest.shapes, device)
         with link.open_update(manifest, in_flight) as update:
-            update.write(bucket)
+            for bucket in buckets:
+                update.write(bucket)
             return update.commit(version)

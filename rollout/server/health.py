@@ -10,11 +10,11 @@ from typing import Any
 
 from rollout.engine import RolloutEngine
 from rollout.errors import StateError
+from rollout.server import probes
 from rollout.server.errors import BusyError
 from rollout.server.threads import in_thread
 
 _PROBE_SECONDS = 20
-ONE_TOKEN = {"max_new_tokens": 1, "seed": 0}  # with a seed, so that the users' calls get the ones they would have got
 
 
 def _computes(stats: dict[str, Any]) -> bool:
@@ -42,7 +42,7 @@ class Health:
         return str(stats["state"])
 
     async def check_by_generating(self) -> str:
-        """An idle engine must also draw a token."""
+        """An idle engine must also draw a token, or score or embed one."""
         stats = self._engine.stats()
         if _computes(stats) and not (stats["running"] or stats["waiting"] or self._quiet):
             if self._probe is None or self._probe.done():
@@ -50,12 +50,12 @@ class Health:
             probe, deadline = self._probe, time.monotonic() + _PROBE_SECONDS
             while not probe.done() and _computes(self._engine.stats()):  # a pause or an update may overtake it
                 if time.monotonic() > deadline:
-                    raise BusyError(f"the engine drew no token in {_PROBE_SECONDS} s")
+                    raise BusyError(f"the engine computed no token in {_PROBE_SECONDS} s")
                 await asyncio.wait([probe], timeout=0.1)
             if not probe.done():
                 probe.cancel()
             elif not probe.cancelled() and (error := probe.result()) is not None:
-                raise BusyError(f"the engine cannot generate: {error}")
+                raise BusyError(f"the engine cannot compute: {error}")
         return self.check()
 
     @asynccontextmanager
@@ -73,7 +73,7 @@ class Health:
 
     async def _draw(self) -> Exception | None:
         try:
-            await self._engine.async_rollout([[0]], **ONE_TOKEN)
+            await probes.probe(self._engine)
         except Exception as error:
             return None if isinstance(error, StateError) else error  # `check` judges the state
         return None

@@ -43,22 +43,12 @@ def serve(settings: Settings, listener: socket.socket) -> None:
         logger.info("Loading %s; %s answers 503 until it is ready", settings.model_path, settings.url)
         # Only now, because importing torch takes seconds.
         processors = {name: import_processor(path) for name, path in settings.logit_processors.items()}
-        from rollout.engine import RolloutEngine
         from rollout.server.app import create_app
-        from rollout.server.health import ONE_TOKEN
         from rollout.server.openai.batches import Batches
         from rollout.server.service import Service
+        from rollout.server.startup import warm_engine
 
-        options = {"allowed_local_media_path": False, **settings.engine_options}  # its callers are not its owner
-        engine = stack.enter_context(RolloutEngine(settings.model_path, **options))
-        if template is not None:
-            if engine.tokenizer is None:
-                raise ValueError("--chat-template needs a tokenizer, and the engine has none")
-            engine.tokenizer.chat_template = template
-        with engine.awake():
-            engine.generate(input_ids=[0], sampling_params=ONE_TOKEN)
-        engine.resume_memory_occupation()
-
+        engine = stack.enter_context(warm_engine(settings, template))
         service = Service(engine, settings, processors)
         stack.callback(service.holds.drop_all)
         batches = stack.enter_context(closing(Batches(service, storage)))

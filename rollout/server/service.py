@@ -63,9 +63,19 @@ class Service:
             )
         return None if name is None else registered[name]
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in (self.settings.served_model_name, self.settings.model_path, self.model_path, "default"):
-            raise NotFoundError(f"the model {name!r:.80} is not served here; {self.settings.served_model_name!r} is")
+    def choose_adapter(self, model: str | None, lora_path: str | None = None) -> str | None:
+        """`model` names the served model, an adapter, or both as "model:adapter". None is the model by itself."""
+        own = (self.settings.served_model_name, self.settings.model_path, self.model_path, "default")
+        if not model or model in own:
+            return lora_path or None
+        loaded = self.engine.stats()["adapters"]
+        readings = (model, *(model.removeprefix(f"{name}:") for name in own))
+        if (adapter := next((name for name in readings if name in loaded), None)) is None:
+            adapters = f", with the adapters {', '.join(loaded)}" if loaded else ""
+            raise NotFoundError(f"the model {model!r:.80} is not served here; {own[0]!r} is{adapters}")
+        if lora_path and lora_path != adapter:
+            raise ValueError(f"model names the adapter {adapter!r}, but lora_path names {lora_path!r:.80}")
+        return adapter
 
 
 def check_template_options(options: Any) -> None:

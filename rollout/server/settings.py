@@ -51,6 +51,8 @@ class Settings:
     temporary_storage: str | None  # a folder in place of the default, which goes with the server
     watchdog_timeout: float
     enable_memory_saver: bool  # only reported: slime compares it with what it asked for
+    enable_return_routed_experts: bool  # likewise, once the model has shown that it can
+    expects_gptq: bool
     limits: Limits
 
     @property

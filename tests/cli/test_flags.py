@@ -53,8 +53,13 @@ def test_the_launch_command_of_llama_factory(caplog):
     assert flags.model_name(settled(LLAMA_FACTORY)) == "org/model"
     assert options_of(LLAMA_FACTORY) == EngineOptions(context_length=4096, mem_fraction_static=0.7)
     assert not caplog.records
-    with pytest.raises(ValueError, match=r"not supported: --lora-paths$"):
-        settled(f"{LLAMA_FACTORY} {LLAMA_FACTORY_LORA}")
+    assert options_of(f"{LLAMA_FACTORY} {LLAMA_FACTORY_LORA}").lora_paths == {"lora0": "adapter"}
+
+
+def test_values_that_ask_for_the_default():
+    unset = "--lora-paths --allowed-media-domains None --allowed-local-media-path None"
+    assert flags.engine_options(settled(f"m {unset}")) == {}
+    assert options_of("m --model-impl sglang --quantization gptq") == EngineOptions()
 
 
 def test_the_launch_command_of_areal(caplog):
@@ -83,11 +88,8 @@ def test_flags_of_slime_and_older_names():
         ("--quantization fp8", "--quantization None"),
         ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype auto"),
         ("--reasoning-parser qwen3", "--reasoning-parser None"),
-        ("--lora-paths a b", "--lora-paths"),
         ('--preferred-sampling-params {"top_k":5}', "--preferred-sampling-params {}"),
         ("--pp-size 2", "--pipeline-parallel-size 1"),
-        ("--enable-lora", "--max-lora-rank 8"),
-        ("--is-embedding", ""),
         ("--enable-deterministic-inference", ""),
         ("--base-gpu-id 1 --device cpu", "--base-gpu-id 0 --device cpu"),
     ],

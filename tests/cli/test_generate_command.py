@@ -10,8 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import vision_models
+from serving import with_adapter
 from support import reference_logprobs, tiny_model
 from tiny_tokenizers import byte_level
+from transformers import AutoProcessor
 
 from rollout import RolloutEngine, StateError
 from rollout.cli import main
@@ -341,3 +344,51 @@ def test_an_error_that_would_fail_every_line_is_reported_once(generate):
     generate.assert_refused("regex is not valid", "--sampling-params", '{"regex": "("}')
     generate.assert_refused("at most 319", "--sampling-params", '{"stop_token_ids": [320]}')
     generate.assert_refused("needs a tokenizer", "--skip-tokenizer-init")
+
+
+def test_a_line_may_name_an_adapter_whose_weights_count_as_the_models(generate, tmp_path):
+    models = [tiny_model(), with_adapter(tiny_model())]
+    models[1].save_pretrained(tmp_path / "a")
+    flags = "--lora-paths", f"a={tmp_path / 'a'}"
+    generate.write([{"prompt": "the", "lora_path": name} for name in (None, "a", "b")])
+    assert generate(*flags) == 1
+    *records, failed = generate.records()
+    assert "there is no adapter 'b'" in failed["error"]
+    for model, record in zip(models, records, strict=True):
+        expected = reference_logprobs(model, record["prompt_ids"], record["samples"][0]["completion_ids"])
+        assert record["samples"][0]["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+    with_adapter(tiny_model(), seed=1).save_pretrained(tmp_path / "a")
+    generate.assert_refused("came from another model", *flags)
+
+
+def test_a_line_may_hold_images(generate, tmp_path):
+    model, processor = vision_models.tiny_vision_model("idefics3"), vision_models.tiny_processor("idefics3")
+    generate.model, image, path = tmp_path / "model", vision_models.picture(20, 12), str(tmp_path / "a.png")
+    model.save_pretrained(generate.model)
+    processor.save_pretrained(generate.model)
+    image.save(path)
+    parts = [{"type": "image", "image": path}, {"type": "text", "text": "w5"}]
+    lines = [{"messages": [{"role": "user", "content": parts}]}, {"prompt": "w5", "image_data": path}]
+    generate.write([*lines, {"prompt": "w5", "image_data": [f"{path}.gone"]}])
+    assert generate("--chat", "--sampling-params", json.dumps({"logit_bias": {model.config.image_token_id: -1e9}})) == 1
+    *records, failed = generate.records()
+    assert "cannot be read" in failed["error"]
+    processor = AutoProcessor.from_pretrained(generate.model)
+    for record in records:
+        sample = record["samples"][0]
+        prompt, _ = vision_models.reference(model, processor, "w1 <image>w5 w2", [image], sample["completion_ids"])
+        assert record["prompt_ids"] == prompt
+
+
+def test_routed_experts_are_written_on_request(generate, tmp_path):
+    generate.model = tmp_path / "model"
+    tiny_model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16).save_pretrained(
+        generate.model
+    )
+    generate.write([{"input_ids": [5, 6, 7], "sampling_params": {"return_routed_experts": True}}])
+    assert generate() == 0
+    assert torch.tensor(generate.records()[0]["samples"][0]["routed_experts"]).shape == (7, 2, 2)
+
+
+def test_a_model_that_cannot_generate_is_one_error(generate):
+    generate.assert_refused("is loaded to encode, and cannot generate", "--is-embedding")

@@ -23,6 +23,10 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
 }
 PROCESSORS = {**serving.PROCESSORS, "crash": "server.mishaps:crash", "hang": "server.mishaps:hang"}
+ODD_VALUES = [
+    True, -1, 0, 2, 2**63, 10**400, 0.5, 1e-45, 1e300, float("nan"), float("-inf"), "", "a", "\0(",
+    [], [None], [[]], [1], [[2**40]], ["a", 1], [{}], {}, {"1": 1e30}, {"²": None},
+]  # fmt: skip
 
 
 class Http:
@@ -88,6 +92,18 @@ def events(content):
     assert (done, rest) == (b"data: [DONE]", b"")
     assert all(frame.startswith(b"data: {") and b"\n" not in frame for frame in frames)
     return [json.loads(frame[6:]) for frame in frames]
+
+
+def assert_deliberate(status, content, what):
+    assert status < 500 or status == 503, (what, content)
+    assert b'"type":"server_error"' not in content, (what, content)  # in a stream
+
+
+def assert_survives_odd_values(http, path, good, names):
+    http.post(path, good)
+    for body in ({**good, name: value} for name in names for value in ODD_VALUES):
+        response = http.send("POST", path, data=json.dumps(body))
+        assert_deliberate(response.status_code, response.content, body)
 
 
 def assert_logprobs(model, prompt, reply, temperature=1.0):

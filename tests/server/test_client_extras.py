@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 
 SLOWLY = {"custom_logit_processor": "dawdle", "custom_params": {"seconds": 0.1}, "ignore_eos": True}
 GUEST = """
-import gc, logging, os, random, resource, signal, sys, threading, warnings
+import contextlib, gc, logging, os, random, resource, signal, sys, threading, warnings
 
 def state():
     return (
@@ -38,8 +38,11 @@ from rollout import RolloutClient
 with RolloutClient(sys.argv[1]) as client, client.awake():
     assert len(client.rollout(["the"], n=2, max_new_tokens=2).texts) == 2
     assert list(client.generate("the", {"max_new_tokens": 2}, stream=True))
+    for call in (lambda: client.load_lora_adapter("a", "/nowhere"), lambda: client.score(["a"], image_data=[b"BM"])):
+        with contextlib.suppress(ValueError):
+            call()
 try:
-    RolloutClient.launch("/nowhere", api_key="key", enable_lora=True)
+    RolloutClient.launch("/nowhere", api_key="key", enable_dp_attention=True)
 except ValueError:
     pass
 assert state() == before, [pair for pair in zip(before, state()) if pair[0] != pair[1]]

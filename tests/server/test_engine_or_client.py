@@ -61,7 +61,7 @@ def test_the_client_has_every_method_with_the_same_arguments():
         return [(p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()]
 
     for name, own in vars(RolloutEngine).items():
-        if not name.startswith("_") and name != "open_update":
+        if not name.startswith("_") and name not in ("open_update", "keeps_adapter_apart"):
             theirs = getattr(RolloutClient, name)
             assert isinstance(own, property) or arguments(own) == arguments(theirs), name
 
@@ -261,7 +261,16 @@ def test_the_tokenizer_gives_the_engines_ids(engine):
         (lambda e: e.generate(), "either prompt or input_ids"),
         (lambda e: e.generate("the", retrun_logprob=True), "did you mean 'return_logprob'"),
         (lambda e: e.generate("the", {"structural_tag": "{}"}), "structural_tag is not supported"),
-        (lambda e: e.generate("the", lora_path="x"), "lora_path is not supported"),
+        (lambda e: e.generate("the", lora_path="x"), "there is no adapter 'x'"),
+        (lambda e: e.logprobs([[1]], [[2]], lora_path="x"), "there is no adapter 'x'"),
+        (lambda e: e.unload_lora_adapter("x"), "there is no adapter 'x'"),
+        (lambda e: e.load_lora_adapter("x", "/nowhere"), "is not a folder"),
+        (lambda e: e.load_lora_adapter("x", 5), "lora_path must be a string"),
+        (lambda e: e.load_lora_adapter_from_tensors("x", {"a": torch.ones(1)}, {}), "not LoRA's A or B"),
+        (lambda e: e.score(["the"]), "needs a sequence classifier"),
+        (lambda e: e.encode(["the"]), "needs is_embedding=True"),
+        (lambda e: e.tokenize("the", image_data=b"BM"), "this engine reads no images"),
+        (lambda e: e.rollout([[{"role": "user", "content": [{"type": "video", "video": b""}]}]]), "video or audio"),
         (lambda e: e.generate("the", {"max_new_tokens": 600}, stream=True), "exceed the context length"),
         (lambda e: e.logprobs([[1]], []), "completion_ids has 0 entries"),
         (lambda e: e.release_memory_occupation(["kv"]), "a tag must be one of"),

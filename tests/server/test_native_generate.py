@@ -185,7 +185,6 @@ def test_llama_factory(http):
     for line in lines:
         text += json.loads(line.removeprefix("data:"))["text"][len(text) :]
     assert text == "the cat 日本\u2028🙂"
-    assert http.refusal("/generate", {**body, "lora_request": ["lora0"]}) == "lora_request is not supported"
 
 
 def test_what_clients_send_for_nothing_is_accepted(http, model):
@@ -202,7 +201,11 @@ def test_what_clients_send_for_nothing_is_accepted(http, model):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        *(({key: "x"}, f"{key} is not supported") for key in ("image_data", "lora_path", "session_params")),
+        *(({key: "x"}, f"{key} is not supported") for key in ("audio_data", "video_data", "session_params")),
+        *(({key: ["x"]}, "there is no adapter 'x'") for key in ("lora_path", "lora_request")),
+        ({"lora_path": "x", "lora_request": ["y"]}, "the same option"),
+        ({"image_data": "x"}, "this engine reads no images"),
+        ({"return_routed_experts": True}, "needs a Qwen3-MoE or Mixtral model"),
         *(({key: True}, f"{key} is not supported") for key in ("return_hidden_states", "return_something_new")),
         *(({key: 0}, f"{key} belongs in sampling_params") for key in ("temperature", "seed", "sampling_seed")),
         ({"sampling_params": {"structural_tag": "{}"}}, "structural_tag is not supported"),

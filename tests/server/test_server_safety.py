@@ -177,6 +177,8 @@ def test_a_chat_template_is_not_taken_either(guarded):
     chat, given = [{"role": "user", "content": "a"}], {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}
     assert "is code" in guarded.refusal("/tokenize", {"prompt": chat, **given})
     assert "is code" in guarded.refusal("/rollout", {"prompts": [chat], "sampling": given})
+    for path in ("/score", "/embed"):
+        assert "is code" in guarded.refusal(path, {"prompts": [chat], "options": given})
 
 
 @pytest.mark.parametrize(

@@ -12,24 +12,20 @@ import psutil
 import pytest
 import schemathesis
 import serving
-from plain_http import Command, assert_logprobs, events, request
+from plain_http import ODD_VALUES, Command, assert_deliberate, assert_logprobs, events, request
 from serving import until
 from support import random_prompts
 
 from rollout import RolloutClient
 from rollout.params import SamplingParams
 from rollout.server.openai import routes as openai
-from rollout.server.routes import control, generation, info
+from rollout.server.routes import control, generation, info, scoring
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "10"))  # for each operation
-# Not /awake, which stays open, nor the routes that connect to an address or open a handle that the request names.
-FUZZED = {route.path_format for part in (control, generation, info, openai) for route in part.router.routes}
+# Not /awake, which stays open, nor the routes that open a path, a hub name, an address or a handle of the request's.
+FUZZED = {route.path_format for part in (control, generation, scoring, info, openai) for route in part.router.routes}
 FUZZED -= {"/awake"}
-FUZZED |= {"/update_weights_from_disk", "/update_weight_version", "/get_weights_by_name", "/weights_checksum"}
-ODD_VALUES = [
-    True, -1, 0, 2, 2**63, 10**400, 0.5, 1e-45, 1e300, float("nan"), float("-inf"), "", "a", "\0(",
-    [], [None], [[]], [1], [[2**40]], ["a", 1], [{}], {}, {"1": 1e30}, {"²": None},
-]  # fmt: skip
+FUZZED |= {"/unload_lora_adapter", "/update_weight_version", "/get_weights_by_name", "/weights_checksum"}
 
 
 @pytest.fixture(scope="module")
@@ -109,13 +105,11 @@ def test_1024_requests_of_which_a_tenth_disconnect(http, command, saved, many_fi
     assert http.get("/stats")["generated_tokens"] - before < 8 * len(replies) + 20 * len(leaving)
 
 
-def assert_deliberate(status, content, what):
-    assert status < 500 or status == 503, (what, content)
-    assert b'"type":"server_error"' not in content, (what, content)  # in a stream
-
-
 def test_schemathesis_finds_no_500(http, client, saved):
-    schema = schemathesis.openapi.from_dict(http.get("/openapi.json"))
+    document = http.get("/openapi.json")
+    for body in document["components"]["schemas"].values():
+        body.get("properties", {}).pop("image_data", None)  # which may be a path or a URL
+    schema = schemathesis.openapi.from_dict(document)
     operations = [result.ok() for result in schema.get_all_operations()]
     assert {operation.path for operation in operations} >= FUZZED
 
@@ -150,7 +144,7 @@ def test_an_odd_value_in_any_field_of_a_good_request(http, path):
         good = {"prompts": [[{"role": "user", "content": "a"}]], "sampling": {"max_new_tokens": 2}}
         inner, fields = "sampling", generation.Rollout.model_fields
         options = ["max_new_tokens", "seed", "rid", "tools", "chat_template_kwargs"]
-    bodies = [{**good, name: value} for name in fields for value in ODD_VALUES]
+    bodies = [{**good, name: value} for name in fields if name != "image_data" for value in ODD_VALUES]
     bodies += [{**good, inner: {**good[inner], name: value}} for name in options for value in ODD_VALUES]
     statuses = set()
     for body in bodies:

@@ -10,13 +10,14 @@ import uuid
 from itertools import islice
 from pathlib import Path
 
-from rollout.errors import ClosedError, OutOfMemoryError, StateError
+from rollout.errors import ClosedError, OutOfMemoryError, SampleError, StateError
 from rollout.jsonl import Line, encode_line, read_lines
 from rollout.server.errors import BusyError, describe
 from rollout.server.openai.chat import Chat
 from rollout.server.openai.completions import Completion
+from rollout.server.openai.embeddings import embed
 from rollout.server.openai.exchange import Exchange, Json
-from rollout.server.openai.schema import BatchRequest, ChatRequest, CompletionRequest
+from rollout.server.openai.schema import BatchRequest, ChatRequest, CompletionRequest, EmbeddingRequest
 from rollout.server.openai.storage import Records, Storage
 from rollout.server.service import Service
 
@@ -164,6 +165,8 @@ class Batches:
         """A trainer's pauses, releases and use of memory are not the line's fault, so it is tried again after them."""
         while True:
             try:
+                if endpoint == "/v1/embeddings":
+                    return await embed(self._service, EmbeddingRequest.model_validate(body))
                 exchange: Exchange
                 if endpoint == "/v1/completions":
                     exchange = Completion(self._service, CompletionRequest.model_validate(body))
@@ -174,6 +177,9 @@ class Batches:
                     return reply
             except ClosedError:
                 raise
+            except SampleError as error:
+                if "was aborted" not in str(error):  # an embedding has no finish_reason to say so
+                    raise
             except (StateError, BusyError, OutOfMemoryError):
                 pass
             await asyncio.sleep(_RETRY_SECONDS)

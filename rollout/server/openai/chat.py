@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections import defaultdict
 from contextlib import suppress
@@ -9,9 +10,10 @@ from typing import Any
 
 from rollout.calls.generate import Reply
 from rollout.server.openai.exchange import Exchange, Json
-from rollout.server.openai.schema import ChatRequest
+from rollout.server.openai.schema import ChatRequest, StreamOptions
 from rollout.server.openai.tools import CallReader, call_grammar, offered_functions, special_tags
 from rollout.server.service import Service, check_template_options
+from rollout.text.images import split_images
 
 
 class Chat(Exchange):
@@ -38,31 +40,41 @@ class Chat(Exchange):
                 raise ValueError("skip_special_tokens would hide the calls of tools, whose tags are special tokens")
             if grammar := call_grammar(body, functions, self.sampling, tags):
                 self.sampling.update(ebnf=grammar, json_schema=None)
-        self.prompts = [self._prompt(service)]
+        messages, self._images = split_images(body.messages or [])
+        if not all(isinstance(source, str) for source in self._images):
+            raise ValueError("each image part of a message needs its image as a string, such as a data URL")
+        self.options["image_data"] = self._images or None
+        self.prompts = [self._prompt(service, messages)]
 
     async def _generate(self, **streaming: Any) -> Any:
+        body = self._body
+        if self._images and (body.return_token_ids or (body.stream_options or StreamOptions()).continuous_usage_stats):
+            # These need the images spelt out before the first reply, which costs processing them twice.
+            tokenize = self._service.engine.tokenize
+            self.prompts = [await asyncio.to_thread(tokenize, self.prompts[0], image_data=self._images)]
         try:
             return await super()._generate(**streaming)
         except ValueError as error:
             _, ours, reason = str(error).partition("ebnf is not valid: ")
-            if not ours or self._body.ebnf:
+            if not ours or body.ebnf:
                 raise
             # The caller sent no grammar, and the lines of ours that follow would not help.
             reason = reason.splitlines()[0]
             raise ValueError(f"a schema in tools or response_format cannot be enforced: {reason}") from None
 
-    def _prompt(self, service: Service) -> list[int]:
+    def _prompt(self, service: Service, messages: list[Json]) -> list[int]:
+        """With one placeholder for each image, so that none is read on the event loop."""
         body = self._body
         check_template_options(body.chat_template_kwargs)
         if body.input_ids is not None:
             return service.engine.tokenize(body.input_ids)
-        if not body.messages:
+        if not messages:
             raise ValueError("messages must hold at least one message")
         flags = {name: getattr(body, name) for name in ("add_generation_prompt", "continue_final_message")}
         options = {**(body.chat_template_kwargs or {}), **{k: v for k, v in flags.items() if v is not None}}
         # As in SGLang, a model that may not call tools is not told of them.
         tools = None if body.tool_choice == "none" else body.tools or None
-        return service.engine.tokenize([*map(_for_template, body.messages)], tools=tools, chat_template_kwargs=options)
+        return service.engine.tokenize([*map(_for_template, messages)], tools=tools, chat_template_kwargs=options)
 
     def describe_prompt(self) -> Json:
         return {"prompt_token_ids": self.prompts[0]} if self._body.return_token_ids else {}
@@ -112,11 +124,13 @@ def _for_template(message: Json) -> Json:
             raise ValueError(f"a message has {name}, which is not supported")
     parts = message.get("content")
     if isinstance(parts, list):
-        for part in parts:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(f"a message has a part of type {kind!r:.40} without text; the model reads only text")
-        message["content"] = "\n".join(part["text"] for part in parts)
+        texts = [part for part in parts if part != {"type": "image"}]
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in texts):
+            raise ValueError("a message has a part that holds neither text nor an image")
+        if len(texts) == len(parts):
+            message["content"] = "\n".join(part["text"] for part in parts)
+        elif any("type" not in part for part in texts):  # a template would drop it
+            raise ValueError("each part of a message with an image needs a type")
     elif isinstance(parts, dict):
         raise ValueError("a message's content must be a string or a list of parts")
     # Some templates take the key alone for a call.

@@ -9,7 +9,7 @@ from typing import Any
 from rollout.calls.generate import Reply
 from rollout.calls.intake import blame
 from rollout.server.openai.exchange import Exchange, Json
-from rollout.server.openai.schema import CompletionRequest
+from rollout.server.openai.schema import CompletionRequest, as_batch
 from rollout.server.service import Service
 from rollout.text.pieces import special_ids
 
@@ -39,8 +39,7 @@ class Completion(Exchange):
         if body.best_of not in (None, 1, self.n):
             raise ValueError("best_of is not supported; ask for n choices with their logprobs")
         self._body = body
-        batched = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-        self._given: list[Any] = list(body.prompt) if batched else [body.prompt]
+        self._given = as_batch(body.prompt)
         service.admit(len(self._given))
         for index, given in enumerate(self._given):
             with blame(index):

@@ -25,11 +25,11 @@ class Exchange(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, service: Service, body: Shared) -> None:
-        service.check_model(body.model)
+        self._adapter = service.choose_adapter(body.model, body.lora_path)
         self._service, self._shared, self.tokenizer = service, body, service.engine.tokenizer
         self.prompts: list[list[int]] = []
         self.sampling = body.sampling()
-        self.options: Json = {"rid": body.rid}
+        self.options: Json = {"rid": body.rid, "lora_path": self._adapter}
         self.n = body.n or 1
         self._id, self._created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
         self._metas: dict[int, Json] = {}  # the newest of each choice
@@ -97,7 +97,7 @@ class Exchange(ABC):
             yield {**self._envelope(self.chunk_object, []), "usage": self._usage()}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        model = self._service.settings.served_model_name
+        model = self._adapter or self._service.settings.served_model_name
         return {"id": self._id, "object": kind, "created": self._created, "model": model, "choices": choices}
 
     def _choice(self, index: int, reply: Reply, streaming: bool) -> Json:
@@ -121,7 +121,8 @@ class Exchange(ABC):
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        read = sum(map(len, self.prompts))
+        lengths = {index // self.n: meta["prompt_tokens"] for index, meta in self._metas.items()}  # with their images
+        read = sum(lengths.get(index, len(prompt)) for index, prompt in enumerate(self.prompts))
         drawn = sum(meta["completion_tokens"] for meta in self._metas.values())
         cached = sum(meta["cached_tokens"] for index, meta in self._metas.items() if index % self.n == 0)
         counts = {"prompt_tokens": read, "completion_tokens": drawn, "total_tokens": read + drawn}

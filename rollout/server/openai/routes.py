@@ -10,29 +10,30 @@ from rollout.server.errors import NotFoundError
 from rollout.server.openai.batches import RUNNING, Batches
 from rollout.server.openai.chat import Chat
 from rollout.server.openai.completions import Completion
+from rollout.server.openai.embeddings import embed
 from rollout.server.openai.exchange import Exchange, Json
-from rollout.server.openai.schema import BatchRequest, ChatRequest, CompletionRequest
+from rollout.server.openai.schema import BatchRequest, ChatRequest, CompletionRequest, EmbeddingRequest
 from rollout.server.service import Served, Service
 from rollout.server.transport import EventStream, Route, reply, while_connected
 
 router = APIRouter(prefix="/v1", route_class=Route)
 
 
-def _model(service: Service) -> Json:
+def _model(service: Service, adapter: str | None) -> Json:
     name, context = service.settings.served_model_name, service.engine.stats()["context_length"]
     facts = {"created": service.started, "owned_by": "rollout", "root": service.model_path, "max_model_len": context}
-    return {"id": name, "object": "model", **facts}
+    return {"id": adapter or name, "object": "model", "parent": adapter and name, **facts}
 
 
 @router.get("/models")
 async def list_models(service: Served) -> Response:
-    return reply({"object": "list", "data": [_model(service)]})
+    adapters = service.engine.stats()["adapters"]
+    return reply({"object": "list", "data": [_model(service, adapter) for adapter in (None, *adapters)]})
 
 
 @router.get("/models/{name:path}")
 async def get_model(name: str, service: Served) -> Response:
-    service.check_model(name)
-    return reply(_model(service))
+    return reply(_model(service, service.choose_adapter(name)))
 
 
 async def _respond(exchange: Exchange, stream: bool | None, request: Request) -> Response:
@@ -49,6 +50,11 @@ async def complete(body: CompletionRequest, request: Request, service: Served) -
 @router.post("/chat/completions")
 async def chat(body: ChatRequest, request: Request, service: Served) -> Response:
     return await _respond(Chat(service, body), body.stream, request)
+
+
+@router.post("/embeddings")
+async def embeddings(body: EmbeddingRequest, request: Request, service: Served) -> Response:
+    return reply(await while_connected(request.receive, embed(service, body)))
 
 
 # The routes below wait for the disk. They are plain functions, which FastAPI runs in threads.

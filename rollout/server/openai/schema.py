@@ -18,12 +18,27 @@ _NEUTRAL = {
     "do_sample": True, "use_beam_search": False, "early_stopping": False, "length_penalty": 1,
     "include_stop_str_in_output": False,
 }  # fmt: skip
-_COUNTS = ("n", "seed", "top_k", "max_tokens", "max_completion_tokens", "min_tokens", "top_logprobs", "best_of")
+_COUNTS = (
+    "n",
+    "seed",
+    "top_k",
+    "max_tokens",
+    "max_completion_tokens",
+    "min_tokens",
+    "top_logprobs",
+    "best_of",
+    "dimensions",
+)
 
 
 def _whole(value: Any) -> Any:
     """A batch file that went through pandas has 16.0 for 16. A very large float may have lost digits."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def as_batch(given: str | list[Any]) -> list[Any]:
+    """From one prompt, which is a string or token ids, or from a list of them."""
+    return given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
 
 
 class _Strict(BaseModel):
@@ -87,17 +102,12 @@ class Sampling(_Strict):
     logprob_mode: Literal["tempered", "raw", "sampled"] | None = None
 
 
-class Shared(Sampling):
+class ModelRequest(_Strict):
     model_config = ConfigDict(strict=True, extra="allow")
     neutral: ClassVar[dict[str, Any]]
 
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=0)
-    min_tokens: int | None = None
-    response_format: ResponseFormat | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    return_token_ids: bool | None = None
+    lora_path: str | None = None
     rid: str | None = None
 
     @field_validator(*_COUNTS, mode="before", check_fields=False)
@@ -105,12 +115,41 @@ class Shared(Sampling):
     def _read_whole_number(cls, value: Any) -> Any:
         return _whole(value)
 
-    def sampling(self) -> dict[str, Any]:
-        """The engine's `sampling_params`. Any other field that asks for something is refused."""
+    def refuse_other_fields(self) -> None:
+        """Those that ask for something."""
         for name, value in (self.model_extra or {}).items():
             if not self._asks_nothing(name, value):
                 hint = ": it is code, so launch the server with --chat-template" if name == "chat_template" else ""
                 raise ValueError(f"{name:.80} is not supported{hint}")
+
+    def _asks_nothing(self, name: str, value: Any) -> bool:
+        if name in _HARMLESS or value in (None, "", []):
+            return True
+        neutral = self.neutral.get(name, False if name.startswith("return_") else None)
+        return bool(value == neutral) and isinstance(value, bool) == isinstance(neutral, bool)
+
+
+class EmbeddingRequest(ModelRequest):
+    neutral: ClassVar[dict[str, Any]] = {"add_special_tokens": True}
+
+    input: str | list[int] | list[str] | list[list[int]]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = Field(None, ge=1)
+
+
+class Shared(Sampling, ModelRequest):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        """The engine's `sampling_params`."""
+        self.refuse_other_fields()
         options = {name: value for name in Sampling.model_fields if (value := getattr(self, name)) not in (None, "")}
         if options.get("top_k") == 0:  # vLLM's way to say "no limit"
             del options["top_k"]
@@ -119,12 +158,6 @@ class Shared(Sampling):
                 raise ValueError("response_format and json_schema cannot be combined")
             options["json_schema"] = schema
         return {**options, "max_new_tokens": self.max_tokens, "min_new_tokens": self.min_tokens}
-
-    def _asks_nothing(self, name: str, value: Any) -> bool:
-        if name in _HARMLESS or value in (None, "", []):
-            return True
-        neutral = self.neutral.get(name, False if name.startswith("return_") else None)
-        return bool(value == neutral) and isinstance(value, bool) == isinstance(neutral, bool)
 
 
 class CompletionRequest(Shared):
@@ -176,6 +209,6 @@ class BatchRequest(_Strict):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions"]
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]
     completion_window: Literal["24h"] = "24h"
     metadata: dict[str, str] | None = None

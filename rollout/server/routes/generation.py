@@ -1,8 +1,10 @@
 """SGLang's /generate, and the engine's own calls that compute."""
 
+import asyncio
 import base64
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from rollout import checks
+from rollout.calls.attachments import may_hold_images
 from rollout.calls.generate import Reply, is_given
 from rollout.params import OPTION_NAMES
 from rollout.results import Rollouts, to_wire
@@ -20,12 +23,21 @@ router = APIRouter(route_class=Route)
 
 Ids = list[int]
 Prompt = str | Ids | list[dict[str, Any]]
+Images = str | list[str | list[str] | None] | None
 
-# Unknown keys are ignored, but not those that ask for another result.
 _REFUSED = (
-    "image_data", "audio_data", "video_data", "input_embeds", "positional_embed_overrides", "lora_path", "lora_id",
-    "lora_request", "session_params", "structural_tag",
+    "audio_data", "video_data", "input_embeds", "positional_embed_overrides", "lora_id", "session_params",
+    "structural_tag",
 )  # fmt: skip
+
+
+def refuse_if_asked(key: str, value: Any, *others: str) -> bool:
+    """Unknown keys are ignored, but not those that ask for another result. Whether this is such a key."""
+    refused = key in (*_REFUSED, *others) or key.startswith("return_")  # each release of SGLang has more of these
+    if refused and is_given(value):
+        hint = ": the engine reads only text and images" if key in ("audio_data", "video_data") else ""
+        raise ValueError(f"{key} is not supported{hint}")
+    return refused
 
 
 class Generate(Body):
@@ -39,6 +51,10 @@ class Generate(Body):
     token_ids_logprob: Unchecked[Ids | list[Ids] | None] = None
     return_text_in_logprobs: Unchecked[bool | None] = None
     custom_logit_processor: Unchecked[str | list[str | None] | None] = None
+    image_data: Unchecked[Images] = None
+    lora_path: Unchecked[str | list[str | None] | None] = None
+    lora_request: Unchecked[list[str] | None] = None
+    return_routed_experts: Unchecked[bool | list[bool] | None] = None
     stream: Unchecked[bool | None] = None
     incremental: Unchecked[bool | None] = None
     coalesce: Unchecked[bool | None] = None
@@ -47,10 +63,7 @@ class Generate(Body):
     def check_unknown(cls, key: str, value: Any) -> bool:
         if key in OPTION_NAMES and is_given(value):
             raise ValueError(f"{key} belongs in sampling_params")
-        refused = key in _REFUSED or key.startswith("return_")  # each release of SGLang has more of these
-        if refused and is_given(value):
-            raise ValueError(f"{key} is not supported")
-        return refused
+        return refuse_if_asked(key, value)
 
 
 @router.put("/generate", name="generate_by_put")
@@ -61,6 +74,12 @@ async def generate(body: Generate, request: Request, service: Served) -> Respons
     stream = checks.flag("stream", options.pop("stream") or False)
     if (text is None) == (ids is None):
         raise ValueError("give either text or input_ids")
+    if is_given(named := options.pop("lora_request")):  # LLaMA-Factory's way to say it
+        if is_given(body.lora_path):
+            raise ValueError("lora_request and lora_path are the same option; give one")
+        options["lora_path"] = checks.listing("lora_request", named, 1)[0]
+    elif not is_given(body.lora_path):
+        options["lora_path"] = None
     if body.incremental is None:
         options["incremental"] = service.settings.incremental_streaming_output
     if body.coalesce is None:
@@ -145,13 +164,21 @@ class Logprobs(Body):
     prompt_ids: Unchecked[list[Ids]]
     completion_ids: Unchecked[list[Ids]]
     temperature: Unchecked[float] = 1.0
+    lora_path: Unchecked[str | list[str | None] | None] = None
+    image_data: Unchecked[Images] = None
+
+    @classmethod
+    def check_unknown(cls, key: str, value: Any) -> bool:
+        return refuse_if_asked(key, value, "lora_request")
 
 
 @router.post("/logprobs")
 async def logprobs(body: Logprobs, request: Request, service: Served) -> Response:
     async def score() -> list[list[float]]:
         service.admit(len(body.prompt_ids) if isinstance(body.prompt_ids, list) else 0)
-        return await service.engine.async_logprobs(body.prompt_ids, body.completion_ids, body.temperature)
+        return await service.engine.async_logprobs(
+            body.prompt_ids, body.completion_ids, body.temperature, lora_path=body.lora_path, image_data=body.image_data
+        )
 
     return reply(await while_connected(request.receive, score()))
 
@@ -160,6 +187,7 @@ class Tokenize(Body):
     prompt: Unchecked[Prompt]
     tools: Unchecked[list[dict[str, Any]] | None] = None
     chat_template_kwargs: Unchecked[dict[str, Any] | None] = None
+    image_data: Unchecked[Images] = None
     model: str | None = None
 
     @classmethod
@@ -171,7 +199,9 @@ class Tokenize(Body):
 
 @router.post("/tokenize")
 async def tokenize(body: Tokenize, service: Served) -> Response:
-    service.check_model(body.model)
+    service.choose_adapter(body.model)
     check_template_options(body.chat_template_kwargs)
-    ids = service.engine.tokenize(body.prompt, tools=body.tools, chat_template_kwargs=body.chat_template_kwargs)
+    options = {name: getattr(body, name) for name in ("tools", "chat_template_kwargs", "image_data")}
+    read = partial(service.engine.tokenize, body.prompt, **options)
+    ids = await asyncio.to_thread(read) if may_hold_images([body.prompt], body.image_data) else read()
     return reply({"tokens": ids, "count": len(ids), "max_model_len": service.engine.stats()["context_length"]})

@@ -32,12 +32,12 @@ async def model_info(service: Served) -> Response:
         "model_path": service.model_path,
         "tokenizer_path": settings.engine_options.get("tokenizer_path", settings.model_path),
         "served_model_name": settings.served_model_name,
-        "is_generation": True,
+        "is_generation": stats["task"] == "generate",
         "weight_version": stats["weight_label"],
         "model_type": stats["model_type"],
         "architectures": stats["architectures"],
         "preferred_sampling_params": None,
-        "has_image_understanding": False,
+        "has_image_understanding": stats["images"],
         "has_audio_understanding": False,
     })  # fmt: skip
 
@@ -48,11 +48,16 @@ async def model_info(service: Served) -> Response:
 async def server_info(service: Served) -> Response:
     settings, stats = service.settings, service.engine.stats()
     # Named one by one, so that a new setting is never published by accident.
-    public = ("served_model_name", "host", "port", "incremental_streaming_output", "enable_memory_saver")
+    public = (
+        "served_model_name", "host", "port", "incremental_streaming_output", "enable_memory_saver",
+        "enable_return_routed_experts",
+    )  # fmt: skip
     return reply({
         **dataclasses.asdict(EngineOptions()),
         **{name: stats[name] for name in ("device", "context_length", "max_running_requests", "attention_backend")},
         "dtype": "auto",
+        "allowed_local_media_path": None,
+        "is_embedding": stats["task"] != "generate",
         "page_size": stats["pages"]["size"],
         "tokenizer_path": settings.model_path,
         **settings.engine_options,
@@ -60,7 +65,6 @@ async def server_info(service: Served) -> Response:
         **dataclasses.asdict(settings.limits),
         "model_path": service.model_path,
         "logit_processors": list(settings.logit_processors),
-        "enable_return_routed_experts": False,
         "weight_version": stats["weight_label"],
         "version": rollout.__version__,
         "max_total_num_tokens": stats["max_total_tokens"],

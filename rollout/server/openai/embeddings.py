@@ -1,0 +1,31 @@
+"""/v1/embeddings"""
+
+from __future__ import annotations
+
+import base64
+import uuid
+
+import numpy as np
+
+from rollout.server.openai.exchange import Json
+from rollout.server.openai.schema import EmbeddingRequest, as_batch
+from rollout.server.pooling import pool
+from rollout.server.service import Service
+
+
+async def embed(service: Service, body: EmbeddingRequest) -> Json:
+    adapter = service.choose_adapter(body.model, body.lora_path)
+    body.refuse_other_fields()
+    rows, counts = await pool(service, "encode", as_batch(body.input), body.dimensions, rid=body.rid, lora_path=adapter)
+    vectors = map(_packed, rows) if body.encoding_format == "base64" else rows
+    return {
+        "id": f"embd-{uuid.uuid4().hex}",
+        "object": "list",
+        "model": adapter or service.settings.served_model_name,
+        "data": [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(vectors)],
+        "usage": {"prompt_tokens": sum(counts), "total_tokens": sum(counts)},
+    }
+
+
+def _packed(row: list[float]) -> str:
+    return base64.b64encode(np.array(row, "<f4").tobytes()).decode()

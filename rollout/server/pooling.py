@@ -1,0 +1,59 @@
+"""Scores and embeddings with the lengths of their prompts, as SGLang's and OpenAI's routes report them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from rollout import checks
+from rollout.calls.attachments import may_hold_images
+from rollout.calls.intake import blame
+from rollout.engine import RolloutEngine
+from rollout.server.service import Service
+
+Task = Literal["score", "encode"]
+
+
+async def pool(
+    service: Service, task: Task, prompts: list[Any], dimensions: Any = None, **options: Any
+) -> tuple[list[list[float]], list[int]]:
+    """A list of values for each prompt, and its count of tokens."""
+    engine, image_data = service.engine, options.get("image_data")
+    if dimensions is not None:
+        if task != "encode":
+            raise ValueError("dimensions applies to embeddings, and not to scores")
+        checks.integer("dimensions", dimensions, 1)
+    service.admit(len(prompts))
+    read = partial(_tokenize, engine, prompts, image_data)
+    if may_hold_images(prompts, image_data):
+        ids = await asyncio.to_thread(read)
+    else:
+        prompts = ids = read()
+    values = await (engine.async_score if task == "score" else engine.async_encode)(prompts, **options)
+    rows = [row if isinstance(row, list) else [row] for row in values]
+    return rows if dimensions is None else [_shortened(row, dimensions) for row in rows], [*map(len, ids)]
+
+
+def _tokenize(engine: RolloutEngine, prompts: list[Any], image_data: Any) -> list[list[int]]:
+    images = [None] * len(prompts) if image_data is None else checks.listing("image_data", image_data, len(prompts))
+    ids = []
+    for index, prompt in enumerate(prompts):
+        is_chat = isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping)
+        template_options = {"add_generation_prompt": False} if is_chat else None
+        with blame(index):
+            ids.append(engine.tokenize(prompt, chat_template_kwargs=template_options, image_data=images[index]))
+    return ids
+
+
+def _shortened(row: list[float], dimensions: int) -> list[float]:
+    """A vector of length one stays so."""
+    if dimensions > len(row):
+        raise ValueError(f"dimensions is {dimensions}, but the model's embeddings have only {len(row)}")
+    kept = np.array(row[:dimensions])
+    if abs(np.linalg.norm(row) - 1) < 1e-6:
+        kept /= max(float(np.linalg.norm(kept)), 1e-12)
+    return list(kept.tolist())

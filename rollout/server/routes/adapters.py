@@ -1,0 +1,107 @@
+"""SGLang's routes that load and unload LoRA adapters."""
+
+import base64
+import traceback
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, Literal
+
+import torch
+from fastapi import APIRouter, Response
+
+from rollout.engine import RolloutEngine
+from rollout.server.errors import describe
+from rollout.server.service import Served, Service
+from rollout.server.threads import in_thread
+from rollout.server.transport import Body, Route, Unchecked, reply
+from rollout.update import gather_tensors
+from weight_sync.manifest import Bucket
+from weight_sync.payloads import _Reader, read_payload
+
+router = APIRouter(route_class=Route)
+
+
+class Adapter(Body):
+    lora_name: Unchecked[str]
+
+    @classmethod
+    def check_unknown(cls, key: str, value: Any) -> bool:
+        if key in ("added_tokens_config", "expected_checksums") and value:
+            raise ValueError(f"{key} is not supported")
+        # No adapter is ever evicted, and loading one always replaces that of the same name.
+        return key in ("pinned", "upsert") or value is None
+
+
+class LoadAdapter(Adapter):
+    in_flight: Unchecked[Literal["wait", "abort", "retract", "in_place"]] = "wait"
+
+
+class AdapterFromDisk(LoadAdapter):
+    lora_path: Unchecked[str]
+
+
+@router.post("/load_lora_adapter")
+async def load_lora_adapter(body: AdapterFromDisk, service: Served) -> Response:
+    load = service.engine.load_lora_adapter
+    return await _change(service, load, body.lora_name, body.lora_path, in_flight=body.in_flight)
+
+
+class AdapterFromTensors(LoadAdapter):
+    config_dict: Unchecked[dict[str, Any]]
+    serialized_named_tensors: list[str] | None = None
+    serialized_tensors: str | list[str] | None = None  # its older name
+    load_format: Unchecked[Literal["flattened_bucket"] | None] = None
+
+    def payload(self) -> str:
+        if (self.serialized_named_tensors is None) == (self.serialized_tensors is None):
+            raise ValueError("give either serialized_named_tensors or serialized_tensors")
+        given = self.serialized_named_tensors or self.serialized_tensors or []
+        if isinstance(given, list) and len(given) != 1:
+            raise ValueError(f"the serialized tensors have {len(given)} entries, but the engine has one rank")
+        return given if isinstance(given, str) else given[0]
+
+
+@router.post("/load_lora_adapter_from_tensors")
+async def load_lora_adapter_from_tensors(body: AdapterFromTensors, service: Served) -> Response:
+    return await _change(service, _load_from_payload, service.engine, body)
+
+
+def _load_from_payload(engine: RolloutEngine, body: AdapterFromTensors) -> None:
+    """The sender frees its memory when it has the reply, so no view of it may outlive this call."""
+    device = torch.device(engine.stats()["device"])
+    try:
+        tensors = dict(gather_tensors(_read_tensors(body.payload(), body.load_format, device)))
+        engine.load_lora_adapter_from_tensors(body.lora_name, tensors, body.config_dict, in_flight=body.in_flight)
+    except Exception as error:
+        tensors = {}
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
+def _read_tensors(text: str, load_format: str | None, device: torch.device) -> Bucket:
+    """As `read_payload`, which takes pairs but no dict."""
+    if load_format is not None:
+        return read_payload(text, load_format, device)
+    try:
+        data = base64.b64decode(text.replace("-", "+").replace("_", "/"), validate=True)
+    except ValueError:
+        raise ValueError("the payload is not base64") from None
+    with closing(_Reader(device)) as reader:
+        if not isinstance(found := reader.decode(data), dict | list):
+            raise ValueError("the payload must hold a dict of tensors by their names")
+        return list(reader.named([*found.items()] if isinstance(found, dict) else found))
+
+
+@router.post("/unload_lora_adapter")
+async def unload_lora_adapter(body: Adapter, service: Served) -> Response:
+    return await _change(service, service.engine.unload_lora_adapter, body.lora_name)
+
+
+async def _change(service: Service, work: Callable[..., None], *args: Any, **options: Any) -> Response:
+    status, outcome = 200, dict[str, Any](success=True, message="")
+    try:
+        await in_thread(work, *args, **options)
+    except Exception as error:
+        status, outcome = describe(error)
+    loaded = {name: name for name in service.engine.stats()["adapters"]}  # each with a request's `lora_path` for it
+    return reply({**outcome, "error_message": outcome["message"], "loaded_adapters": loaded}, status)

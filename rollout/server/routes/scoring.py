@@ -1,0 +1,119 @@
+"""SGLang's routes for rewards and embeddings, and the engine's own two calls."""
+
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from rollout import checks
+from rollout.calls.generate import is_given
+from rollout.server.pooling import Task, pool
+from rollout.server.routes.generation import Ids, Images, Prompt, refuse_if_asked
+from rollout.server.service import Served, Service, check_template_options
+from rollout.server.transport import Body, Route, Unchecked, reply, while_connected
+
+router = APIRouter(route_class=Route)
+
+Chat = list[dict[str, Any]]
+_FORMS = {"text": (str, "a string"), "input_ids": (int, "a list of token ids"), "conv": (dict, "a list of messages")}
+
+
+class Embed(Body):
+    text: Unchecked[str | list[str] | None] = None
+    input_ids: Unchecked[Ids | list[Ids] | None] = None
+    conv: Unchecked[Chat | list[Chat] | None] = None
+    image_data: Unchecked[Images] = None
+    lora_path: Unchecked[str | list[str | None] | None] = None
+    dimensions: Unchecked[int | None] = None
+    rid: Unchecked[str | list[str] | None] = None
+
+    @classmethod
+    def check_unknown(cls, key: str, value: Any) -> bool:
+        return refuse_if_asked(key, value, "is_cross_encoder_request", "tools", "chat_template_kwargs", "lora_request")
+
+    def prompts(self) -> tuple[bool, list[Any]]:
+        """Whether it is a batch, and its prompts."""
+        if len(names := [name for name in _FORMS if getattr(self, name) is not None]) != 1:
+            raise ValueError("give one of text, input_ids and conv")
+        given, (kind, what) = getattr(self, names[0]), _FORMS[names[0]]
+
+        def is_prompt(value: Any) -> bool:
+            if kind is str:
+                return isinstance(value, str)
+            return isinstance(value, list) and all(type(item) is kind for item in value)
+
+        if is_prompt(given):
+            return False, [given]
+        if not (isinstance(given, list) and all(map(is_prompt, given))):
+            raise ValueError(f"{names[0]} must be {what}, or a list of those")
+        return True, given
+
+
+@router.put("/encode", name="encode_by_put")
+@router.post("/encode")
+async def encode(body: Embed, request: Request, service: Served) -> Response:
+    return await _answer("encode", body, request, service)
+
+
+@router.put("/judge", name="judge_by_put")
+@router.post("/judge", name="judge")
+@router.put("/classify", name="classify_by_put")
+@router.post("/classify")
+async def classify(body: Embed, request: Request, service: Served) -> Response:
+    return await _answer("score", body, request, service)
+
+
+async def _answer(task: Task, body: Embed, request: Request, service: Service) -> Response:
+    (batched, prompts), started = body.prompts(), time.monotonic()
+    images: Any = body.image_data if is_given(body.image_data) else None
+    if images is not None and not (batched and isinstance(images, list)):
+        images = [images] * len(prompts)
+    work = pool(service, task, prompts, body.dimensions, rid=body.rid, lora_path=body.lora_path, image_data=images)
+    rows, counts = await while_connected(request.receive, work)
+
+    rids = checks.each("rid", body.rid, len(prompts))
+    if batched and isinstance(body.rid, str):
+        rids = [f"{body.rid}_{index}" for index in range(len(prompts))]
+    shared = {
+        "finish_reason": {"type": "length", "length": 0},
+        "weight_version": service.engine.stats()["weight_label"],
+        "e2e_latency": time.monotonic() - started,
+    }
+    replies = [
+        {"embedding": row, "meta_info": {"id": rid or uuid.uuid4().hex, "prompt_tokens": count, **shared}}
+        for row, count, rid in zip(rows, counts, rids, strict=True)
+    ]
+    return reply(replies if batched else replies[0])
+
+
+class Pool(Body):
+    prompts: Unchecked[list[Prompt]]
+    options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+
+    @classmethod
+    def check_unknown(cls, key: str, value: Any) -> bool:
+        raise ValueError(f"unknown key {key!r}; the options of score() and encode() belong in options")
+
+
+@router.post("/score")
+async def score(body: Pool, request: Request, service: Served) -> Response:
+    return await _call(service.engine.async_score, body, request, service)
+
+
+@router.post("/embed")
+async def embed(body: Pool, request: Request, service: Served) -> Response:
+    return await _call(service.engine.async_encode, body, request, service)
+
+
+async def _call(method: Callable[..., Awaitable[Any]], body: Pool, request: Request, service: Service) -> Response:
+    if misplaced := body.options.keys() & {"self", "prompts"}:
+        raise ValueError(f"{min(misplaced)} cannot be given in options")
+    check_template_options(body.options.get("chat_template_kwargs"))
+
+    async def compute() -> Any:
+        service.admit(len(body.prompts) if isinstance(body.prompts, list) else 0)
+        return await method(body.prompts, **body.options)
+
+    return reply(await while_connected(request.receive, compute()))

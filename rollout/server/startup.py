@@ -1,0 +1,48 @@
+"""From a server's settings to an engine that has warmed up."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rollout.config import EngineOptions
+from rollout.engine import RolloutEngine
+from rollout.models.checkpoint import Checkpoint
+from rollout.server.probes import probe
+from rollout.server.settings import Settings
+
+
+@contextmanager
+def warm_engine(settings: Settings, template: str | None) -> Iterator[RolloutEngine]:
+    if settings.expects_gptq:
+        _check_gptq(settings)
+    options = {"allowed_local_media_path": False, **settings.engine_options}  # its callers are not its owner
+    with RolloutEngine(settings.model_path, **options) as engine:
+        if template is not None:
+            if engine.tokenizer is None:
+                raise ValueError("--chat-template needs a tokenizer, and the engine has none")
+            engine.tokenizer.chat_template = template
+        with engine.awake():
+            asyncio.run(probe(engine))
+            if settings.enable_return_routed_experts:
+                _check_routed_experts(engine)
+        engine.resume_memory_occupation()
+        yield engine
+
+
+def _check_gptq(settings: Settings) -> None:
+    options = EngineOptions.parse(settings.engine_options)
+    folder = options.hub.find_folder(settings.model_path, weights=False, revision=options.revision)
+    # Checkpoint refuses every other quantisation.
+    if not (Checkpoint(folder).config.get("quantization_config") or (folder / "quantize_config.json").exists()):
+        raise ValueError(f"--quantization asks for GPTQ, but {settings.model_path} is not a GPTQ checkpoint")
+
+
+def _check_routed_experts(engine: RolloutEngine) -> None:
+    try:
+        if engine.stats()["task"] != "generate":
+            raise ValueError("the model does not generate")
+        asyncio.run(probe(engine, return_routed_experts=True))
+    except ValueError as error:
+        raise ValueError(f"--enable-return-routed-experts: {str(error).removeprefix('prompt 0: ')}") from None
