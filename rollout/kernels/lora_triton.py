@@ -13,7 +13,7 @@ from rollout.kernels.launch_triton import await_inputs, overlap, prefetch
 from rollout.kernels.lora import LowRank
 
 RANK = tl.constexpr(lora.RANK)
-_LANES = 2  # programs that share the planes
+_LANES = 4  # programs that share the planes
 _SPLIT_TOKENS = 256  # up to this many, several programs share the columns of A, and each leaves a share of the sum
 _UNUSED = {
     "table": None,
@@ -28,7 +28,7 @@ _UNUSED = {
 
 
 def scratch_size(tokens: int) -> int:
-    return max(tokens, 4 * _SPLIT_TOKENS) * 3 * lora.RANK
+    return max(tokens, 2 * _SPLIT_TOKENS) * 3 * lora.RANK
 
 
 @triton.jit
@@ -73,6 +73,20 @@ def _lower(
 
 
 @triton.jit
+def _factors(
+    table: tl.tensor, index: tl.tensor, planes: tl.tensor, cells: tl.tensor, own: tl.tensor,
+    shares: tl.tensor, present: tl.tensor, stride: tl.tensor, gap: tl.tensor, SHARES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A plane's tile of B, and the sum of the shares that `lower` left for it. Zeros after the last plane."""
+    exists = index < planes
+    b = tl.load(_plane(table, tl.minimum(index, planes - 1), shares) + cells, own & exists, 0.0)
+    low = tl.load(shares + index * stride, present & exists, 0.0).to(tl.float32)
+    for share in tl.static_range(1, SHARES):
+        low += tl.load(shares + index * stride + share * gap, present & exists, 0.0)
+    return b, low.to(b.dtype)
+
+
+@triton.jit
 def raised(
     y: tl.tensor, tokens: tl.tensor, lines: tl.tensor, count: tl.tensor, table: tl.tensor, lowered: tl.tensor,
     middle: tl.tensor, second: tl.tensor, third: tl.tensor, stride: tl.tensor,
@@ -83,17 +97,17 @@ def raised(
     ranks = tl.arange(0, WIDTH)
     part = (lines >= second).to(tl.int32) + (lines >= third).to(tl.int32)
     present = (tokens[:, None] < count) & (ranks[None, :] < PARTS * RANK)
-    for index in tl.range(0, tl.load(table).to(tl.int32), num_stages=1):
-        cells = _plane(table, index, lowered) + middle + lines[:, None] * RANK + ranks[None, :] % RANK
-        b = tl.load(cells, part[:, None] == ranks[None, :] // RANK, 0.0)
-        shares = lowered + index * stride + tokens[:, None] * (PARTS * RANK) + ranks[None, :]
-        low = tl.load(shares, present, 0.0).to(tl.float32)
-        for share in tl.static_range(1, SHARES):
-            low += tl.load(shares + share * count * (PARTS * RANK), present, 0.0)
+    cells, own = middle + lines[:, None] * RANK + ranks[None, :] % RANK, part[:, None] == ranks[None, :] // RANK
+    shares, gap = lowered + tokens[:, None] * (PARTS * RANK) + ranks[None, :], count * (PARTS * RANK)
+    planes = tl.load(table).to(tl.int32)
+    next_b, next_low = _factors(table, 0, planes, cells, own, shares, present, stride, gap, SHARES)
+    for index in tl.range(0, planes, num_stages=1):  # the wait for a plane takes longer than its product
+        b, low = next_b, next_low
+        next_b, next_low = _factors(table, index + 1, planes, cells, own, shares, present, stride, gap, SHARES)
         if tokens.shape[0] <= 16:  # as in the product itself, the tall tile is the left one
-            y += tl.trans(tl.dot(b, tl.trans(low.to(b.dtype)), input_precision="ieee"))
+            y += tl.trans(tl.dot(b, tl.trans(low), input_precision="ieee"))
         else:
-            y = tl.dot(low.to(b.dtype), tl.trans(b), y, input_precision="ieee")
+            y = tl.dot(low, tl.trans(b), y, input_precision="ieee")
     return y
 
 
@@ -118,7 +132,7 @@ def lower(x: Tensor, low_rank: LowRank | None) -> dict[str, Any]:
         return _UNUSED
     (planes, place), count = low_rank, len(x)
     parts, few, stride = len(place.parts), count <= _SPLIT_TOKENS, planes.lowered.stride(0)
-    shares, tokens, depth = (8 if parts == 1 else 4, 16, 512 // x.itemsize) if few else (1, 64, 256 // x.itemsize)
+    shares, tokens, depth = (4 if parts == 1 else 2, 16, 512 // x.itemsize) if few else (1, 64, 256 // x.itemsize)
     _lower[(triton.cdiv(count, tokens), parts * shares, _LANES)](
         x, planes.table, planes.rows, planes.adapters, planes.lowered, count, place.inputs,
         place.start, place.end, stride,

@@ -26,12 +26,10 @@ from rollout.runner.graphs import Graphs
 from rollout.runner.images import ImageEncoder
 from rollout.runner.pending import PendingStep
 from rollout.runner.pooling import pool
-from rollout.sampling.adjust import adjust
-from rollout.sampling.details import PendingDetails, describe_draws
+from rollout.runner.sampler import Sampler
 from rollout.step import FULL, MAX_REPEATS, Limits, StepPlan
 from rollout.types import Ints, Needs
 
-_DETAIL_CELLS = 1 << 24  # logits described or scored at once, which bounds the memory for any number of tokens
 # Tokens times weights. A step with more takes the device longer than launching it without a graph takes the host.
 _GRAPHED_WORK = 4 * 10**12
 
@@ -58,18 +56,15 @@ class Runner:
         parts = weights, kernels, limits, region, tables, cache.tensor, self._planes
         self._network: Network = Decoder(*parts) if probed is None else Generic(*parts, probed)
         self._images = ImageEncoder(weights) if probed is None and weights.hosted is not None else None
-        self._draws = weights.head is not None
-        if self._draws:
-            self._block = max(1, min(_DETAIL_CELLS // vocab_size, limits.tokens))
-            self._logits = region.take((max(limits.rows, self._block), vocab_size), torch.float32)
-            self._cuts = region.take((limits.rows,), torch.float32)
-            self._reports = region.take((limits.rows, kernels.sampler.scratch_size(vocab_size)), torch.float32)
+        self._sampler = None
+        if weights.head is not None:
+            self._sampler = Sampler(self._network, kernels, tables, limits, region, vocab_size)
         heads, layers = attention_shape(weights, probed)
         windows = [layer.window for layer in layers]
         self._attention = create_backend(backend, Setup(heads, windows, cache.tensor, tables, limits, region))
 
-        work = self._network.work
-        graphed = on_gpu and use_graphs and self._attention.capturable and work is not None and self._draws
+        work = self._network.work if self._sampler else None  # a model that only reads prompts needs no graphs
+        graphed = on_gpu and use_graphs and self._attention.capturable and work is not None
         self._graphed_prompts = 0  # the most tokens of a step that has prompts and runs in a graph
         if graphed and work and self._attention.follows_device:
             self._graphed_prompts = min(limits.tokens, max(limits.rows, _GRAPHED_WORK // work))
@@ -133,7 +128,7 @@ class Runner:
         self._network.warm_up(self._tokens, False)
         self._kernels.rows.copy_pages(self.cache.tensor, upload([(0, 0, 0)], self.device, np.int32))
         # Kernels are chosen by powers of two.
-        for size in sorted({min(2**power, self._limits.rows) for power in range(14)}) if self._draws else ():
+        for size in sorted({min(2**power, self._limits.rows) for power in range(14)}) if self._sampler else ():
             self._stage(self._idle_plan(0), size)
             if self._attention.capturable:
                 self._forward(size, False)
@@ -167,13 +162,10 @@ class Runner:
                 graphs.replay(("forward", adapted), count)
             if not only_decodes:
                 hidden, rows = self._finish_prompts(step)
-            if len(hidden) and self._draws:
-                logits = self._network.logits(hidden, self._logits)
-                if needs & Needs.ADJUSTMENT.value:
-                    step.errors += adjust(logits, plan, self._tables)
-                self._draw(logits, rows)
-        if needs & Needs.DETAILS.value:
-            self._describe(step, hidden)
+            if len(hidden) and self._sampler is not None:
+                self._sampler.draw(hidden, rows, step if needs & Needs.ADJUSTMENT.value else None)
+        if needs & Needs.DETAILS.value and self._sampler is not None:
+            self._sampler.describe(step, hidden)
         if len(plan.routed) and self._network.routes is not None:
             step.routes = download(self._network.routes[:, :count].contiguous())
 
@@ -216,12 +208,8 @@ class Runner:
         self._network.forward(self._tokens.first(count), self._attention, adapted, images)
 
     def _head_and_draw(self, count: int) -> None:
-        self._draw(self._network.logits(self._network.hidden[:count], self._logits), self._tokens.rows)
-
-    def _draw(self, logits: Tensor, rows: Tensor) -> None:
-        rows, cuts = rows[: len(logits)], self._cuts[: len(logits)]
-        self._kernels.sampler.find_cuts(logits, rows, self._tables, cuts)
-        self._kernels.sampler.draw(logits, rows, self._tables, cuts, self._reports)
+        assert self._sampler is not None
+        self._sampler.draw(self._network.hidden[:count], self._tokens.rows)
 
     def _step(self, count: int, adapted: bool) -> None:
         self._forward(count, adapted)
@@ -247,47 +235,13 @@ class Runner:
         if plan.copies:
             self._kernels.rows.copy_pages(self.cache.tensor, upload(plan.copies, self.device, np.int32))
         ends = plan.counts.cumsum()
-        for entry in range(plan.decoding, len(plan.rows)):
-            self._score(step, entry, int(ends[entry] - plan.counts[entry]))
+        if self._sampler is not None:
+            for entry in range(plan.decoding, len(plan.rows)):
+                self._sampler.score(step, entry, int(ends[entry] - plan.counts[entry]))
         retire_scorers(self._tables, plan)
         hidden = self._network.hidden[upload(ends[plan.draw_entries] - 1, self.device)]
         pool(step, hidden, self._network, self._weights)
         return hidden, upload(plan.draw_rows, self.device, np.int32)
-
-    def _score(self, step: PendingStep, entry: int, first_token: int) -> None:
-        """Logprobs of the prompt's own tokens, for the positions that this entry has just computed."""
-        row, start = int(step.plan.rows[entry]), int(step.plan.starts[entry])
-        sample = step.plan.sample(row)
-        if (scores := sample.prompt.scores) is None:
-            return
-        end = min(start + int(step.plan.counts[entry]), len(sample.prompt.ids) - 1)
-        for low in range(max(start, scores.start + len(scores.details)), end, self._block):
-            high = min(low + self._block, end)
-            hidden = self._network.hidden[first_token + low - start : first_token + high - start]
-            logits = self._network.logits(hidden, self._logits)
-            if scores.temperature != 1:
-                logits.sub_(logits.amax(1, keepdim=True)).div_(scores.temperature)
-            targets = self._tables.tokens[row, low + 1 : high + 1]
-            pending = PendingDetails(
-                torch.log_softmax(logits, 1, out=logits), targets, [sample.prompt.params] * (high - low)
-            )
-            step.scores.append((sample, scores, low - scores.start, pending))
-
-    def _describe(self, step: PendingStep, hidden: Tensor) -> None:
-        plan, tables = step.plan, self._tables
-        chosen = np.flatnonzero(plan.draw_needs & Needs.DETAILS.value)
-        for start in range(0, len(chosen), self._block):
-            block = chosen[start : start + self._block]
-            params = [plan.sample(row).prompt.params for row in plan.draw_rows[block].tolist()]
-            draws, rows = upload([block, plan.draw_rows[block]], self.device)
-            logits, raw = self._logits[draws], None
-            adjusted = (plan.draw_needs[block] & Needs.ADJUSTMENT.value).tolist()
-            if any(needs and p.logprob_mode == "raw" for needs, p in zip(adjusted, params, strict=True)):
-                # Computed again rather than kept: a copy of all the logits would be large.
-                raw = self._network.logits(hidden[draws], torch.empty_like(logits))
-            # A row that drew nothing points at an older token, which may never have been uploaded.
-            tokens = tables.tokens[rows, tables.length[rows] - 1].clamp(0, logits.shape[1] - 1)
-            step.details.append((block.tolist(), describe_draws(logits, raw, self._cuts[draws], tokens, params)))
 
 
 def attention_shape(weights: Weights, probed: Probed | None) -> AttentionShape:

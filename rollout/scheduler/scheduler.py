@@ -12,12 +12,12 @@ from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rollout.errors import SampleError
 from rollout.scheduler.pages import PagePool, PageStore
 from rollout.scheduler.prefix import page_keys
 from rollout.scheduler.queue import Group, WaitingQueue
+from rollout.scheduler.routes import record_routes
 from rollout.scheduler.rows import Rows
 from rollout.step import BROKEN, MAX_REPEATS, RUNNING, STOPPED, Admission, Limits, StepPlan, StepResult, no_rows
 from rollout.types import Finish, Ints, Needs, Request, Routes, Sample
@@ -121,7 +121,7 @@ class Scheduler:
         for sample, values in result.pooled:
             sample.pooled = values
         if result.routes is not None:
-            _record_routes(plan, result.routes)
+            record_routes(plan, result.routes)
         if result.spoiled:
             self.pool.flush()
         for sample, error in result.errors:
@@ -386,18 +386,6 @@ class Scheduler:
             sample.retractions += 1
             self.waiting.add([sample], front=True)
         self._vacate_closed()
-
-
-def _record_routes(plan: StepPlan, routes: NDArray[np.int16]) -> None:
-    ends, own = plan.counts.cumsum(), {}
-    for entry in plan.routed.tolist():
-        record = plan.sample(plan.rows[entry]).routes
-        assert record is not None
-        own[entry] = record
-        record.extend(int(plan.starts[entry]), routes[ends[entry] - plan.counts[entry] : ends[entry]].copy())
-    for row, entry in zip(plan.draw_rows[plan.decoding :], plan.draw_entries[plan.decoding :], strict=True):
-        if (record := plan.sample(row).routes) is not None and record is not own[entry]:
-            record.follow(own[entry])
 
 
 def _reusable(group: Group) -> int:

@@ -1,0 +1,75 @@
+"""From hidden states to tokens, and to what is asked about their distributions."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.kernels import Kernels
+from rollout.kernels.tables import RowTables
+from rollout.memory import Region
+from rollout.memory.staging import upload
+from rollout.models.network import Network
+from rollout.runner.pending import PendingStep
+from rollout.sampling.adjust import adjust
+from rollout.sampling.details import PendingDetails, describe_draws
+from rollout.step import Limits
+from rollout.types import Needs
+
+_DETAIL_CELLS = 1 << 24  # logits described or scored at once, which bounds the memory for any number of tokens
+
+
+class Sampler:
+    def __init__(
+        self, network: Network, kernels: Kernels, tables: RowTables, limits: Limits, region: Region, vocab_size: int
+    ) -> None:
+        self._network, self._kernels, self._tables = network, kernels.sampler, tables
+        self._block = max(1, min(_DETAIL_CELLS // vocab_size, limits.tokens))
+        self._logits = region.take((max(limits.rows, self._block), vocab_size), torch.float32)
+        self._cuts = region.take((limits.rows,), torch.float32)
+        self._reports = region.take((limits.rows, kernels.sampler.scratch_size(vocab_size)), torch.float32)
+
+    def draw(self, hidden: Tensor, rows: Tensor, adjusting: PendingStep | None = None) -> None:
+        """A token for each line of `hidden`. Without a step whose logits need `adjusting`, it can go into a graph."""
+        logits = self._network.logits(hidden, self._logits)
+        if adjusting is not None:
+            adjusting.errors += adjust(logits, adjusting.plan, self._tables)
+        rows, cuts = rows[: len(logits)], self._cuts[: len(logits)]
+        self._kernels.find_cuts(logits, rows, self._tables, cuts)
+        self._kernels.draw(logits, rows, self._tables, cuts, self._reports)
+
+    def score(self, step: PendingStep, entry: int, first_token: int) -> None:
+        """Logprobs of the prompt's own tokens, for the positions that this entry has just computed."""
+        row, start = int(step.plan.rows[entry]), int(step.plan.starts[entry])
+        sample = step.plan.sample(row)
+        if (scores := sample.prompt.scores) is None:
+            return
+        end = min(start + int(step.plan.counts[entry]), len(sample.prompt.ids) - 1)
+        for low in range(max(start, scores.start + len(scores.details)), end, self._block):
+            high = min(low + self._block, end)
+            hidden = self._network.hidden[first_token + low - start : first_token + high - start]
+            logits = self._network.logits(hidden, self._logits)
+            if scores.temperature != 1:
+                logits.sub_(logits.amax(1, keepdim=True)).div_(scores.temperature)
+            targets = self._tables.tokens[row, low + 1 : high + 1]
+            pending = PendingDetails(
+                torch.log_softmax(logits, 1, out=logits), targets, [sample.prompt.params] * (high - low)
+            )
+            step.scores.append((sample, scores, low - scores.start, pending))
+
+    def describe(self, step: PendingStep, hidden: Tensor) -> None:
+        plan, tables = step.plan, self._tables
+        chosen = np.flatnonzero(plan.draw_needs & Needs.DETAILS.value)
+        for start in range(0, len(chosen), self._block):
+            block = chosen[start : start + self._block]
+            params = [plan.sample(row).prompt.params for row in plan.draw_rows[block].tolist()]
+            draws, rows = upload([block, plan.draw_rows[block]], hidden.device)
+            logits, raw = self._logits[draws], None
+            adjusted = (plan.draw_needs[block] & Needs.ADJUSTMENT.value).tolist()
+            if any(needs and p.logprob_mode == "raw" for needs, p in zip(adjusted, params, strict=True)):
+                # Computed again rather than kept: a copy of all the logits would be large.
+                raw = self._network.logits(hidden[draws], torch.empty_like(logits))
+            # A row that drew nothing points at an older token, which may never have been uploaded.
+            tokens = tables.tokens[rows, tables.length[rows] - 1].clamp(0, logits.shape[1] - 1)
+            step.details.append((block.tolist(), describe_draws(logits, raw, self._cuts[draws], tokens, params)))
