@@ -17,7 +17,7 @@ from rollout.lifecycle import PAUSE_MODES, TAGS
 from rollout.loop import Loop
 from rollout.models.shared import SharedWeights
 from rollout.models.weights import Weights, some
-from rollout.update import Series, Update, Versions
+from rollout.update import Series, Update, Versions, check_beneath
 from weight_sync.manifest import Manifest
 from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError
 
@@ -188,8 +188,8 @@ class Control:
     def _adapter_update(self, manifest: Manifest, in_flight: str) -> Iterator[Update]:
         """It leaves the weights and their version alone. A new adapter disturbs no sample."""
         assert manifest.adapter is not None
-        if manifest.shapes.keys() != manifest.adapter_names:
-            raise ValueError("an adapter comes by itself with all its tensors, or with a whole model")
+        if others := manifest.shapes.keys() - manifest.adapter_names:
+            raise ValueError(f"an adapter comes by itself or with a whole model, not with {some(others)}")
         name, adapters = manifest.adapter["name"], self._weights.adapters
         while True:
             replaces = adapters.has(name)
@@ -198,6 +198,7 @@ class Control:
                     continue
                 make_way = partial(self._disturb, in_flight if replaces else "in_place")
                 update = Update(self._weights, manifest, make_way, lambda _: self.versions.current)
+                check_beneath(manifest.adapter, self._weights, self._state.unwritten)
                 self._updating = True
                 try:
                     yield update

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,7 +104,7 @@ class Update:
         if self._draft is not None:
             self._draft.check()
         self._touch()
-        if self._manifest.announced:  # it says what the whole model is
+        if self._manifest.announced and self._draft is None:  # it says that the model has none apart
             self._weights.adapters.remove(OWN_ADAPTER)
         if self._draft is not None:
             self._weights.adapters.install(self._draft)
@@ -120,10 +121,29 @@ class Update:
     def _touch(self) -> None:
         if not self.touched:
             self._make_way()
-            self._weights.set_tied(self._tied)
+            if self._own:  # an adapter may come to released weights, and this maps the head
+                self._weights.set_tied(self._tied)
             if self._manifest.full:
                 self._weights.forget_value_head()
             self.touched = True
+
+
+def check_beneath(adapter: Mapping[str, Any], weights: Weights, unwritten: set[str]) -> None:
+    """A live model's adapter brings the first values of its base. Over weights that hold it merged, it counts twice."""
+    rounding = max(checks.number("rounding", adapter.get("rounding", 0), 0, 1), torch.finfo(weights.dtype).eps)
+    other = []
+    for name, values in checks.mapping("beneath", adapter.get("beneath", {})).items():
+        if weights.has(name) and name not in weights.stale_values and not weights.distinct([name]) & unwritten:
+            theirs = [checks.number(name, value, -math.inf, math.inf) for value in checks.listing(name, values)]
+            pairs = zip(weights.read(name).flatten()[: len(theirs)].tolist(), theirs, strict=False)
+            if not all(math.isclose(*pair, rel_tol=rounding, abs_tol=1e-7) for pair in pairs):
+                other.append(name)
+    if other:
+        raise ValueError(
+            f"beneath its adapter, the model has other weights than the engine, in {some(other)}; do the engine's "
+            "hold the adapter merged? WeightSync(model, engine, adapter=name) sends both. To put the adapter on the "
+            "engine's weights as they are, load it from a folder or from tensors"
+        )
 
 
 def check_sglang_options(load_format: Any, flush_cache: Any) -> None:

@@ -16,7 +16,7 @@ _LEAVE_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
 def check_settings(settings: Mapping[str, Any]) -> None:
     hint = "which a resident adapter cannot have; load it with PEFT, and give the engine the model to merge"
     if (method := getattr(kind := settings.get("peft_type", "LORA"), "value", kind)) != "LORA":
-        raise ValueError(f"the adapter is {method!s:.40}, and only LoRA can be resident")
+        raise ValueError(f"the adapter's peft_type is {method!r:.40}, and only 'LORA' can be resident")
     for name, value in settings.items():
         if name not in _HARMLESS and value and (name, value) != ("bias", "none"):
             raise ValueError(f"the adapter has {name!s:.80}={value!r:.80}, {hint}")

@@ -106,12 +106,16 @@ class Reading:
     @cached_property
     def dtype(self) -> torch.dtype:
         """The dtype of most base matrices: trainers often keep norms, heads and adapters in a wider one."""
-        return mode(stored.dtype for stored in self.tensors.values() if len(stored.shape) > 1)
+        return mode(stored.dtype for stored in self._base_matrices())
 
     @cached_property
     def device(self) -> torch.device:
         """The device of most base matrices."""
-        return mode(stored.device for stored in self.tensors.values() if len(stored.shape) > 1)
+        return mode(stored.device for stored in self._base_matrices())
+
+    def _base_matrices(self) -> list[Stored]:
+        factors = self.manifest().adapter_names
+        return [stored for name, stored in self.tensors.items() if len(stored.shape) > 1 and name not in factors]
 
     def outline(self) -> str:
         """Equal on ranks that would gather the same tensors in the same order."""
@@ -185,6 +189,8 @@ def _set_apart(
     """Move the active adapter's factors from `adapted` to `tensors`, and describe it."""
     active = {edit.adapter for weight in adapted.values() for edit in weight.edits}
     if not active and name == OWN_ADAPTER:
+        if any(vars(module).get("merged_adapters") for module in model.modules()):
+            raise ValueError("the adapter is merged into weights that an engine shares: call unmerge_adapter() first")
         return None
     if len(active) != 1:
         found = f"{len(active)}: {', '.join(sorted(active))}" if active else "none that is enabled and unmerged"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollout import checks
 from rollout.errors import OutOfMemoryError
 from rollout.kernels.lora import MAX_PLANES, RANK, Place
 from rollout.models.stack import Projection
@@ -45,12 +46,15 @@ class Adapters:
         """Check what a manifest says of its adapter. `own_name` resolves the other names of a weight."""
         assert manifest.adapter is not None
         name, targets, rank = manifest.adapter["name"], {}, 0
+        untouched = dict(self._modules)
         for module, scale in manifest.adapter["scales"].items():
-            if (found := self._modules.get(own_name(f"{module}.weight").removesuffix(".weight"))) is None:
+            if (known := own_name(f"{module}.weight").removesuffix(".weight")) not in self._modules:
                 raise ValueError(
-                    f"the adapter changes {module}, but a resident adapter can change only the language model's "
-                    "attention and dense MLP projections. WeightSync without `adapter` merges any of the model's"
+                    f"the adapter changes {module}, which is none of this language model's attention and dense MLP "
+                    "projections. A resident adapter can change only those; WeightSync without `adapter` merges any"
                 )
+            if (found := untouched.pop(known, None)) is None:
+                raise ValueError(f"the adapter changes {known} twice, under different names")
             (place, part), (a, b) = found, factor_names(module)
             shapes = manifest.shapes.get(a), manifest.shapes.get(b)
             own = shapes[0][0] if shapes[0] else 0
@@ -61,6 +65,9 @@ class Adapters:
                 )
             targets.update({a: (place, part, None), b: (place, part, scale)})
             rank = max(rank, own)
+        ends = tuple(f".{end}" for end in checks.listing("the adapter's targets", manifest.adapter.get("targets", ())))
+        if lacking := [module for module in untouched if f".{module}".endswith(ends)]:
+            raise ValueError(f"the adapter lacks the tensors of {lacking[0]}, which its target_modules include")
         count = -(-rank // RANK)
         others = sum(len(planes) for number, planes in self.planes.items() if number != self._number(name))
         if count + others > MAX_PLANES:

@@ -23,6 +23,7 @@ from weight_sync.sources import ModelSource
 from weight_sync.survey import magnitudes
 
 _BUCKET_BYTES = 1 << 28
+_COMPARED = 16  # values of each tensor
 
 
 class Load(NamedTuple):
@@ -96,13 +97,15 @@ def _converted(checkpoint: Checkpoint, names: Iterable[str], spec: ModelSpec, we
 
 
 def read_live_adapter(name: str, source: ModelSource) -> Load:
-    """Without the weights beneath it."""
+    """Of the weights beneath it, only enough to recognise them. Shards are not gathered for that."""
     reading = source.read(name)
     whole = reading.manifest()
-    shapes = {key: whole.shapes[key] for key in reading.tensors if key in whole.adapter_names}
-    return Load(
-        Manifest(shapes, full=False, config=whole.config, adapter=whole.adapter), lambda: reading.buckets(shapes)
-    )
+    factors = whole.adapter_names
+    shapes = {key: shape for key, shape in whole.shapes.items() if key in factors}
+    base = {key: each for key, each in reading.tensors.items() if key not in shapes and isinstance(each, torch.Tensor)}
+    beneath = {key: each.detach().flatten()[:_COMPARED].nan_to_num().tolist() for key, each in base.items()}
+    adapter = {**(whole.adapter or {}), "beneath": beneath, "rounding": torch.finfo(reading.dtype).eps}
+    return Load(Manifest(shapes, full=False, config=whole.config, adapter=adapter), lambda: reading.buckets(shapes))
 
 
 def read_adapter_folder(name: str, folder: Path) -> Load:
@@ -110,6 +113,8 @@ def read_adapter_folder(name: str, folder: Path) -> Load:
         raise ValueError(f"{folder} has no adapter_config.json, so it is not a PEFT adapter")
     settings = read_json(folder / "adapter_config.json")
     check_settings(settings)  # first, because other methods save other files
+    if (folder / "value_head.safetensors").exists():
+        raise ValueError(f"{folder} has a value_head.safetensors, which a resident adapter cannot have")
     file = open_tensors(folder / "adapter_model.safetensors")
     return read_adapter(name, settings, {key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118 (no dict)
 
@@ -117,9 +122,10 @@ def read_adapter_folder(name: str, folder: Path) -> Load:
 def read_adapter(name: str, settings: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> Load:
     """From what PEFT saves: its configuration, and its tensors under their names."""
     check_settings(settings)
-    factors, scales = {}, {}
+    stabilized = checks.flag("the adapter's use_rslora", settings.get("use_rslora") or False)
+    factors, scales, owners = {}, {}, set()
     for key, tensor in tensors.items():
-        if (match := regex.fullmatch(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.\w+)?\.weight", key)) is None:
+        if (match := regex.fullmatch(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.([^.]+))?\.weight", key)) is None:
             raise ValueError(f"the adapter holds {key:.200}, which is not LoRA's A or B of a linear layer")
         module, is_b = match[1], match[2] == "B"
         rank = _setting(settings, "r", "rank_pattern", module)
@@ -128,14 +134,24 @@ def read_adapter(name: str, settings: Mapping[str, Any], tensors: Mapping[str, t
         if (own := factor_names(module)[is_b]) in factors:
             raise ValueError(f"the adapter holds {own} twice")
         factors[own] = tensor
+        owners.add(match[3])
         alpha = _setting(settings, "lora_alpha", "alpha_pattern", module)
-        scales[module] = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+        scales[module] = alpha / (math.sqrt(rank) if stabilized else rank)
+    if len(owners := owners - {None}) > 1:
+        raise ValueError(f"the tensors are those of several adapters: {some(owners)}")
     magnitudes(factors)  # to refuse what is not a finite float
     if not scales:
         raise ValueError("the adapter holds no tensors")
     shapes = {key: tuple(tensor.shape) for key, tensor in factors.items()}
-    manifest = Manifest(shapes, full=False, adapter={"name": name, "scales": scales})
+    manifest = Manifest(shapes, full=False, adapter={"name": name, "scales": scales, "targets": _targets(settings)})
     return Load(manifest, partial(_buckets, factors, factors.__getitem__))
+
+
+def _targets(settings: Mapping[str, Any]) -> list[str]:
+    """The ends of the names of modules that the adapter is sure to have. Subtler choices are left to its tensors."""
+    targets = settings.get("target_modules")
+    narrowed = settings.get("exclude_modules") or settings.get("layers_to_transform") is not None
+    return [] if narrowed or not isinstance(targets, list | tuple | set) else [*map(str, targets)]
 
 
 def _setting(settings: Mapping[str, Any], usual: str, patterns: str, module: str) -> float:

@@ -63,6 +63,8 @@ class SharedWeights(Weights):
             reading = self.read_model()
         except ValueError as error:
             raise StateError(f"the model whose weights the engine shares has changed: {error}") from None
+        if self.adapters.has(OWN_ADAPTER) and not self._source.uses_peft:
+            raise StateError("the model whose weights the engine shares has lost or merged its adapter: push it again")
         present = reading.tensors.keys() - reading.manifest().adapter_names
         names = self._parameters.keys() | {name for name in present if not self.is_unused(name)}
         moved = {name for name in names if not self._is_own(name, reading.tensors.get(name))}
