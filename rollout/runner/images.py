@@ -11,7 +11,7 @@ from rollout.memory.staging import upload
 from rollout.models.network import ImageTokens
 from rollout.models.weights import Weights
 from rollout.runner.pending import PendingStep
-from rollout.types import Picture, Sample
+from rollout.types import Picture
 
 
 class ImageEncoder:
@@ -30,6 +30,7 @@ class ImageEncoder:
         lines, features, turned, axes = [], [], [], []
         continued = plan.decoding < len(plan.rows) and all(a.row != plan.rows[plan.decoding] for a in plan.admitted)
         encoded, self._unfinished = self._unfinished if continued else {}, {}
+        failures: dict[bytes, str] = {}
         for entry in range(plan.decoding, len(plan.rows)):
             sample, start = plan.sample(plan.rows[entry]), int(plan.starts[entry])
             if (images := sample.prompt.images) is None or start >= images.end:
@@ -39,7 +40,11 @@ class ImageEncoder:
                 low, high = np.searchsorted(picture.places, (start, end)).tolist()
                 if low < high:
                     if picture.key not in encoded:
-                        encoded[picture.key] = self._features(picture, sample, step)
+                        encoded[picture.key] = self._features(picture, failures)
+                    if picture.key in failures:
+                        message = f"an image of sample {sample.index} cannot be encoded: {failures[picture.key]}"
+                        step.errors.append((sample, SampleError(message)))
+                        step.spoiled = True
                     if high < len(picture.places):
                         self._unfinished[picture.key] = encoded[picture.key]
                     lines.append(picture.places[low:high] + to_line)
@@ -57,7 +62,7 @@ class ImageEncoder:
             axes=upload(np.concatenate([none, *axes], 1), device),
         )
 
-    def _features(self, picture: Picture, sample: Sample, step: PendingStep) -> Tensor:
+    def _features(self, picture: Picture, failures: dict[bytes, str]) -> Tensor:
         """[1 + layers, tokens, hidden]. Other samples may already count on its pages, so a failure leaves NaN there."""
         weights, width = self._weights, self._weights.embedding.shape[1]
         assert weights.hosted is not None
@@ -70,6 +75,5 @@ class ImageEncoder:
             whole = [part if isinstance(part, Tensor) else torch.cat(part) for part in parts]
             return torch.stack([part.reshape(count, width) for part in whole]).to(weights.dtype)
         except Exception as error:
-            step.errors.append((sample, SampleError(f"an image of sample {sample.index} cannot be encoded: {error}")))
-            step.spoiled = True
+            failures[picture.key] = str(error)
             return weights.embedding.new_full((), torch.nan).expand(1 + layers, count, width)

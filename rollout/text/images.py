@@ -168,10 +168,23 @@ def split_images(messages: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     split: list[Any] = []
     sources: list[Any] = []
     for message in messages:
-        if isinstance(message, Mapping) and isinstance(parts := message.get("content"), list):
-            message = {**message, "content": [_split_part(part, sources) for part in parts]}
+        if isinstance(message, Mapping):
+            _check_message(message)
+            if isinstance(parts := message.get("content"), list):
+                message = {**message, "content": [_split_part(part, sources) for part in parts]}
         split.append(message)
     return split, sources
+
+
+def _check_message(message: Mapping[Any, Any]) -> None:
+    """A template would drop these without a word."""
+    for key in ("image", "images", "image_url"):
+        if (value := message.get(key)) is not None and not (isinstance(value, list) and not value):
+            raise ValueError(f"a message has the key {key!r}, but images go in its content, as parts of type 'image'")
+    content = message.get("content")
+    kind = content.get("type") if isinstance(content, Mapping) and message.get("role") != "tool" else None
+    if kind in ("text", "image", "image_url", *_OTHER_MEDIA):
+        raise ValueError("a message's content is a single part, and must be a list of parts")
 
 
 def _split_part(part: Any, sources: list[Any]) -> Any:

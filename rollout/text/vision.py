@@ -54,7 +54,9 @@ class Vision:
                 f"the model's processor refuses a {image.width} x {image.height} image: {error}"
             ) from error
         inputs = {name: value for name, value in inputs.items() if name.startswith(("pixel_", "image_grid"))}
-        digest = hashlib.sha256(b"%d %d " % image.size + image.tobytes())
+        # The processor may be the trainer's, which can change its settings between two calls.
+        settings = repr(getattr(processor, "image_processor", processor))
+        digest = hashlib.sha256(f"{settings} {image.size} ".encode() + image.tobytes())
         return Processed(digest.digest(), inputs, ids, grid)
 
     def place(self, ids: Ints, images: Sequence[Processed]) -> tuple[Ints, Images | None]:
