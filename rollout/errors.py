@@ -15,3 +15,7 @@ class OutOfMemoryError(RuntimeError):
 
 class SampleError(RuntimeError):
     """A sample could not be computed, which fails its call. The engine is as it was, and other calls go on."""
+
+
+class AbortedError(SampleError):
+    """A call that has no partial result, such as a score, was aborted."""

@@ -55,6 +55,8 @@ def read_payload(text: str, load_format: str | None, device: torch.device) -> Bu
         match reader.decode(data), load_format:
             case [*pairs], None:
                 return list(reader.named(pairs))
+            case {**named}, None if "metadata" not in named:
+                return list(reader.named([*named.items()]))
             case {"metadata": []}, "flattened_bucket":
                 return []
             case {"flattened_tensor": flat, "metadata": [*entries]}, "flattened_bucket":
@@ -63,7 +65,7 @@ def read_payload(text: str, load_format: str | None, device: torch.device) -> Bu
         raise ValueError(
             f"load_format {load_format!r:.60} is not supported; send Hugging Face's names, flattened or not"
         )
-    expected = "flattened_tensor and metadata" if load_format else "a list of (name, tensor) pairs"
+    expected = "flattened_tensor and metadata" if load_format else "a list of (name, tensor) pairs, or a dict"
     raise ValueError(f"with load_format {load_format!r}, the payload must hold {expected}")
 
 

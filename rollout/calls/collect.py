@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollout.calls.intake import Intake
-from rollout.errors import SampleError
+from rollout.errors import AbortedError
 from rollout.results import Rollouts
 from rollout.text.decoding import final_text
 from rollout.types import Details, Request, Sample
@@ -59,7 +59,7 @@ def collect_pooled(request: Request, normalize: bool = False) -> list[list[float
 
 def _check_whole(request: Request) -> None:
     if any(sample.finish and sample.finish.reason == "abort" for sample in request.samples):
-        raise SampleError("scoring was aborted before it had finished; repeat the call")
+        raise AbortedError("scoring was aborted before it had finished; repeat the call")
 
 
 def _versions(sample: Sample) -> list[int]:

@@ -98,7 +98,8 @@ class Intake:
     def pooling_request(self, task: str, prompts: Any, options: Mapping[str, Any]) -> Request:
         """`task` is "score" or "encode"."""
         if task != ("score" if self._spec.scores else self._spec.task):
-            how = "a sequence classifier or a model with a value head" if task == "score" else "is_embedding=True"
+            how = "a sequence classifier or a value head"
+            how = how if task == "score" else "a decoder without a head, or a language model with is_embedding=True"
             raise ValueError(f"this engine's model is there to {self._spec.task}; {task}() needs {how}")
         options, request = dict(options), Request()
         read = self._reader(options, _count(prompts), {"add_generation_prompt": False})

@@ -123,7 +123,7 @@ class Scheduler:
         if result.routes is not None:
             record_routes(plan, result.routes)
         if result.spoiled:
-            self.pool.flush()
+            self._forget_prefixes()
         for sample, error in result.errors:
             self.fail(sample.request, error)
 
@@ -162,10 +162,9 @@ class Scheduler:
         assert self._planned == self._committed
         if self._filling is not None:
             self._retract_youngest()
-        self.pool.flush()
+        self._forget_prefixes()
         self.version = version
         for row in np.flatnonzero(self._rows.open).tolist():
-            self._rows.keys[row] = None
             self._rows.record(row)
             self._rows.sample(row).use_version(version)
         for sample in self.waiting:
@@ -176,6 +175,11 @@ class Scheduler:
 
     def audit(self) -> None:
         self._rows.audit()
+
+    def _forget_prefixes(self) -> None:
+        """Those that are cached, and those that running rows would offer later."""
+        self.pool.flush()
+        self._rows.keys[:] = [None] * len(self._rows.keys)
 
     def _page_decoding_rows(self) -> tuple[Ints, int, Ints] | None:
         """The rows that decode next, how many steps they may run, and which gained pages; None if pages are short."""

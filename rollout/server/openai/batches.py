@@ -10,7 +10,7 @@ import uuid
 from itertools import islice
 from pathlib import Path
 
-from rollout.errors import ClosedError, OutOfMemoryError, SampleError, StateError
+from rollout.errors import AbortedError, ClosedError, OutOfMemoryError, StateError
 from rollout.jsonl import Line, encode_line, read_lines
 from rollout.server.errors import BusyError, describe
 from rollout.server.openai.chat import Chat
@@ -177,10 +177,7 @@ class Batches:
                     return reply
             except ClosedError:
                 raise
-            except SampleError as error:
-                if "was aborted" not in str(error):  # an embedding has no finish_reason to say so
-                    raise
-            except (StateError, BusyError, OutOfMemoryError):
+            except (AbortedError, StateError, BusyError, OutOfMemoryError):
                 pass
             await asyncio.sleep(_RETRY_SECONDS)
             while self._service.engine.stats()["state"].startswith(("released", "weights")):  # noqa: ASYNC110

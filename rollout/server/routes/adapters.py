@@ -1,9 +1,7 @@
 """SGLang's routes that load and unload LoRA adapters."""
 
-import base64
 import traceback
 from collections.abc import Callable
-from contextlib import closing
 from typing import Any, Literal
 
 import torch
@@ -15,8 +13,7 @@ from rollout.server.service import Served, Service
 from rollout.server.threads import in_thread
 from rollout.server.transport import Body, Route, Unchecked, reply
 from rollout.update import gather_tensors
-from weight_sync.manifest import Bucket
-from weight_sync.payloads import _Reader, read_payload
+from weight_sync.payloads import read_payload
 
 router = APIRouter(route_class=Route)
 
@@ -70,26 +67,12 @@ def _load_from_payload(engine: RolloutEngine, body: AdapterFromTensors) -> None:
     """The sender frees its memory when it has the reply, so no view of it may outlive this call."""
     device = torch.device(engine.stats()["device"])
     try:
-        tensors = dict(gather_tensors(_read_tensors(body.payload(), body.load_format, device)))
+        tensors = dict(gather_tensors(read_payload(body.payload(), body.load_format, device)))
         engine.load_lora_adapter_from_tensors(body.lora_name, tensors, body.config_dict, in_flight=body.in_flight)
     except Exception as error:
         tensors = {}
         traceback.clear_frames(error.__traceback__)
         raise
-
-
-def _read_tensors(text: str, load_format: str | None, device: torch.device) -> Bucket:
-    """As `read_payload`, which takes pairs but no dict."""
-    if load_format is not None:
-        return read_payload(text, load_format, device)
-    try:
-        data = base64.b64decode(text.replace("-", "+").replace("_", "/"), validate=True)
-    except ValueError:
-        raise ValueError("the payload is not base64") from None
-    with closing(_Reader(device)) as reader:
-        if not isinstance(found := reader.decode(data), dict | list):
-            raise ValueError("the payload must hold a dict of tensors by their names")
-        return list(reader.named([*found.items()] if isinstance(found, dict) else found))
 
 
 @router.post("/unload_lora_adapter")
