@@ -70,7 +70,7 @@ def test_tensors_as_sglangs_clients_send_them(http, server, adapted, form):
     [
         ({"a": print}, {}, "'builtins.print', which is not allowed"),
         ({"a": 1}, {}, "a is not a tensor"),
-        (5, {}, "must hold a dict of tensors"),
+        (5, {}, "pairs, or a dict"),
         ({"a": torch.ones(1)}, {}, "not LoRA's A or B"),
         ({"a": torch.ones(1)}, {"config_dict": None}, "config_dict must be a dict"),
         ({}, {"serialized_named_tensors": ["*"]}, "not base64"),

@@ -268,7 +268,7 @@ def test_the_tokenizer_gives_the_engines_ids(engine):
         (lambda e: e.load_lora_adapter("x", 5), "lora_path must be a string"),
         (lambda e: e.load_lora_adapter_from_tensors("x", {"a": torch.ones(1)}, {}), "not LoRA's A or B"),
         (lambda e: e.score(["the"]), "needs a sequence classifier"),
-        (lambda e: e.encode(["the"]), "needs is_embedding=True"),
+        (lambda e: e.encode(["the"]), "with is_embedding=True"),
         (lambda e: e.tokenize("the", image_data=b"BM"), "this engine reads no images"),
         (lambda e: e.rollout([[{"role": "user", "content": [{"type": "video", "video": b""}]}]]), "video or audio"),
         (lambda e: e.generate("the", {"max_new_tokens": 600}, stream=True), "exceed the context length"),

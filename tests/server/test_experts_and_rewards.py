@@ -104,8 +104,8 @@ def test_the_client_scores(client, model, adapted):
 @pytest.mark.parametrize(
     ("path", "body", "message"),
     [
-        ("/encode", {"text": "a"}, "needs is_embedding=True"),
-        ("/v1/embeddings", {"input": "a"}, "needs is_embedding=True"),
+        ("/encode", {"text": "a"}, "with is_embedding=True"),
+        ("/v1/embeddings", {"input": "a"}, "with is_embedding=True"),
         ("/classify", {"text": "a", "conv": CHAT}, "give one of text, input_ids and conv"),
         ("/classify", {"text": [[1]]}, "text must be a string"),
         ("/classify", {"text": ["a", ""]}, "prompt 1: the prompt is empty"),
