@@ -34,7 +34,7 @@ def verify(spec: ModelSpec, weights: Weights, loop: Loop, context: int) -> None:
         waiting.wait(loop, request)
     except (SampleError, RuntimeError) as error:
         raise ValueError(f"{spec.class_name} cannot be served, because it fails on some tokens: {error!r}") from error
-    with loop.turn(), torch.inference_mode():
+    with loop.turn(), torch.inference_mode(), torch.autocast(weights.device.type, enabled=False):
         assert weights.hosted is not None
         weights.hosted.use_attention("eager")
         gaps = torch.cat([_gaps(spec, weights, sample) for sample in request.samples[1:]])
@@ -42,11 +42,19 @@ def verify(spec: ModelSpec, weights: Weights, loop: Loop, context: int) -> None:
         loop.free_memory()
         loop.scheduler.counters = Counters()
     # Not the largest: in 16 bits, rounding may send a token to another expert.
-    if not (gap := float(gaps.quantile(0.5 if weights.dtype.itemsize == 2 else 0.9))) <= _TOLERANCE[weights.dtype]:
+    precision = _precision(weights)
+    if not (gap := float(gaps.quantile(0.5 if precision.itemsize == 2 else 0.9))) <= _TOLERANCE[precision]:
         raise ValueError(
             f"{spec.class_name} cannot be served, because with our attention and cache its results differ from those "
             f"of its own forward pass, by {gap:.2g} of their spread"
         )
+
+
+def _precision(weights: Weights) -> torch.dtype:
+    """Trainers turn TF32 on for the whole process, and it multiplies with the digits of float16."""
+    if weights.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return torch.float16 if weights.dtype == torch.float32 else weights.dtype
+    return weights.dtype
 
 
 def _special_ids(spec: ModelSpec) -> list[int]:
@@ -62,8 +70,9 @@ def _gaps(spec: ModelSpec, weights: Weights, sample: Sample) -> Tensor:
         logits = output.logits[0, :-1].float()
         ours = [*(details.logprob for details in sample.prompt.scores.details), *sample.logprobs]
         theirs, spread = logits.log_softmax(1).gather(1, ids[1:, None])[:, 0], logits.std(1)
+        rounding = logits.abs().amax(1) * torch.finfo(weights.dtype).eps / 2  # GPT-2's logits all lie near -100
     else:
-        ours, scorer = sample.pooled or [], weights.scorer
+        ours, scorer, rounding = sample.pooled or [], weights.scorer, ids.new_zeros(())
         if "logits" in output:
             theirs = output.logits[0].float()
         else:
@@ -72,4 +81,5 @@ def _gaps(spec: ModelSpec, weights: Weights, sample: Sample) -> Tensor:
                 theirs = functional.linear(theirs, scorer.weight.float(), scorer.bias.float())
         # A score may be near zero by chance. The hidden states that it is made of are normed to about one.
         spread = theirs.abs().mean() + (0 if scorer is None else scorer.weight.float().norm(dim=1))
-    return ((torch.tensor(ours, device=ids.device) - theirs).abs() / (spread + 1e-3)).cpu()
+    distance = (theirs.new_tensor(ours) - theirs).abs()
+    return ((distance - rounding).clamp(min=0) / (spread + 1e-3)).cpu()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from rollout import checks
 from rollout.models.gptq import read_quantization
 
 
@@ -72,6 +73,14 @@ class Checkpoint:
             modes = {key.removeprefix("pooling_mode_") for key in pooling if "_mode_" in key and pooling[key]}
             if (modes := modes or {str(pooling.get("pooling_mode"))}) != {"lasttoken"}:
                 raise ValueError(f"{self.folder} pools by {' and '.join(sorted(modes))}; only lasttoken is supported")
+        if (path := self.folder / "config_sentence_transformers.json").exists():
+            settings = read_json(path)
+            prompts = checks.mapping(f"prompts in {path}", settings.get("prompts") or {})
+            if prompt := prompts.get(str(settings.get("default_prompt_name"))):
+                raise ValueError(
+                    f"{path} puts {prompt!r:.80} before every text, which the engine does not: "
+                    "remove its default_prompt_name, and put the prompt before the texts yourself"
+                )
         return "Normalize" in modules
 
     def _stored(self, name: str) -> torch.Tensor:

@@ -19,6 +19,8 @@ _IMMATERIAL = (
     "tie_", "output_attentions", "output_hidden", "output_router", "return_dict", "initializer", "loss", "jitter",
     "implementation",
 )  # fmt: skip
+# Models obey these even where their configuration's class does not declare them.
+_UNDECLARED = ("model_type", "rope_parameters", "is_causal", "head_dim", "sliding_window", "per_layer_config")
 
 
 def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], sized: bool) -> Any:
@@ -27,7 +29,8 @@ def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], sized:
     family = checks.string("the model's model_type", merged.pop("model_type", None))
     if family not in CONFIG_MAPPING:
         raise ValueError(f"the model's model_type is {family!r:.80}, which the installed transformers does not know")
-    merged.pop("quantization_config", None)  # a matter of the files
+    for name in ("quantization_config", "attn_implementation", "_attn_implementation"):
+        merged.pop(name, None)  # matters of the files, and of the machine that wrote them
     if overrides:
         defaults = AutoConfig.for_model(family)
         allowed = {*values, *_LEGACY, *defaults.to_dict(), *defaults.attribute_map}
@@ -47,8 +50,8 @@ def material_settings(config: Any) -> dict[str, Any]:
     """Those that decide what the weights compute."""
     values, known = config.to_dict(), getattr(type(config), "__dataclass_fields__", vars(config))
     return {
-        name: material_settings(inner) if hasattr(inner := getattr(config, name, None), "model_type") else values[name]
-        for name in (*known, "model_type", "rope_parameters")
+        name: material_settings(inner) if hasattr(inner := vars(config).get(name), "model_type") else values[name]
+        for name in (*known, *_UNDECLARED)
         if name in values and not any(part in name for part in _IMMATERIAL)
     }
 

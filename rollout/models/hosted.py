@@ -27,6 +27,8 @@ class Hosted:
         self.head: Any = model.get_output_embeddings() if spec.task == "generate" else None
         self.head_name = None if self.head is None else f"{names[self.head]}.weight"
         self.embedding_name = f"{names[model.get_input_embeddings()]}.weight"
+        if self.head is not None and self.head.weight.shape != model.get_input_embeddings().weight.shape:
+            raise ValueError(f"{spec.class_name} cannot be served, because its head and its embedding differ in shape")
         wide = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
         if table.dtype == torch.float16:
             wide += getattr(model, "_keep_in_fp32_modules", None) or ()
@@ -76,12 +78,14 @@ def _build(spec: ModelSpec, device: torch.device) -> Any:
                 setattr(each, key, False)
         each.return_dict = True
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
             model = getattr(transformers, name)(config).eval()
         derived = [(module, key) for module in model.modules() for key in module._non_persistent_buffers_set]
         derived = [(module, key) for module, key in derived if module._buffers.get(key) is not None]
         for module, key in derived:
             blank = module._buffers[key]
+            if blank.dtype == torch.get_default_dtype():  # which a trainer may have set to 16 bits
+                blank = blank.float()
             module._buffers[key] = torch.full_like(blank, torch.nan if blank.is_floating_point() else 0, device="cpu")
         for module in model.modules():
             vars(module).pop("_is_hf_initialized", None)

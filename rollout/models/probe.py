@@ -15,7 +15,7 @@ from rollout.models.hosted import Hosted
 from rollout.models.spec import ModelSpec
 from rollout.models.weights import Weights
 
-_IMPLEMENTATION, _TOKENS, _WIDEST = "rollout-probe", 7, 256
+_IMPLEMENTATION, _TOKENS, _WIDEST, _ROUNDING = "rollout-probe", 7, 256, 0.02
 _KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position", "position_embeddings", "inputs_embeds", "input_ids")
 
 
@@ -37,7 +37,9 @@ def probe(spec: ModelSpec, weights: Weights, context: int) -> Probed:
     try:
         if getattr(spec.text, "attn_temperature_tuning", False):
             raise ValueError("it scales queries by their index in the batch, not by their position")
-        return _probe(weights, weights.hosted, context)
+        probed = _probe(weights, weights.hosted, context)
+        _check_positions(weights, weights.hosted, context)
+        return probed
     except Exception as error:
         reason = error if type(error) is ValueError else f"its forward pass fails with our attention ({error!r})"
         raise ValueError(f"{spec.class_name} cannot be served, because {reason}") from error
@@ -55,7 +57,7 @@ def _probe(weights: Weights, hosted: Hosted, context: int) -> Probed:
         if tensors or not len(q) == len(k) == count:
             raise ValueError(f"its attention takes {tensors[0] if tensors else 'other keys than those of its tokens'}")
         calls.append((q.shape[1], k.shape[1], max(q.shape[2], v.shape[2]), _window(mask, context, q.device)))
-        return v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+        return _for_each_query_head(q, v)
 
     def poison(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         return torch.cat([torch.full_like(output[:, :-1], torch.nan), output[:, -1:]], 1)
@@ -67,7 +69,7 @@ def _probe(weights: Weights, hosted: Hosted, context: int) -> Probed:
             bodies.append((module, output))
 
     hosted.use_attention(_IMPLEMENTATION)
-    positions = torch.arange(count, device=weights.device)[None]
+    positions = torch.arange(context - count, context, device=weights.device)[None]  # the last, which a table may lack
     with attending(hosted, attend), ExitStack() as hooks:
         hooks.enter_context(hosted.model.get_input_embeddings().register_forward_hook(poison))
         for module in hosted.model.modules():
@@ -87,6 +89,35 @@ def _probe(weights: Weights, hosted: Hosted, context: int) -> Probed:
     weights.adapters.keep_only({module for module, seen in shapes.items() if set(seen) == {count}})
     layers = tuple(LayerCache(kv_heads, dim, window) for _, kv_heads, _, window in calls)
     return Probed(AttentionShape(calls[0][0], layers), body, type(output), output.last_hidden_state.shape[-1])
+
+
+def _check_positions(weights: Weights, hosted: Hosted, context: int) -> None:
+    """By the first layer's attention scores: in the logits, the rounding of 16 bits could hide this."""
+
+    def scores(ids: Tensor, positions: Tensor | None) -> Tensor:
+        seen = []
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+            seen.append(torch.einsum("qhd,khd->qkh", q.float(), _for_each_query_head(q, k).float()))
+            return _for_each_query_head(q, v)
+
+        with attending(hosted, attend):
+            hosted.model(input_ids=ids, position_ids=positions, use_cache=False)
+        return seen[0]
+
+    order = torch.arange(min(_TOKENS, context), device=weights.device)[None]
+    ids = (order + len(weights.embedding) // 2) % len(weights.embedding)  # padding, which may count apart, is at an end
+    usual = scores(ids, order)
+    for other, reason in (
+        (scores(ids.flip(1), order.flip(1)).flip(0, 1), "it takes a token's place in the batch for its position"),
+        (scores(ids, None), "it does not count positions from zero"),
+    ):
+        if (other - usual).norm() > _ROUNDING * usual.norm():
+            raise ValueError(reason)
+
+
+def _for_each_query_head(q: Tensor, shared: Tensor) -> Tensor:
+    return shared.repeat_interleave(q.shape[1] // shared.shape[1], 1)
 
 
 def _window(mask: Any, context: int, device: torch.device) -> int | None:

@@ -53,13 +53,15 @@ class ModelSpec:
 
     @property
     def max_context(self) -> int:
-        context = getattr(self.text, "max_position_embeddings", None) or _CONTEXT_UNSTATED
+        stated = (getattr(self.text, name, None) for name in ("max_position_embeddings", "max_target_positions"))
+        context = next(filter(None, stated), _CONTEXT_UNSTATED)
         context = checks.integer("the model's max_position_embeddings", context, 1)
         rope = getattr(self.text, "rope_parameters", None) or {}
         if rope.get("rope_type") == "yarn" and rope.get("factor"):
             return max(context, int(rope["original_max_position_embeddings"] * rope["factor"]))
         # Beyond this, LongRoPE changes its frequencies by the longest sequence of a batch, for earlier tokens too.
-        return min(context, rope["original_max_position_embeddings"]) if "long_factor" in rope else context
+        long = [each for each in (rope, *rope.values()) if isinstance(each, Mapping) and "long_factor" in each]
+        return min([context, *(each["original_max_position_embeddings"] for each in long)])
 
     @property
     def class_name(self) -> str:
@@ -78,9 +80,12 @@ class ModelSpec:
     def difference(self, other: ModelSpec) -> str | None:
         """A setting by which the same weights would be another function in the other model."""
         ours, theirs = self._settings(), other._settings()
-        if ours.keys() != theirs.keys():
+        if (self.decoder is None) != (other.decoder is None) or ours.get("model_type") != theirs.get("model_type"):
             return "model_type"
-        return next((name for name in ours if ours[name] != theirs[name]), None)
+        pads = {getattr(spec.text, "pad_token_id", None) for spec in (self, other)}
+        if len(pads) > 1 and self.task == "score" and not self.value_head:  # it decides which token a classifier reads
+            return "pad_token_id"
+        return next((name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)), None)
 
     def _settings(self) -> dict[str, Any]:
         if self.decoder is None:
