@@ -1,0 +1,71 @@
+"""Small random models of the families that need more than `tiny_model`'s sizes."""
+
+from functools import cache
+
+import torch
+from support import VOCAB, tiny_model
+from transformers import AutoModelForSequenceClassification
+
+WINDOW = 20
+_WINDOWED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+
+# On our own decoder.
+MIXTURES = {
+    "qwen3_moe": {**_ROUTED, "num_experts": 6, "mlp_only_layers": [1], "num_hidden_layers": 3},
+    "mixtral": {"num_experts_per_tok": 2, "num_local_experts": 4},
+}
+
+# Each with the settings on which its attention or its head departs from Llama's, at sizes where that shows.
+GENERIC = {
+    "cohere2": {**_WINDOWED, "logit_scale": 0.5},
+    "deepseek_v3": {
+        **_ROUTED, "num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 2, "topk_group": 1,
+        "first_k_dense_replace": 1, "kv_lora_rank": 16, "q_lora_rank": 24,
+        "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 12,
+    },
+    "gemma2": {
+        **_WINDOWED, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 24,
+    },
+    "gemma3_text": {**_WINDOWED, "query_pre_attn_scalar": 24},
+    "gemma4_text": {
+        **_WINDOWED, "global_head_dim": 32, "vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8,
+    },
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "gpt_oss": {**_WINDOWED, "num_experts_per_tok": 2, "num_local_experts": 4},
+    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.3, "embedding_multiplier": 3.0},
+    "olmo2": {},
+    "olmoe": {"num_experts_per_tok": 2, "num_experts": 4},
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "phi": {},
+    "phi3": {"sliding_window": 36},
+    "qwen2_moe": {**_ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 32},
+    "smollm3": {"no_rope_layers": [1, 0]},
+}  # fmt: skip
+
+
+def build(family, seed=0, **overrides):
+    """With eager attention, because SDPA leaves out Gemma 2's soft cap."""
+    model = tiny_model(family, seed, **{"pad_token_id": 0, **{**MIXTURES, **GENERIC}.get(family, {}), **overrides})
+    model.config._attn_implementation = "eager"
+    generator = torch.Generator().manual_seed(seed)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # which starts as zeros
+            buffer.normal_(0, 0.2, generator=generator)
+    return model
+
+
+@cache
+def pair(family):
+    """Two models that clearly differ. They are shared: a test that changes one builds its own."""
+    return build(family, 0), build(family, 1)
+
+
+def classifier(family, seed=0, num_labels=1, **overrides):
+    body = build(family, seed, num_labels=num_labels, **overrides)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForSequenceClassification.from_config(body.config, attn_implementation="eager")
+    model.base_model.load_state_dict(body.base_model.state_dict())
+    return model.eval()
