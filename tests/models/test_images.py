@@ -438,3 +438,13 @@ def test_smolvlm_describes_a_picture_as_transformers_does(make_engine):
     description, answer = engine.tokenizer.batch_decode(batch.completion_ids)
     assert "circle" in description.lower()
     assert "Paris" in answer
+
+
+def test_a_prompt_that_built_on_a_failed_image_leaves_no_bad_pages(make_seer):
+    seer = make_seer("qwen3_vl", chunked_prefill_size=32)
+    short, long = ("@ " + " ".join(WORDS.split()[:15]), WIDE), (f"@ {WORDS} {WORDS} {WORDS}", WIDE)
+    seer.watch_tower(failures={0})
+    for call in all_at_once(seer, short, long):
+        assert call.exception(PATIENCE)
+    for _ in range(2):
+        seer.assert_serves(long)

@@ -1,0 +1,214 @@
+"""RolloutCallback inside transformers' Trainer."""
+
+import threading
+
+import pytest
+import torch
+from support import assert_matches, random_prompts
+from tiny_tokenizers import byte_level
+from training import PROMPTS, Reinforce, arguments, logged, policy
+from transformers import EarlyStoppingCallback, TrainerCallback
+
+from integrations.hf_trainer import DriftWarning, RolloutCallback
+from weight_sync import WeightSync
+
+pytestmark = pytest.mark.filterwarnings("error::integrations.drift.DriftWarning")
+
+
+def trainer_for(tmp_path, callback, model=None, late=False, **changes):
+    settings = {"per_device_train_batch_size": 2, "prediction_loss_only": True, **changes}
+    return Reinforce(policy() if model is None else model, arguments(tmp_path, **settings), callback, late)
+
+
+def engines_running():
+    return sum(thread.name == "rollout-loop" for thread in threading.enumerate())
+
+
+@pytest.fixture
+def pushes(monkeypatch):
+    versions, push = [], WeightSync.push
+    monkeypatch.setattr(WeightSync, "push", lambda sync, version: versions.append(version) or push(sync, version))
+    return versions
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["given at the start", "added later"])
+def test_a_loss_gets_rollouts_of_the_present_weights_with_one_push_a_step(tmp_path, pushes, late):
+    callback, held, before = RolloutCallback(), [], engines_running()
+
+    class Watch(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            held.append(callback.engine.stats()["bytes"]["kv_cache"])
+
+    trainer = trainer_for(tmp_path, callback, late=late, gradient_accumulation_steps=2)
+    trainer.add_callback(Watch())
+    trainer.train()
+    assert pushes == [0, 1, 2]
+    assert [batch.weight_versions[0][0] for batch in trainer.batches] == [0, 0, 1, 1, 2, 2]
+    assert max(trainer.gaps) < 1e-4
+    assert len({seed for batch in trainer.batches for seed in batch.seeds}) == 6 * 4
+    assert held == [0, 0, 0]
+    assert (callback.engine, engines_running()) == (None, before)
+    assert logged(trainer, "rollout/tokens") == [48] * 3
+    assert [gap < 1e-4 for gap in logged(trainer, "rollout/logprob_gap_max")] == [True] * 3
+    for name in ("generate", "sync", "handover"):
+        assert all(seconds > 0 for seconds in logged(trainer, f"rollout/{name}_seconds"))
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_an_exception_shuts_the_engine_down(tmp_path, monkeypatch, late, error):
+    callback, before = RolloutCallback(), engines_running()
+    trainer = trainer_for(tmp_path, callback, late=late)
+
+    def fail(*args, **kwargs):
+        assert engines_running() == before + 1
+        raise error
+
+    monkeypatch.setattr(trainer.accelerator, "backward", fail)
+    with pytest.raises(error):
+        trainer.train()
+    assert engines_running() == before
+
+
+def test_a_resumed_run_draws_what_the_whole_one_did(tmp_path):
+    settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "gradient_accumulation_steps": 2}
+    whole = trainer_for(tmp_path, RolloutCallback(), **settings)
+    whole.train()
+    resumed = trainer_for(tmp_path, RolloutCallback(), policy(seed=1), **settings)
+    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-2")
+    assert [batch.completion_ids for batch in resumed.batches] == [batch.completion_ids for batch in whole.batches[4:]]
+    assert max(resumed.gaps) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["engine", "client", "url"])
+def test_a_given_engine_ends_ready_on_the_best_checkpoint(tmp_path, make_engine, server, kind):
+    engine, scores = make_engine(policy(seed=1), byte_level()) if kind == "engine" else server, iter([0.1, 0.9, 0.2])
+    options = {"eval_prompts": PROMPTS, "eval_sampling": {"max_new_tokens": 2}}
+    callback = RolloutCallback(engine.url if kind == "url" else engine, **options, eval_metric=lambda *_: next(scores))
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "rollout/metric", "save_strategy": "steps"}
+    trainer = trainer_for(tmp_path, callback, eval_strategy="steps", eval_steps=1, save_steps=1, **best)
+    trainer.train()
+    assert trainer.state.best_global_step == 2
+    assert max(trainer.gaps) < 1e-4
+    assert_matches(trainer.model.eval(), engine.rollout(random_prompts(5), max_new_tokens=8))
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_evaluation_reaches_the_reporters_and_the_result(tmp_path, late):
+    seen, heard, before = [], [], engines_running()
+
+    def metric(prompts, completions):
+        seen.append((prompts, completions))
+        return {"letters": sum(map(len, completions))}
+
+    class Reporter(TrainerCallback):
+        def on_log(self, *args, logs, **kwargs):
+            heard.append(dict(logs))
+
+    sampling = {"n": 2, "max_new_tokens": 5, "temperature": 0}
+    callback = RolloutCallback(eval_prompts=PROMPTS, eval_sampling=sampling, eval_metric=metric)
+    trainer = trainer_for(tmp_path, callback, late=late)
+    trainer.callback_handler.callbacks.insert(0, Reporter())
+    for _ in range(2):
+        result = trainer.evaluate()
+        prompts, completions = seen[-1]
+        ids = trainer.processing_class(PROMPTS[1], return_tensors="pt").input_ids
+        expected = trainer.model.generate(ids, max_new_tokens=5, do_sample=False)[0, ids.shape[1] :]
+        assert (prompts[2], completions[2]) == (PROMPTS[1], trainer.processing_class.decode(expected, True))
+        assert result["eval_letters"] == heard[-1]["eval_letters"] == sum(map(len, completions))
+        assert f"{PROMPTS[1]}\n-> {completions[2]}" in heard[-1]["eval_rollout/samples"]
+        assert engines_running() == before
+        trainer.model.load_state_dict(policy(seed=1).state_dict())  # which no event tells of
+    assert seen[0] != seen[1]
+
+
+def test_early_stopping_can_follow_the_metric(tmp_path):
+    callback = RolloutCallback(eval_prompts=PROMPTS, eval_sampling={"max_new_tokens": 1}, eval_metric=lambda *_: 1)
+    settings = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "rollout/metric", "max_steps": 9}
+    trainer = trainer_for(tmp_path, callback, **settings)
+    trainer.callback_handler.callbacks.insert(0, EarlyStoppingCallback())
+    assert trainer.train().global_step == 2
+
+
+def narrow_rope(model):
+    model.model.rotary_emb.inv_freq = (3 * model.model.rotary_emb.inv_freq).bfloat16()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "cause"),
+    [
+        (lambda: policy(attention_dropout=0.5), {}, "dropout is on"),
+        (
+            policy,
+            {"dtype": "bfloat16", "drift_threshold": 1e-3},
+            "computes in torch.float32 and the engine in torch.bf",
+        ),
+        (lambda: narrow_rope(policy()), {}, "RoPE frequencies were rounded"),
+    ],
+    ids=["dropout", "dtype", "rope"],
+)
+def test_the_alarm_names_the_cause_first(tmp_path, model, options, cause):
+    with pytest.warns(DriftWarning, match=f"At step 0, .* Likely causes: [^;]*{cause}"):
+        trainer_for(tmp_path, RolloutCallback(**options), model(), max_steps=1).train()
+
+
+def test_a_loss_can_report_its_own_gaps(tmp_path):
+    callback = RolloutCallback(measure_drift=False)
+
+    class Report(TrainerCallback):
+        def on_step_begin(self, args, state, *_, **kwargs):
+            callback.record_gap(torch.tensor([[0.02, -0.04], [0.2, 0.2], [0.3, 0.3], [0.5, 0.5]][state.global_step]))
+
+    trainer = trainer_for(tmp_path, callback, max_steps=4)
+    trainer.add_callback(Report())
+    with pytest.warns(DriftWarning) as caught:
+        trainer.train()
+    assert [str(each.message)[:9] for each in caught if each.category is DriftWarning] == ["At step 1", "At step 3"]
+    assert logged(trainer, "rollout/logprob_gap") == pytest.approx([0.03, 0.2, 0.3, 0.5])
+
+
+@pytest.mark.parametrize("sharing", [{"share_weights": True}, {"sync_options": {"adapter": "policy"}}, {}], ids=str)
+def test_lora(tmp_path, sharing):
+    from peft import LoraConfig, get_peft_model
+
+    trainer = trainer_for(tmp_path, RolloutCallback(**sharing), get_peft_model(policy(), LoraConfig()))
+    trainer.train()
+    assert max(trainer.gaps) < 1e-4
+    with trainer.model.disable_adapter(), pytest.raises(AssertionError):
+        assert_matches(trainer.model, trainer.batches[-1])
+
+
+def test_weights_that_someone_else_has_pushed_are_noticed(tmp_path, make_engine):
+    engine = make_engine(policy())
+
+    class Meddle(TrainerCallback):
+        def on_substep_end(self, *args, **kwargs):
+            WeightSync(policy(seed=1), engine).push()
+
+    trainer = trainer_for(tmp_path, RolloutCallback(engine), gradient_accumulation_steps=2)
+    trainer.add_callback(Meddle())
+    with pytest.raises(RuntimeError, match="version 1, and the trainer last pushed 0"):
+        trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"engine": 3}, "engine must be"),
+        ({"engine": "http://127.0.0.1:1", "dtype": "float32"}, "dtype is an option for a new engine"),
+        ({"eval_metric": len}, "need eval_prompts"),
+        ({"eval_prompts": "one"}, "must be a list"),
+        ({"drift_threshold": 0}, "above 0"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        RolloutCallback(**options)
+
+
+def test_a_misspelt_engine_option_costs_no_step(tmp_path):
+    trainer = trainer_for(tmp_path, RolloutCallback(context_lenght=64))
+    with pytest.raises(ValueError, match="did you mean 'context_length'"):
+        trainer.train()
+    assert not trainer.batches
