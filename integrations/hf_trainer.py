@@ -67,9 +67,9 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             self.close()
             self._trainer = trainer
             # A callback is told of no exception, and hears of a log only after the reporters have.
-            for name in ("train", "training_step", "evaluate"):
-                setattr(trainer, name, self._guarded(getattr(trainer, name)))
             trainer.log = wraps(trainer.log)(partial(self._log, trainer.log))
+            for name in ("train", "training_step", "evaluate", "log"):
+                setattr(trainer, name, self._guarded(getattr(trainer, name)))
         return self
 
     def rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
