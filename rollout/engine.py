@@ -290,7 +290,7 @@ class RolloutEngine:
         checks.integer("truncate_size", truncate_size, 1)
         with self._loop.turn():
             self._loop.state.check_weights()
-            return self._weights.read(name)[:truncate_size].tolist()
+            return torch.atleast_1d(self._weights.read(name))[:truncate_size].tolist()
 
     # Control
 

@@ -37,6 +37,7 @@ from weight_sync.sources import ModelSource
 
 logger = logging.getLogger("rollout")
 
+_OWN_CODE = "the checkpoint brings its own model code, which the engine cannot run"
 _TOKEN_TABLE_CELLS = 1 << 27  # a very long context gets fewer rows by default, not a table of gigabytes
 
 
@@ -56,7 +57,8 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
     source, normalizes = _open(model, options), None
     if isinstance(source, Checkpoint):
         config, generation, origin = source.config, source.generation_config, str(source.folder)
-        names: Collection[str] = () if options.load_format == "dummy" else source.shapes
+        stored = options.load_format != "dummy" or any(source.folder.glob("model*.safetensors"))
+        names: Collection[str] = source.shapes if stored else ()
         normalizes = source.normalizes
     else:
         reading, origin = source.read(), source.model.name_or_path
@@ -66,7 +68,7 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
         )
         generation = {"eos_token_id": getattr(getattr(source.model, "generation_config", None), "eos_token_id", None)}
     if options.trust_remote_code and any(key.startswith("AutoModel") for key in config.get("auto_map") or ()):
-        raise ValueError("the checkpoint brings its own model code, which the engine cannot run")
+        raise ValueError(_OWN_CODE)
     spec = read_spec(
         config, options.json_model_override_args, generic=options.model_impl == "transformers",
         pooling=options.is_embedding or normalizes is not None, value_head=VALUE_NAMES[0] in names,
@@ -127,7 +129,10 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
 
 def _architectures(model: torch.nn.Module) -> list[str]:
     """Its configuration may be that of a checkpoint with another head, and trainers put classes of theirs in front."""
-    return [next(kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers"))]
+    packages = {kind.__name__: kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    if "transformers_modules" in packages.values():  # where trust_remote_code puts a checkpoint's classes
+        raise ValueError(_OWN_CODE)
+    return [next(name for name, package in packages.items() if package == "transformers")]
 
 
 def _open(model: Any, options: EngineOptions) -> Checkpoint | ModelSource:

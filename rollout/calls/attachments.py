@@ -22,8 +22,8 @@ class Content(NamedTuple):
 class Attachments:
     """For one call. Trainers repeat prompts, so an image that is given again is not processed again."""
 
-    def __init__(self, spec: ModelSpec, vision: Vision | None, adapters: Adapters) -> None:
-        self._spec, self._vision, self._adapters = spec, vision, adapters
+    def __init__(self, spec: ModelSpec, vision: Vision | None, adapters: Adapters, context: int) -> None:
+        self._spec, self._vision, self._adapters, self._context = spec, vision, adapters, context
         self._processed: dict[object, tuple[Any, Processed]] = {}  # with the source, which keeps its `id` taken
 
     def need_vision(self) -> Vision:
@@ -48,7 +48,12 @@ class Attachments:
             sources = [sources.pop(0) if part is None else part for part in parts]
         if not sources and self._vision is None:
             return Content(ids, adapter, None)
-        ids, images = self.need_vision().place(ids, [*map(self._process, sources)])
+        processed, tokens = [], 0
+        for source in sources:  # one by one, since thousands of them could fill the memory
+            processed.append(self._process(source))
+            if (tokens := tokens + len(processed[-1].ids)) > self._context:
+                raise ValueError(f"its images have more tokens than the context length of {self._context}")
+        ids, images = self.need_vision().place(ids, processed)
         return Content(ids, adapter, images)
 
     def _process(self, source: Any) -> Processed:

@@ -48,7 +48,7 @@ class Intake:
 
     def attachments(self) -> Attachments:
         """For the prompts of one call."""
-        return Attachments(self._spec, self._vision, self._adapters)
+        return Attachments(self._spec, self._vision, self._adapters, self.context)
 
     def need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:

@@ -40,7 +40,7 @@ class Region(ABC):
         if end > self.capacity:
             raise OutOfMemoryError(f"{self.name}: more than the {gib(self.capacity)} that {self.device} has")
         self.used = end
-        return self._bytes[start:end].view(dtype).view(*shape)
+        return self._bytes[start:end].view(dtype).view(tuple(shape))
 
     def map(self, size: int | None = None) -> None:
         """Put memory behind the first `size` bytes (by default all that was taken), or raise and change nothing."""

@@ -311,3 +311,27 @@ def test_greedy_text_of_a_real_model(make_engine):
     expected = model.generate(torch.tensor(batch.prompt_ids), do_sample=False, max_new_tokens=6)
     assert batch.prompt_ids[0] + batch.completion_ids[0] == expected[0].tolist()
     assert gaps(model, batch).max() < 2e-4  # its logits lie near -100, where fp32 has steps of 1e-5
+
+
+def test_weights_without_dimensions(make_engine):
+    model = build("apertus")
+    engine = make_engine(model)
+    assert_matches(model, engine.rollout(random_prompts(20), max_new_tokens=3, seed=0))
+    name = "model.layers.0.mlp.act_fn.beta"
+    assert engine.get_weights_by_name(name) == [model.get_buffer(name).item()]
+
+
+def test_a_live_model_with_code_of_its_own_is_refused(make_engine):
+    model = build("llama")
+
+    def forward(self, *args, **kwargs):
+        output = super(type(self), self).forward(*args, **kwargs)
+        output.logits *= 2
+        return output
+
+    # Where trust_remote_code puts a checkpoint's classes.
+    model.__class__ = type(
+        "OwnForCausalLM", (type(model),), {"forward": forward, "__module__": "transformers_modules.own"}
+    )
+    with pytest.raises(ValueError, match="its own model code"):
+        make_engine(model)

@@ -448,3 +448,9 @@ def test_a_prompt_that_built_on_a_failed_image_leaves_no_bad_pages(make_seer):
         assert call.exception(PATIENCE)
     for _ in range(2):
         seer.assert_serves(long)
+
+
+def test_images_beyond_the_context_are_not_read(make_engine):
+    engine = make_engine(tiny_vision_model("qwen2_vl"), tiny_processor("qwen2_vl"), context_length=100)
+    with pytest.raises(ValueError, match="images have more tokens than the context length of 100"):
+        engine.rollout([[1]], image_data=[[picture(64, 64), picture(64, 64, 1), "not an image"]])
