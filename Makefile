@@ -3,14 +3,21 @@ VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+FACTORY := $(VENV)/llamafactory
+PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
-.PHONY: demo test lint
+.PHONY: demo test test-llamafactory lint
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/grpo.py
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+
+# The main environment's packages announce pytest plugins that their older releases lack.
+test-llamafactory: $(FACTORY)/.installed
+	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(FACTORY)/bin/python -m pytest -p pytest_timeout -p no:cacheprovider tests/llama_factory
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -22,4 +29,13 @@ lint: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable ".[examples,server,test]"
+	touch $@
+
+# LLaMA-Factory pins old releases of transformers, peft and trl. Its environment holds those, and finds the rest, above
+# all torch and pip, in the main one. The main one's `kernels` would break the old transformers, hence that extra.
+$(FACTORY)/.installed: $(INSTALLED)
+	$(BIN)/python -m venv --clear --without-pip $(FACTORY)
+	$(BIN)/python $(PACKAGES) > "$$($(FACTORY)/bin/python $(PACKAGES))/main.pth"
+	$(FACTORY)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts \
+		--editable ".[llamafactory]" "transformers[kernels]"
 	touch $@

@@ -1,0 +1,81 @@
+"""From LLaMA-Factory's generation defaults and per-call arguments to the engine's sampling options."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+_PER_CALL = (
+    "do_sample", "temperature", "top_p", "top_k", "num_return_sequences", "repetition_penalty", "length_penalty",
+    "num_beams", "skip_special_tokens", "max_length", "max_new_tokens", "stop",
+)  # fmt: skip
+_SAME_NAME = ("top_p", "min_p", "repetition_penalty", "skip_special_tokens", "stop")
+# transformers takes these from the checkpoint's generation_config.json, since LLaMA-Factory leaves them unset.
+_INHERITED = ("min_p", "min_new_tokens")
+_NOT_INHERITED = {
+    "bad_words_ids": None, "begin_suppress_tokens": None, "suppress_tokens": None, "sequence_bias": None,
+    "forced_bos_token_id": None, "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
+    "stop_strings": None, "top_h": None, "watermarking_config": None, "guidance_scale": 1, "typical_p": 1,
+    "epsilon_cutoff": 0, "eta_cutoff": 0, "min_length": 0, "no_repeat_ngram_size": 0,
+}  # fmt: skip
+
+
+def inherited(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a checkpoint's generation settings that apply."""
+    if lost := [name for name, neutral in _NOT_INHERITED.items() if generation.get(name) not in (None, neutral, [])]:
+        warnings.warn(f"rollout does not apply {', '.join(lost)} of the model's generation_config.json", stacklevel=2)
+    return {name: generation[name] for name in _INHERITED if generation.get(name) is not None}
+
+
+def check_search(settings: Mapping[str, Any]) -> None:
+    if settings["num_beams"] != 1:
+        raise ValueError(f"num_beams={settings['num_beams']!r} is not supported: rollout has no beam search")
+    if settings["length_penalty"] != 1:
+        warnings.warn("length_penalty has no effect: it ranks beams, and rollout has no beam search", stacklevel=2)
+
+
+def sampling_params(defaults: Mapping[str, Any], arguments: Mapping[str, Any], prompt_length: int) -> dict[str, Any]:
+    given = known(arguments, _PER_CALL)
+    # The API passes OpenAI's presence_penalty under this name, and clients send 0 for none.
+    if given.get("repetition_penalty") == 0:
+        del given["repetition_penalty"]
+    settings = {"num_return_sequences": 1, **defaults, **given}
+    check_search(settings)
+    if not isinstance(settings["do_sample"], bool):
+        raise ValueError(f"do_sample must be True or False, not {settings['do_sample']!r}")
+
+    n, temperature = count("num_return_sequences", settings["num_return_sequences"]), settings["temperature"]
+    if n > 1:  # LLaMA-Factory never returns copies of the greedy reply
+        temperature = temperature or 1.0
+    elif not settings["do_sample"]:
+        temperature = 0
+    limits = given if given.keys() & {"max_new_tokens", "max_length"} else defaults
+    budget = _budget(limits, prompt_length)
+    return {
+        "n": n, "temperature": temperature, "top_k": settings["top_k"] or -1, "max_new_tokens": budget,
+        "min_new_tokens": min(settings.get("min_new_tokens", 0), budget),
+        **{name: settings.get(name) for name in _SAME_NAME},
+    }  # fmt: skip
+
+
+def known(arguments: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Without those that are None, which means the default."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if unknown := given.keys() - names:
+        raise ValueError(f"{', '.join(sorted(unknown))} is not supported; the arguments are {', '.join(names)}")
+    return given
+
+
+def count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be an integer of at least 1, not {value!r}")
+    return value
+
+
+def _budget(limits: Mapping[str, Any], prompt_length: int) -> int:
+    if "max_new_tokens" in limits:
+        return count("max_new_tokens", limits["max_new_tokens"])
+    if (total := count("max_length", limits["max_length"])) <= prompt_length:
+        raise ValueError(f"max_length={total} leaves no room after the prompt's {prompt_length} tokens")
+    return total - prompt_length
