@@ -48,6 +48,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         self._trainer: Any = None
         self._bridge: Bridge | None = None
         self._stale = self._unmeasured = True
+        self._interrupted = False  # after which the trainer still says that it is training
         self._depth = 0  # of `awake` blocks
         self._calls: Counter[tuple[int, bool]] = Counter()  # by step, and by whether the model was training
         self._totals: Counter[str] = Counter()
@@ -64,11 +65,13 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         if trainer is not self._trainer:
+            if getattr(getattr(trainer.accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1:
+                raise ValueError("each rank draws its own samples, so tensor and context parallelism cannot work")
             self.close()
             self._trainer = trainer
             # A callback is told of no exception, and hears of a log only after the reporters have.
             trainer.log = wraps(trainer.log)(partial(self._log, trainer.log))
-            for name in ("train", "training_step", "evaluate", "log"):
+            for name in ("train", "training_step", "evaluate", "predict", "log"):
                 setattr(trainer, name, self._guarded(getattr(trainer, name)))
         return self
 
@@ -90,7 +93,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         """Push if need be, and keep the KV cache until the block ends: for several turns that build on each other."""
         bridge = self._open()
         # Between runs, anything may have changed the weights.
-        if not self._depth and (self._stale or not self._trainer.is_in_train):
+        if not self._depth and (self._stale or not self._training):
             bridge.push(self._trainer.state.global_step)
             self._stale, self._unmeasured = False, True
         self._depth += 1
@@ -129,10 +132,14 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         self._find_trainer()
         self.close()  # of an evaluation before, whose model was not yet wrapped or resumed
         self._calls.clear()
+        self._interrupted = False
         self._logged_step = state.global_step
         bridge = self._open()  # now, so that a model that is refused costs no step
         if self._release:
             bridge.engine.release_memory_occupation(["kv_cache"])
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._interrupted = False  # the error was caught within the run
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._stale = True
@@ -142,6 +149,10 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         if self._given is not None and self._bridge is not None:
             self._bridge.push(state.global_step)
         self.close()
+
+    @property
+    def _training(self) -> bool:
+        return bool(self._trainer.is_in_train) and not self._interrupted
 
     def _find_trainer(self) -> None:
         """Events bring the model, but not the trainer."""
@@ -171,9 +182,10 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             try:
                 result = method(*args, **kwargs)
             except BaseException:
+                self._interrupted = True
                 self.close(tidy=False)  # a server may be what has failed
                 raise
-            if not self._trainer.is_in_train:
+            if not self._training:
                 self.close()
             return result
 
@@ -200,6 +212,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             self.record_gap(
                 forward_gaps(trainer.model, trainer.args.device, batch if plain else None, temperature or 1)
             )
+        _forget_forward(trainer.model_wrapped)
 
     def _note_gap(self, mean: float, largest: float) -> None:
         self._gaps.append((mean, largest))
@@ -231,6 +244,14 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             means, largest = torch.tensor(gaps).T
             figures |= {"rollout/logprob_gap": float(means.mean()), "rollout/logprob_gap_max": float(largest.max())}
         return figures
+
+
+def _forget_forward(wrapped: Any) -> None:
+    """ZeRO-3 prefetches what its last forward pass used. TRL's gathers the head itself, and fails if that is due."""
+    optimizer = getattr(wrapped, "optimizer", None)
+    offload: Any = getattr(optimizer, "parameter_offload", optimizer)
+    if hasattr(offload, "get_param_coordinator") and not (trace := offload.get_param_coordinator()).is_invalid_trace():
+        trace._invalidate_trace()
 
 
 def _autocast(args: Any) -> torch.dtype | None:

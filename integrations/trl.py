@@ -131,6 +131,8 @@ def _sampling(trainer: Any) -> dict[str, Any]:
         settings["temperature"] = 0
     if settings.pop("num_beams", None) not in (None, 1):
         raise ValueError("generation_kwargs asks for beam search, which the engine does not do")
+    if fixed := sorted(settings.keys() & {"n", "seed", "sampling_seed"}):
+        raise ValueError(f"generation_kwargs cannot set {fixed[0]}: use the trainer's num_generations and seed")
     ends, banned = settings.pop("eos_token_id"), settings.pop("suppress_tokens", None) or ()
     ends = [] if ends is None else [ends] if isinstance(ends, int) else ends
     settings |= {

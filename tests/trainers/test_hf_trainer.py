@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from accelerate import ParallelismConfig
 from support import assert_matches, random_prompts
 from tiny_tokenizers import byte_level
 from training import PROMPTS, Reinforce, arguments, logged, policy
@@ -68,6 +69,10 @@ def test_an_exception_shuts_the_engine_down(tmp_path, monkeypatch, late, error):
     with pytest.raises(error):
         trainer.train()
     assert engines_running() == before
+    for seed in (1, 2):
+        trainer.model.load_state_dict(policy(seed).state_dict())
+        trainer.evaluate()
+        assert (trainer.gaps[-1] < 1e-4, engines_running()) == (True, before)
 
 
 def test_a_resumed_run_draws_what_the_whole_one_did(tmp_path):
@@ -205,6 +210,13 @@ def test_weights_that_someone_else_has_pushed_are_noticed(tmp_path, make_engine)
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         RolloutCallback(**options)
+
+
+def test_ranks_that_share_a_batch_are_refused(tmp_path, monkeypatch):
+    trainer = trainer_for(tmp_path, RolloutCallback(), late=True)
+    monkeypatch.setattr(trainer.accelerator.state, "parallelism_config", ParallelismConfig(tp_size=2))
+    with pytest.raises(ValueError, match="tensor and context parallelism"):
+        trainer.callback.attach(trainer)
 
 
 def test_a_misspelt_engine_option_costs_no_step(tmp_path):

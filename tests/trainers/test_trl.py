@@ -8,8 +8,9 @@ import trl
 import vision_models as vision
 from datasets import Dataset
 from tiny_tokenizers import EOS, byte_level
-from training import PROMPTS, arguments, logged, policy
-from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
+from training import PROMPTS, logged, policy
+from trl import GRPOTrainer, RLOOTrainer
+from trl_training import assert_on_policy, trainer_for
 
 from integrations.hf_trainer import DriftWarning, RolloutCallback
 from integrations.trl import rollout_func, use_rollout
@@ -18,27 +19,6 @@ pytestmark = [pytest.mark.filterwarnings("error::integrations.drift.DriftWarning
 
 GAP, RATIO = "sampling/sampling_logp_difference/max", "sampling/importance_sampling_ratio/min"
 CHATS = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
-
-
-def trainer_for(tmp_path, kind=GRPOTrainer, model=None, prompts=PROMPTS, extras=(), **changes):
-    drawn = []
-
-    def high_ids(completion_ids, **_):
-        drawn.append(completion_ids)
-        return [sum(ids) / len(ids) / 320 for ids in completion_ids]
-
-    sizes = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 8, "beta": 0.0}
-    config = arguments(tmp_path, GRPOConfig if kind is GRPOTrainer else RLOOConfig, **{**sizes, **changes})
-    data = prompts if isinstance(prompts, Dataset) else Dataset.from_dict({"prompt": prompts})
-    parts = {"processing_class": byte_level(), "train_dataset": data, "eval_dataset": data, **dict(extras)}
-    trainer = kind(policy() if model is None else model, high_ids, config, **parts)
-    trainer.drawn = drawn
-    return trainer
-
-
-def assert_on_policy(trainer, steps=3):
-    assert [gap < 1e-4 for gap in logged(trainer, "rollout/logprob_gap_max")] == [True] * steps
-    assert min(logged(trainer, "grad_norm")) > 0
 
 
 @pytest.mark.parametrize(
@@ -104,6 +84,14 @@ def test_an_evaluation_after_the_best_checkpoint_is_loaded_uses_it(tmp_path):
     assert trainer.evaluate()[f"eval_{GAP}"] < 1e-4
 
 
+def test_a_prediction_leaves_no_engine(tmp_path):
+    trainer = trainer_for(tmp_path)
+    callback = use_rollout(trainer)
+    trainer.predict(trainer.eval_dataset)
+    assert trainer.drawn
+    assert callback.engine is None
+
+
 def test_images(tmp_path):
     processor, model = vision.tiny_processor("qwen2_5_vl"), vision.tiny_vision_model("qwen2_5_vl")
     processor.tokenizer.pad_token = processor.tokenizer.eos_token = "w0"
@@ -149,6 +137,7 @@ def test_a_trl_without_the_seam_is_told_which_works(tmp_path, monkeypatch):
     [
         ({"generation_kwargs": {"num_beams": 2}}, "beam search"),
         ({"generation_kwargs": {"typical_p": 0.5}}, "unknown sampling option 'typical_p'"),
+        ({"generation_kwargs": {"seed": 1}}, "cannot set seed"),  # every rank and step would draw alike
         ({"loss_type": "vespo"}, "token_truncate"),
         ({"vllm_tensor_parallel_size": 2}, "leave use_vllm and its sizes unset"),
     ],
