@@ -1,0 +1,71 @@
+"""Trainers on two ranks, started by `accelerate launch` with the examples' settings. See trainer_scenarios.py."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import serving
+from trainer_scenarios import EXAMPLES, SCENARIOS
+
+HERE = Path(__file__).parent
+ON_A_GPU = [name for name in SCENARIOS if not name.startswith("zero3") and "server" not in name]
+
+
+def launch(request, test, config, url, checkpoint, folder, **environment):
+    """For each rank, what became of each of the test's scenarios that was selected; and their output."""
+    names = [item.callspec.params["name"] for item in request.session.items if item.function is test]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [
+        sys.executable, "-m", "accelerate.commands.launch", "--config_file", EXAMPLES / config,
+        f"--main_process_port={port}", HERE / "trainer_scenarios.py", url, checkpoint, folder, *names,
+    ]  # fmt: skip
+    path = os.pathsep.join([*map(str, HERE.parents[:2]), *sys.path])
+    usual = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    options = {"env": {**os.environ, **usual, **environment}, "cwd": folder, "stderr": subprocess.STDOUT}
+    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, **options) as run:
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                run.wait(540)
+        finally:
+            run.terminate()
+    ranks = [dict(map(json.loads, path.read_text().splitlines())) for path in folder.glob("*.jsonl")]
+    return ranks, (folder / "log").read_text()
+
+
+@pytest.fixture(scope="module")
+def cpu_outcomes(request, shared_server, saved, tmp_path_factory):
+    serving.reset(shared_server, saved[0])
+    places = shared_server.url, saved[1].folder, tmp_path_factory.mktemp("ranks")
+    return launch(request, test_on_two_ranks, "zero3.yaml", *places, CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+
+
+@pytest.fixture(scope="module")
+def gpu_outcomes(request, saved, tmp_path_factory):
+    places = "no server", saved[1].folder, tmp_path_factory.mktemp("ranks")
+    return launch(request, test_on_one_gpu, "fsdp2.yaml", *places, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def assert_passed(name, ranks, log):
+    if failures := [rank[name] for rank in ranks if rank.get(name)]:
+        pytest.fail("\n".join(failures), pytrace=False)
+    assert sum(name in rank for rank in ranks) == 2, f"the ranks did not get this far:\n{log[-5000:]}"
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_on_two_ranks(cpu_outcomes, name):
+    assert_passed(name, *cpu_outcomes)
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_on_one_gpu(gpu_outcomes, name):
+    assert_passed(name, *gpu_outcomes)
