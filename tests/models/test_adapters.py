@@ -58,7 +58,7 @@ X, Y = adapted(A, 1), adapted(A, 2, r=20)  # shared, like A and B
 
 @pytest.fixture
 def engine(make_engine):
-    engine = make_engine(A)
+    engine = make_engine(A, enable_lora=True)  # or on a GPU, a test would wait for the compiler
     engine.load_lora_adapter("x", X)
     return engine
 

@@ -26,6 +26,14 @@ WORDS = " ".join(f"w{index}" for index in range(20, 60))
 model_of, processor_of = cache(tiny_vision_model), cache(tiny_processor)  # a test that changes one builds its own
 
 
+@pytest.fixture(autouse=True)
+def exact_convolutions():
+    """On a GPU they use TF32 by default, and the reference runs on the CPU."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    yield
+    torch.backends.cudnn.allow_tf32 = before
+
+
 class Seer:
     """An engine, and what it is compared with. In a text, @ stands for an image."""
 
@@ -361,7 +369,7 @@ def test_images_and_their_places_must_agree(make_seer, family):
         (("@", TALL, WIDE), "a place for 1 of its 2 images"),
         (("@ @", TALL), "more image tokens"),
         (("@",), "more image tokens"),
-        (("@" * 8, *[TALL] * 8), "more than the context length"),
+        (("@" * 8, *[TALL] * 8), "more tokens than the context length"),
         (("@", b"not an image"), "not a PNG"),
         (("@", None), "an image must be"),
         (("@", picture(100, 100)), "max_image_pixels"),
