@@ -103,7 +103,8 @@ def _project(
         scale = tl.load(norm + lines).to(tl.float32) * SHRINK
         fetch_ahead(ahead, 0, early, OVERLAP)
 
-    await_inputs(OVERLAP)
+    if table is None:  # with adapters, the kernel before this one is `lower`, whose result is needed only at the end
+        await_inputs(OVERLAP)
     if KIND == ADDED:
         residual = tl.load(out + cells, live, 0.0)
     else:
@@ -114,7 +115,8 @@ def _project(
     else:
         y = multiply(x, weight, lines, start, end, count, inputs, TOKENS, LINES, DEPTH, WARP_SPLIT)
     fetch_ahead(ahead, early, pieces, OVERLAP)  # memory would now stand idle until the next product has its inputs
-    if table is not None:  # noqa: SIM102 (only this is known when the kernel is compiled)
+    if table is not None:
+        await_inputs(OVERLAP)
         if tl.program_id(1) == 0:
             y = raised(y, tokens, lines, count, table, lowered, middle, second, third, stride, LOW_PARTS, SHARES)
 
