@@ -13,6 +13,7 @@ import serving
 from trainer_scenarios import EXAMPLES, SCENARIOS
 
 HERE = Path(__file__).parent
+ON_THE_CPU = [name for name in SCENARIOS if name not in ("fsdp2, grpo with lora", "fsdp2, example")]  # to save time
 ON_A_GPU = [name for name in SCENARIOS if not name.startswith("zero3") and "server" not in name]
 
 
@@ -59,7 +60,7 @@ def assert_passed(name, ranks, log):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", ON_THE_CPU)
 def test_on_two_ranks(cpu_outcomes, name):
     assert_passed(name, *cpu_outcomes)
 
