@@ -96,12 +96,14 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         if not self._depth and (self._stale or not self._training):
             bridge.push(self._trainer.state.global_step)
             self._stale, self._unmeasured = False, True
-        self._depth += 1
+        self._depth, before = self._depth + 1, bridge.totals.copy()
         try:
             with bridge.awake():
                 yield
         finally:
             self._depth -= 1
+            if not self._trainer.model.training:  # an evaluation is no part of a training step's figures
+                bridge.totals = before
 
     def weights_changed(self) -> None:
         """For changes that no optimizer step made. The next rollout pushes first."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.modeling_utils import set_zero3_state
 from transformers.pytorch_utils import Conv1D
 
 from rollout.models.spec import ModelSpec
@@ -78,7 +79,8 @@ def _build(spec: ModelSpec, device: torch.device) -> Any:
                 setattr(each, key, False)
         each.return_dict = True
     try:
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        # Under ZeRO-3, transformers would shard nested models as it builds them, unless it believes that it already is.
+        with torch.device("meta"), torch.random.fork_rng(devices=[]), set_zero3_state():
             model = getattr(transformers, name)(config).eval()
         derived = [(module, key) for module in model.modules() for key in module._non_persistent_buffers_set]
         derived = [(module, key) for module, key in derived if module._buffers.get(key) is not None]

@@ -133,6 +133,7 @@ def test_early_stopping_can_follow_the_metric(tmp_path):
     trainer = trainer_for(tmp_path, callback, **settings)
     trainer.callback_handler.callbacks.insert(0, EarlyStoppingCallback())
     assert trainer.train().global_step == 2
+    assert logged(trainer, "rollout/tokens") == [24, 24]  # without those of the evaluation between
 
 
 def narrow_rope(model):

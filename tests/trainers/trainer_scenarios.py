@@ -41,7 +41,7 @@ from rollout import RolloutClient, RolloutEngine
 ON_GPU = torch.cuda.is_available()
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = {"max_running_requests": 8}
-HOSTED = ["gpt2"]
+HOSTED = ["gpt2", "qwen2_5_vl", "idefics3"]
 
 
 class Given(NamedTuple):
