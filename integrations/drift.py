@@ -25,7 +25,19 @@ class DriftWarning(UserWarning):
     """The trainer and the sampler disagree. `warnings.simplefilter("error", DriftWarning)` makes it end the run."""
 
 
-def comparable_temperature(sampling: Mapping[str, Any]) -> float | None:
+def measure(trainer: Any, batch: Rollouts, sampling: Mapping[str, Any]) -> Tensor:
+    """The gaps of some tokens, by a forward pass; none where a plain one cannot give the sampler's logprobs."""
+    temperature = _comparable_temperature(sampling)
+    image = getattr(trainer.accelerator.unwrap_model(trainer.model).config, "image_token_id", None)
+    has_images = image is not None and any(image in ids for ids in (*batch.prompt_ids, *batch.completion_ids))
+    plain = temperature is not None and "lora_path" not in sampling and not has_images
+    with trainer.accelerator.autocast():
+        gaps = _forward_gaps(trainer.model, trainer.args.device, batch if plain else None, temperature or 1)
+    _forget_forward(trainer.model_wrapped)
+    return gaps
+
+
+def _comparable_temperature(sampling: Mapping[str, Any]) -> float | None:
     """That at which a forward pass gives the logprobs of this sampling; None if there is none."""
     mode = sampling.get("logprob_mode") or "tempered"
     if mode == "raw":
@@ -38,7 +50,7 @@ def comparable_temperature(sampling: Mapping[str, Any]) -> float | None:
 
 
 @torch.no_grad()
-def forward_gaps(model: nn.Module, device: torch.device, batch: Rollouts | None, temperature: float) -> Tensor:
+def _forward_gaps(model: nn.Module, device: torch.device, batch: Rollouts | None, temperature: float) -> Tensor:
     """Over the longest sample's first tokens. Without a sample it still runs: a sharded model needs every rank."""
     prompt, completion, logprobs = [0], [], []
     if batch is not None and len(batch):
@@ -51,6 +63,14 @@ def forward_gaps(model: nn.Module, device: torch.device, batch: Rollouts | None,
     logits = (output.logits if hasattr(output, "logits") else output[0])[0, -kept:-1].float()
     own = (logits / temperature).log_softmax(1).gather(1, ids[0, len(prompt) :, None])[:, 0]
     return (own.cpu() - torch.tensor(logprobs)).abs()
+
+
+def _forget_forward(wrapped: Any) -> None:
+    """ZeRO-3 prefetches what its last forward pass used. TRL's gathers the head itself, and fails if that is due."""
+    optimizer = getattr(wrapped, "optimizer", None)
+    offload: Any = getattr(optimizer, "parameter_offload", optimizer)
+    if hasattr(offload, "get_param_coordinator") and not (trace := offload.get_param_coordinator()).is_invalid_trace():
+        trace._invalidate_trace()
 
 
 def _outer(model: nn.Module) -> list[nn.Module]:

@@ -14,7 +14,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from integrations.bridge import Bridge
-from integrations.drift import DriftAlarm, DriftWarning, comparable_temperature, forward_gaps
+from integrations.drift import DriftAlarm, DriftWarning, measure
 from integrations.evaluation import Evaluation, Metric
 from rollout import Rollouts
 
@@ -85,7 +85,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             batch = self._bridge.rollout(prompts, n, self._seeded(sampling))
         if self._measures and self._unmeasured:
             self._unmeasured = False
-            self._measure(batch, sampling)
+            self.record_gap(measure(self._trainer, batch, sampling))
         return batch
 
     @contextmanager
@@ -93,7 +93,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         """Push if need be, and keep the KV cache until the block ends: for several turns that build on each other."""
         bridge = self._open()
         # Between runs, anything may have changed the weights.
-        if not self._depth and (self._stale or not self._training):
+        if self._stale or not (self._depth or self._training):
             bridge.push(self._trainer.state.global_step)
             self._stale, self._unmeasured = False, True
         self._depth, before = self._depth + 1, bridge.totals.copy()
@@ -146,6 +146,10 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._stale = True
 
+    def on_evaluate(self, *args: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        """A schedule-free optimizer puts other weights into the model for an evaluation."""
+        self._stale |= hasattr(getattr(optimizer, "optimizer", optimizer), "eval")
+
     def on_train_end(self, args: Any, state: Any, *_: Any, **kwargs: Any) -> None:
         """An engine of the user's is left on the final weights, which may be those of the best checkpoint."""
         if self._given is not None and self._bridge is not None:
@@ -171,6 +175,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             raise RuntimeError("the callback has no trainer: pass it in callbacks=[...], or call attach(trainer)")
         if self._bridge is None:
             options = {"device": trainer.args.device, "dtype": _autocast(trainer.args), **self._engine_options}
+            options.setdefault("enable_lora", "adapter" in self._sync_options)
             named = options.keys() & {"tokenizer_path", "skip_tokenizer_init"}
             tokenizer = options.pop("tokenizer", None if named else trainer.processing_class)
             self._bridge = Bridge(
@@ -187,7 +192,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
                 self._interrupted = True
                 self.close(tidy=False)  # a server may be what has failed
                 raise
-            if not self._training:
+            if not (self._training or self._depth):
                 self.close()
             return result
 
@@ -203,18 +208,6 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         return {**sampling, "seed": int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")}
 
     # Logs
-
-    def _measure(self, batch: Rollouts, sampling: Mapping[str, Any]) -> None:
-        trainer, temperature = self._trainer, comparable_temperature(sampling)
-        config = trainer.accelerator.unwrap_model(trainer.model).config
-        image = getattr(config, "image_token_id", None)
-        plain = temperature is not None and "lora_path" not in sampling
-        plain = plain and (image is None or all(image not in ids for ids in (*batch.prompt_ids, *batch.completion_ids)))
-        with trainer.accelerator.autocast():
-            self.record_gap(
-                forward_gaps(trainer.model, trainer.args.device, batch if plain else None, temperature or 1)
-            )
-        _forget_forward(trainer.model_wrapped)
 
     def _note_gap(self, mean: float, largest: float) -> None:
         self._gaps.append((mean, largest))
@@ -246,14 +239,6 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             means, largest = torch.tensor(gaps).T
             figures |= {"rollout/logprob_gap": float(means.mean()), "rollout/logprob_gap_max": float(largest.max())}
         return figures
-
-
-def _forget_forward(wrapped: Any) -> None:
-    """ZeRO-3 prefetches what its last forward pass used. TRL's gathers the head itself, and fails if that is due."""
-    optimizer = getattr(wrapped, "optimizer", None)
-    offload: Any = getattr(optimizer, "parameter_offload", optimizer)
-    if hasattr(offload, "get_param_coordinator") and not (trace := offload.get_param_coordinator()).is_invalid_trace():
-        trace._invalidate_trace()
 
 
 def _autocast(args: Any) -> torch.dtype | None:

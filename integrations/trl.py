@@ -37,8 +37,10 @@ def use_rollout(trainer: Any, engine: Any = None, **options: Any) -> RolloutCall
         # TRL divides by the probability with which a token was really drawn, and normalises its own over the same ids.
         cut = sampling["top_k"] > 0 or sampling["top_p"] < 1 or sampling["min_p"] > 0
         constrained = any(map(sampling.get, ("regex", "json_schema", "ebnf")))
+        if sampling.get("logprob_mode", "sampled") != "sampled":
+            raise ValueError("the importance correction needs logprob_mode='sampled': leave it unset")
         sampling |= {"logprob_mode": "sampled", "return_candidates": cut or constrained}
-        callback: RolloutCallback = _GapsFromTrl(engine, **{**options, "measure_drift": False})
+        callback: RolloutCallback = _GapsFromTrl(engine, **{"measure_drift": False, **options})
     else:
         callback = RolloutCallback(engine, **options)
     callback.attach(trainer)
@@ -133,13 +135,15 @@ def _sampling(trainer: Any) -> dict[str, Any]:
         raise ValueError("generation_kwargs asks for beam search, which the engine does not do")
     if fixed := sorted(settings.keys() & {"n", "seed", "sampling_seed"}):
         raise ValueError(f"generation_kwargs cannot set {fixed[0]}: use the trainer's num_generations and seed")
+    if settings.get("stop") and settings.get("stop_strings"):
+        raise ValueError("stop and stop_strings are the same option; give one in generation_kwargs")
     ends, banned = settings.pop("eos_token_id"), settings.pop("suppress_tokens", None) or ()
     ends = [] if ends is None else [ends] if isinstance(ends, int) else ends
     settings |= {
         "top_k": settings["top_k"] or -1,
         "top_p": 1.0 if settings["top_p"] is None else settings["top_p"],
         "min_p": settings["min_p"] or 0.0,
-        "stop": settings.pop("stop_strings", settings.get("stop")),
+        "stop": settings.pop("stop_strings", None) or settings.get("stop"),
         "stop_token_ids": [token for token in (*ends, *settings.get("stop_token_ids", ())) if token is not None],
         "logit_bias": {**settings.get("logit_bias", {}), **dict.fromkeys(banned, -math.inf)},
     }

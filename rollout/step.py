@@ -96,3 +96,4 @@ class StepResult:
     routes: NDArray[np.int16] | None = None  # [tokens, layers, K], of all entries
     errors: list[tuple[Sample, Exception]] = field(default_factory=list)
     spoiled: bool = False  # some pages hold NaN, so the prefix cache must forget them
+    failure: Exception | None = None  # the step was not finished, and any running sample may count on its pages

@@ -156,8 +156,8 @@ class Routes:
     count: int = 0
 
     def extend(self, start: int, piece: NDArray[np.int16]) -> None:
-        assert start <= self.count
-        if len(new := piece[self.count - start :]):
+        """After a step that failed, and with it the sample, a piece may not follow on."""
+        if start <= self.count and len(new := piece[self.count - start :]):
             self.pieces.append(new)
             self.count += len(new)
 

@@ -104,7 +104,7 @@ class Update:
         if self._draft is not None:
             self._draft.check()
         self._touch()
-        if self._manifest.announced and self._draft is None:  # it says that the model has none apart
+        if self._manifest.announced:  # it says what the whole model is, and an adapter that it lacks would be stale
             self._weights.adapters.remove(OWN_ADAPTER)
         if self._draft is not None:
             self._weights.adapters.install(self._draft)

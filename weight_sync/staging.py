@@ -67,14 +67,15 @@ class Slot:
 @torch.inference_mode()
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Small tensors share their launches. A large one is faster by itself."""
-    small: list[tuple[Tensor, Tensor]] = []
+    # By dtypes: before torch 2.11, a launch on a GPU takes all its targets to have the first one's.
+    small: dict[tuple[torch.dtype, torch.dtype], list[tuple[Tensor, Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
         if target.nbytes < _LARGE_BYTES:
-            small.append((target, source))
+            small.setdefault((target.dtype, source.dtype), []).append((target, source))
         else:
             target.copy_(source)
-    if small:
-        torch._foreach_copy_([target for target, _ in small], [source for _, source in small])
+    for pairs in small.values():
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def gpu_name(device: torch.device) -> str | None:

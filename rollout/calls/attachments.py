@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import psutil
+
 from rollout import checks
+from rollout.errors import OutOfMemoryError
+from rollout.memory import gib
 from rollout.models.adapters import Adapters
 from rollout.models.families import VISION_FAMILIES
 from rollout.models.spec import ModelSpec
@@ -25,6 +29,7 @@ class Attachments:
     def __init__(self, spec: ModelSpec, vision: Vision | None, adapters: Adapters, context: int) -> None:
         self._spec, self._vision, self._adapters, self._context = spec, vision, adapters, context
         self._processed: dict[object, tuple[Any, Processed]] = {}  # with the source, which keeps its `id` taken
+        self._bytes = 0
 
     def need_vision(self) -> Vision:
         if self._vision is None:
@@ -59,7 +64,13 @@ class Attachments:
     def _process(self, source: Any) -> Processed:
         key = source if isinstance(source, str | bytes) else id(source)
         if key not in self._processed:
+            if self._bytes > psutil.virtual_memory().available:  # a small file can make a hundred megabytes
+                raise OutOfMemoryError(
+                    f"the call's first {len(self._processed)} images take {gib(self._bytes)} once processed, which is "
+                    "half of the host's free memory: send fewer at a time"
+                )
             self._processed[key] = source, self.need_vision().process(source)
+            self._bytes += sum(tensor.nbytes for tensor in self._processed[key][1].inputs.values())
         return self._processed[key][1]
 
 

@@ -32,7 +32,7 @@ class Graphs:
     def capture(self, name: Hashable, size: int, work: Callable[[], object]) -> None:
         graph = torch.cuda.CUDAGraph()
         # Not torch.cuda.graph, which synchronises the device and empties the trainer's cache. "relaxed" lets the
-        # trainer's threads go on using CUDA meanwhile.
+        # trainer's threads go on using CUDA meanwhile, though not synchronise the device or draw random numbers.
         with torch.cuda.stream(self._stream):
             # This creates state in torch's generator, which the trainer's own captures must be able to write.
             with torch.inference_mode(False):

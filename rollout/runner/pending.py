@@ -25,6 +25,7 @@ class PendingStep:
     pooled: tuple[list[Sample], Tensor] | None = None  # on the host, as are the routes
     routes: Tensor | None = None  # [layers, tokens, K]
     spoiled: bool = False
+    failure: Exception | None = None
     errors: list[tuple[Sample, Exception]] = field(default_factory=list)
 
     def result(self) -> StepResult:
@@ -42,6 +43,7 @@ class PendingStep:
             routes=None if self.routes is None else self.routes.numpy().astype(np.int16).transpose(1, 0, 2),
             errors=self.errors,
             spoiled=self.spoiled,
+            failure=self.failure,
         )
         if self.pooled is not None:
             samples, values = self.pooled

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rollout.attention import Setup, create_backend
+from rollout.errors import OutOfMemoryError
 from rollout.kernels import load_kernels
 from rollout.kernels.lora import Planes
 from rollout.kernels.tables import RowTables, StepTokens
@@ -142,6 +143,18 @@ class Runner:
         if self._graphs is not None and self._captured_heads.get(adapted) is not self._weights.head:
             self._capture(adapted)
         update_tables(self._tables, plan)
+        try:
+            self._compute(step, adapted)
+        except torch.OutOfMemoryError as error:  # transformers' modules take their temporaries from torch
+            step.failure = OutOfMemoryError(f"a step ran out of memory. Free some and repeat the call: {error}")
+            self._staged = None
+        step.progress = download(self._tables.progress)
+        if self._stream is not None:
+            step.done = self._stream.record_event()
+        return step
+
+    def _compute(self, step: PendingStep, adapted: bool) -> None:
+        plan = step.plan
         only_decodes, count = plan.decoding == len(plan.rows), int(plan.counts.sum())
         images = None if self._images is None else self._images.encode(step)
         graphs = self._graphs if only_decodes or (count <= self._graphed_prompts and images is None) else None
@@ -168,11 +181,6 @@ class Runner:
             self._sampler.describe(step, hidden)
         if len(plan.routed) and self._network.routes is not None:
             step.routes = download(self._network.routes[:, :count].contiguous())
-
-        step.progress = download(self._tables.progress)
-        if self._stream is not None:
-            step.done = self._stream.record_event()
-        return step
 
     def _use_adapters(self, plan: StepPlan) -> bool:
         """List the planes that the plan needs, and tell whether there are any."""

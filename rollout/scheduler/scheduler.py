@@ -122,8 +122,11 @@ class Scheduler:
             sample.pooled = values
         if result.routes is not None:
             record_routes(plan, result.routes)
-        if result.spoiled:
+        if result.spoiled or result.failure is not None:
             self._forget_prefixes()
+        if result.failure is not None:
+            for request in {rows.sample(row).request for row in np.flatnonzero(rows.open).tolist()}:
+                self.fail(request, result.failure)
         for sample, error in result.errors:
             self.fail(sample.request, error)
 

@@ -54,6 +54,7 @@ class Vision:
                 f"the model's processor refuses a {image.width} x {image.height} image: {error}"
             ) from error
         inputs = {name: value for name, value in inputs.items() if name.startswith(("pixel_", "image_grid"))}
+        inputs |= {name: value.bool() for name, value in inputs.items() if name.endswith("mask")}  # not 8 bytes a pixel
         # The processor may be the trainer's, which can change its settings between two calls.
         settings = repr(getattr(processor, "image_processor", processor))
         digest = hashlib.sha256(f"{settings} {image.size} ".encode() + image.tobytes())

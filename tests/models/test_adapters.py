@@ -382,11 +382,11 @@ def shared(make_engine, device):
     return model, make_engine(model, share_weights=True)
 
 
-def test_a_named_push_leaves_the_shared_models_own_adapter(shared):
+def test_after_a_named_push_a_shared_engine_serves_the_base_as_any_other_does(shared):
     model, engine = shared
     train(model)
     WeightSync(model, engine, adapter="next").push()
-    assert_serves(engine, {None: X, "next": model})
+    assert_serves(engine, {None: A, "next": model})
 
 
 def test_the_trainer_may_disable_its_adapter_while_the_engine_generates(shared):

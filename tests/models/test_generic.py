@@ -1,6 +1,7 @@
 """Any transformers decoder on our cache and scheduler: it gives its own logprobs, or is refused with the reason."""
 
 import copy
+import itertools
 import json
 
 import pytest
@@ -10,7 +11,7 @@ from support import assert_matches, gaps, random_prompts, reference_logprobs
 from transformers import AutoModelForCausalLM
 from zoo import GENERIC, WINDOW, build, pair
 
-from rollout import StateError
+from rollout import OutOfMemoryError, StateError
 from weight_sync import WeightSync
 
 PROMPT = random_prompts(2 * WINDOW + 1)[0]  # two full pages, so that serving it warms the prefix cache
@@ -335,3 +336,17 @@ def test_a_live_model_with_code_of_its_own_is_refused(make_engine):
     )
     with pytest.raises(ValueError, match="its own model code"):
         make_engine(model)
+
+
+def test_a_step_that_runs_out_of_memory_fails_its_calls_and_leaves_no_pages(make_engine):
+    model, (prompt,), calls = build("gpt2"), random_prompts(90), itertools.count()
+    engine = make_engine(model, chunked_prefill_size=32)
+
+    def fail_once(*_):
+        if next(calls) == 1:
+            raise torch.OutOfMemoryError("the trainer has it")
+
+    engine._weights.hosted.model.transformer.h[0].register_forward_pre_hook(fail_once)
+    with pytest.raises(OutOfMemoryError, match="repeat the call: the trainer has it"):
+        engine.rollout([prompt], n=2, max_new_tokens=4)
+    assert_matches(model, engine.rollout([prompt], n=2, max_new_tokens=4))

@@ -5,6 +5,7 @@ import base64
 import copy
 import io
 from functools import cache
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -15,7 +16,8 @@ from engine.harness import PATIENCE, A, Gate, queued, results, settled_stats, wa
 from PIL import Image, ImageDraw
 from vision_models import FAMILIES, never_drawn, picture, placeholder, reference, tiny_processor, tiny_vision_model
 
-from rollout.errors import SampleError
+from rollout.calls import attachments
+from rollout.errors import OutOfMemoryError, SampleError
 from weight_sync import WeightSync
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -421,7 +423,7 @@ def test_smolvlm_describes_a_picture_as_transformers_does(make_engine):
     ImageDraw.Draw(image).ellipse((48, 48, 208, 208), "red")
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    engine = make_engine(SMOLVLM, dtype="float32", max_total_tokens=512)
+    engine = make_engine(SMOLVLM, dtype="float32", max_total_tokens=2048)
 
     def chat(content):
         return [{"role": "user", "content": content}]
@@ -462,3 +464,10 @@ def test_images_beyond_the_context_are_not_read(make_engine):
     engine = make_engine(tiny_vision_model("qwen2_vl"), tiny_processor("qwen2_vl"), context_length=100)
     with pytest.raises(ValueError, match="images have more tokens than the context length of 100"):
         engine.rollout([[1]], image_data=[[picture(64, 64), picture(64, 64, 1), "not an image"]])
+
+
+def test_a_call_whose_images_would_fill_the_host_is_refused(make_engine, monkeypatch):
+    engine = make_engine(model_of("qwen2_vl"), processor_of("qwen2_vl"))
+    monkeypatch.setattr(attachments.psutil, "virtual_memory", lambda: SimpleNamespace(available=100_000))
+    with pytest.raises(OutOfMemoryError, match="first 2 images take"):
+        engine.rollout([placeholder("qwen2_vl")] * 3, image_data=[picture(64, 64, seed) for seed in range(3)])

@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from weight_sync.shards import Sharded
 from weight_sync.sources import ModelSource, Reading
+from weight_sync.staging import copy_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -459,3 +460,13 @@ list(ModelSource(GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1))).read().bucke
 assert "peft" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_tensors_that_share_a_launch_have_one_pair_of_dtypes(monkeypatch):
+    """Older releases of torch write wrong values on a GPU otherwise."""
+    launches, together = [], torch._foreach_copy_
+    monkeypatch.setattr(torch, "_foreach_copy_", lambda *sides: launches.append(sides) or together(*sides))
+    targets = [torch.zeros(2, dtype=dtype) for dtype in (torch.bfloat16, torch.float32, torch.bfloat16)]
+    copy_all(targets, [torch.full((2,), float(value)) for value in range(3)])
+    assert [target.tolist() for target in targets] == [[0, 0], [1, 1], [2, 2]]
+    assert [len({target.dtype for target in launch[0]}) for launch in launches] == [1, 1]

@@ -225,3 +225,36 @@ def test_a_misspelt_engine_option_costs_no_step(tmp_path):
     with pytest.raises(ValueError, match="did you mean 'context_length'"):
         trainer.train()
     assert not trainer.batches
+
+
+def test_a_block_survives_a_log_and_follows_a_change(tmp_path):
+    callback, prompts = RolloutCallback(), random_prompts(5)
+    trainer = trainer_for(tmp_path, callback)
+    with callback.awake():
+        trainer.log({"turns": 1})
+        assert_matches(trainer.model, callback.rollout(prompts, max_new_tokens=4))
+        trainer.model.load_state_dict(policy(seed=1).state_dict())
+        callback.weights_changed()
+        assert_matches(trainer.model, callback.rollout(prompts, max_new_tokens=4))
+    callback.close()
+
+
+def test_an_optimizer_that_swaps_the_weights_for_an_evaluation(tmp_path):
+    class Swapping(torch.optim.SGD):
+        """As the schedule-free ones do."""
+
+        factor = 1
+
+        def train(self, factor=1):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data *= factor / self.factor
+            self.factor = factor
+
+        def eval(self):
+            self.train(2)
+
+    model, callback = policy(), RolloutCallback(eval_prompts=PROMPTS, eval_sampling={"max_new_tokens": 1})
+    args = arguments(tmp_path, per_device_train_batch_size=2, prediction_loss_only=True, eval_strategy="steps")
+    trainer = Reinforce(model, args, callback, optimizers=(Swapping(model.parameters(), 1e-2), None))
+    trainer.train()
+    assert max(trainer.gaps[::2]) < 1e-4
