@@ -6,6 +6,9 @@ INSTALLED := $(VENV)/.installed
 FACTORY := $(VENV)/llamafactory
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
+# Python compiles the few modules that are imported sooner than pip compiles them all, if it may keep them.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-llamafactory lint
 
 demo: $(INSTALLED)
@@ -28,7 +31,7 @@ lint: $(INSTALLED)
 # The stamp is written last, so an install that was interrupted runs again.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[examples,server,test]"
+	$(BIN)/python -m pip install --no-compile --editable ".[examples,server,test]"
 	touch $@
 
 # LLaMA-Factory pins old releases of transformers, peft and trl. Its environment holds those, and finds the rest, above

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from rollout.attention import Attention
 from rollout.kernels import Kernels
@@ -37,9 +36,6 @@ def attention_function(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *mask
     if len(q) != 1:
         raise ValueError("it regroups its tokens before attention")
     return attend(q[0].transpose(0, 1), k[0].transpose(0, 1), v[0].transpose(0, 1), mask[0], options)[None], None
-
-
-AttentionInterface.register(IMPLEMENTATION, attention_function)
 
 
 @contextmanager

@@ -10,8 +10,6 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.modeling_utils import set_zero3_state
-from transformers.pytorch_utils import Conv1D
 
 from rollout.models.spec import ModelSpec
 from rollout.models.stack import Projection
@@ -42,8 +40,12 @@ class Hosted:
                 place[key] = parameter(tensor) if isinstance(place[key], nn.Parameter) else tensor
         self.projections: dict[object, Projection] = {}  # by their modules
         for module, name in names.items():
-            if type(module) in (nn.Linear, Conv1D) and re.search(r"\.\d+\.", name) and "expert" not in name:
-                rows, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
+            if (
+                type(module) in (nn.Linear, transformers.Conv1D)
+                and re.search(r"\.\d+\.", name)
+                and "expert" not in name
+            ):
+                rows, inputs = module.weight.shape[:: -1 if isinstance(module, transformers.Conv1D) else 1]
                 self.projections[module] = Projection(inputs, {name: rows})
 
     def use_attention(self, name: str) -> None:
@@ -71,6 +73,8 @@ def _places(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
 
 def _build(spec: ModelSpec, device: torch.device) -> Any:
     """With its parameters on no device, and the buffers that no checkpoint holds, such as RoPE's, on `device`."""
+    from transformers.modeling_utils import set_zero3_state  # takes seconds, which our own decoder does not pay
+
     config, name = copy.deepcopy(spec.config), spec.class_name
     for each in (config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))):
         each.dtype = None  # or transformers would change torch's default while it builds

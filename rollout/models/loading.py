@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import regex
 import torch
 import transformers
-from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_enabled
 
 from rollout import checks
 from rollout.models.checkpoint import Checkpoint, open_tensors, read_json
@@ -70,6 +69,8 @@ def _buckets(names: Iterable[str], read: Callable[[str], torch.Tensor]) -> Itera
 
 def _converted(checkpoint: Checkpoint, names: Iterable[str], spec: ModelSpec, weights: Weights) -> Load:
     """The files name or split the weights in another way than the model, which only transformers' loader knows."""
+    from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_enabled
+
     if is_deepspeed_zero3_enabled() or is_fsdp_enabled():
         raise ValueError(
             f"transformers has to convert {checkpoint.folder}, and under this process's ZeRO-3 or FSDP settings it "

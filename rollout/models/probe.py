@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
 
 from rollout.models.families import AttentionShape, LayerCache
-from rollout.models.generic import Probed, attending, attention_function, bind_head
+from rollout.models.generic import IMPLEMENTATION, Probed, attending, attention_function, bind_head
 from rollout.models.hosted import Hosted
 from rollout.models.spec import ModelSpec
 from rollout.models.weights import Weights
@@ -26,13 +26,12 @@ def _mask_function(q_length: int, kv_length: int, mask_function: Any, **options:
     return mask
 
 
-AttentionInterface.register(_IMPLEMENTATION, attention_function)
-AttentionMaskInterface.register(_IMPLEMENTATION, _mask_function)
-
-
 def probe(spec: ModelSpec, weights: Weights, context: int) -> Probed:
     """Raises ValueError, with the reason, for a model that would come out wrong."""
     assert weights.hosted is not None
+    for name in (IMPLEMENTATION, _IMPLEMENTATION):
+        transformers.AttentionInterface.register(name, attention_function)
+    transformers.AttentionMaskInterface.register(_IMPLEMENTATION, _mask_function)
     bind_head(weights)
     try:
         if getattr(spec.text, "attn_temperature_tuning", False):

@@ -32,9 +32,12 @@ def output_of(temporary_folder, *arguments):
     return output
 
 
-def test_the_package_and_the_scheduler_import_no_torch(tmp_path):
-    program = "import sys, rollout.scheduler.scheduler; print({'torch', 'transformers'} & set(sys.modules))"
-    assert output_of(tmp_path, "-c", program) == "set()\n"
+def test_the_scheduler_imports_no_torch_and_the_engine_none_of_transformers_models(tmp_path):
+    program = (
+        "import sys, rollout.scheduler.scheduler; print({'torch', 'transformers'} & set(sys.modules)); "
+        "import rollout.engine; print('transformers.modeling_utils' in sys.modules)"  # which takes seconds more
+    )
+    assert output_of(tmp_path, "-c", program) == "set()\nFalse\n"
 
 
 BUSY = """
