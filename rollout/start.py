@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -62,10 +62,8 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
         normalizes = source.normalizes
     else:
         reading, origin = source.read(), source.model.name_or_path
-        config, names = (
-            {**source.model.config.to_dict(), "architectures": _architectures(source.model)},
-            reading.tensors,
-        )
+        config = {**source.model.config.to_dict(), "architectures": _architectures(source.model)}
+        names = reading.tensors
         generation = {"eos_token_id": getattr(getattr(source.model, "generation_config", None), "eos_token_id", None)}
     if options.trust_remote_code and any(key.startswith("AutoModel") for key in config.get("auto_map") or ()):
         raise ValueError(_OWN_CODE)
@@ -87,6 +85,10 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
     backend = choose_backend(options.attention_backend, device)
     limits = _limits(options, spec, device)
     text, vision = open_text(tokenizer, origin, spec, options)
+    adapters = [
+        read_adapter_folder(name, options.hub.find_folder(path, weights=True))
+        for name, path in options.lora_paths.items()
+    ]
     declared = {**config, **options.json_model_override_args}
     declarations = declared, declared.get("text_config") or {}, generation
     eos_ids = _eos_ids(*declarations, {} if text is None else {"eos_token_id": text.inner.eos_token_id})
@@ -117,7 +119,9 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
     try:
         if probed is not None:
             verify(spec, weights, loop, limits.context)
-        for load in _adapters(source, weights, options):
+        if isinstance(source, ModelSource) and weights.keeps_adapter_apart and source.read(OWN_ADAPTER).adapter:
+            adapters.append(read_live_adapter(OWN_ADAPTER, source))
+        for load in adapters:
             _write(weights, load)
     except BaseException:
         loop.close()
@@ -212,13 +216,6 @@ def _load(
     else:
         _write(weights, Load(reading.manifest(), reading.buckets))
     return weights
-
-
-def _adapters(source: Checkpoint | ModelSource, weights: Weights, options: EngineOptions) -> Iterator[Load]:
-    if isinstance(source, ModelSource) and weights.keeps_adapter_apart and source.read(OWN_ADAPTER).adapter:
-        yield read_live_adapter(OWN_ADAPTER, source)
-    for name, path in options.lora_paths.items():
-        yield read_adapter_folder(name, options.hub.find_folder(path, weights=True))
 
 
 def _write(weights: Weights, load: Load) -> None:
