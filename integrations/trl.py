@@ -18,7 +18,7 @@ from rollout import Rollouts
 
 __all__ = ["rollout_func", "use_rollout"]
 
-_VERSIONS = "TRL 1.20"
+_VERSIONS = "TRL 1.17 to 1.20"
 _TRL_GAPS = "sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max"
 _ENGINE_SIDE = ("pad_token_id", "bos_token_id", "cache_implementation", "use_cache", "disable_compile")
 
