@@ -15,7 +15,6 @@ import torch
 
 from rollout import checks
 from rollout.calls import waiting
-from rollout.calls.attachments import may_hold_images
 from rollout.calls.collect import collect, collect_pooled, collect_scores
 from rollout.calls.generate import GenerateCall, Reply
 from rollout.calls.intake import Intake
@@ -25,6 +24,7 @@ from rollout.control import Control
 from rollout.loop import Loop
 from rollout.results import Rollouts
 from rollout.start import start
+from rollout.text.parts import may_hold_images
 from rollout.types import Progress, Request
 from rollout.update import check_sglang_options
 from rollout.updater import Updater

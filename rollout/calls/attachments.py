@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import psutil
@@ -72,12 +72,3 @@ class Attachments:
             self._processed[key] = source, self.need_vision().process(source)
             self._bytes += sum(tensor.nbytes for tensor in self._processed[key][1].inputs.values())
         return self._processed[key][1]
-
-
-def may_hold_images(prompts: Any, image_data: Any) -> bool:
-    """A quick look at unchecked arguments: reading an image is too slow for an event loop."""
-    if image_data is not None:
-        return True
-    chats = [each for each in prompts if isinstance(each, list)] if isinstance(prompts, list | tuple) else []
-    messages = (message for chat in chats if chat and isinstance(chat[0], Mapping) for message in chat)
-    return any(isinstance(message, Mapping) and isinstance(message.get("content"), list) for message in messages)

@@ -42,6 +42,7 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "tp_size": (int, "only 1 is accepted"),
     "dp_size": (int, "only 1 is accepted"),
 }
+UNSET: tuple[Any, ...] = (None, "None", [], ["None"])  # launch scripts print an option that is not set as None
 _ALIASES = {"tp_size": ["--tp", "--tensor-parallel-size"], "dp_size": ["--dp", "--data-parallel-size"]}
 
 
@@ -72,6 +73,5 @@ def model_name(args: argparse.Namespace) -> str:
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given. Launch scripts print an option that is not set as None."""
-    unset: tuple[Any, ...] = (None, "None", [], ["None"])
-    return {name: value for name in _OPTIONS if (value := getattr(args, name, None)) not in unset}
+    """Those that were given."""
+    return {name: value for name in _OPTIONS if (value := getattr(args, name, None)) not in UNSET}

@@ -6,7 +6,7 @@ import argparse
 import logging
 from typing import Any
 
-from rollout.cli.flags import flag
+from rollout.cli.flags import UNSET, flag
 
 logger = logging.getLogger("rollout")
 
@@ -105,8 +105,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def settle(args: argparse.Namespace) -> None:
     """Translate, warn of or refuse each of them that was given."""
-    # Launch scripts print an option that is not set as None.
-    given = {name: value for name, value in vars(args).items() if value not in (None, "None", "", [], ["None"])}
+    given = {name: value for name, value in vars(args).items() if value not in (*UNSET, "")}
     # Not their values: one is a key.
     refused = [flag(name) for name in (*_REFUSED_SWITCHES, *_REFUSED_VALUES) if name in given]
     for name, values in _NEUTRAL_VALUES.items():

@@ -10,10 +10,10 @@ from typing import Any, Literal
 import numpy as np
 
 from rollout import checks
-from rollout.calls.attachments import may_hold_images
 from rollout.calls.intake import blame
 from rollout.engine import RolloutEngine
 from rollout.server.service import Service
+from rollout.text.parts import may_hold_images
 
 Task = Literal["score", "encode"]
 

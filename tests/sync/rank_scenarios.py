@@ -1,13 +1,10 @@
 """What two ranks do under torchrun. Starting them is slow, so one pair runs every scenario and records the outcomes."""
 
-import json
 import sys
-import traceback
 import weakref
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -19,6 +16,7 @@ from support import assert_matches, gaps, random_prompts, tiny_model
 from torch.distributed import fsdp
 from torch.utils._python_dispatch import TorchDispatchMode
 from trainers import ODD, WithValueHead, adapted, tied
+from two_ranks import record
 
 from rollout import RolloutClient, RolloutEngine
 from weight_sync import WeightSync, merge
@@ -352,16 +350,13 @@ def the_store_does_not_grow(rank):
 
 def main(url, folder, results, *names):
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-    with RolloutClient(url) as server, Path(results, f"{dist.get_rank()}.jsonl").open("w") as file:
-        for name in names:
-            failure = None
-            try:
-                with Rank(server, folder) as rank:
-                    SCENARIOS[name](rank)
-            except (Exception, pytest.fail.Exception):
-                failure = traceback.format_exc()
-            print(json.dumps([name, failure]), file=file, flush=True)
-            dist.barrier()
+    with RolloutClient(url) as server:
+
+        def run(name):
+            with Rank(server, folder) as rank:
+                SCENARIOS[name](rank)
+
+        record(results, names, run)
     dist.destroy_process_group()
 
 

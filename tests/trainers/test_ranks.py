@@ -1,16 +1,13 @@
 """Trainers on two ranks, started by `accelerate launch` with the examples' settings. See trainer_scenarios.py."""
 
-import json
 import os
-import socket
-import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import serving
 from trainer_scenarios import EXAMPLES, SCENARIOS
+from two_ranks import assert_passed, free_port, outcomes_of
 
 HERE = Path(__file__).parent
 ON_THE_CPU = [name for name in SCENARIOS if name not in ("fsdp2, grpo with lora", "fsdp2, example")]  # to save time
@@ -20,24 +17,13 @@ ON_A_GPU = [name for name in SCENARIOS if not name.startswith("zero3") and "serv
 def launch(request, test, config, url, checkpoint, folder, **environment):
     """For each rank, what became of each of the test's scenarios that was selected; and their output."""
     names = [item.callspec.params["name"] for item in request.session.items if item.function is test]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     command = [
         sys.executable, "-m", "accelerate.commands.launch", "--config_file", EXAMPLES / config,
-        f"--main_process_port={port}", HERE / "trainer_scenarios.py", url, checkpoint, folder, *names,
+        f"--main_process_port={free_port()}", HERE / "trainer_scenarios.py", url, checkpoint, folder, *names,
     ]  # fmt: skip
     path = os.pathsep.join([*map(str, HERE.parents[:2]), *sys.path])
     usual = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-    options = {"env": {**os.environ, **usual, **environment}, "cwd": folder, "stderr": subprocess.STDOUT}
-    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, **options) as run:
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                run.wait(540)
-        finally:
-            run.terminate()
-    ranks = [dict(map(json.loads, path.read_text().splitlines())) for path in folder.glob("*.jsonl")]
-    return ranks, (folder / "log").read_text()
+    return outcomes_of(command, folder, env={**os.environ, **usual, **environment}, cwd=folder)
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +37,6 @@ def cpu_outcomes(request, shared_server, saved, tmp_path_factory):
 def gpu_outcomes(request, saved, tmp_path_factory):
     places = "no server", saved[1].folder, tmp_path_factory.mktemp("ranks")
     return launch(request, test_on_one_gpu, "fsdp2.yaml", *places, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-
-
-def assert_passed(name, ranks, log):
-    if failures := [rank[name] for rank in ranks if rank.get(name)]:
-        pytest.fail("\n".join(failures), pytrace=False)
-    assert sum(name in rank for rank in ranks) == 2, f"the ranks did not get this far:\n{log[-5000:]}"
 
 
 @pytest.mark.timeout(600)

@@ -4,12 +4,10 @@ On a GPU, both ranks use the first card.
 """
 
 import gc
-import json
 import os
 import runpy
 import sys
 import threading
-import traceback
 import warnings
 from contextlib import ExitStack
 from datetime import timedelta
@@ -33,6 +31,7 @@ from transformers import Trainer
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 from trl import GRPOTrainer, RLOOTrainer
 from trl_training import assert_on_policy, trainer_for
+from two_ranks import record
 
 from integrations.hf_trainer import DriftWarning, RolloutCallback
 from integrations.trl import use_rollout
@@ -219,19 +218,16 @@ def main(url, checkpoint, folder, *names):
         torch.cuda.set_device(0)
     dist.init_process_group("nccl" if ON_GPU else "gloo", timeout=timedelta(seconds=180 if ON_GPU else 60))
     gc.freeze()  # the trainers collect often, and the imports have left much to go through
-    with Path(folder, f"{dist.get_rank()}.jsonl").open("w") as file:
-        for name in names:
-            framework, failure = name.partition(",")[0], None
-            try:
-                with ExitStack() as stack, warnings.catch_warnings():
-                    warnings.simplefilter("error", DriftWarning)
-                    choose(framework, stack)
-                    SCENARIOS[name](Given(framework, url, checkpoint, folder))
-                assert "rollout-loop" not in [thread.name for thread in threading.enumerate()]
-            except (Exception, pytest.fail.Exception):
-                failure = traceback.format_exc()
-            print(json.dumps([name, failure]), file=file, flush=True)
-            dist.barrier()
+
+    def run(name):
+        framework = name.partition(",")[0]
+        with ExitStack() as stack, warnings.catch_warnings():
+            warnings.simplefilter("error", DriftWarning)
+            choose(framework, stack)
+            SCENARIOS[name](Given(framework, url, checkpoint, folder))
+        assert "rollout-loop" not in [thread.name for thread in threading.enumerate()]
+
+    record(folder, names, run)
     dist.destroy_process_group()
 
 

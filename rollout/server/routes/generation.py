@@ -12,12 +12,12 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from rollout import checks
-from rollout.calls.attachments import may_hold_images
 from rollout.calls.generate import Reply, is_given
 from rollout.params import OPTION_NAMES
 from rollout.results import Rollouts, to_wire
 from rollout.server.service import Served, check_template_options
 from rollout.server.transport import Body, EventStream, Route, Unchecked, reply, while_connected
+from rollout.text.parts import may_hold_images
 
 router = APIRouter(route_class=Route)
 
