@@ -48,6 +48,23 @@ class Rollouts:
             raise ValueError("texts needs a tokenizer, and the engine has none: pass tokenizer= or tokenizer_path=")
         return self._decode()
 
+    @staticmethod
+    def concat(batches: Sequence[Rollouts]) -> Rollouts:
+        """The rows of several batches, one after another."""
+        batches = [batch for batch in batches if len(batch)]
+        if not batches:
+            return Rollouts([], [], [], [], [], [], _decode=list)
+        columns: dict[str, Any] = {}
+        for name in _COLUMNS:
+            parts = [getattr(batch, name) for batch in batches]
+            if len({part is None for part in parts}) > 1:
+                raise ValueError(f"only some of the batches have {name}")
+            columns[name] = None if parts[0] is None else [row for part in parts for row in part]
+        whole = Rollouts(**columns, pad_token_id=batches[0].pad_token_id)
+        if all(batch._decode is not None or "texts" in vars(batch) for batch in batches):
+            whole._decode = lambda: [text for batch in batches for text in batch.texts]
+        return whole
+
     def __getstate__(self) -> dict[str, Any]:
         # The tokenizer stays behind, so the texts have to travel.
         texts = {} if self._decode is None else {"texts": self.texts}
@@ -67,6 +84,7 @@ class Rollouts:
         return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
+_COLUMNS = [own.name for own in fields(Rollouts) if own.name not in ("pad_token_id", "_decode")]
 _BY_TOKEN_ID = ("top_logprobs", "token_ids_logprobs")  # JSON has no integer keys, so these travel as pairs
 
 

@@ -61,16 +61,17 @@ class Intake:
         n, options = checks.integer("n", n, 1), dict(options)
         budgets = checks.each("max_new_tokens", options.pop("max_new_tokens", None), count)
         seeds = checks.each("seed", pop_seed(options), count)
+        places = _places(options.pop("prompt_indices", None), count)
         read = self._reader(options, count)
         params = SamplingParams.parse(options, self.vocab_size)
 
         request, call_seed = Request(), self.seeds.next() if None in seeds else 0
-        for index, given in enumerate(prompts):
-            with blame(index):
+        for index, (given, place) in enumerate(zip(prompts, places, strict=True)):
+            with blame(place):
                 content, names = read(index, given)
                 seed = call_seed if seeds[index] is None else checks.integer("seed", seeds[index])
                 prompt = self.prompt(content, params, names)
-                self.add_samples(request, prompt, checks.each("max_new_tokens", budgets[index], n), derive(seed, index))
+                self.add_samples(request, prompt, checks.each("max_new_tokens", budgets[index], n), derive(seed, place))
         return request
 
     def scoring_request(
@@ -240,6 +241,13 @@ def _count(prompts: Any) -> int:
     if not checks.is_listing(prompts):
         raise ValueError(f"prompts must be a list of prompts, not {reprlib.repr(prompts)}; wrap a single one in []")
     return len(prompts)
+
+
+def _places(indices: Any, count: int) -> Sequence[int]:
+    """What each prompt counts as, where a call is a part of a larger one."""
+    if indices is None:
+        return range(count)
+    return [checks.integer("each of prompt_indices", i, 0) for i in checks.listing("prompt_indices", indices, count)]
 
 
 def pop_seed(options: dict[str, Any]) -> Any:

@@ -8,6 +8,8 @@ import torch
 from support import assert_matches, random_prompts, reference_logits, tiny_model
 from tiny_tokenizers import EOS, PAD, byte_level
 
+from rollout import Rollouts
+
 MODEL = tiny_model()
 PROMPTS = random_prompts(3, 20)
 
@@ -116,3 +118,17 @@ def test_async_calls_give_what_blocking_ones_do(make_engine):
     batch, replies, blocking = asyncio.run(all_three())
     assert batch.completion_ids == blocking.completion_ids
     assert [r["output_ids"] for r in replies] == [r["output_ids"] for r in engine.generate(None, options, PROMPTS)]
+
+
+def test_a_call_can_be_made_in_parts(make_engine):
+    engine, prompts = make_engine(tiny_model(), byte_level()), random_prompts(5, 9, 7)
+    options = {"n": 2, "max_new_tokens": 6, "seed": 3, "return_entropy": True}
+    whole = engine.rollout(prompts, **options)
+    parts = [engine.rollout(prompts[:1], **options), engine.rollout(prompts[1:], prompt_indices=[1, 2], **options)]
+    joined = Rollouts.concat([parts[0], engine.rollout([]), pickle.loads(pickle.dumps(parts[1]))])
+    assert (joined.seeds, joined.completion_ids, joined.texts) == (whole.seeds, whole.completion_ids, whole.texts)
+    assert (len(joined.entropies), joined.top_logprobs) == (6, None)
+    with pytest.raises(ValueError, match="only some of the batches have entropies"):
+        Rollouts.concat([whole, engine.rollout(prompts, max_new_tokens=1)])
+    with pytest.raises(ValueError, match="prompt 7: the prompt is empty"):
+        engine.rollout([[]], prompt_indices=[7])
