@@ -34,7 +34,7 @@ def used_gib() -> float:
 
 def time_kv_handover(engine: RolloutEngine, gib: int) -> None:
     # KV memory is mapped as requests need it. Asking the pool directly times the mapping without their compute.
-    pool, page_bytes = engine._loop.scheduler.pool, engine._loop.runner.cache.tensor[0].nbytes
+    pool, page_bytes = engine._loop.replicas[0].scheduler.pool, engine._loop.replicas[0].runner.cache.tensor[0].nbytes
 
     def resume_and_map() -> None:
         engine.resume_memory_occupation(["kv_cache"])

@@ -63,11 +63,34 @@ class EngineOptions:
     allowed_media_domains: tuple[str, ...] = ()
     tp_size: int = 1
     dp_size: int = 1
+    devices: tuple[torch.device, ...] | None = None
+    nnodes: int = 1
+    node_rank: int = 0
+    dist_init_addr: tuple[str, int] | None = None
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> EngineOptions:
         checks.known("engine option", options, _PARSERS)
         return cls(**{name: _PARSERS[name](name, value) for name, value in options.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        if self.device is not None and self.devices is not None:
+            raise ValueError("device and devices cannot be combined")
+        if self.share_weights and self.tp_size * self.dp_size > 1:
+            raise ValueError("share_weights needs tp_size=1 and dp_size=1, because the model is on one device")
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"node_rank={self.node_rank} is not among nnodes={self.nnodes}, which count from 0")
+        if self.nnodes > 1 and self.dp_size > 1:
+            raise ValueError("replicas share one machine. Across machines, use integrations.ray or a server on each")
+        if self.tp_size % self.nnodes:
+            raise ValueError(f"nnodes={self.nnodes} does not divide tp_size={self.tp_size}")
+        if self.nnodes > 1 and self.dist_init_addr is None:
+            raise ValueError("nnodes needs dist_init_addr, the HOST:PORT at which the others reach node 0")
+
+    @property
+    def meeting_point(self) -> tuple[str, int] | None:
+        """Launch scripts give an address to one machine alone too, whose ranks need none."""
+        return self.dist_init_addr if self.nnodes > 1 else None
 
     @property
     def hub(self) -> Hub:
@@ -84,6 +107,10 @@ class EngineOptions:
             device = model_device
         if device is None:
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return self.resolve_device(device)
+
+    @staticmethod
+    def resolve_device(device: torch.device) -> torch.device:
         if device.type == "cpu":
             return torch.device("cpu")
         if (device.index or 0) >= torch.cuda.device_count():
@@ -154,10 +181,22 @@ def _lora_paths(name: str, value: Any) -> dict[str, str]:
     return paths
 
 
-def _one_device(name: str, value: Any) -> int:
-    if checks.integer(name, value, 1) != 1:
-        raise ValueError(f"{name}={value} is not supported: an engine runs on one device. Start one engine per rank")
-    return 1
+def _devices(name: str, value: Any) -> tuple[torch.device, ...]:
+    """A command line gives numbers as text."""
+    entries = [
+        int(each) if isinstance(each, str) and each.isdecimal() else each for each in checks.listing(name, value)
+    ]
+    devices = [_device(f"each of {name}", entry) for entry in entries]
+    if None in devices:
+        raise ValueError(f"each of {name} must be a GPU's number, 'cuda:N' or 'cpu', not 'auto'")
+    return tuple(filter(None, devices))
+
+
+def _address(name: str, value: Any) -> tuple[str, int]:
+    host, _, port = checks.string(name, value).removeprefix("tcp://").rpartition(":")
+    if not host or not port.isdecimal():
+        raise ValueError(f"{name} must be like HOST:PORT, not {value!r}")
+    return host.strip("[]"), checks.integer(f"the port of {name}", int(port), 1, 65535)
 
 
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
@@ -193,6 +232,10 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "max_image_pixels": partial(checks.integer, low=1),
     "allowed_local_media_path": lambda name, value: None if value is False else _path(name, value),
     "allowed_media_domains": lambda name, value: tuple(checks.string(name, host) for host in _listed(name, value)),
-    "tp_size": _one_device,
-    "dp_size": _one_device,
+    "tp_size": partial(checks.integer, low=1, high=256),
+    "dp_size": partial(checks.integer, low=1, high=256),
+    "devices": _devices,
+    "nnodes": partial(checks.integer, low=1),
+    "node_rank": partial(checks.integer, low=0),
+    "dist_init_addr": _address,
 }

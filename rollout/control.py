@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,9 +25,11 @@ logger = logging.getLogger("rollout")
 
 
 class Control:
-    def __init__(self, loop: Loop, weights: Weights) -> None:
-        self._loop, self._weights = loop, weights
-        self._state, self._scheduler, self._runner = loop.state, loop.scheduler, loop.runner
+    def __init__(self, loop: Loop, copies: Sequence[Weights]) -> None:
+        """Each replica has a copy of the weights. All are alike, so the first answers for them."""
+        self._loop, self._state, self._copies, self._weights = loop, loop.state, copies, copies[0]
+        self._schedulers = [replica.scheduler for replica in loop.replicas]
+        self._runners = [replica.runner for replica in loop.replicas]
         self.versions = Versions()
         self._updating = False
         self._base: str | None = None  # what the sender of the present weights calls them
@@ -53,11 +55,11 @@ class Control:
             if mode == "abort":
                 self._loop.abort(lambda _: True)
             elif mode == "retract":
-                self._scheduler.retract()
+                self._retract()
 
     def proceed(self) -> None:
         with self._turn():
-            if self._state.unwritten and not self._scheduler.idle:
+            if self._state.unwritten and not self._loop.idle:
                 self._state.check_weights()
             self._state.paused = False
             arrived, self._arrived = self._arrived, set()
@@ -70,7 +72,7 @@ class Control:
 
     def _forget_computed(self) -> None:
         with self._turn():
-            self._scheduler.change_weights(self.versions.current)
+            self._change_weights(self.versions.current)
 
     def abort(self, rid: str | None, abort_all: bool, within: float) -> None:
         if not checks.flag("abort_all", abort_all) and not isinstance(rid, str):
@@ -89,26 +91,27 @@ class Control:
         with self._turn():
             if abort_all:
                 self._loop.abort(lambda _: True)
-            self._scheduler.change_weights(self.versions.advance(version))
+            self._change_weights(self.versions.advance(version))
             return self.versions.current
 
     def flush(self) -> None:
         with self._turn():
-            self._scheduler.pool.flush()
+            for scheduler in self._schedulers:
+                scheduler.pool.flush()
 
     def release(self, tags: Any, keep_weights: bool) -> int:
         tags = _parse_tags(tags)
         checks.flag("keep_weights", keep_weights)
         with self._turn(), torch.inference_mode():
-            if self._state.computes and not self._scheduler.idle:
+            if self._state.computes and not self._loop.idle:
                 raise StateError(
                     "the engine is generating, so its memory is in use: wait for the requests, "
                     "or first call pause_generation('retract') or abort_request(abort_all=True)"
                 )
             freed = 0
-            self._runner.forget_planes()
+            self._forget_planes()
             if "weights" in tags:  # first, because parking can fail
-                freed += self._weights.release(keep_weights)
+                freed += self._release_weights(keep_weights)
                 if not keep_weights and not isinstance(self._weights, SharedWeights):
                     self._state.unwritten, self._state.damage = self._weights.names, "discarded"
                     self._base = None
@@ -116,12 +119,12 @@ class Control:
                         series.names.clear()
             self._state.released |= tags
             if tags != {"weights"}:
-                self._scheduler.retract()
-                if "kv_cache" in tags:
-                    self._scheduler.pool.empty()
-                freed += self._runner.release(cache="kv_cache" in tags)
+                self._retract()
+                for scheduler in self._schedulers if "kv_cache" in tags else ():
+                    scheduler.pool.empty()
+                freed += sum(runner.release(cache="kv_cache" in tags) for runner in self._runners)
             self._refuse_stranded()
-            if "cuda_graph" in tags and self._runner.device.type == "cuda":
+            if "cuda_graph" in tags and self._weights.device.type == "cuda":
                 torch.cuda.empty_cache()  # our few temporaries, which another process could not get at
             return freed
 
@@ -130,17 +133,33 @@ class Control:
         with self._turn(), torch.inference_mode():
             waking = tags & self._state.released
             # Mapped here rather than at the next step, so that a shortage is this call's error.
-            with_workspace = waking and waking == self._state.released and not self._runner.workspace.mapped
-            if with_workspace:
-                self._runner.wake()
-            try:
+            with ExitStack() as undo:
+                for runner in self._runners if waking and waking == self._state.released else ():
+                    if not runner.workspace.mapped:
+                        runner.wake()
+                        undo.callback(runner.release, cache=False)
                 if "weights" in waking:
-                    self._weights.restore()
-            except BaseException:
-                if with_workspace:
-                    self._runner.release(cache=False)
-                raise
+                    self._restore_weights()
+                undo.pop_all()
             self._state.released -= tags
+
+    def _release_weights(self, keep: bool) -> int:
+        with ExitStack() as undo:
+            freed = 0
+            for weights in self._copies:
+                freed += weights.release(keep)
+                if "weights" not in self._state.released:
+                    undo.callback(weights.restore)
+            undo.pop_all()
+        return freed
+
+    def _restore_weights(self) -> None:
+        with ExitStack() as undo:
+            for weights in self._copies:
+                keep = weights.parked
+                weights.restore()
+                undo.callback(weights.release, keep)
+            undo.pop_all()
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -176,7 +195,7 @@ class Control:
                 series.version = series.version if version is None else version
                 return self.versions.current
 
-            update = Update(self._weights, manifest, lambda: self._make_way(in_flight), advance)
+            update = Update(self._copies, manifest, lambda: self._make_way(in_flight), advance)
             self._updating = True
             try:
                 yield update
@@ -197,7 +216,7 @@ class Control:
                 if replaces != adapters.has(name):  # another thread was quicker
                     continue
                 make_way = partial(self._disturb, in_flight if replaces else "in_place")
-                update = Update(self._weights, manifest, make_way, lambda _: self.versions.current)
+                update = Update(self._copies, manifest, make_way, lambda _: self.versions.current)
                 check_beneath(manifest.adapter, self._weights, self._state.unwritten)
                 self._updating = True
                 try:
@@ -205,8 +224,8 @@ class Control:
                 finally:
                     self._updating = False
                     update.close()
-                    if replaces and update.touched:
-                        self._scheduler.change_weights(self.versions.current)
+                    if replaces and update.touched and self._state.failure is None:
+                        self._change_weights(self.versions.current)
                 return
 
     def unload_adapter(self, name: str) -> None:
@@ -215,8 +234,9 @@ class Control:
         with self._turn(settled=True):
             if adapter.loaded:
                 self._loop.withdraw(adapter)
-                self._weights.adapters.remove(name)
-                self._runner.forget_planes()
+                for weights in self._copies:
+                    weights.adapters.remove(name)
+                self._forget_planes()
 
     def begin(self) -> None:
         """What an earlier series wrote without reaching its end stays half written."""
@@ -235,7 +255,7 @@ class Control:
                 raise ValueError(f"the update is not committed, because one of its calls failed: {series.refusal}")
             if series.names:
                 state.unwritten -= series.names
-                self._scheduler.change_weights(self.versions.advance(series.version if version is None else version))
+                self._change_weights(self.versions.advance(series.version if version is None else version))
                 if not state.paused:
                     self._warn_of_missing(series.names, "between begin_weight_update and end_weight_update")
             return self.versions.current
@@ -270,23 +290,35 @@ class Control:
     def _make_way(self, in_flight: str) -> None:
         """Just before the first byte is written, so that an update that is refused changes nothing."""
         if "weights" in self._state.released:
-            self._weights.restore()
+            self._restore_weights()
             self._state.released.remove("weights")
         self._disturb(in_flight)
 
     def _disturb(self, in_flight: str) -> None:
-        self._runner.forget_planes()
+        self._forget_planes()
         if in_flight == "abort":
-            self._scheduler.abort(lambda _: True)
+            self._loop.abort(lambda _: True, held=False)
         elif in_flight == "retract":
-            self._scheduler.retract()
+            self._retract()
+
+    def _forget_planes(self) -> None:
+        for runner in self._runners:
+            runner.forget_planes()
+
+    def _retract(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler.retract()
+
+    def _change_weights(self, version: int) -> None:
+        for scheduler in self._schedulers:
+            scheduler.change_weights(version)
 
     def _conclude(self, update: Update, manifest: Manifest) -> None:
         update.close()
-        if not update.touched:
+        if not update.touched or self._state.failure is not None:
             return
         state = self._state
-        self._scheduler.change_weights(self.versions.current)
+        self._change_weights(self.versions.current)
         self._base = manifest.name if update.committed else None
         if manifest.announced:
             state.series, self._arrived = None, set()

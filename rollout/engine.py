@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import torch
@@ -23,12 +23,13 @@ from rollout.config import EngineOptions
 from rollout.control import Control
 from rollout.loop import Loop
 from rollout.results import Rollouts
-from rollout.start import start
+from rollout.start import Parts, start
+from rollout.stats import snapshot
 from rollout.text.parts import may_hold_images
 from rollout.types import Progress, Request
 from rollout.update import check_sglang_options
 from rollout.updater import Updater
-from weight_sync.manifest import Manifest, dtype_name
+from weight_sync.manifest import Manifest
 from weight_sync.receiver import Update
 
 T = TypeVar("T")
@@ -37,16 +38,35 @@ T = TypeVar("T")
 class RolloutEngine:
     """Generates from its own copy of a model's weights, beside a trainer. Any thread may call it.
 
-    `model` is a hub name, a folder or a live transformers model. No option is required.
+    `model` is a hub name, a folder or a live transformers model. No option is required. With
+    `process_group`, the ranks of that group make one engine together: see docs/scaling.md.
     """
 
-    def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
-        self._options = EngineOptions.parse(options)
-        parts = start(model, tokenizer, self._options)
-        self._spec, self._weights, self._loop = parts.spec, parts.weights, parts.loop
-        self._control = Control(self._loop, self._weights)
-        self._updater = Updater(self._control, self._weights, self._spec, self._options)
-        self._close = weakref.finalize(self, _close, self._updater, self._loop)
+    def __new__(cls, *arguments: Any, process_group: Any = None, **options: Any) -> RolloutEngine:
+        if process_group is None or cls is not RolloutEngine:
+            return super().__new__(cls)
+        if not isinstance(process_group, torch.distributed.ProcessGroup):
+            raise ValueError(f"process_group must be a group that this rank is in, not {process_group!r}")
+        if process_group.size() == 1:
+            return super().__new__(cls)
+        engines = import_module("rollout.collective.engines")  # they derive from this class
+        engine: RolloutEngine = object.__new__(
+            engines.FollowingEngine if process_group.rank() else engines.LeadingEngine
+        )
+        return engine
+
+    def __init__(self, model: Any, tokenizer: Any = None, *, process_group: Any = None, **options: Any) -> None:
+        if process_group is not None and (process_group.size() > 1 or options.get("tp_size") not in (None, 1)):
+            raise ValueError(f"{type(self).__name__} cannot run with this tp_size on a group of {process_group.size()}")
+        parsed = EngineOptions.parse(options)
+        self._assemble(start(model, tokenizer, parsed), parsed)
+
+    def _assemble(self, parts: Parts, options: EngineOptions) -> None:
+        self._parts, self._options = parts, options
+        self._spec, self._weights, self._loop = parts.spec, parts.copies[0], parts.loop
+        self._control = Control(self._loop, parts.copies)
+        self._updater = Updater(self._control, parts, options)
+        self._close: Callable[[], object] = weakref.finalize(self, _close, self._updater, self._loop)
         self._intake = Intake(parts, Seeds(self._options.random_seed), truncate=self._options.allow_auto_truncate)
         self._normalizes = parts.normalizes
         pads = (getattr(self.tokenizer, "pad_token_id", None), *parts.eos_ids, 0)
@@ -317,43 +337,7 @@ class RolloutEngine:
 
     def stats(self) -> dict[str, Any]:
         """A snapshot that never waits for a step, and works in every state."""
-        state, scheduler, runner = self._loop.state, self._loop.scheduler, self._loop.runner
-        pool, page_size = scheduler.pool, runner.cache.tensor.shape[4]
-        return {
-            "state": state.name,
-            "paused": state.paused,
-            "updating": self._control.updating,
-            "released": sorted(state.released),
-            "weight_version": self.weight_version,
-            "weight_label": self._control.versions.label(self.weight_version),
-            "waiting": self._loop.waiting,  # first, because samples move on from here meanwhile
-            "running": scheduler.running,
-            **dataclasses.asdict(scheduler.counters),
-            "pages": {"size": page_size, "total": pool.size, "held": pool.held, "cached": pool.cached},
-            "bytes": {
-                "weights": self._weights.mapped,
-                "kv_cache": runner.cache.region.mapped,
-                "workspace": runner.workspace.mapped,
-            },
-            "model_type": self._spec.config.model_type,
-            "architectures": self._spec.config.architectures,
-            "model_impl": "transformers" if self._spec.decoder is None else "rollout",
-            "task": self._spec.task,
-            "scores": self._spec.scores,
-            "images": self._spec.sees_images,
-            "adapters": list(self._weights.adapters.named),
-            "tied": self._weights.tied,
-            "tied_weights": self._weights.tied_names,
-            "fp32_weights": self._weights.wide_names,
-            "vocab_size": self._spec.vocab_size,
-            "max_total_tokens": runner.cache.max_pages * page_size,
-            "max_running_requests": scheduler.max_running,
-            "device": str(runner.device),
-            "dtype": dtype_name(self._weights.dtype),
-            "context_length": self._intake.context,
-            "attention_backend": runner.backend,
-            "graph_sizes": list(runner.graph_sizes),
-        }
+        return snapshot(self._parts, self._control, self._options)
 
     def state_dict(self) -> dict[str, int]:
         """What makes calls without a seed go on the same way after a restart. It holds no weights."""

@@ -1,4 +1,4 @@
-"""The thread that runs steps, and how other threads hand it requests and take their turn at its state."""
+"""The threads that run steps, one for each replica, and how others hand them requests and take their turn."""
 
 from __future__ import annotations
 
@@ -6,36 +6,34 @@ import logging
 import os
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 
 import torch
 
-from rollout.errors import OutOfMemoryError, StateError
+from rollout.errors import StateError
 from rollout.lifecycle import Lifecycle
-from rollout.runner.pending import PendingStep
-from rollout.runner.runner import Runner
-from rollout.scheduler.scheduler import Scheduler
+from rollout.replica import Replica
+from rollout.scheduler.dispatch import Dispatcher
 from rollout.types import Adapter, Request, Sample
 
 logger = logging.getLogger("rollout")
 
 _QUIET_START_SECONDS = 10  # a start with warm caches takes less
+_STUCK_SECONDS = 15  # for which a failed engine waits for a thread, whose device may never answer
 
 
 class Loop:
-    """The scheduler and the runner belong to the loop's thread, except inside `turn`, where they are the caller's."""
+    """A replica belongs to its thread, except inside `turn`, where all are the caller's."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, lead: int, frugal: bool) -> None:
-        """`lead` steps are launched beyond the one whose result is awaited. If `frugal`, idle means without memory."""
-        self.scheduler, self.runner, self.state = scheduler, runner, Lifecycle()
-        self._lead, self._frugal = lead, frugal
-        self._in_flight: deque[PendingStep] = deque()
+    def __init__(self, replicas: Sequence[Replica], frugal: bool) -> None:
+        """If `frugal`, idle means without memory."""
+        self.replicas, self.state, self._frugal = replicas, Lifecycle(), frugal
         self._process = os.getpid()
 
         self._changed = threading.Condition()  # guards everything below
+        self._dispatcher = Dispatcher([replica.scheduler for replica in replicas])
         self._live: dict[Request, set[str]] = {}  # with its request ids
         self._live_ids: set[str] = set()
         self._arrived: list[Request] = []
@@ -43,26 +41,39 @@ class Loop:
         self._held: list[Request] = []  # arrived while someone waits for the engine to run dry
         self._holds = 0
         self._doomed: dict[str, float] = {}  # request ids that were aborted before they arrived, and until when
-        self._busy = True
         self._turns_wanted = 0
         self._turn_owner: int | None = None
+        self._threads: list[threading.Thread] = []
 
-        started: Future[None] = Future()
-        self._thread = threading.Thread(target=self._run, args=(started,), name="rollout-loop", daemon=True)
-        self._thread.start()
-        try:
+    def start(self) -> None:
+        """One replica after another, so that each kernel is compiled once."""
+        for replica in self.replicas:
+            started: Future[None] = Future()
+            replica.busy = True
+            replica.runner.report_failures(self._crash)
+            thread = threading.Thread(target=self._run, args=(replica, started), name="rollout-loop", daemon=True)
+            self._threads.append(thread)
+            thread.start()
             if not wait([started], _QUIET_START_SECONDS).done:
-                logger.warning("Compiling kernels, with %s attention. Later starts reuse them", runner.backend)
+                logger.warning("Compiling kernels, with %s attention. Later starts reuse them", replica.runner.backend)
+            while not wait([started], 1).done:
+                self.state.check_alive()
             started.result()
-        except BaseException:
-            self.close()
-            raise
 
     @property
     def waiting(self) -> int:
         """Samples that have no row yet."""
         with self._changed:
-            return len(self.scheduler.waiting) + sum(len(request.samples) for request in (*self._arrived, *self._held))
+            queued = len(self._dispatcher) + sum(len(replica.scheduler.waiting) for replica in self.replicas)
+            return queued + sum(len(request.samples) for request in (*self._arrived, *self._held))
+
+    @property
+    def idle(self) -> bool:
+        return not self._dispatcher and all(replica.scheduler.idle for replica in self.replicas)
+
+    @property
+    def _busy(self) -> bool:
+        return self.state.failure is None and any(replica.busy for replica in self.replicas)
 
     def submit(self, request: Request) -> None:
         self._check_caller()
@@ -81,7 +92,7 @@ class Loop:
                 return
             self._live[request] = ids
             self._live_ids |= ids
-            request.on_end = self._forget
+            request.lock, request.on_end = self._changed, self._forget
             doomed = {name for name in ids & self._doomed.keys() if self._doomed.pop(name) > time.monotonic()}
             for sample in request.samples if doomed else ():
                 if doomed.intersection(sample.names):
@@ -94,8 +105,6 @@ class Loop:
         with self._changed:
             if request in self._live:
                 self._forget(request)
-                self._cancelled.append(request)
-                self._changed.notify_all()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -116,7 +125,7 @@ class Loop:
             self._turn_owner = me
         try:
             with self._changed:
-                self._take_in()
+                self._take_in(self.replicas)
             yield
         finally:
             with self._changed:
@@ -132,7 +141,7 @@ class Loop:
             return
 
         def settled() -> bool:
-            return not self.state.computes or (self.scheduler.idle and not self._arrived)
+            return not self.state.computes or (self.idle and not self._arrived)
 
         with self._changed:
             self._holds += 1
@@ -147,11 +156,14 @@ class Loop:
         finally:
             self._let_held_in()
 
-    def abort(self, chosen: Callable[[Sample], bool]) -> None:
-        """Inside a turn."""
+    def abort(self, chosen: Callable[[Sample], bool], *, held: bool = True) -> None:
+        """Inside a turn. Without `held`, the requests that wait for a settled turn are spared."""
         with self._changed:
-            self._abort_held(chosen)
-        self.scheduler.abort(chosen)
+            if held:
+                self._abort_held(chosen)
+            self._dispatcher.abort(chosen)
+        for replica in self.replicas:
+            replica.scheduler.abort(chosen)
 
     def abort_on_arrival(self, rid: str, seconds: float) -> None:
         """Inside a turn. Unless `rid` is running, abort the next request of that name, if it comes in time."""
@@ -164,9 +176,8 @@ class Loop:
     def fail_all(self, error: Exception) -> None:
         """Inside a turn."""
         with self._changed:
-            for request in list(self._live):
-                request.fail(error)
-        self.abort(lambda _: True)
+            self._fail_live(error)
+            self._take_in(self.replicas)
 
     def withdraw(self, adapter: Adapter) -> None:
         """Inside a turn. Fail the requests that need an adapter, now and later."""
@@ -175,39 +186,44 @@ class Loop:
             needy = {request for request in self._live if any(s.prompt.adapter is adapter for s in request.samples)}
             for request in needy:
                 request.fail(_unloaded(adapter))
-            self._take_in()
-        self.abort(lambda sample: sample.request in needy)
+            self._take_in(self.replicas)
 
     def rest(self) -> None:
         """If no request is left, wait until the loop has come to rest."""
         with self._changed:
             self._changed.wait_for(lambda: self._live or not self._busy)
 
-    def free_memory(self) -> None:
-        """While the scheduler is idle: give up KV and workspace, which the next step maps again."""
-        self.scheduler.pool.empty()
-        self.runner.release(cache=True)
-
     def close(self) -> None:
-        """End the thread. Calls that are still waiting raise."""
+        """End the threads. Calls that are still waiting raise."""
         if os.getpid() != self._process:
             return
         with self._changed:
             self.state.closed = True
             self._changed.notify_all()
-        if threading.current_thread() is not self._thread and threading.get_ident() != self._turn_owner:
-            self._thread.join()
+        if threading.current_thread() in self._threads or threading.get_ident() == self._turn_owner:
+            return
+        for thread in self._threads:
+            while thread.is_alive() and self.state.failure is None:
+                thread.join(1)
+            thread.join(_STUCK_SECONDS)
 
     def _check_caller(self) -> None:
         if os.getpid() != self._process:
             raise StateError("the engine was created before this process was forked; create one in this process")
-        if threading.current_thread() is self._thread:  # not its ident, which a later thread may inherit
+        if threading.current_thread() in self._threads:  # not by ident, which a later thread may inherit
             raise StateError("the engine cannot be called from a logit processor, which runs inside its step")
 
     def _forget(self, request: Request) -> None:
-        with self._changed:
-            self._live_ids -= self._live.pop(request, set())
-            request.on_end = None  # results outlive the engine, and must not keep it
+        """Its samples that have not finished are aborted, wherever they are."""
+        self._live_ids -= self._live.pop(request, set())
+        request.on_end = None  # results outlive the engine, and must not keep it
+        if request.finished < len(request.samples):
+            self._cancelled.append(request)
+            self._changed.notify_all()
+
+    def _fail_live(self, error: Exception) -> None:
+        for request in list(self._live):
+            request.fail(error)
 
     def _let_held_in(self) -> None:
         with self._changed:
@@ -228,76 +244,79 @@ class Loop:
                 if sample.finish is None and chosen(sample):
                     request.abort(sample)
 
-    def _take_in(self) -> None:
+    def _take_in(self, own: Sequence[Replica]) -> None:
+        """`own` are the replicas that belong to this thread."""
         for request in self._arrived:
-            self.scheduler.add(request)
+            self._dispatcher.add(request)
         self._arrived.clear()
         if self._cancelled:
             cancelled, self._cancelled = set(self._cancelled), []
-            self.abort(lambda sample: sample.request in cancelled)
+            self._abort_held(lambda sample: sample.request in cancelled)
+            self._dispatcher.abort(lambda sample: sample.request in cancelled)
+            for replica in self.replicas:
+                replica.cancelled |= cancelled
+            self._changed.notify_all()
+        for replica in own:
+            replica.drop_cancelled()
 
-    def _run(self, started: Future[None]) -> None:
+    def _run(self, replica: Replica, started: Future[None]) -> None:
         try:
-            with torch.inference_mode(), self.runner.context():
-                self.runner.warm_up()
+            with torch.inference_mode(), replica.runner.context():
+                replica.runner.warm_up()
                 started.set_result(None)
-                while self._wait_for_work():
-                    self._step()
+                while self._wait_for_work(replica):
+                    if (shortage := replica.step(self._may_launch())) is not None:
+                        with self._changed:
+                            self._fail_live(shortage)
         except BaseException as error:
-            self.state.failure = error
+            self._crash(error)
             if not started.done():
                 started.set_exception(error)
         finally:
-            self._end()
+            with self._changed:
+                replica.busy = False
+                self._end()
+            replica.runner.close()
 
-    def _wait_for_work(self) -> bool:
+    def _wait_for_work(self, replica: Replica) -> bool:
         """False once the engine is closed."""
+        scheduler = replica.scheduler
         with self._changed:
             while True:
                 if self._turn_owner is None:
-                    if self._in_flight:
-                        self._take_in()
-                        return True
-                    if self.state.closed:
+                    if self.state.closed and (self.state.failure is not None or not replica.in_flight):
                         return False
-                    self._take_in()
-                    if self._may_launch() and not self.scheduler.idle:
-                        self._busy = True
+                    self._take_in([replica])
+                    if self._dispatcher and self._may_launch():
+                        self._dispatcher.supply(scheduler)
+                        if not scheduler.idle:  # what it has left may be for a replica that sleeps
+                            self._changed.notify_all()
+                    if replica.in_flight or (self._may_launch() and not scheduler.idle):
+                        replica.busy = True
                         return True
-                    if self._frugal and self.scheduler.idle and self.runner.workspace.mapped:
-                        self.free_memory()
-                if self._busy:
-                    self._busy = False
+                    if self._frugal and scheduler.idle and replica.runner.workspace.mapped:
+                        replica.free_memory()
+                if replica.busy:
+                    replica.busy = False
                     self._changed.notify_all()
                 self._changed.wait()
 
     def _may_launch(self) -> bool:
         return self.state.computes and not self._turns_wanted
 
-    def _step(self) -> None:
-        if len(self._in_flight) <= self._lead and self._may_launch():
-            try:
-                self.runner.wake()
-            except OutOfMemoryError as error:
-                self.fail_all(error)
-                return
-            if (plan := self.scheduler.plan()) is not None:
-                self._in_flight.append(self.runner.launch(plan))
-                return
-        if self._in_flight:
-            step = self._in_flight.popleft()
-            self.scheduler.commit(step.plan, step.result())
+    def _crash(self, error: BaseException) -> None:
+        """From any thread. Callers hear of it at once, even if a replica's thread is stuck."""
+        with self._changed:
+            self.state.failure = self.state.failure or error
+            self._end()
 
     def _end(self) -> None:
-        with self._changed:
-            self.state.closed, self._busy = True, False
-            for request in list(self._live):
-                try:
-                    self.state.check_alive()
-                except StateError as error:
-                    request.fail(error)
-            self._changed.notify_all()
-        self.runner.close()
+        self.state.closed = True
+        try:
+            self.state.check_alive()
+        except StateError as error:
+            self._fail_live(error)
+        self._changed.notify_all()
 
 
 def _unloaded(adapter: Adapter) -> ValueError:

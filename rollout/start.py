@@ -5,8 +5,11 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +18,7 @@ from rollout import checks
 from rollout.attention import choose_backend
 from rollout.calls.seeds import derive
 from rollout.config import EngineOptions
+from rollout.layout import place
 from rollout.loop import Loop
 from rollout.models.checkpoint import Checkpoint
 from rollout.models.families import DecoderSpec
@@ -23,6 +27,12 @@ from rollout.models.probe import probe
 from rollout.models.shared import SharedWeights
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.models.weights import VALUE_NAMES, Weights
+from rollout.parallel.cuts import narrow_spec
+from rollout.parallel.followers import Followers
+from rollout.parallel.launch import followers_of
+from rollout.parallel.runner import LeadCache, LeadRunner
+from rollout.parallel.weights import LeadWeights
+from rollout.replica import Replica
 from rollout.runner.cache import KVCache
 from rollout.runner.runner import Runner, attention_shape
 from rollout.scheduler.scheduler import Scheduler
@@ -43,7 +53,8 @@ _TOKEN_TABLE_CELLS = 1 << 27  # a very long context gets fewer rows by default, 
 
 class Parts(NamedTuple):
     spec: ModelSpec
-    weights: Weights
+    copies: list[Weights]  # one for each replica
+    followers: list[Followers]  # likewise, or none
     loop: Loop
     context: int
     tokenizer: Tokenizer | None
@@ -52,8 +63,11 @@ class Parts(NamedTuple):
     normalizes: bool  # embeddings have length one
 
 
-def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
-    began = time.monotonic()
+def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers | None = None) -> Parts:
+    """`joined` are the other ranks, if they are there already."""
+    if options.node_rank:
+        raise ValueError("only node 0 has an engine to call. On the others, run `rollout serve` with their --node-rank")
+    began, own = time.monotonic(), options if joined is None else replace(options, tp_size=1)
     source, normalizes = _open(model, options), None
     if isinstance(source, Checkpoint):
         config, generation, origin = source.config, source.generation_config, str(source.folder)
@@ -73,17 +87,19 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
     )  # fmt: skip
 
     if isinstance(source, Checkpoint):
-        device = options.pick_device(None)
+        devices = place(own, None)
         # Most CPUs emulate 16-bit arithmetic, at a fraction of the speed.
-        dtype = options.pick_dtype(spec.dtype if device.type == "cuda" else None)
+        dtype = options.pick_dtype(spec.dtype if devices[0].type == "cuda" else None)
     else:
-        device = options.pick_device(reading.device)
-        if options.share_weights and options.device is None:
-            device = reading.device
+        devices = place(own, reading.device)
+        if options.share_weights and options.device is None and options.devices is None:
+            devices = [reading.device]
         dtype = options.pick_dtype(reading.dtype)
         del reading, names
-    backend = choose_backend(options.attention_backend, device)
-    limits = _limits(options, spec, device)
+    if options.tp_size > 1:
+        narrow_spec(spec, options.tp_size)
+    backend = choose_backend(options.attention_backend, devices[0])
+    limits = _limits(options, spec, devices[0])
     text, vision = open_text(tokenizer, origin, spec, options)
     adapters = [
         read_adapter_folder(name, options.hub.find_folder(path, weights=True))
@@ -93,42 +109,65 @@ def start(model: Any, tokenizer: Any, options: EngineOptions) -> Parts:
     declarations = declared, declared.get("text_config") or {}, generation
     eos_ids = _eos_ids(*declarations, {} if text is None else {"eos_token_id": text.inner.eos_token_id})
 
-    with torch.inference_mode():
-        weights = _load(source, spec, dtype, device, options)
-        probed = probe(spec, weights, limits.context) if spec.decoder is None else None
-        shape = attention_shape(weights, probed)
-        cache = KVCache(
-            shape, limits.page_size, dtype, device, max_tokens=options.max_total_tokens,
-            fraction=options.mem_fraction_static, weight_bytes=weights.size, hosted=weights.hosted is not None,
-        )  # fmt: skip
-        if spec.task != "generate":
-            cache.spare_pages = 0
-        room = min(cache.max_pages * limits.page_size, options.max_total_tokens or limits.context)
-        limits = replace(limits, context=min(limits.context, room))
-        runner = Runner(
-            weights, probed, cache, limits, backend, vocab_size=spec.vocab_size,
-            use_graphs=not options.disable_cuda_graph,
-            expect_adapters=options.enable_lora or bool(options.lora_paths) or weights.keeps_adapter_apart,
-        )  # fmt: skip
+    size = len(devices) // options.dp_size
+    layout = [devices[first : first + size] for first in range(0, len(devices), size)]
+    alone = options.tp_size == 1 or joined is not None
+
+    with nullcontext([joined] if joined else []) if alone else followers_of(layout, options) as followers:
+        with torch.inference_mode():
+            for team, ranks in zip(followers, layout, strict=False):
+                team.form_team(ranks[0])
+            places = list(zip_longest((ranks[0] for ranks in layout), followers))
+            copies = _load(source, spec, dtype, places, options)
+            replicas = [
+                _replica(spec, weights, team, limits, backend, options)
+                for weights, (_, team) in zip(copies, places, strict=True)
+            ]
+        context = min(replica.scheduler.context for replica in replicas)
+        path = "transformers' modules" if spec.decoder is None else "our decoder"
+        where = ", ".join(map(str, devices))
+        logger.info("Starting %s on %s in %s, with %s attention", path, where, dtype, backend)
+        loop = Loop(replicas, frugal=spec.task != "generate")
+        try:
+            loop.start()
+            if spec.decoder is None:
+                verify(spec, copies[0], loop, context)
+            if isinstance(source, ModelSource) and copies[0].keeps_adapter_apart and source.read(OWN_ADAPTER).adapter:
+                adapters.append(read_live_adapter(OWN_ADAPTER, source))
+            for load in adapters:
+                _write(copies, load)
+        except BaseException as error:
+            for team in followers:
+                team.end(error)
+            loop.close()
+            raise
+    logger.info("Ready after %.1f s, with a context of %d tokens", time.monotonic() - began, context)
+    drawable = tuple(token for token in eos_ids if token < spec.vocab_size)
+    return Parts(spec, copies, followers, loop, context, text, vision, drawable, normalizes is not False)
+
+
+def _replica(
+    spec: ModelSpec, weights: Weights, followers: Followers | None, limits: Limits, backend: str, options: EngineOptions
+) -> Replica:
+    probed = probe(spec, weights, limits.context) if spec.decoder is None else None
+    shape = attention_shape(weights, probed)
+    cache = (KVCache if followers is None else partial(LeadCache, followers))(
+        shape, limits.page_size, weights.dtype, weights.device, max_tokens=options.max_total_tokens,
+        fraction=options.mem_fraction_static, weight_bytes=weights.size, hosted=weights.hosted is not None,
+    )  # fmt: skip
+    if spec.task != "generate":
+        cache.spare_pages = 0
+    room = min(cache.max_pages * limits.page_size, options.max_total_tokens or limits.context)
+    limits = replace(limits, context=min(limits.context, room))
+    runner = (Runner if followers is None else partial(LeadRunner, followers))(
+        weights, probed, cache, limits, backend, vocab_size=spec.vocab_size,
+        use_graphs=not options.disable_cuda_graph,
+        expect_adapters=options.enable_lora or bool(options.lora_paths) or weights.keeps_adapter_apart,
+    )  # fmt: skip
     scheduler = Scheduler(
         limits, cache, window=shape.reach, prefix_cache=not options.disable_radix_cache, max_repeats=runner.max_repeats
     )
-    path = "transformers' modules" if spec.decoder is None else "our decoder"
-    logger.info("Starting %s on %s in %s, with %s attention", path, device, dtype, backend)
-    loop = Loop(scheduler, runner, lead=0 if options.disable_overlap_schedule else 1, frugal=spec.task != "generate")
-    try:
-        if probed is not None:
-            verify(spec, weights, loop, limits.context)
-        if isinstance(source, ModelSource) and weights.keeps_adapter_apart and source.read(OWN_ADAPTER).adapter:
-            adapters.append(read_live_adapter(OWN_ADAPTER, source))
-        for load in adapters:
-            _write(weights, load)
-    except BaseException:
-        loop.close()
-        raise
-    logger.info("Ready after %.1f s, with a context of %d tokens", time.monotonic() - began, limits.context)
-    drawable = tuple(token for token in eos_ids if token < spec.vocab_size)
-    return Parts(spec, weights, loop, limits.context, text, vision, drawable, normalizes is not False)
+    return Replica(scheduler, runner, lead=0 if options.disable_overlap_schedule else 1)
 
 
 def _architectures(model: torch.nn.Module) -> list[str]:
@@ -195,31 +234,39 @@ def _check_sizes(spec: DecoderSpec, shapes: Mapping[str, tuple[int, ...]]) -> No
 
 
 def _load(
-    source: Checkpoint | ModelSource, spec: ModelSpec, dtype: torch.dtype, device: torch.device, options: EngineOptions
-) -> Weights:
+    source: Checkpoint | ModelSource, spec: ModelSpec, dtype: torch.dtype,
+    places: Sequence[tuple[torch.device, Followers | None]], options: EngineOptions,
+) -> list[Weights]:  # fmt: skip
+    def lay_out(tied: bool) -> list[Weights]:
+        return [
+            Weights(spec, dtype, device, tied) if team is None else LeadWeights(team, spec, dtype, device, tied)
+            for device, team in places
+        ]
+
     if options.load_format == "dummy":
-        weights = Weights(spec, dtype, device, spec.tied)
-        weights.randomize(derive(options.random_seed or 0))
-        return weights
+        copies = lay_out(spec.tied)
+        for weights in copies:
+            weights.randomize(derive(options.random_seed or 0))
+        return copies
     if isinstance(source, Checkpoint):
         shapes, tied = source.shapes, spec.tied
     elif options.share_weights:
-        return SharedWeights(spec, dtype, device, source)
+        return [SharedWeights(spec, dtype, places[0][0], source)]
     else:
         reading = source.read()
         shapes, tied = dict(reading.manifest().shapes), bool(reading.tied)
     if spec.decoder is not None:
         _check_sizes(spec.decoder, shapes)
-    weights = Weights(spec, dtype, device, tied)
+    copies = lay_out(tied)
     if isinstance(source, Checkpoint):
-        _write(weights, read_checkpoint(source, spec, weights))
+        _write(copies, read_checkpoint(source, spec, copies[0]))
     else:
-        _write(weights, Load(reading.manifest(), reading.buckets))
-    return weights
+        _write(copies, Load(reading.manifest(), reading.buckets))
+    return copies
 
 
-def _write(weights: Weights, load: Load) -> None:
-    update = Update(weights, load.manifest, make_way=lambda: None, advance=lambda _: 0)
-    for bucket in load.buckets():
-        update.write(bucket)
-    update.commit()
+def _write(copies: Sequence[Weights], load: Load) -> None:
+    with closing(Update(copies, load.manifest, make_way=lambda: None, advance=lambda _: 0)) as update:
+        for bucket in load.buckets():
+            update.write(bucket)
+        update.commit()

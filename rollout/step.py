@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -75,6 +76,15 @@ class StepPlan:
         sample = self.samples[row]
         assert sample is not None
         return sample
+
+    @property
+    def only_decodes(self) -> bool:
+        return self.decoding == len(self.rows)
+
+    @cached_property
+    def needs(self) -> int:
+        """Of any draw."""
+        return int(np.bitwise_or.reduce(self.draw_needs, initial=0))
 
     @property
     def draw_positions(self) -> Ints:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntFlag
 from typing import Any, NamedTuple, Protocol
@@ -147,6 +148,14 @@ class Prompt:
             needs |= Needs.ATTENDANCE.value
         self.needs = needs | Needs.ROUTES.value * params.return_routed_experts
 
+    @property
+    def adapter_number(self) -> int:
+        return 0 if self.adapter is None else self.adapter.number
+
+    @property
+    def rope_shift(self) -> int:
+        return 0 if self.images is None else self.images.rope_shift
+
 
 @dataclass(eq=False)
 class Routes:
@@ -240,6 +249,7 @@ class Request:
         self.finished = 0
         self.listener: Callable[[Progress], None] | None = None
         self.on_end: Callable[[Request], None] | None = None  # runs before any caller is woken
+        self.lock: AbstractContextManager[object] = nullcontext()  # the loop's, whose replicas each have a thread
         self.future: Future[None] = Future()
         # A running future cannot be cancelled, so only the loop ever resolves it.
         self.future.set_running_or_notify_cancel()
@@ -252,14 +262,15 @@ class Request:
     def finish(self, sample: Sample, finish: Finish) -> None:
         assert sample.finish is None, "a sample finishes once"
         sample.finish, sample.finished_at = finish, time.monotonic()
-        self.finished += 1
-        if self.future.done():
-            return
-        if last := self.finished == len(self.samples):
-            self._end()
-        self.report(sample)
-        if last:
-            self.future.set_result(None)
+        with self.lock:
+            self.finished += 1
+            if self.future.done():
+                return
+            if last := self.finished == len(self.samples):
+                self._end()
+            self.report(sample)
+            if last:
+                self.future.set_result(None)
 
     def _end(self) -> None:
         if (on_end := self.on_end) is not None:
@@ -269,6 +280,7 @@ class Request:
         self.finish(sample, Finish("abort"))
 
     def fail(self, error: BaseException) -> None:
-        if not self.future.done():
-            self._end()
-            self.future.set_exception(error)
+        with self.lock:
+            if not self.future.done():
+                self._end()
+                self.future.set_exception(error)

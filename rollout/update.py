@@ -59,19 +59,22 @@ class Series:
 class Update:
     def __init__(
         self,
-        weights: Weights,
+        copies: Sequence[Weights],
         manifest: Manifest,
         make_way: Callable[[], None],
         advance: Callable[[int | str | None], int],
     ) -> None:
-        self._weights, self._manifest, self._make_way, self._advance = weights, manifest, make_way, advance
+        """It writes to every copy of the weights. The first one checks for all."""
+        self._copies, self._manifest, self._make_way, self._advance = copies, manifest, make_way, advance
+        self._weights = weights = copies[0]
         self._awaited, self._own = set(manifest.shapes), weights.check_manifest(manifest)
         self._tied = weights.tied if manifest.tied is None or weights.head is None else manifest.tied
         self.names = weights.distinct(self._own, self._tied)
         if self._tied != weights.tied and not self.names >= weights.distinct(weights.tie_names, self._tied):
             raise ValueError(f"an update that ties or unties the head must hold {weights.embedding_name} and its head")
         self._factors = manifest.adapter_names
-        self._draft = None if manifest.adapter is None else weights.adapters.draft(manifest, weights.own_name)
+        drafting = copies if manifest.adapter is not None else ()
+        self._drafts = {copy: copy.adapters.draft(manifest, weights.own_name) for copy in drafting}
         self.touched = self.committed = self._closed = False
 
     @torch.inference_mode()
@@ -87,12 +90,12 @@ class Update:
                 )
         own = [pair for pair in bucket if pair[0] in self._own]
         self._weights.check_bucket(own, self._manifest.magnitudes)
-        if self._draft is not None:
-            self._draft.write([pair for pair in bucket if pair[0] in self._factors])
-        if own:
+        for draft in self._drafts.values():
+            draft.write([pair for pair in bucket if pair[0] in self._factors])
+        for copy in self._copies if own else ():
             self._touch()
-            self._weights.write(own)
-            self._weights.stale_values -= {name for name, _ in own}
+            copy.write(own)
+            copy.stale_values -= {name for name, _ in own}
         self._awaited.difference_update(name for name, _ in bucket)
 
     @torch.inference_mode()
@@ -101,18 +104,21 @@ class Update:
         Versions.check(version)
         if self._awaited:
             raise ValueError(f"the update lacks {some(self._awaited)}, which its manifest announced")
-        if self._draft is not None:
-            self._draft.check()
+        for draft in self._drafts.values():
+            draft.check()
         self._touch()
-        if self._manifest.announced:  # it says what the whole model is, and an adapter that it lacks would be stale
-            self._weights.adapters.remove(OWN_ADAPTER)
-        if self._draft is not None:
-            self._weights.adapters.install(self._draft)
+        # It says what the whole model is, and an adapter that it lacks would be stale.
+        for copy in self._copies if self._manifest.announced else ():
+            copy.adapters.remove(OWN_ADAPTER)
+        for copy, draft in self._drafts.items():
+            copy.adapters.install(draft)
         self.committed = True
         return self._advance(version)
 
     def close(self) -> None:
-        self._closed, self._draft = True, None
+        for draft in self._drafts.values():
+            draft.discard()
+        self._closed, self._drafts = True, {}
 
     def _check_open(self) -> None:
         if self.committed or self._closed:
@@ -121,10 +127,12 @@ class Update:
     def _touch(self) -> None:
         if not self.touched:
             self._make_way()
-            if self._own:  # an adapter may come to released weights, and this maps the head
-                self._weights.set_tied(self._tied)
-            if self._manifest.full:
-                self._weights.forget_value_head()
+            # An adapter may come to released weights, and this maps the head.
+            for copy in self._copies if self._own else ():
+                copy.set_tied(self._tied)
+                self.touched = True  # even if the next copy has no room for a head
+            for copy in self._copies if self._manifest.full else ():
+                copy.forget_value_head()
             self.touched = True
 
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
-import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from itertools import accumulate, repeat
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,23 +13,26 @@ import torch
 from rollout import checks
 from rollout.config import EngineOptions
 from rollout.control import Control
-from rollout.errors import OutOfMemoryError
+from rollout.groups import Groups
 from rollout.models.checkpoint import Checkpoint
 from rollout.models.loading import Load, read_adapter, read_adapter_folder, read_checkpoint, read_live_adapter
 from rollout.models.spec import ModelSpec, read_spec
-from rollout.models.weights import Weights
+from rollout.start import Parts
 from rollout.update import Update, Versions, gather_tensors
-from weight_sync.broadcast import Group
-from weight_sync.manifest import Bucket, Manifest, read_dtype, read_shape
-from weight_sync.payloads import split_bytes
+from weight_sync.deadline import finish, spawn
+from weight_sync.manifest import Manifest
 from weight_sync.sources import ModelSource
 
 
 class Updater:
-    def __init__(self, control: Control, weights: Weights, spec: ModelSpec, options: EngineOptions) -> None:
-        self._control, self._weights, self._spec, self._options = control, weights, spec, options
+    def __init__(self, control: Control, parts: Parts, options: EngineOptions) -> None:
+        self._control, self._weights, self._spec, self._options = control, parts.copies[0], parts.spec, options
+        self._followers = parts.followers
         self._same_config: Mapping[str, Any] | None = None  # the last that was found to describe the engine's model
-        self._groups: dict[str, tuple[Group, threading.Lock]] = {}
+        self._groups = [
+            Groups(weights.device, options.dist_timeout, index * options.tp_size)
+            for index, weights in enumerate(parts.copies)
+        ]
 
     @contextmanager
     def open(self, manifest: Manifest, in_flight: str) -> Iterator[Update]:
@@ -49,8 +49,8 @@ class Updater:
 
     def fail(self, reason: Any, group_name: Any) -> None:
         self._control.fail_series(checks.string("reason", reason)[:500])
-        if group_name is not None and (entry := self._groups.get(checks.string("group_name", group_name))):
-            entry[0].close()
+        if group_name is not None:
+            self._on_every_rank("break_off", checks.string("group_name", group_name))
 
     def from_tensors(self, named_tensors: Any, version: int | str | None, in_flight: str) -> int:
         with self._control.noting_refusals():
@@ -104,58 +104,38 @@ class Updater:
         port = checks.integer(
             "master_port", int(port) if isinstance(port, str) and port.isdecimal() else port, 1, 65535
         )
-        rank = checks.integer("rank_offset", rank, 1, checks.integer("world_size", size, 2, 1 << 20) - 1)
+        size, ranks = checks.integer("world_size", size, 2, 1 << 20), self._options.tp_size * self._options.dp_size
+        if checks.integer("rank_offset", rank, 1, size - 1) + ranks > size:
+            raise ValueError(f"the engine has {ranks} ranks from rank_offset={rank} on, and world_size is only {size}")
         master = checks.string("master_address", address).strip("[]"), port
-        group = Group(backend, self._weights.device, self._options.dist_timeout)
-        if checks.string("group_name", name) in self._groups:  # of a trainer that has died, as a rule
-            self.leave(name)
-        entry = self._groups[name] = group, threading.Lock()
-        try:
-            with entry[1]:
-                group.join(master, name, rank, size)
-        except BaseException:
-            if self._groups.get(name) is entry:
-                self.leave(name)
-            raise
+        self._on_every_rank("join", checks.string("group_name", name), master, rank, size, backend)
 
     def leave(self, name: Any) -> None:
-        self._group(name)[0].close()
-        self._groups.pop(name, None)
+        self._groups[0].find(name)
+        self._on_every_rank("leave", name)
 
     def close(self) -> None:
-        for name in list(self._groups):
-            self.leave(name)
+        for groups in self._groups:
+            groups.close()
 
     def receive(self, names: Any, dtypes: Any, shapes: Any, name: Any, load_format: Any) -> Iterator[Any]:
-        """The tensors of one call. All are received before any is judged, because a refusal would block the sender."""
-        group, lock = self._group(name)
+        """Every rank takes part in the broadcast. What the first one gets goes the way of any other tensors."""
+        self._groups[0].find(name)
+        yield from self._on_every_rank("receive", name, names, dtypes, shapes, load_format)
+
+    def _on_every_rank(self, method: str, name: str, *arguments: Any) -> Any:
+        """All at once, because each waits for the others."""
+        first, *others = (getattr(groups, method) for groups in self._groups)
+        work = [spawn(other, name, *arguments) for other in others]
+        for index, followers in enumerate(self._followers):
+            place = self._options.dist_timeout, index * self._options.tp_size
+            work += followers.ask_aside("groups", *place, method, name, *arguments)
         try:
-            with lock:
-                bucket = _receive(group, names, dtypes, shapes, load_format)
-        except BaseException as error:
-            group.close()  # which fails the sender's broadcast
-            if isinstance(error, RuntimeError):
-                raise OutOfMemoryError(f"there is no room for the tensors of this call; send fewer: {error}") from None
+            result = first(name, *arguments)
+            finish(work, self._options.dist_timeout, f"the weight update group {name!r}")
+        except BaseException:
+            if work and method != "break_off":
+                with suppress(Exception):
+                    self._on_every_rank("break_off", name)
             raise
-        yield from bucket
-
-    def _group(self, name: Any) -> tuple[Group, threading.Lock]:
-        if (entry := self._groups.get(checks.string("group_name", name))) is None:
-            raise ValueError(f"there is no weight update group {name!r:.80}; call init_weights_update_group first")
-        return entry
-
-
-def _receive(group: Group, names: Any, dtypes: Any, shapes: Any, load_format: Any) -> Bucket:
-    names = [checks.string("a name", name) for name in checks.listing("names", names)]
-    dtypes = [*map(read_dtype, names, checks.listing("dtypes", dtypes, len(names)))]
-    shapes = [*map(read_shape, names, checks.listing("shapes", shapes, len(names)))]
-    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
-    if load_format is None:
-        tensors = [*map(split_bytes, map(group.room, sizes), repeat(0), shapes, dtypes)]
-        group.broadcast(tensors)
-        return list(zip(names, tensors, strict=True))
-    checks.choice("load_format", load_format, ["flattened_bucket"])
-    flat = group.room(sum(sizes))
-    group.broadcast([flat])
-    places = zip(names, accumulate(sizes, initial=0), shapes, dtypes, strict=False)
-    return [(name, split_bytes(flat, start, shape, dtype)) for name, start, shape, dtype in places]
+        return result

@@ -39,8 +39,9 @@ def verify(spec: ModelSpec, weights: Weights, loop: Loop, context: int) -> None:
         weights.hosted.use_attention("eager")
         gaps = torch.cat([_gaps(spec, weights, sample) for sample in request.samples[1:]])
         weights.hosted.use_attention(IMPLEMENTATION)
-        loop.free_memory()
-        loop.scheduler.counters = Counters()
+        for replica in loop.replicas:
+            replica.free_memory()
+            replica.scheduler.counters = Counters()
     # Not the largest: in 16 bits, rounding may send a token to another expert.
     precision = _precision(weights)
     if not (gap := float(gaps.quantile(0.5 if precision.itemsize == 2 else 0.9))) <= _TOLERANCE[precision]:

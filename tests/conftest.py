@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 import serving
+from thread_ranks import ThreadWorkers
 
 from rollout import RolloutEngine
 from rollout.memory.host import HostRegion
@@ -17,6 +19,7 @@ from rollout.memory.host import HostRegion
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the engines of the unmarked tests run: cpu or cuda")
+    parser.addoption("--engine", type=json.loads, default={}, help="JSON: more options for those, such as dp_size")
 
 
 def can_run(item):
@@ -58,13 +61,22 @@ def process_group():
 
 
 @pytest.fixture
-def make_engine(request):
-    """RolloutEngine with small tables. At the end of the test, its pages are audited and it is shut down."""
-    engines = []
+def make_engine(request, monkeypatch):
+    """RolloutEngine with small tables. At the end of the test, its pages are audited and it is shut down.
+
+    On the CPU, its other ranks are threads.
+    """
+    engines, device = [], request.config.getoption("--device")
 
     def make(model, tokenizer=None, **options):
-        defaults = {"device": request.config.getoption("--device"), "page_size": 16, "max_running_requests": 32}
-        engines.append(RolloutEngine(model, tokenizer, **{**defaults, "chunked_prefill_size": 256, **options}))
+        defaults = {"device": device, "page_size": 16, "max_running_requests": 32, "chunked_prefill_size": 256}
+        options = {**defaults, **request.config.getoption("--engine"), **options}
+        with monkeypatch.context() as patch:
+            if device == "cpu":
+                patch.setattr("rollout.parallel.launch.Workers", ThreadWorkers)
+            elif (ranks := options.get("tp_size", 1) * options.get("dp_size", 1)) > 1:
+                options.update(device=None, devices=[0] * ranks)
+            engines.append(RolloutEngine(model, tokenizer, **options))
         return engines[-1]
 
     yield make
@@ -72,7 +84,8 @@ def make_engine(request):
         with engine:
             if not engine._loop.state.closed:
                 with engine._loop.turn():
-                    engine._loop.scheduler.audit()
+                    for replica in engine._loop.replicas:
+                        replica.scheduler.audit()
 
 
 @pytest.fixture(scope="session")

@@ -114,7 +114,7 @@ class Group:
             self._backend = dist.ProcessGroupGloo(store, rank, size, self._timeout)
         else:
             # NCCL connects at the first broadcast. It must: SGLang's clients would not answer before.
-            self._backend = _nccl_without_watchdog(store, rank, size, self._timeout)
+            self._backend = nccl_without_watchdog(store, rank, size, self._timeout)
         if self._closed.done():
             self.close()
 
@@ -139,7 +139,7 @@ class Group:
             self._stream.synchronize()
 
 
-def _nccl_without_watchdog(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
+def nccl_without_watchdog(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
     """The watchdog ends the process when a peer dies. Only a variable, read as the group is made, turns it off."""
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout

@@ -45,14 +45,15 @@ _ALLOWED = {
 _MOST_RANKS = 64
 
 
-def read_payload(text: str, load_format: str | None, device: torch.device) -> Bucket:
-    """Views of the sender's memory, which it may free once they have gone. `device` is the engine's."""
-    try:
-        data = base64.b64decode(text.replace("-", "+").replace("_", "/"), validate=True)
-    except ValueError:
-        raise ValueError("the payload is not base64") from None
-    with closing(_Reader(device)) as reader:
-        match reader.decode(data), load_format:
+def read_payload(texts: Sequence[str], load_format: str | None, device: torch.device, ranks: int = 1) -> Bucket:
+    """Views of the sender's memory, which it may free once they have gone. `device` is the engine's.
+
+    A sender gives each of the engine's `ranks` the same whole tensors, so those of the first are taken.
+    """
+    if len(texts) not in (1, ranks):
+        raise ValueError(f"serialized_named_tensors has {len(texts)} entries, but the engine's tp_size is {ranks}")
+    with closing(_Reader(device, ranks, [*dict.fromkeys(texts)][1:])) as reader:
+        match reader.decode(_from_base64(texts[0])), load_format:
             case [*pairs], None:
                 return list(reader.named(pairs))
             case {**named}, None if "metadata" not in named:
@@ -67,6 +68,13 @@ def read_payload(text: str, load_format: str | None, device: torch.device) -> Bu
         )
     expected = "flattened_tensor and metadata" if load_format else "a list of (name, tensor) pairs, or a dict"
     raise ValueError(f"with load_format {load_format!r}, the payload must hold {expected}")
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode(text.replace("-", "+").replace("_", "/"), validate=True)
+    except ValueError:
+        raise ValueError("the payload is not base64") from None
 
 
 def split_bytes(flat: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -97,8 +105,9 @@ def _unflatten(entries: list[tuple[str, int, tuple[int, ...], torch.dtype]], fla
 
 
 class _Reader:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._decoder = device, Decoder(_ALLOWED)
+    def __init__(self, device: torch.device, ranks: int, others: Sequence[str]) -> None:
+        """`others` are the payloads of the other ranks."""
+        self._device, self._ranks, self._others, self._decoder = device, ranks, others, Decoder(_ALLOWED)
         self._opened: dict[Call, Tensor] = {}  # views share the record of their storage
         # By the id of the bytes, because equal ones may be two handles to one tensor. Each entry keeps its id in use.
         self._nested: dict[int, tuple[bytes, Any]] = {}
@@ -109,6 +118,10 @@ class _Reader:
 
     def close(self) -> None:
         """Sign off from every handle, read or not, or a refusal would cost the sender its memory."""
+        # A wrapper holds the handles of all ranks, and the other payloads only repeat it.
+        for text in () if any(call.name in _WRAPPERS for call in self._decoder.calls) else self._others:
+            with suppress(ValueError):
+                self.decode(_from_base64(text))
         for call in list(self._decoder.calls):
             match call:
                 case Call(name=kind, state={"values": list(values)}) if kind in _WRAPPERS:
@@ -124,10 +137,12 @@ class _Reader:
     def named(self, pairs: list[Any]) -> Iterator[tuple[str, Tensor]]:
         for pair in pairs:
             match pair:
-                case str(name), Call(name=kind, state={"values": [data]}) if kind in _WRAPPERS:
+                case str(name), Call(name=kind, state={"values": [data, *more]}) if (
+                    kind in _WRAPPERS and len(more) + 1 == self._ranks
+                ):
                     yield name, self.tensor(name, self._unwrap(data))
                 case str(name), Call(name=kind) if kind in _WRAPPERS:
-                    raise ValueError(f"{name:.200} must come with one value, for the engine's one rank")
+                    raise ValueError(f"{name:.200} must have a value for each rank, and tp_size is {self._ranks}")
                 case str(name), record:
                     yield name, self.tensor(name, record)
                 case _:

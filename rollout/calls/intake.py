@@ -39,7 +39,7 @@ def blame(index: int) -> Iterator[None]:
 class Intake:
     def __init__(self, parts: Parts, seeds: Seeds, *, truncate: bool) -> None:
         self.tokenizer, self.vocab_size, self.context = parts.tokenizer, parts.spec.vocab_size, parts.context
-        self._spec, self._vision, self._adapters = parts.spec, parts.vision, parts.weights.adapters
+        self._spec, self._vision, self._adapters = parts.spec, parts.vision, parts.copies[0].adapters
         self.seeds, self._eos_ids, self._truncate = seeds, parts.eos_ids, truncate
 
     def need_generation(self) -> None:

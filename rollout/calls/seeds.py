@@ -33,7 +33,9 @@ def rank() -> int:
 class Seeds:
     """A new seed for each call that brings none."""
 
-    def __init__(self, random_seed: int | None) -> None:
+    def __init__(self, random_seed: int | None, owner: int | None = None) -> None:
+        """`owner` is the rank whose calls these are, if that is not this process."""
+        self._owner = owner
         self.random_seed = secrets.randbits(63) if random_seed is None else random_seed
         self._calls = 0
         self._lock = threading.Lock()
@@ -41,7 +43,7 @@ class Seeds:
     def next(self) -> int:
         with self._lock:
             self._calls += 1
-            return derive(self.random_seed, rank(), self._calls)
+            return derive(self.random_seed, rank() if self._owner is None else self._owner, self._calls)
 
     def state_dict(self) -> dict[str, int]:
         return {"random_seed": self.random_seed, "calls": self._calls}

@@ -30,7 +30,7 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "tokenizer_path": (str, "a folder or hub name; default: the model's"),
     "skip_tokenizer_init": (bool, "take and return token ids only"),
     "trust_remote_code": (bool, "let the tokenizer run its own code"),
-    "dist_timeout": (float, "seconds to wait for a trainer in a weight update group; default: 600"),
+    "dist_timeout": (float, "seconds to wait for another rank, or a trainer in a weight update group; default: 600"),
     "model_impl": (str, "auto, or transformers to run its modules even where our decoder could"),
     "is_embedding": (bool, "load a language model to embed, or to score by its value head, and not to generate"),
     "lora_paths": (list, "adapters to load, each as NAME=FOLDER"),
@@ -39,11 +39,19 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "max_image_pixels": (int, "largest image; default: 25,000,000"),
     "allowed_local_media_path": (str, "the folder from which images may be read; a server's default: none"),
     "allowed_media_domains": (list, "the hosts from which images may be fetched; default: none"),
-    "tp_size": (int, "only 1 is accepted"),
-    "dp_size": (int, "only 1 is accepted"),
+    "tp_size": (int, "ranks that share each copy of the model"),
+    "dp_size": (int, "copies of the model"),
+    "devices": (list, "this machine's GPUs, by number, one for each rank; default: those from --device on"),
+    "nnodes": (int, "machines over which the ranks of --tp-size are spread"),
+    "node_rank": (int, "this machine's number among them. Only machine 0 takes requests"),
+    "dist_init_addr": (str, "HOST:PORT at which the other machines reach machine 0"),
 }
 UNSET: tuple[Any, ...] = (None, "None", [], ["None"])  # launch scripts print an option that is not set as None
-_ALIASES = {"tp_size": ["--tp", "--tensor-parallel-size"], "dp_size": ["--dp", "--data-parallel-size"]}
+_ALIASES = {
+    "tp_size": ["--tp", "--tensor-parallel-size"],
+    "dp_size": ["--dp", "--data-parallel-size"],
+    "dist_init_addr": ["--nccl-init-addr"],
+}
 
 
 def flag(option: str) -> str:

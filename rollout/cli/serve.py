@@ -51,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
         follow_owner(args.owner_pid, args.temporary_storage)
     model = flags.model_name(args)
     sglang_flags.settle(args)
+    if args.node_rank:
+        return _run_node(args)
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
         raise ValueError(f'the server needs {", ".join(missing)}: install the extra, with pip install ".[server]"')
     key = os.environ.get(KEY_VARIABLE) or None if args.api_key is None else args.api_key
@@ -90,6 +92,17 @@ def run(args: argparse.Namespace) -> int:
         from rollout.server.process import serve
 
         serve(settings, listener)
+    return 0
+
+
+def _run_node(args: argparse.Namespace) -> int:
+    """The model and every other option come from node 0."""
+    from rollout.config import EngineOptions
+    from rollout.layout import place
+    from rollout.parallel.launch import run_node
+
+    options = EngineOptions.parse(flags.engine_options(args))
+    run_node(options, place(options, None))
     return 0
 
 

@@ -37,7 +37,7 @@ _TUNING_SWITCHES = _names("""
 """)
 _TUNING_VALUES = _names("""
     cpu_offload_gb crash_dump_folder cuda_graph_max_bs decode_attention_backend decode_log_interval deepep_mode
-    detokenizer_worker_num dist_init_addr gc_warning_threshold_secs gpu_id_step grammar_backend
+    detokenizer_worker_num gc_warning_threshold_secs grammar_backend
     hicache_io_backend hicache_mem_layout hicache_ratio hicache_size hicache_write_policy load_balance_method
     log_level_http log_requests_format log_requests_level log_stats_interval lora_backend lora_eviction_policy
     max_loaded_loras max_lora_chunk_size max_lora_rank max_loras_per_batch max_prefill_num_token max_prefill_tokens
@@ -70,8 +70,6 @@ _NEUTRAL_VALUES = {
     "disaggregation_mode": ["null"],
     "ep_size": ["1"],
     "kv_cache_dtype": ["auto"],
-    "nnodes": ["1"],
-    "node_rank": ["0"],
     "pp_size": ["1"],
     "preferred_sampling_params": ["{}"],
     "quantization": [*GPTQ, "unquant"],
@@ -82,7 +80,6 @@ _NEUTRAL_VALUES = {
     "weight_version": ["default"],
 }
 _ALIASES = {
-    "dist_init_addr": ["--nccl-init-addr"],
     "ep_size": ["--ep", "--expert-parallel-size"],
     "pp_size": ["--pp", "--pipeline-parallel-size"],
 }
@@ -96,7 +93,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         ([*_GRANTED, *_TUNING_SWITCHES, *_REFUSED_SWITCHES, "stream_output"], {"action": "store_true"}),
         ([*_TUNING_VALUES, *_REFUSED_VALUES, *_NEUTRAL_VALUES], {}),
         (_TUNING_LISTS, {"nargs": "*"}),
-        (["base_gpu_id"], {"type": int}),
+        (["base_gpu_id", "gpu_id_step"], {"type": int}),
     ]
     for names, kind in kinds:
         for name in names:
@@ -132,3 +129,8 @@ def settle(args: argparse.Namespace) -> None:
         if args.device not in (None, "auto", "cuda"):
             raise ValueError(f"--base-gpu-id and --device {args.device} cannot be combined")
         args.device = f"cuda:{args.base_gpu_id}"
+    if args.gpu_id_step not in (None, 1) and (count := (args.tp_size or 1) * (args.dp_size or 1)) > 1:
+        if args.devices or args.device not in (None, "auto", "cuda", f"cuda:{args.base_gpu_id}"):
+            raise ValueError("--gpu-id-step counts from --base-gpu-id, and cannot be combined with --device(s)")
+        ranks = range(count // max(args.nnodes or 1, 1))
+        args.device, args.devices = None, [(args.base_gpu_id or 0) + rank * args.gpu_id_step for rank in ranks]

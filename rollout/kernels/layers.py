@@ -114,6 +114,11 @@ def add_and_norm(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch
     return rms_norm(residual, norm, scratch.normed)
 
 
+def add(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch: Scratch, ahead: Tensor) -> None:
+    """The same where the norm is not wanted. A kernel may compute it all the same."""
+    linear_add(x, layer, residual)
+
+
 def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:
     """Logits [S, vocab] in fp32, whatever the model's dtype."""
     if x.dtype == torch.float32:

@@ -12,7 +12,7 @@ from rollout.kernels.launch_triton import await_inputs, overlap
 from rollout.kernels.layers import Linear, Norm, Normed, Rotation, Scratch, linear, linear_add
 from rollout.kernels.projection_triton import scratch_size
 
-__all__ = ["add_and_norm", "head", "project_gated", "project_qkv", "rms_norm", "scratch_size"]
+__all__ = ["add", "add_and_norm", "head", "project_gated", "project_qkv", "rms_norm", "scratch_size"]
 
 
 @triton.jit
@@ -61,6 +61,13 @@ def add_and_norm(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch
         return fused.add_and_norm(x, layer, residual, norm, scratch, ahead)
     linear_add(x, layer, residual, lora_triton.add)
     return rms_norm(residual, norm, scratch.normed)
+
+
+def add(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch: Scratch, ahead: Tensor) -> None:
+    if fused.fits(scratch):
+        fused.add_and_norm(x, layer, residual, norm, scratch, ahead)
+    else:
+        linear_add(x, layer, residual, lora_triton.add)
 
 
 @triton.jit

@@ -72,6 +72,10 @@ class Region(ABC):
             self._parked = self._copy_out(self._bytes[: self.used])
         return self.unmap()
 
+    @property
+    def parked(self) -> bool:
+        return self._parked is not None
+
     def discard(self) -> int:
         self._parked = None
         return self.unmap()

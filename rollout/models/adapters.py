@@ -147,6 +147,9 @@ class Draft:
         if not torch.stack(self.planes.aminmax()).isfinite().all():
             raise ValueError(f"the adapter holds NaN, infinity, or a value too large for {self.planes.dtype}")
 
+    def discard(self) -> None:
+        """When the update has ended, whether this was installed or not."""
+
 
 def _room(make: Callable[..., Tensor], *arguments: Any) -> Tensor:
     try:

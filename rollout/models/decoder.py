@@ -10,7 +10,7 @@ from torch import Tensor
 from rollout.attention import Attention
 from rollout.kernels import Kernels
 from rollout.kernels.experts import Experts, Routing
-from rollout.kernels.layers import LINE_PADDING, Linear, Rotation, Scratch
+from rollout.kernels.layers import LINE_PADDING, Linear, Norm, Normed, Rotation, Scratch
 from rollout.kernels.lora import LowRank, Planes
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
@@ -118,17 +118,21 @@ class Decoder:
             ops.project_qkv(x, layer.qkv, qkv, rotation, scratch, ahead=layer.output.weight)
             attend(index, qkv, attended)
             if isinstance(mlp, Mlp):
-                x = ops.add_and_norm(flat_attended, layer.output, hidden, layer.mlp_norm, scratch, mlp.gate_up.weight)
+                x = self._add(flat_attended, layer.output, layer.mlp_norm, scratch, mlp.gate_up.weight)
                 ops.project_gated(x, mlp.gate_up, gated, scratch, ahead=mlp.down.weight)
-                x = ops.add_and_norm(gated, mlp.down, hidden, next_norm, scratch, ahead=next_weight)
+                x = self._add(gated, mlp.down, next_norm, scratch, ahead=next_weight)
             else:
-                x = ops.add_and_norm(flat_attended, layer.output, hidden, layer.mlp_norm, scratch, mlp.router)
+                x = self._add(flat_attended, layer.output, layer.mlp_norm, scratch, mlp.router)
                 x = ops.rms_norm(hidden, layer.mlp_norm, scratch.normed) if x.parts else x
                 self._mix(x.values, mlp, index, tokens, scratch)
                 x = ops.rms_norm(hidden, next_norm, scratch.normed)
             if images is not None and index + 1 < len(images.features):
                 hidden[images.lines] += images.features[index + 1]
                 x = ops.rms_norm(hidden, next_norm, scratch.normed)
+
+    def _add(self, x: Tensor, layer: Linear, norm: Norm, scratch: Scratch, ahead: Tensor) -> Normed:
+        normed: Normed = self._kernels.layers.add_and_norm(x, layer, self.hidden[: len(x)], norm, scratch, ahead)
+        return normed
 
     def _mix(self, x: Tensor, experts: Experts, layer: int, tokens: StepTokens, scratch: Scratch) -> None:
         assert self.routes is not None

@@ -11,7 +11,7 @@ from torch.utils.dlpack import from_dlpack
 from rollout.errors import StateError
 from rollout.models.spec import ModelSpec
 from rollout.models.table import Shapes
-from rollout.models.weights import Weights, some
+from rollout.models.weights import Outline, Weights, some
 from weight_sync.manifest import OWN_ADAPTER, Bucket
 from weight_sync.sources import ModelSource, Reading
 
@@ -28,7 +28,7 @@ class SharedWeights(Weights):
         if reading.sharded:
             raise ValueError(_REFUSAL.format("the model is sharded, and no rank holds its weights whole"))
         # Laid out twice: first on no device, so that a model that does not fit is refused before it is touched.
-        outline = _Outline(spec, dtype, bool(reading.tied))
+        outline = Outline(spec, dtype, bool(reading.tied))
         names = outline.check_manifest(reading.manifest())
         if reading.adapter is not None:
             outline.adapters.draft(reading.manifest(), outline.own_name)
@@ -48,6 +48,10 @@ class SharedWeights(Weights):
     @property
     def mapped(self) -> int:
         return self.adapters.mapped
+
+    @property
+    def parked(self) -> bool:
+        return True
 
     @property
     def size(self) -> int:
@@ -132,27 +136,7 @@ class SharedWeights(Weights):
         return whole
 
 
-class _Outline(Weights):
-    """Names and shapes alone."""
-
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, tied: bool) -> None:
-        self._lay_out(spec, dtype, torch.device("meta"), tied)
-
-    def dtype_of(self, name: str) -> torch.dtype:
-        return self._slices[name].dtype
-
-    def stored_name(self, name: str) -> str:
-        return name if name in self._stored else self.own_name(name)
-
-    def _allocate_head(self, name: str, tied: bool) -> Tensor:
-        return torch.empty_like(self.embedding)
-
-    def _allocate(self, shapes: Shapes, dtype: torch.dtype) -> Tensor:
-        parts = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes.values()]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-
-def _misfit(parameters: Mapping[str, Tensor], outline: _Outline, device: torch.device) -> str | None:
+def _misfit(parameters: Mapping[str, Tensor], outline: Outline, device: torch.device) -> str | None:
     places: dict[int, str] = {}
     for name, tensor in parameters.items():
         if (tensor.dtype, tensor.device) != (dtype := outline.dtype_of(name), device):

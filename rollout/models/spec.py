@@ -25,6 +25,7 @@ class ModelSpec:
     task: Task
     value_head: bool  # it scores by TRL's `v_head`, beside generating or instead
     decoder: DecoderSpec | None  # None on the generic path, where transformers' own modules compute
+    tower: bool = True  # whether a vision model comes with it
 
     @property
     def text(self) -> Any:
@@ -37,7 +38,7 @@ class ModelSpec:
 
     @property
     def sees_images(self) -> bool:
-        return self.decoder is not None and self.config.model_type in VISION_FAMILIES
+        return self.tower and self.decoder is not None and self.config.model_type in VISION_FAMILIES
 
     @property
     def scores(self) -> bool:

@@ -66,8 +66,16 @@ class Weights:
         return self.distinct(self._stored)
 
     @property
+    def all_names(self) -> list[str]:
+        return list(self._slices)
+
+    @property
     def mapped(self) -> int:
         return self._region.mapped + self._head_region.mapped + self.adapters.mapped
+
+    @property
+    def parked(self) -> bool:
+        return self._region.parked
 
     @property
     def size(self) -> int:
@@ -84,8 +92,14 @@ class Weights:
     def has(self, name: str) -> bool:
         return name in self._slices
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._slices[name].shape)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self._slices[name].dtype
+
     def fits(self, name: str, shape: tuple[int, ...]) -> bool:
-        return self._slices[name].shape == shape if self.has(name) else self.is_unused(name)
+        return self.shape(name) == shape if self.has(name) else self.is_unused(name)
 
     def own_name(self, name: str) -> str:
         """The first of a matrix's names."""
@@ -102,10 +116,8 @@ class Weights:
         names -= {name for name in names if manifest.announced and self.is_unused(name)}
         checks.known("weight", (name for name in manifest.shapes if name in names), self._slices)
         for name, shape in manifest.shapes.items():
-            if name in names and self._slices[name].shape != shape:
-                raise ValueError(
-                    f"{name} has shape {tuple(shape)}, but the model's is {tuple(self._slices[name].shape)}"
-                )
+            if name in names and self.shape(name) != shape:
+                raise ValueError(f"{name} has shape {tuple(shape)}, but the model's is {self.shape(name)}")
         if len(units := self._table.units(names)) > len(set(units)):
             raise ValueError(f"{Counter(units).most_common(1)[0][0]} is given twice, under different names")
         if manifest.full:
@@ -142,12 +154,13 @@ class Weights:
     def randomize(self, seed: int) -> None:
         generator = torch.Generator(self.device).manual_seed(seed)
         for name in sorted({*self._stored} - {self.head_name if self.tied else ""}):
-            if name.endswith(".weight") and self._slices[name].ndim == 1:
-                self._slices[name].fill_(1)
-            else:
-                self._slices[name].normal_(0, 0.02, generator=generator)
+            values = torch.ones(self.shape(name), dtype=self.dtype_of(name), device=self.device)
+            if not name.endswith(".weight") or values.ndim > 1:
+                values.normal_(0, 0.02, generator=generator)
+            self.write([(name, values)])
         self.stale_values = set()
-        self._synchronize()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def release(self, keep: bool) -> int:
         """Adapters are small and have no other source, so they are always kept."""
@@ -213,8 +226,7 @@ class Weights:
                 raise ValueError(f"{name} holds a value too large for {self.dtype}")
 
     def _allocate(self, shapes: Shapes, dtype: torch.dtype) -> Tensor:
-        first, *others = shapes.values()
-        return self._region.take((sum(shape[0] for shape in shapes.values()), *first[1:]) if others else first, dtype)
+        return self._region.take(_stacked(shapes), dtype)
 
     def _allocate_head(self, name: str, tied: bool) -> Tensor:
         return self._head_region.take(self.embedding.shape, self.dtype)
@@ -264,3 +276,24 @@ class Weights:
         if not self.has("score.weight"):
             raise ValueError(f"{spec.class_name} does not score by one linear layer on the last token")
         return Linear(self._slices["score.weight"], self._slices.get("score.bias"))
+
+
+class Outline(Weights):
+    """Names and shapes alone."""
+
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, tied: bool) -> None:
+        self._lay_out(spec, dtype, torch.device("meta"), tied)
+
+    def stored_name(self, name: str) -> str:
+        return name if name in self._stored else self.own_name(name)
+
+    def _allocate_head(self, name: str, tied: bool) -> Tensor:
+        return torch.empty(self.embedding.shape, dtype=self.dtype, device="meta")
+
+    def _allocate(self, shapes: Shapes, dtype: torch.dtype) -> Tensor:
+        return torch.empty(_stacked(shapes), dtype=dtype, device="meta")
+
+
+def _stacked(shapes: Shapes) -> tuple[int, ...]:
+    first, *others = shapes.values()
+    return (sum(shape[0] for shape in shapes.values()), *first[1:]) if others else first

@@ -33,7 +33,7 @@ def _write_settings(tables: RowTables, admitted: list[Admission]) -> None:
         integers.append((
             len(tokens), RUNNING, sample.seed & 0xFFFFFFFF, sample.seed >> 32,
             len(prompt.ids), len(prompt.ids) + sample.max_new_tokens, p.top_k, LOGPROB_MODES.index(p.logprob_mode),
-            prompt.adapter.number if prompt.adapter else 0, prompt.images.rope_shift if prompt.images else 0,
+            prompt.adapter_number, prompt.rope_shift,
         ))  # fmt: skip
         floats.append((p.temperature, p.top_p, p.min_p, p.repetition_penalty, p.frequency_penalty, p.presence_penalty))
         stops.append((*prompt.stop_ids, *(-1,) * STOP_SLOTS)[:STOP_SLOTS])

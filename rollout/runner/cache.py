@@ -31,7 +31,7 @@ class KVCache:
         self._headroom = _HEADROOM * (4 if hosted and device.type == "cuda" else 1)
         self.region = region = new_region(device, "the KV cache")
         page = (len(shape.layers), 2, shape.kv_heads, page_size, shape.dim)
-        self._page_size, self._page_bytes = page_size, math.prod(page) * dtype.itemsize
+        self.page_size, self._page_bytes = page_size, math.prod(page) * dtype.itemsize
         # Host memory is handed out when it is touched, so what is "available" there does not shrink as we map.
         budget = region.capacity if device.type == "cuda" else region.capacity // 2
         if fraction is not None:
@@ -66,9 +66,12 @@ class KVCache:
                 return self.pages  # a neighbour was quicker
         return self.pages
 
+    def release(self) -> int:
+        return self.region.unmap()
+
     def shortage(self, pages: int) -> Exception:
         return OutOfMemoryError(
-            f"a sample needs {gib(pages * self._page_bytes)} of KV memory ({pages * self._page_size} tokens), but the "
+            f"a sample needs {gib(pages * self._page_bytes)} of KV memory ({pages * self.page_size} tokens), but the "
             f"pool has {gib(self.pages * self._page_bytes)} and cannot grow: {self.region.device} has "
             f"{gib(self.region.available())} free, of which {gib(self._headroom)} are kept for temporaries. "
             "Free some memory and repeat the call"

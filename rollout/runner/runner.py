@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -28,7 +29,7 @@ from rollout.runner.images import ImageEncoder
 from rollout.runner.pending import PendingStep
 from rollout.runner.pooling import pool
 from rollout.runner.sampler import Sampler
-from rollout.step import FULL, MAX_REPEATS, Limits, StepPlan
+from rollout.step import FULL, MAX_REPEATS, Limits, StepPlan, StepResult
 from rollout.types import Ints, Needs
 
 # Tokens times weights. A step with more takes the device longer than launching it without a graph takes the host.
@@ -38,9 +39,12 @@ _GRAPHED_WORK = 4 * 10**12
 class Runner:
     def __init__(
         self, weights: Weights, probed: Probed | None, cache: KVCache, limits: Limits, backend: str,
-        *, vocab_size: int, use_graphs: bool, expect_adapters: bool,
+        *, vocab_size: int | None, use_graphs: bool, expect_adapters: bool, decoder: Callable[..., Network] = Decoder,
     ) -> None:  # fmt: skip
-        """`probed` is None for our own decoder. If adapters are expected, their graphs are captured at the start."""
+        """`probed` is None for our own decoder. If adapters are expected, their graphs are captured at the start.
+
+        Without a `vocab_size`, another rank draws.
+        """
         self.cache, self.backend, self.device = cache, backend, weights.device
         self._weights, self._limits, self._expect_adapters = weights, limits, expect_adapters
         on_gpu = self.device.type == "cuda"
@@ -55,16 +59,16 @@ class Runner:
             region, tables, self._tokens.rows, weights.dtype, kernels.lora.scratch_size(limits.tokens)
         )
         parts = weights, kernels, limits, region, tables, cache.tensor, self._planes
-        self._network: Network = Decoder(*parts) if probed is None else Generic(*parts, probed)
+        self._network: Network = decoder(*parts) if probed is None else Generic(*parts, probed)
         self._images = ImageEncoder(weights) if probed is None and weights.hosted is not None else None
         self._sampler = None
-        if weights.head is not None:
+        if weights.head is not None and vocab_size is not None:
             self._sampler = Sampler(self._network, kernels, tables, limits, region, vocab_size)
         heads, layers = attention_shape(weights, probed)
         windows = [layer.window for layer in layers]
         self._attention = create_backend(backend, Setup(heads, windows, cache.tensor, tables, limits, region))
 
-        work = self._network.work if self._sampler else None  # a model that only reads prompts needs no graphs
+        work = None if weights.head is None else self._network.work  # a model that only reads prompts needs no graphs
         graphed = on_gpu and use_graphs and self._attention.capturable and work is not None
         self._graphed_prompts = 0  # the most tokens of a step that has prompts and runs in a graph
         if graphed and work and self._attention.follows_device:
@@ -89,6 +93,9 @@ class Runner:
         torch.cuda.set_device(self.device)
         return torch.cuda.stream(self._stream)
 
+    def report_failures(self, report: Callable[[BaseException], None]) -> None:
+        """Those that no call of this runner's raises. One rank alone has none."""
+
     def wake(self) -> None:
         """Map the workspace, if it is not there."""
         if not self.workspace.mapped:
@@ -100,13 +107,17 @@ class Runner:
                 self._planes.use([])
                 self._network.reset()
 
-    def release(self, *, cache: bool) -> int:
-        """Unmap the workspace, and the KV cache too if asked. No row may be running."""
+    def settle(self) -> None:
+        """Wait for the steps that have been launched."""
         if self._stream is not None:
             self._stream.synchronize()
+
+    def release(self, *, cache: bool) -> int:
+        """Unmap the workspace, and the KV cache too if asked. No row may be running."""
+        self.settle()
         if self._images is not None:
             self._images.forget()
-        return self.workspace.unmap() + (self.cache.region.unmap() if cache else 0)
+        return self.workspace.unmap() + (self.cache.release() if cache else 0)
 
     def close(self) -> None:
         self.release(cache=True)
@@ -128,8 +139,9 @@ class Runner:
         self._forward(1, False)
         self._network.warm_up(self._tokens, False)
         self._kernels.rows.copy_pages(self.cache.tensor, upload([(0, 0, 0)], self.device, np.int32))
+        generates = self._weights.head is not None
         # Kernels are chosen by powers of two.
-        for size in sorted({min(2**power, self._limits.rows) for power in range(14)}) if self._sampler else ():
+        for size in sorted({min(2**power, self._limits.rows) for power in range(14)}) if generates else ():
             self._stage(self._idle_plan(0), size)
             if self._attention.capturable:
                 self._forward(size, False)
@@ -139,12 +151,10 @@ class Runner:
         self.release(cache=True)
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        step, adapted = PendingStep(plan), self._use_adapters(plan)
-        if self._graphs is not None and self._captured_heads.get(adapted) is not self._weights.head:
-            self._capture(adapted)
+        step = PendingStep(plan)
         update_tables(self._tables, plan)
         try:
-            self._compute(step, adapted)
+            self._compute(step)
         except torch.OutOfMemoryError as error:  # transformers' modules take their temporaries from torch
             step.failure = OutOfMemoryError(f"a step ran out of memory. Free some and repeat the call: {error}")
             self._staged = None
@@ -153,34 +163,45 @@ class Runner:
             step.done = self._stream.record_event()
         return step
 
-    def _compute(self, step: PendingStep, adapted: bool) -> None:
-        plan = step.plan
-        only_decodes, count = plan.decoding == len(plan.rows), int(plan.counts.sum())
-        images = None if self._images is None else self._images.encode(step)
-        graphs = self._graphs if only_decodes or (count <= self._graphed_prompts and images is None) else None
-        count = count if graphs is None else graphs.size_for(count)
-        if not (only_decodes and self._staged is not None and np.array_equal(plan.rows, self._staged)):
-            self._stage(plan, None if graphs is None else count)
-        needs = int(np.bitwise_or.reduce(plan.draw_needs, initial=0))
-        hidden, rows = self._network.hidden[: plan.decoding], self._tokens.rows
+    def result(self, step: PendingStep) -> StepResult:
+        return step.result()
 
-        if graphs is not None and only_decodes and not needs & Needs.ADJUSTMENT.value:
+    def _compute(self, step: PendingStep) -> None:
+        plan = step.plan
+        drawn = self._run_network(plan, None if self._images is None else self._images.encode(step))
+        hidden, rows = self._network.hidden[: plan.decoding], self._tokens.rows
+        if not plan.only_decodes:
+            hidden, rows = self._finish_prompts(step)
+        if self._sampler is not None:
+            if len(hidden) and not drawn:
+                self._sampler.draw(hidden, rows, step)
+            if plan.needs & Needs.DETAILS.value:
+                self._sampler.describe(step, hidden)
+        if len(plan.routed) and self._network.routes is not None:
+            step.routes = download(self._network.routes[:, : int(plan.counts.sum())].contiguous())
+
+    def _run_network(self, plan: StepPlan, images: ImageTokens | None) -> bool:
+        """The part of a step that every rank runs. True if a graph has made the draws too."""
+        adapted, count = self._use_adapters(plan), int(plan.counts.sum())
+        if self._graphs is not None and self._captured_heads.get(adapted) is not self._weights.head:
+            self._capture(adapted)
+        graphs = self._graphs if plan.only_decodes or (count <= self._graphed_prompts and images is None) else None
+        count = count if graphs is None else graphs.size_for(count)
+        if not (plan.only_decodes and self._staged is not None and np.array_equal(plan.rows, self._staged)):
+            self._stage(plan, None if graphs is None else count)
+
+        if graphs is not None and plan.only_decodes and not plan.needs & Needs.ADJUSTMENT.value:
             for _ in range(plan.repeats):
                 graphs.replay(("step", adapted), count)
+            return True
+        assert plan.repeats == 1
+        if graphs is None:
+            self._forward(count, adapted, images)
         else:
-            assert plan.repeats == 1
-            if graphs is None:
-                self._forward(count, adapted, images)
-            else:
-                graphs.replay(("forward", adapted), count)
-            if not only_decodes:
-                hidden, rows = self._finish_prompts(step)
-            if len(hidden) and self._sampler is not None:
-                self._sampler.draw(hidden, rows, step if needs & Needs.ADJUSTMENT.value else None)
-        if needs & Needs.DETAILS.value and self._sampler is not None:
-            self._sampler.describe(step, hidden)
-        if len(plan.routed) and self._network.routes is not None:
-            step.routes = download(self._network.routes[:, :count].contiguous())
+            graphs.replay(("forward", adapted), count)
+        if plan.copies:
+            self._kernels.rows.copy_pages(self.cache.tensor, upload(plan.copies, self.device, np.int32))
+        return False
 
     def _use_adapters(self, plan: StepPlan) -> bool:
         """List the planes that the plan needs, and tell whether there are any."""
@@ -200,7 +221,7 @@ class Runner:
 
     def _stage(self, plan: StepPlan, graph_size: int | None) -> None:
         """Tell the device which tokens to compute."""
-        rows, only_decodes = np.repeat(plan.rows, plan.counts), plan.decoding == len(plan.rows)
+        rows, only_decodes = np.repeat(plan.rows, plan.counts), plan.only_decodes
         count = graph_size or len(rows)
         upload_into(self._tokens.rows[:count], _padded(rows, count, self._tables.rows - 1))
         # Decoding tokens are all one behind, and each copy leaves the device idle for some microseconds.
@@ -240,8 +261,6 @@ class Runner:
     def _finish_prompts(self, step: PendingStep) -> tuple[Tensor, Tensor]:
         """What follows the forward pass of a step with prompts. Returns the hidden states and rows to draw for."""
         plan = step.plan
-        if plan.copies:
-            self._kernels.rows.copy_pages(self.cache.tensor, upload(plan.copies, self.device, np.int32))
         ends = plan.counts.cumsum()
         if self._sampler is not None:
             for entry in range(plan.decoding, len(plan.rows)):

@@ -30,11 +30,11 @@ class Sampler:
         self._cuts = region.take((limits.rows,), torch.float32)
         self._reports = region.take((limits.rows, kernels.sampler.scratch_size(vocab_size)), torch.float32)
 
-    def draw(self, hidden: Tensor, rows: Tensor, adjusting: PendingStep | None = None) -> None:
-        """A token for each line of `hidden`. Without a step whose logits need `adjusting`, it can go into a graph."""
+    def draw(self, hidden: Tensor, rows: Tensor, step: PendingStep | None = None) -> None:
+        """A token for each line of `hidden`. Without a `step`, it can go into a graph."""
         logits = self._network.logits(hidden, self._logits)
-        if adjusting is not None:
-            adjusting.errors += adjust(logits, adjusting.plan, self._tables)
+        if step is not None and step.plan.needs & Needs.ADJUSTMENT.value:
+            step.errors += adjust(logits, step.plan, self._tables)
         rows, cuts = rows[: len(logits)], self._cuts[: len(logits)]
         self._kernels.find_cuts(logits, rows, self._tables, cuts)
         self._kernels.draw(logits, rows, self._tables, cuts, self._reports)

@@ -31,9 +31,9 @@ class PrefixIndex:
     def match(self, keys: Iterable[bytes]) -> list[int]:
         pages = []
         for key in keys:
-            if key not in self._pages:
+            if (page := self._pages.get(key)) is None:
                 break
-            pages.append(self._pages[key])
+            pages.append(page)
         return pages
 
     def add(self, key: bytes, page: int) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 
-from rollout.types import Ints, Sample
+from rollout.types import Ints, Request, Sample
 
 
 @dataclass(eq=False)
@@ -19,12 +20,24 @@ class Group:
     keys: list[bytes] = field(default_factory=list)  # of its full pages, once they were needed
 
 
+def groups_of(request: Request) -> Iterator[list[Sample]]:
+    unfinished = (sample for sample in request.samples if sample.finish is None)
+    return (list(samples) for _, samples in groupby(unfinished, lambda sample: sample.prompt))
+
+
+def group_name(sample: Sample) -> Hashable:
+    # Scores are collected for one prompt, so a scored prompt cannot ride on another's prefill.
+    prompt = sample.prompt
+    return sample.tokens().tobytes(), prompt.scores, prompt.marks, prompt.params.return_routed_experts
+
+
 class WaitingQueue:
     """First come, first served, except that a sample joins the group of an equal prompt."""
 
     def __init__(self) -> None:
         self._groups: OrderedDict[Hashable, Group] = OrderedDict()
         self._count = 0
+        self.tokens = 0  # of the groups, each counted once
 
     def __len__(self) -> int:
         return self._count
@@ -32,16 +45,22 @@ class WaitingQueue:
     def __iter__(self) -> Iterator[Sample]:
         return (sample for group in self._groups.values() for sample in group.samples)
 
+    def __contains__(self, name: Hashable) -> bool:
+        return name in self._groups
+
     @property
     def head(self) -> Group:
         return next(iter(self._groups.values()))
 
+    @property
+    def tail(self) -> Group:
+        return next(reversed(self._groups.values()))
+
     def add(self, samples: list[Sample], *, front: bool = False) -> None:
         """Queue samples that have the same prompt and the same tokens so far."""
-        tokens, prompt = samples[0].tokens(), samples[0].prompt
-        # Scores are collected for one prompt, so a scored prompt cannot ride on another's prefill.
-        name = (tokens.tobytes(), prompt.scores, prompt.marks, prompt.params.return_routed_experts)
-        group = self._groups.setdefault(name, Group(name, tokens))
+        if (group := self._groups.get(name := group_name(samples[0]))) is None:
+            group = self._groups[name] = Group(name, samples[0].tokens())
+            self.tokens += len(group.tokens)
         if front:
             self._groups.move_to_end(name, last=False)
             group.samples.extendleft(reversed(samples))
@@ -52,8 +71,7 @@ class WaitingQueue:
     def pop(self, group: Group) -> Sample:
         sample = group.samples.popleft()
         self._count -= 1
-        if not group.samples:
-            del self._groups[group.name]
+        self._drop_if_empty(group)
         return sample
 
     def remove(self, chosen: Callable[[Sample], bool]) -> list[Sample]:
@@ -62,7 +80,11 @@ class WaitingQueue:
             samples, group.samples = group.samples, deque()
             for sample in samples:
                 (removed if chosen(sample) else group.samples).append(sample)
-            if not group.samples:
-                del self._groups[group.name]
+            self._drop_if_empty(group)
         self._count -= len(removed)
         return removed
+
+    def _drop_if_empty(self, group: Group) -> None:
+        if not group.samples:
+            del self._groups[group.name]
+            self.tokens -= len(group.tokens)

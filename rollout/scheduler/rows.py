@@ -60,7 +60,7 @@ class Rows:
             prompt, length = sample.prompt, len(sample.prompt.ids)
             self.samples[row], self.keys[row], self.open[row] = sample, keys, True
             self.needs[row] = prompt.needs if sample.request.listener is None else prompt.needs | Needs.ATTENDANCE
-            self.adapter[row] = 0 if prompt.adapter is None else prompt.adapter.number
+            self.adapter[row] = prompt.adapter_number
             self.final[row] = length + sample.max_new_tokens - 1
             self.min_length[row] = length + prompt.params.min_new_tokens
             self.drawn[row], self.turn[row] = len(sample.ids), next(self._turns)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 from rollout.errors import SampleError
 from rollout.scheduler.pages import PagePool, PageStore
 from rollout.scheduler.prefix import page_keys
-from rollout.scheduler.queue import Group, WaitingQueue
+from rollout.scheduler.queue import Group, WaitingQueue, groups_of
 from rollout.scheduler.routes import record_routes
 from rollout.scheduler.rows import Rows
 from rollout.step import BROKEN, MAX_REPEATS, RUNNING, STOPPED, Admission, Limits, StepPlan, StepResult, no_rows
@@ -72,6 +71,7 @@ class Scheduler:
         self._filling: _Filling | None = None
         self._closed: list[int] = []  # rows that wait for the last step that names them
         self._planned = self._committed = 0
+        self._short_of_pages = False  # at the last attempt to admit a group
 
     @property
     def running(self) -> int:
@@ -82,13 +82,35 @@ class Scheduler:
         return self._limits.rows
 
     @property
+    def context(self) -> int:
+        return self._limits.context
+
+    @property
     def idle(self) -> bool:
         return not self.waiting and not self._occupied
 
+    @property
+    def load(self) -> int:
+        return self._occupied + len(self.waiting)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether another sample would have to wait for running ones to end."""
+        if self._short_of_pages and self.waiting:
+            return True
+        return self._rows.free < max(len(self.waiting) + 1, self._occupied // _REFILL_SHARE)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the next step could start on another group."""
+        return not self.is_full and self.waiting.tokens < self._limits.chunk
+
+    def prefix_keys(self, sample: Sample) -> list[bytes]:
+        return page_keys(sample.tokens()[:-1], self._limits.page_size, sample.prompt.marks)
+
     def add(self, request: Request) -> None:
-        unfinished = (sample for sample in request.samples if sample.finish is None)
-        for _, samples in groupby(unfinished, lambda sample: sample.prompt):
-            self.waiting.add(list(samples))
+        for samples in groups_of(request):
+            self.waiting.add(samples)
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if there is nothing to do before the steps in flight have come back."""
@@ -242,7 +264,8 @@ class Scheduler:
             self.pool.hold(cached)
             fresh = -(-len(group.tokens) // size) - len(cached)
             # A page to spare for each running row keeps a newcomer from being preempted at once.
-            if self.pool.reserve(fresh + self._occupied):
+            self._short_of_pages = not self.pool.reserve(fresh + self._occupied)
+            if not self._short_of_pages:
                 self.counters.cached_tokens += len(cached) * size
                 [row] = self._start(group, 1, cached, fresh, len(cached), prefill, forked=False).tolist()
                 self._filling = _Filling(row, group, len(cached))

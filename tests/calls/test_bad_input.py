@@ -193,7 +193,7 @@ def test_a_request_id_that_is_in_use(engine):
     ({"page_size": 24}, "power of two"),
     ({"attention_backend": "fa3"}, "attention_backend must be one of"),
     ({"disable_cuda_graph": "no"}, "disable_cuda_graph must be True or False"),
-    ({"tp_size": 2}, "tp_size=2 is not supported"),
+    ({"tp_size": 3}, "tp_size=3 does not divide the model's attention heads, 4"),
     ({"json_model_override_args": "{"}, "not valid JSON"),
     ({"json_model_override_args": {"rope_thta": 1}}, "did you mean 'rope_theta'"),
     ({"tokenizer": object()}, "must be a transformers tokenizer"),

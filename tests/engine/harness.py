@@ -60,7 +60,7 @@ class Gate:
 
     def __init__(self, engine, manual=False):
         self._loop, self._manual = engine._loop, manual
-        self._launch, self._loop.runner.launch = self._loop.runner.launch, self._gated_launch
+        self._launch, self._loop.replicas[0].runner.launch = self._loop.replicas[0].runner.launch, self._gated_launch
         self._decodes, self.reached, self._opened = 0, False, False
 
     def open(self):

@@ -166,7 +166,9 @@ def test_an_exception_inside_the_loop_reaches_every_caller(make_engine, monkeypa
     def explode(*_):
         raise ZeroDivisionError("in the loop")
 
-    monkeypatch.setattr(engine._loop.runner if part == "launch" else engine._loop.scheduler, part, explode)
+    monkeypatch.setattr(
+        engine._loop.replicas[0].runner if part == "launch" else engine._loop.replicas[0].scheduler, part, explode
+    )
     gate.open()
     for call in [
         *(partial(call.result, PATIENCE) for call in calls),

@@ -79,7 +79,7 @@ def test_requests_behind_a_waiting_push_can_be_aborted(make_engine):
 @pytest.mark.parametrize("mode", ["retract", "in_place"])
 def test_a_prompt_that_is_partly_computed_starts_again(make_engine, mode):
     engine = make_engine(A, chunked_prefill_size=16)
-    runner, pushes = engine._loop.runner, []
+    runner, pushes = engine._loop.replicas[0].runner, []
 
     def launch_with_a_push_waiting(plan):
         del runner.launch  # only the first chunk waits

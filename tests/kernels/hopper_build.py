@@ -42,11 +42,11 @@ with (
         model = tiny_model(family, hidden_size=128, head_dim=128, num_hidden_layers=1, attention_bias=True, **shape)
         options = {"dtype": "bfloat16", "attention_backend": "triton", "page_size": 64, "max_running_requests": 512}
         with RolloutEngine(model, device="cpu", enable_lora=not shape, **options) as engine, torch.inference_mode():
-            engine._loop.runner._stream = mock.Mock()  # without a stream there is no warm-up
-            engine._loop.runner.warm_up()
+            engine._loop.replicas[0].runner._stream = mock.Mock()  # without a stream there is no warm-up
+            engine._loop.replicas[0].runner.warm_up()
     # Attention with a soft cap and sinks, which only the generic path uses.
     with RolloutEngine(model, device="cpu", **options) as engine, torch.inference_mode():
-        runner = engine._loop.runner
+        runner = engine._loop.replicas[0].runner
         attention, qkv = runner._attention, torch.zeros(1, 8, 128, dtype=torch.bfloat16)
         runner.wake()
         runner._stage(runner._idle_plan(1), 1)

@@ -46,7 +46,7 @@ def assert_routes(model, batch):
 def interrupt(engine, launches, action):
     """Run `action` in another thread, so that it takes effect after so many more steps. Returns that thread."""
     loop, thread, plans = engine._loop, threading.Thread(target=action, daemon=True), []
-    launch = loop.runner.launch
+    launch = loop.replicas[0].runner.launch
 
     def counting(plan):
         plans.append(plan)
@@ -56,7 +56,7 @@ def interrupt(engine, launches, action):
                 thread.join(0.001)
         return launch(plan)
 
-    loop.runner.launch = counting
+    loop.replicas[0].runner.launch = counting
     return thread
 
 

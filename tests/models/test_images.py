@@ -266,14 +266,14 @@ def test_text_after_images_across_a_pause_and_a_release(seer, mode):
 
 def test_a_push_in_the_middle_of_an_image_encodes_it_again(make_seer):
     seer, new, prompt = make_seer("qwen3_vl", chunked_prefill_size=8), model_of("qwen3_vl", 1), ("@ w4", TALL)
-    loop, launch, launched = seer.engine._loop, seer.engine._loop.runner.launch, []
+    loop, launch, launched = seer.engine._loop, seer.engine._loop.replicas[0].runner.launch, []
 
     def held_launch(plan):
         launched.append(plan)
         wait_until(lambda: len(launched) > 1 or loop._turns_wanted)
         return launch(plan)
 
-    loop.runner.launch = held_launch
+    loop.replicas[0].runner.launch = held_launch
     call = queued(seer.engine, seer.rollout, prompt)
     wait_until(lambda: launched)
     WeightSync(new, seer.engine).push(in_flight="in_place")

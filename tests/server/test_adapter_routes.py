@@ -74,7 +74,7 @@ def test_tensors_as_sglangs_clients_send_them(http, server, adapted, form):
         ({"a": torch.ones(1)}, {}, "not LoRA's A or B"),
         ({"a": torch.ones(1)}, {"config_dict": None}, "config_dict must be a dict"),
         ({}, {"serialized_named_tensors": ["*"]}, "not base64"),
-        ({}, {"serialized_named_tensors": ["", ""]}, "the engine has one rank"),
+        ({}, {"serialized_named_tensors": ["", ""]}, "tp_size is 1"),
         ({}, {"serialized_named_tensors": None}, "give either"),
         ({}, {"added_tokens_config": {"a": 1}}, "added_tokens_config is not supported"),
     ],

@@ -114,7 +114,7 @@ def dumps(value):
 
 
 def read(data, load_format=None):
-    return read_payload(encode(data), load_format, CPU)
+    return read_payload([encode(data)], load_format, CPU)
 
 
 def survives(data, load_format):

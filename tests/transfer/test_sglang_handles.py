@@ -102,13 +102,13 @@ def test_a_refused_payload_gives_back_the_handles_that_were_not_read(server, sen
     wrapped = [pairs[0], (QUERY, LocalSerializedTensor([dumps(pairs[1][1])]))]
     assert "not a tensor" in refusal(sender.send_pickle, dumps(wrapped))
     wrapped = [(QUERY, LocalSerializedTensor([dumps(pairs[1][1]), dumps(pairs[1][1])]))]
-    assert "one rank" in refusal(sender.send_pickle, dumps(wrapped))
+    assert "tp_size is 1" in refusal(sender.send_pickle, dumps(wrapped))
     assert_serves(server, saved[0].model, version=0)
 
 
 def test_a_payload_for_two_ranks_is_refused(sender):
     payloads = [encode(pickle.dumps([(NORM, torch.ones(64))]))] * 2
-    assert "one rank" in refusal(sender.post, "update_weights_from_tensor", serialized_named_tensors=payloads)
+    assert "tp_size is 1" in refusal(sender.post, "update_weights_from_tensor", serialized_named_tensors=payloads)
 
 
 class Touch:

@@ -4,16 +4,15 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Literal
 
-import torch
 from fastapi import APIRouter, Response
 
 from rollout.engine import RolloutEngine
 from rollout.server.errors import describe
+from rollout.server.routes.weights import tensors_for
 from rollout.server.service import Served, Service
 from rollout.server.threads import in_thread
 from rollout.server.transport import Body, Route, Unchecked, reply
 from rollout.update import gather_tensors
-from weight_sync.payloads import read_payload
 
 router = APIRouter(route_class=Route)
 
@@ -49,13 +48,11 @@ class AdapterFromTensors(LoadAdapter):
     serialized_tensors: str | list[str] | None = None  # its older name
     load_format: Unchecked[Literal["flattened_bucket"] | None] = None
 
-    def payload(self) -> str:
+    def payloads(self) -> list[str]:
         if (self.serialized_named_tensors is None) == (self.serialized_tensors is None):
             raise ValueError("give either serialized_named_tensors or serialized_tensors")
         given = self.serialized_named_tensors or self.serialized_tensors or []
-        if isinstance(given, list) and len(given) != 1:
-            raise ValueError(f"the serialized tensors have {len(given)} entries, but the engine has one rank")
-        return given if isinstance(given, str) else given[0]
+        return [given] if isinstance(given, str) else given
 
 
 @router.post("/load_lora_adapter_from_tensors")
@@ -65,9 +62,8 @@ async def load_lora_adapter_from_tensors(body: AdapterFromTensors, service: Serv
 
 def _load_from_payload(engine: RolloutEngine, body: AdapterFromTensors) -> None:
     """The sender frees its memory when it has the reply, so no view of it may outlive this call."""
-    device = torch.device(engine.stats()["device"])
     try:
-        tensors = dict(gather_tensors(read_payload(body.payload(), body.load_format, device)))
+        tensors = dict(gather_tensors(tensors_for(engine, body.payloads(), body.load_format)))
         engine.load_lora_adapter_from_tensors(body.lora_name, tensors, body.config_dict, in_flight=body.in_flight)
     except Exception as error:
         tensors = {}

@@ -11,6 +11,7 @@ from rollout.engine import RolloutEngine
 from rollout.server.service import Served
 from rollout.server.threads import in_thread
 from rollout.server.transport import Body, Route, Unchecked, reply
+from weight_sync.manifest import Bucket
 from weight_sync.payloads import read_payload
 
 router = APIRouter(route_class=Route)
@@ -58,15 +59,17 @@ async def update_weights_from_tensor(body: Unchecked[UpdateFromTensor], service:
         return _updated(await in_thread(_update_from_payload, service.engine, body))
 
 
+def tensors_for(engine: RolloutEngine, payloads: list[str], load_format: str | None) -> Bucket:
+    stats = engine.stats()
+    return read_payload(payloads, load_format, torch.device(stats["device"]), stats["tp_size"])
+
+
 def _update_from_payload(engine: RolloutEngine, sent: Any) -> int:
     """The sender frees its memory when it has the reply, so no view of it may outlive this call."""
     try:
         try:
             body = UpdateFromTensor.model_validate(sent)
-            if (count := len(body.serialized_named_tensors)) != 1:
-                raise ValueError(f"serialized_named_tensors has {count} entries, but the engine has one rank")
-            device = torch.device(engine.stats()["device"])
-            tensors = read_payload(body.serialized_named_tensors[0], body.load_format, device)
+            tensors = tensors_for(engine, body.serialized_named_tensors, body.load_format)
         except Exception as error:
             engine.fail_weight_update(str(error) or repr(error))
             raise

@@ -1,0 +1,116 @@
+"""The calls of a rank other than 0, which rank 0 carries out."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from rollout.collective.host import STREAM, late
+from rollout.errors import ClosedError
+from rollout.parallel.follower import Follower
+from rollout.parallel.wire import Wire
+from weight_sync.deadline import spawn
+
+T = TypeVar("T")
+
+_PULSE_SECONDS = 0.5
+
+
+class Guest:
+    def __init__(self, wire: Wire, follower: Follower, seconds: float) -> None:
+        self._wire, self._follower, self._seconds = wire, follower, seconds
+        self._keys = itertools.count()
+        self._pending: set[futures.Future[Any]] = set()
+        self._meeting: str | None = None
+        spawn(self._watch)
+
+    def meet(self, purpose: str, work: Callable[[], T]) -> T:
+        """As `Host.meet`, whose `work` is the one that is done."""
+        self._meeting = purpose
+        try:
+            result: T = self._ask("meet", purpose).result()
+            return result
+        except BaseException as error:
+            if not isinstance(error, Exception):  # rank 0 will count on this rank's having heard
+                self._give_up(RuntimeError(f"{purpose} was interrupted"))
+            raise
+        finally:
+            self._meeting = None
+
+    def call(self, name: str, /, *arguments: Any, **options: Any) -> Any:
+        def follow() -> Iterator[Any]:
+            with self._keyed() as key:
+                yield self._ask("call", key, name, arguments, options).result()
+                while (item := self._ask("next", key).result()) is not STREAM:
+                    yield item
+
+        followed = follow()
+        return followed if (first := next(followed)) is STREAM else first
+
+    async def async_call(self, name: str, /, *arguments: Any, **options: Any) -> Any:
+        async def follow() -> AsyncIterator[Any]:
+            with self._keyed() as key:
+                yield await asyncio.wrap_future(self._ask("call", key, name, arguments, options))
+                while (item := await asyncio.wrap_future(self._ask("next", key))) is not STREAM:
+                    yield item
+
+        followed: Any = follow()
+        if (first := await anext(followed)) is STREAM:
+            return followed
+        await followed.aclose()
+        return first
+
+    @contextmanager
+    def _keyed(self) -> Iterator[int]:
+        """However the caller stops waiting, its samples stop too."""
+        key = next(self._keys)
+        try:
+            yield key
+        finally:
+            spawn(self._wire.tell, "drop", key)  # the garbage collector may call while this thread is sending
+
+    def _ask(self, name: str, *arguments: Any) -> futures.Future[Any]:
+        try:
+            reply = self._wire.ask(name, *arguments)
+        except Exception as error:
+            raise ValueError(f"the arguments go to rank 0, so they must be fit to pickle: {error}") from error
+        self._pending.add(reply)
+        reply.add_done_callback(self._pending.discard)
+        if self._follower.ended.done():
+            self._fail_pending()
+        return reply
+
+    def _watch(self) -> None:
+        """While calls wait, rank 0 must answer. While a meeting waits, it must also get on with something."""
+        ended, last, since = self._follower.ended, None, time.monotonic()
+        while not futures.wait([ended], _PULSE_SECONDS).done:
+            if not self._pending:
+                since = time.monotonic()
+                continue
+            pulse = spawn(lambda: self._wire.ask("pulse").result())
+            if not futures.wait([pulse, ended], self._seconds, futures.FIRST_COMPLETED).done:
+                self._give_up(TimeoutError(f"rank 0 did not answer within dist_timeout, {self._seconds:g} s"))
+            elif pulse.done():
+                if (meeting := self._meeting) is None or last != (last := pulse.result()):
+                    since = time.monotonic()
+                elif time.monotonic() - since > self._seconds:
+                    self._give_up(TimeoutError(late(0, meeting, self._seconds)))
+        self._fail_pending()
+
+    def _give_up(self, error: Exception) -> None:
+        futures.wait([spawn(self._wire.tell, "failed", str(error))], 1)
+        self._follower.end(error)
+
+    def _fail_pending(self) -> None:
+        failure = self._follower.ended.result()
+        error: Exception = ClosedError(
+            f"the engine {'is shut down' if failure is None else f'has failed ({failure!r})'}; create a new one"
+        )
+        for reply in list(self._pending):
+            with suppress(futures.InvalidStateError):  # a ValueError is rank 0's refusal of the model
+                reply.set_exception(failure if isinstance(failure, ValueError) else error)

@@ -1,0 +1,230 @@
+"""A rank other than 0. It holds a narrow model, and does what it is told, in order."""
+
+from __future__ import annotations
+
+import os
+import queue
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import closing, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import TCPStore
+
+from rollout.errors import OutOfMemoryError
+from rollout.groups import Groups
+from rollout.models.adapters import Draft
+from rollout.models.families import AttentionShape
+from rollout.models.spec import ModelSpec
+from rollout.models.weights import Weights
+from rollout.parallel import rendezvous
+from rollout.parallel.runner import FollowingRunner
+from rollout.parallel.team import Team
+from rollout.parallel.wire import Call, Wire
+from rollout.runner.cache import KVCache
+from rollout.step import Limits
+from weight_sync import staging
+from weight_sync.deadline import spawn
+from weight_sync.manifest import Manifest
+
+_STUCK_SECONDS = 15
+_STEPS = ("warm_up", "wake", "forget_planes", "step", "logits")  # the runner's own
+
+
+class Follower:
+    def __init__(self, wire: Wire, rank: int, device: torch.device) -> None:
+        self._wire, self._rank, self._device = wire, rank, device
+        self._calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._team: Team | None = None
+        self._weights: Weights | None = None
+        self._runner: FollowingRunner | None = None
+        self._groups: Groups | None = None
+        self._draft: Draft | None = None
+        self.ended: Future[Exception | None] = Future()  # with the failure, if there was one
+        self.ended.add_done_callback(lambda _: self._calls.put(None))
+        wire.lost.add_done_callback(lambda _: self.end(ConnectionError("rank 0 has died, or its connection was lost")))
+        wire.listen(self._hear)
+
+    def run(self) -> None:
+        try:
+            with torch.inference_mode():
+                while (call := self._calls.get()) is not None and not self.ended.done():
+                    if call.reply is None:
+                        self._do(call)
+                    else:
+                        _answer(call.reply, self._do, call)
+        except Exception as error:
+            if not self.ended.done():
+                self._wire.tell("failed", "".join(traceback.format_exception(error)))
+            self.end(error)
+
+    def end(self, failure: Exception | None) -> None:
+        with suppress(InvalidStateError):
+            self.ended.set_result(failure)
+
+    def start(self) -> Future[None]:
+        """In a process that lives on: run on a thread, and free everything after the end."""
+
+        def clean_up(failure: Exception | None) -> None:
+            self._wire.close()
+            if self._groups is not None:
+                self._groups.close()
+            if failure is not None and self._team is not None:  # the thread may be waiting for the others
+                self._team.close()
+            running.result()
+            for part in (self._runner or self._weights, None if failure else self._team):
+                if part is not None:
+                    part.close()
+
+        running = spawn(self.run)
+        return spawn(lambda: clean_up(self.ended.result()))
+
+    def close(self, cleaning: Future[None]) -> None:
+        """`cleaning` is what `start` gave."""
+        self.end(None)
+        wait([cleaning], _STUCK_SECONDS)
+
+    def _hear(self, call: Call) -> None:
+        if call.name == "end":
+            self.end(*call.arguments)
+        elif call.name == "groups" and call.reply is not None:  # these wait for a trainer, and the steps go on
+            spawn(_answer, call.reply, self._do_in_groups, *call.arguments)
+        else:
+            self._calls.put(call)
+
+    def _do(self, call: Call) -> Any:
+        if call.name not in _STEPS:
+            return getattr(self, f"_on_{call.name}")(*call.arguments)
+        assert self._runner is not None
+        with self._runner.context():
+            return getattr(self._runner, call.name)(*call.arguments)
+
+    def _do_in_groups(self, seconds: float, offset: int, method: str, *arguments: Any) -> None:
+        self._groups = self._groups or Groups(self._device, seconds, offset + self._rank)
+        getattr(self._groups, method)(*arguments)
+
+    @property
+    def _idle_weights(self) -> Weights:
+        """Rank 0 has seen its own steps end, but ours may lag."""
+        assert self._weights is not None
+        if self._runner is not None:
+            self._runner.settle()
+        return self._weights
+
+    # Starting
+
+    def _on_form_team(self, port: int, size: int, seconds: float) -> None:
+        leader, own = self._wire.socket.getpeername()[0], self._wire.socket.getsockname()[0]
+        store = TCPStore(leader, port, None, False, timedelta(seconds=seconds))
+        self._team = Team(store, self._rank, size, self._device, own, seconds)
+
+    def _on_lay_out_weights(self, spec: ModelSpec, dtype: torch.dtype, tied: bool) -> list[str]:
+        self._weights = Weights(spec, dtype, self._device, tied)
+        return self._weights.all_names
+
+    def _on_lay_out_cache(self, shape: AttentionShape, page_size: int, dtype: torch.dtype, options: Any) -> int:
+        self._cache = KVCache(shape, page_size, dtype, self._device, **options)
+        return self._cache.max_pages
+
+    def _on_lay_out_runner(self, limits: Limits, backend: str, vocab_size: int, options: dict[str, Any]) -> None:
+        assert self._team is not None
+        parts = self._weights, None, self._cache, limits, backend
+        self._runner = FollowingRunner(self._team, *parts, vocab_size=vocab_size, **options)
+
+    # Memory
+
+    def _on_grow(self, pages: int) -> int:
+        return self._cache.grow(pages)
+
+    def _on_release(self, cache: bool) -> int:
+        assert self._runner is not None
+        freed = self._runner.release(cache=cache)
+        if self._device.type == "cuda" and cache:
+            torch.cuda.empty_cache()
+        return freed
+
+    def _on_weights(self, method: str, *arguments: bool) -> Any:
+        return getattr(self._idle_weights, method)(*arguments)
+
+    # Updates
+
+    def _on_make_room(self, size: int) -> None:
+        self._room = torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    def _on_receive(self, command: str, names: list[str], forms: list[staging.Form]) -> None:
+        room, weights = vars(self).pop("_room"), self._idle_weights
+        target = weights if command == "write" else self._draft
+        assert self._team is not None
+        assert target is not None
+        self._team.scatter(room, room)
+        target.write(list(zip(names, staging.views(room, forms), strict=True)))
+
+    def _on_settle(self) -> None:
+        """Its answer means that all before it has been done."""
+
+    def _on_read(self, name: str) -> bytes:
+        return _to_bytes(self._idle_weights.read(name))
+
+    def _on_draft(self, manifest: Manifest) -> None:
+        self._draft = self._idle_weights.adapters.draft(manifest, self._idle_weights.own_name)
+
+    def _on_check_draft(self) -> None:
+        assert self._draft is not None
+        self._draft.check()
+
+    def _on_install(self) -> None:
+        assert self._draft is not None
+        self._idle_weights.adapters.install(self._draft)
+
+    def _on_discard_draft(self) -> None:
+        self._draft = None
+
+    def _on_remove(self, name: str) -> None:
+        self._idle_weights.adapters.remove(name)
+
+    def _on_planes(self, index: int) -> bytes:
+        return _to_bytes(list(self._idle_weights.adapters.tensors())[index][1])
+
+
+def _answer(reply: Future[Any], work: Callable[..., Any], *arguments: Any) -> None:
+    """Rank 0 takes only errors of Python's and of ours."""
+    try:
+        reply.set_result(work(*arguments))
+    except Exception as error:
+        known = type(error).__module__ in ("builtins", "rollout.errors")
+        kind = OutOfMemoryError if isinstance(error, torch.OutOfMemoryError) else RuntimeError
+        reply.set_exception(error if known else kind(str(error)))
+
+
+def _to_bytes(tensor: torch.Tensor) -> bytes:
+    return tensor.cpu().flatten().view(torch.uint8).numpy().tobytes()
+
+
+def main(invitation: list[Any], rank: int, device: str, owner: int, threads: int) -> None:
+    """A worker's process. It ends without cleaning up, which could wait for a rank that has gone."""
+
+    def follow_owner() -> None:  # whose forked children would hold its end of the wire open
+        while os.getppid() == owner:
+            time.sleep(0.2)
+        os._exit(1)
+
+    def leave(failure: Exception | None) -> None:
+        if failure is not None:
+            print(f"rollout: rank {rank} ends: {failure}", file=sys.stderr, flush=True)
+        os._exit(failure is not None)
+
+    spawn(follow_owner)
+    torch.set_num_threads(threads)
+    try:
+        wire = Wire(rendezvous.connect(rendezvous.Invitation(*invitation), rank), trusted=True)
+    except (ValueError, OSError) as error:
+        leave(error)
+    with closing(wire):
+        follower = Follower(wire, rank, torch.device(device))
+        follower.ended.add_done_callback(lambda ended: leave(ended.result()))
+        follower.run()

@@ -1,0 +1,56 @@
+"""Starts the followers of a replica, here or on other machines."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from rollout.config import EngineOptions
+from rollout.parallel import rendezvous
+from rollout.parallel.followers import START_SECONDS, Followers
+from rollout.parallel.rendezvous import Invitation
+from rollout.parallel.workers import Workers
+
+
+@contextmanager
+def followers_of(replicas: Sequence[Sequence[torch.device]], options: EngineOptions) -> Iterator[list[Followers]]:
+    """For each replica's devices on this machine. They are ended only if the block raises."""
+    with ExitStack() as undo, ExitStack() as listening:
+        starting, teams = [], []
+        for devices in replicas:  # all at once, since importing torch takes seconds
+            host, port = options.meeting_point or ("127.0.0.1", 0)
+            listener = listening.enter_context(rendezvous.listen(host, port))
+            token = "" if options.nnodes > 1 else secrets.token_hex(16)
+            invitation = Invitation(host, listener.getsockname()[1], options.tp_size, token, _patience(options))
+            workers = Workers(invitation, dict(enumerate(devices)))
+            undo.callback(workers.stop, 0)
+            starting.append((listener, invitation, workers))
+        for listener, invitation, workers in starting:
+            connections = rendezvous.accept(listener, invitation, workers.check)
+            teams.append(Followers(connections, workers, options.dist_timeout, trusted=False))
+            undo.push(lambda _, error, __, team=teams[-1]: team.close(error))  # type: ignore[misc]
+        listening.close()
+        yield teams
+        undo.pop_all()
+
+
+def run_node(options: EngineOptions, devices: Sequence[torch.device]) -> None:
+    """On a machine other than the first: run its ranks until rank 0 ends."""
+    assert options.meeting_point is not None
+    invitation = Invitation(*options.meeting_point, options.tp_size, "", _patience(options))
+    workers = Workers(invitation, dict(enumerate(devices, options.node_rank * len(devices))))
+    try:
+        while workers.running:
+            workers.check()
+            time.sleep(0.1)
+        workers.check()
+    finally:
+        workers.stop(0)
+
+
+def _patience(options: EngineOptions) -> float:
+    return options.dist_timeout if options.nnodes > 1 else max(options.dist_timeout, START_SECONDS)

@@ -1,0 +1,104 @@
+"""How the followers find rank 0."""
+
+from __future__ import annotations
+
+import hmac
+import socket
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import rollout
+
+_HELLO = struct.Struct("<32s16sii")  # the token, the release, the rank and the size
+_KNOCK_SECONDS = 5
+_WELCOME = b"\0"
+
+
+class Invitation(NamedTuple):
+    host: str
+    port: int
+    size: int
+    token: str  # empty where the ranks share no secret
+    seconds: float
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ValueError(f"rank 0 cannot listen on {host}, port {port}, for the other ranks: {error}") from None
+
+
+def accept(listener: socket.socket, invitation: Invitation, check: Callable[[], None]) -> list[socket.socket]:
+    """A connection to each rank from 1 on. `check` may raise to end the wait."""
+    found: dict[int, socket.socket] = {}
+    deadline = time.monotonic() + invitation.seconds
+    listener.settimeout(0.1)
+    try:
+        while missing := [rank for rank in range(1, invitation.size) if rank not in found]:
+            check()
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank {missing[0]} did not join within {invitation.seconds:g} s")
+            with suppress(TimeoutError):
+                connection = listener.accept()[0]
+                if (rank := _greet(connection, invitation, missing)) is None:
+                    connection.close()
+                else:
+                    found[rank] = _tuned(connection, invitation.seconds)
+    except BaseException:
+        for connection in found.values():
+            connection.close()
+        raise
+    return [found[rank] for rank in sorted(found)]
+
+
+def _greet(connection: socket.socket, invitation: Invitation, missing: list[int]) -> int | None:
+    """The caller's rank, or None if it is not one that we wait for."""
+    connection.settimeout(_KNOCK_SECONDS)
+    with suppress(OSError, struct.error), connection.makefile("rb") as stream:
+        token, release, rank, size = _HELLO.unpack(stream.read(_HELLO.size))
+        if not hmac.compare_digest(token.rstrip(b"\0"), invitation.token.encode()):
+            refusal = "it belongs to another engine"
+        elif (release.rstrip(b"\0"), size) != (rollout.__version__.encode(), invitation.size):
+            refusal = f"it runs rollout {rollout.__version__} with tp_size={invitation.size}"
+        elif rank not in missing:
+            refusal = f"it has a rank {rank} already; each machine needs its own node_rank"
+        else:
+            connection.sendall(_WELCOME)
+            return int(rank)
+        connection.sendall(refusal.encode())
+    return None
+
+
+def connect(invitation: Invitation, rank: int) -> socket.socket:
+    host, port, size, token, seconds = invitation
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            connection = socket.create_connection((host, port), _KNOCK_SECONDS)
+            break
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank 0 did not answer at {host}:{port} within {seconds:g} s: {error}") from None
+            time.sleep(0.1)
+    connection.settimeout(seconds)
+    connection.sendall(_HELLO.pack(token.encode(), rollout.__version__.encode(), rank, size))
+    if (first := connection.recv(1)) != _WELCOME:
+        with connection:
+            reason = (first + connection.recv(200)).decode(errors="replace") or "it has ended"
+        raise ValueError(f"rank 0, at {host}:{port}, has turned rank {rank} away: {reason}")
+    return _tuned(connection, seconds)
+
+
+def _tuned(connection: socket.socket, seconds: float) -> socket.socket:
+    connection.settimeout(None)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A machine that loses its power closes no connection.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
+    return connection
