@@ -1,0 +1,161 @@
+"""A call as pieces of one prompt each, and their results as the call's. The engines check all that is not split."""
+
+from __future__ import annotations
+
+import re
+import reprlib
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any
+
+_SEEDS = ("seed", "sampling_seed")
+
+
+@dataclass
+class Piece:
+    """A call of the engine for one prompt; or for none, so that the engine checks an empty call too."""
+
+    method: str
+    arguments: dict[str, Any]
+    index: int = 0  # of the prompt in its call
+    prompt: Any = ()
+    samples: int = 1
+    names: tuple[str, ...] = ()  # the caller's request ids
+
+    @property
+    def needs_seed(self) -> bool:
+        return self._sampling is not None and all(self._sampling.get(name) is None for name in _SEEDS)
+
+    def seed_from(self, call_seed: int) -> None:
+        """Before the first attempt, so that a second one draws the same tokens."""
+        if self._sampling is not None and self.needs_seed:
+            self._sampling["seed"] = call_seed if self.method == "rollout" else _derive(call_seed, self.index)
+
+    def blame(self, error: ValueError) -> None:
+        """To its engine, a piece is prompt 0, unless `prompt_indices` says otherwise."""
+        if self.method != "rollout":
+            error.args = (re.sub("^prompt 0:", f"prompt {self.index}:", str(error)),)
+
+    @property
+    def _sampling(self) -> dict[str, Any] | None:
+        if not self.samples:
+            return None
+        return self.arguments if self.method == "rollout" else self.arguments.get("sampling_params")
+
+
+class Seeds:
+    """A new seed for each call that brings none: the one that a single engine on rank 0 would choose."""
+
+    def __init__(self, random_seed: int | None) -> None:
+        self.state = {"random_seed": secrets.randbits(63) if random_seed is None else random_seed, "calls": 0}
+
+    def next(self) -> int:
+        self.state["calls"] += 1
+        return _derive(self.state["random_seed"], 0, self.state["calls"])
+
+
+def rollout(prompts: Any, n: int, sampling: Mapping[str, Any]) -> list[Piece]:
+    prompts = _listing("prompts", prompts)
+    if sampling.get("prompt_indices") is None:
+        sampling = {**sampling, "prompt_indices": range(len(prompts))}
+    columns = (*_SEEDS, "max_new_tokens", "prompt_indices")
+    return _split("rollout", "prompts", {**sampling, "prompts": prompts, "n": n}, columns)
+
+
+def logprobs(prompt_ids: Any, completion_ids: Any, options: Mapping[str, Any]) -> list[Piece]:
+    arguments = {**options, "prompt_ids": prompt_ids, "completion_ids": completion_ids}
+    return _split("logprobs", "prompt_ids", arguments, ("completion_ids",))
+
+
+def pooled(method: str, prompts: Any, options: Mapping[str, Any]) -> list[Piece]:
+    return _split(method, "prompts", {**options, "prompts": prompts}, ())
+
+
+class Generate:
+    """SGLang's call, in which one prompt is not a batch of one."""
+
+    _COLUMNS = (
+        "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "custom_logit_processor",
+        "return_routed_experts",
+    )  # fmt: skip
+
+    def __init__(self, prompt: Any, sampling: Any, input_ids: Any, stream: bool, options: Mapping[str, Any]) -> None:
+        if stream:
+            raise ValueError("a pool cannot stream: a sample that is run again could not take back its chunks")
+        if (prompt is None) == (input_ids is None):
+            raise ValueError("give either prompt or input_ids")
+        key, given = ("input_ids", _listing("input_ids", input_ids)) if prompt is None else ("prompt", prompt)
+        self._batched = _is_listing(given) and (key == "prompt" or any(map(_is_listing, given[:1])))
+        arguments = {**options, key: given if self._batched else [given], "sampling_params": sampling}
+        columns: tuple[str, ...] = self._COLUMNS
+        images: Any = options.get("image_data")
+        if not (self._batched and isinstance(images, list | tuple) and images):  # then they are every prompt's
+            arguments["image_data"] = [images] * len(arguments[key])
+        ids: Any = options.get("token_ids_logprob")
+        if _is_listing(ids) and any(i is None or _is_listing(i) for i in ids):
+            columns += ("token_ids_logprob",)
+        self.pieces = _split("generate", key, arguments, columns)
+        for piece in self.pieces if arguments[key] else ():
+            params = piece.arguments["sampling_params"][0] if _is_listing(sampling) else sampling
+            if not isinstance(params, Mapping | None):
+                raise ValueError(f"prompt {piece.index}: sampling_params must be a dict, not {reprlib.repr(params)}")
+            piece.arguments["sampling_params"] = params = dict(params or {})
+            piece.samples = _samples(params.get("n"))
+            if self._batched and isinstance(rid := options.get("rid"), str):
+                piece.names = f"{rid}_{piece.index}", rid
+        if len({piece.samples for piece in self.pieces}) > 1:
+            raise ValueError("n must be the same for every prompt of a batch")
+
+    def join(self, parts: list[list[dict[str, Any]]]) -> Any:
+        for piece, part in zip(self.pieces, parts, strict=True):
+            if piece.names and len(part) == 1:
+                part[0]["meta_info"]["id"] = piece.names[0]
+        replies = flatten(parts)
+        return replies if self._batched or len(replies) > 1 else replies[0]
+
+
+def flatten(parts: list[list[Any]]) -> list[Any]:
+    return [row for part in parts for row in part]
+
+
+def _split(method: str, key: str, arguments: dict[str, Any], columns: Sequence[str]) -> list[Piece]:
+    """`key` names the prompts. Each of `columns` is shared by all prompts, or is a list with an entry for each."""
+    prompts = _listing(key, arguments[key])
+    names = (key, *columns, "rid", "lora_path", "image_data")
+    lists = {name: _listing(name, arguments[name], len(prompts)) for name in names if _is_listing(arguments.get(name))}
+    pieces = []
+    for index, prompt in enumerate(prompts):
+        own = {**arguments, **{name: [_plain(values[index])] for name, values in lists.items()}}
+        own.update({name: own[name][0] for name in (*_SEEDS, "rid") if name in lists})
+        if (rid := own.pop("rid", None)) is not None and not (isinstance(rid, str) and rid):
+            raise ValueError(f"prompt {index}: rid must be a string that is not empty, not {reprlib.repr(rid)}")
+        pieces.append(Piece(method, own, index, _plain(prompt), _samples(own.get("n")), () if rid is None else (rid,)))
+    return pieces or [Piece(method, arguments, samples=0)]
+
+
+def _samples(n: Any) -> int:
+    """The engine refuses a bad one."""
+    return int(n) if hasattr(n, "__index__") else 1
+
+
+def _is_listing(value: Any) -> bool:
+    return not isinstance(value, str | bytes) if isinstance(value, Sequence) else getattr(value, "ndim", 0) > 0
+
+
+def _listing(name: str, value: Any, length: int | None = None) -> list[Any]:
+    if not _is_listing(value):
+        raise ValueError(f"{name} must be a list, not {reprlib.repr(value)}")
+    if length not in (None, len(value)):
+        raise ValueError(f"{name} has {len(value)} entries where {length} are needed")
+    return list(_plain(value))
+
+
+def _plain(value: Any) -> Any:
+    """Token ids may be a tensor on a GPU, which the coordinator does not have. An image stays an array."""
+    return value.tolist() if getattr(value, "ndim", 0) in (1, 2) else value
+
+
+def _derive(*parts: int) -> int:
+    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest(), "little")

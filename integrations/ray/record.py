@@ -1,0 +1,97 @@
+"""What the engines have been told, kept short: the steps that bring a new one to where the others are."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import ray
+
+from weight_sync import Manifest, Parcel
+
+Stamp = tuple[tuple[str, int, int], ...]  # the name, size and time of each file of tensors in a folder
+Kept = tuple[Parcel, "ray.ObjectRef[Any]"]  # with its bytes in the object store
+
+
+class Status(NamedTuple):
+    version: int = 0
+    label: str = "default"
+    paused: bool = False
+    released: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, stats: Mapping[str, Any]) -> Status:
+        return cls(stats["weight_version"], stats["weight_label"], stats["paused"], tuple(stats["released"]))
+
+
+@dataclass(frozen=True)
+class Call:
+    """Of a method of the engine."""
+
+    method: str
+    arguments: Any = ()  # a tuple; in the object store if it holds tensors
+    folder: str | None = None  # which the call reads
+
+
+@dataclass(frozen=True)
+class Unchanged:
+    """A folder that is read again must be as one of the actors found it. Their machines may each have a copy."""
+
+    folder: str
+    stamps: frozenset[Stamp]
+
+
+@dataclass(frozen=True)
+class Pushed:
+    manifest: Manifest
+    parcels: Sequence[Kept]
+
+    def only(self, names: Collection[str], **changes: Any) -> Pushed:
+        shapes = {name: shape for name, shape in self.manifest.shapes.items() if name in names}
+        sizes = {name: size for name, size in self.manifest.magnitudes.items() if name in names}
+        parcels = [kept for kept in self.parcels if not shapes.keys().isdisjoint(kept[0].names)]
+        return Pushed(replace(self.manifest, shapes=shapes, magnitudes=sizes, **changes), parcels)
+
+
+Step = Call | Unchanged | Pushed
+
+
+class Record:
+    """A step is forgotten, and its bytes are freed, when later ones have overwritten all that it wrote."""
+
+    def __init__(self) -> None:
+        self.status = Status()
+        self.adapters: dict[str, Sequence[Step]] = {}
+        self._whole: Sequence[Step] = ()
+        self._parts: list[tuple[set[str], Step]] = []
+
+    def steps(self) -> list[Step]:
+        """Adapters come first, because the last step may discard the weights."""
+        steps, base = [step for loading in self.adapters.values() for step in loading], None
+        for step in (*self._whole, *(step for _, step in self._parts)):
+            if isinstance(step, Pushed):  # the push that it builds on may have been forgotten
+                step, base = Pushed(replace(step.manifest, base=base), step.parcels), step.manifest.name
+            steps.append(step)
+        return steps
+
+    def write_all(self, *steps: Step) -> None:
+        self._whole, self._parts = steps, []
+
+    def write(self, names: Iterable[str], step: Step) -> None:
+        written = set(names)
+        self._parts = [(left - written, earlier) for left, earlier in self._parts if left - written]
+        self._parts.append((written, step))
+
+    def push(self, pushed: Pushed) -> None:
+        """Its adapter is kept apart, because it outlives the weights that it came with."""
+        manifest = pushed.manifest
+        if manifest.adapter is not None:
+            adapter = {key: manifest.adapter[key] for key in ("name", "scales")}
+            alone = pushed.only(manifest.adapter_names, adapter=adapter, full=False, tied=None, name=None, base=None)
+            self.adapters[adapter["name"]] = [alone]
+        weights = pushed.only(manifest.shapes.keys() - manifest.adapter_names, adapter=None)
+        if manifest.full:
+            self.write_all(weights)
+        else:
+            self.write(weights.manifest.shapes, weights)
