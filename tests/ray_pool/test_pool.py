@@ -1,0 +1,410 @@
+"""A pool on a real, local Ray instance, against one engine and transformers. An actor takes seconds to start, so the
+tests share one pool, and each death is made to show several things."""
+
+import asyncio
+import copy
+import inspect
+import os
+import shutil
+import signal
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from peft import get_peft_model_state_dict
+from serving import reset, until, with_adapter
+from support import assert_matches, random_prompts, reference_logprobs, tiny_model
+
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # read on import. On any system, it keeps Ray on 127.0.0.1
+
+import ray
+from ray.util.placement_group import placement_group, placement_group_table
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from integrations.ray import RolloutPool
+from integrations.ray.pool import REFUSED
+from integrations.ray.record import Call, Record
+from rollout import RolloutEngine, StateError
+from weight_sync import Manifest, WeightSync
+from weight_sync.fanout import seat
+
+OPTIONS = {"device": "cpu", "page_size": 16, "max_running_requests": 4, "chunked_prefill_size": 256, "random_seed": 5}
+PROMPTS = random_prompts(5, 40, 9, 17, 3, 22)
+
+
+@pytest.fixture(scope="module")
+def trainers_group():
+    """On an instance with one GPU that exists only in Ray's books."""
+    home = Path(tempfile.mkdtemp(prefix="ray"))  # pytest's are too long for a socket
+    # Without this file, Ray asks the metadata addresses of three clouds where it is, even with usage statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}.items():
+            patch.setenv(name, value)
+        ray.init(
+            "local", num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=100 << 20,
+            _node_ip_address="127.0.0.1", _temp_dir=str(home),
+        )  # fmt: skip
+    yield placement_group([{"CPU": 1, "GPU": 1}])
+    ray.shutdown()
+    shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def trainer(trainers_group, saved):
+    @ray.remote(num_cpus=0.5, num_gpus=0.5, scheduling_strategy=PlacementGroupSchedulingStrategy(trainers_group, 0))
+    class Trainer:
+        def __init__(self, model):
+            self.model = model
+
+        def step(self, pool):
+            return WeightSync(self.model, pool).push("step-1"), pool.rollout(PROMPTS, max_new_tokens=4)
+
+    return Trainer.remote(saved[1].model)
+
+
+@pytest.fixture(scope="module")
+def shared_pool(trainers_group, trainer, saved):
+    share = {"placement_group": trainers_group, "bundles": [0, 0], "gpus_per_actor": 0.25, "cpus_per_actor": 0.25}
+    with RolloutPool(saved[0].folder, 2, **share, max_restarts=1, timeout=5, **OPTIONS) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def own_pool(trainers_group, saved):
+    """A future, so that it can start while another test waits for a restart."""
+    with ThreadPoolExecutor() as threads:
+        yield threads.submit(RolloutPool, saved[0].folder, 1, max_restarts=0, timeout=3, is_embedding=True, **OPTIONS)
+
+
+@pytest.fixture
+def pool(shared_pool, saved):
+    until(lambda: all(shared_pool.stats()["actors"]), 120)
+    reset(shared_pool, saved[0])
+    for name in shared_pool.stats()["adapters"]:
+        shared_pool.unload_lora_adapter(name)
+    return shared_pool
+
+
+@pytest.fixture
+def engine(make_engine, saved):
+    return make_engine(saved[0].folder, **OPTIONS)
+
+
+@pytest.fixture
+def background():
+    with ThreadPoolExecutor() as threads:
+        yield threads.submit
+
+
+def each(pool, key):
+    return [actor and actor[key] for actor in pool.stats()["actors"]]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def slowly(tokens, seconds=0.01):
+    def dawdle(logits, rows):  # a local function travels by value
+        time.sleep(seconds)
+        return logits
+
+    return {"max_new_tokens": tokens, "ignore_eos": True, "custom_logit_processor": dawdle}
+
+
+def versions(batch):
+    return {version for row in batch.weight_versions for version in row}
+
+
+def drawn(batch):
+    return batch.prompt_ids, batch.completion_ids, batch.seeds, batch.finish_reasons, batch.texts
+
+
+def test_the_pool_has_or_refuses_every_method_of_the_engine():
+    names = {name for name in vars(RolloutEngine) if not name.startswith("_")}
+    assert names - vars(RolloutPool).keys() == set(REFUSED)
+    for name in names - set(REFUSED):
+        if inspect.isfunction(own := getattr(RolloutPool, name)):
+            theirs, ours = (inspect.signature(f).parameters for f in (getattr(RolloutEngine, name), own))
+            by_keyword = {key for key, its in theirs.items() if its.kind is its.KEYWORD_ONLY and "options" in ours}
+            assert theirs.keys() - by_keyword <= ours.keys(), name
+
+
+def test_nccl_seats_one_rank_on_each_gpu():
+    assert seat("a", ["b", "a", "c", "b"]) == ("nccl", [1, None, 2, None])
+    assert seat(None, ["a", "a"]) == seat("a", [None, "a"]) == ("gloo", [1, 2])
+
+
+def test_the_record_forgets_only_what_has_been_overwritten():
+    record, calls = Record(), [Call(str(number)) for number in range(5)]
+    for names, call in zip(("ab", "a", "c", "b"), calls, strict=False):
+        record.write(names, call)
+    assert record.steps() == calls[1:4]
+    record.write_all(calls[4])
+    assert record.steps() == calls[4:]
+
+
+def test_what_cannot_fit_is_refused_before_anything_starts(trainers_group, saved):
+    groups, inside = len(placement_group_table()), {"placement_group": trainers_group}
+    for size, options, message in [
+        (2, {}, "room for 1 actors"),
+        (1, {"tp_size": 2}, "room for 0 actors"),
+        (3, {"gpus_per_actor": 0.4, "cpus_per_actor": 0}, "room for 2 actors"),
+        (1, {"tp_size": 2, "gpus_per_actor": 0.5}, r"tp_size \* dp_size = 2"),
+        (1, inside, "what share of a GPU"),
+        (2, {**inside, "gpus_per_actor": 0.5}, "none at 1"),
+        (2, {**inside, "gpus_per_actor": 0.6, "cpus_per_actor": 0, "bundles": [0, 0]}, "too little for 2"),
+        (0, {}, "size must be an integer"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            RolloutPool("no model is looked for", size, **options)
+    with pytest.raises(ValueError, match="start from its checkpoint"):
+        RolloutPool(saved[0].model, 1)
+    assert len(placement_group_table()) == groups
+
+
+def test_rollouts_equal_one_engines_row_for_row(pool, engine, saved):
+    pool.load_state_dict(engine.state_dict())
+    prompts = [*PROMPTS[:2], "the cat", [{"role": "user", "content": "sat"}], PROMPTS[0]]
+    before = each(pool, "generated_tokens")
+    for sampling in (
+        {"max_new_tokens": 6, "seed": 3},
+        {"max_new_tokens": [1, [2, 3, 4], 5, 6, 7], "seed": [1, None, 2, 2, 1], "rid": "shared"},
+        {"max_new_tokens": 6},
+    ):
+        batch = pool.rollout(prompts, 3, **sampling)
+        assert drawn(batch) == drawn(engine.rollout(prompts, 3, **sampling))
+        assert_matches(saved[0].model, batch)
+    assert all(now > then for now, then in zip(each(pool, "generated_tokens"), before, strict=True))
+    assert len(pool.rollout([])) == 0
+    assert pool.state_dict() == engine.state_dict()
+    assert pool.tokenize(prompts[3]) == engine.tokenize(prompts[3])
+    assert pool.tokenizer.encode("the cat") == engine.tokenize("the cat")
+
+
+def test_generate_and_logprobs_equal_one_engines(pool, engine, saved):
+    def gist(replies):
+        if isinstance(replies, list):
+            return [*map(gist, replies)]
+        return replies["text"], replies["output_ids"], sorted(replies["meta_info"])
+
+    pool.load_state_dict(engine.state_dict())
+    short = {"max_new_tokens": 5}
+    for arguments in (
+        {"prompt": "the cat", "sampling_params": short},
+        {"input_ids": PROMPTS[0], "sampling_params": {**short, "n": 2}, "return_logprob": True},
+        {"prompt": ["a", "b"], "sampling_params": [short, {**short, "seed": 1}], "return_logprob": [False, True]},
+        {"input_ids": PROMPTS[:2], "sampling_params": short, "return_logprob": True, "token_ids_logprob": [4, 5]},
+    ):
+        assert gist(asyncio.run(pool.async_generate(**arguments))) == gist(engine.generate(**arguments))
+    assert [reply["meta_info"]["id"] for reply in pool.generate(["a", "b"], short, rid="r")] == ["r_0", "r_1"]
+    for prompt, got in zip(PROMPTS, pool.logprobs(PROMPTS, torch.tensor([[7, 8, 9]] * 6), 0.7), strict=True):
+        assert got == pytest.approx(reference_logprobs(saved[0].model, prompt, [7, 8, 9], 0.7).tolist(), abs=1e-4)
+
+
+def test_errors_are_the_engines(pool, engine):
+    for call in (
+        lambda it: it.rollout([[1], [2], []], max_new_tokens=2),
+        lambda it: it.rollout(PROMPTS, max_new_tokens=[1, 2]),
+        lambda it: it.rollout([], temprature=1),
+        lambda it: it.logprobs([[1], [2]], [[1], [9999]]),
+        lambda it: it.score(PROMPTS),
+        lambda it: it.encode(PROMPTS),
+        lambda it: it.update_weights_from_tensor({"model.norm.weight": torch.ones(3)}),
+        lambda it: it.unload_lora_adapter("none"),
+        lambda it: it.abort_request(),
+        lambda it: WeightSync(tiny_model(hidden_size=32), it).push(),
+    ):
+        with pytest.raises(ValueError) as theirs:  # noqa: PT011
+            call(engine)
+        with pytest.raises(ValueError) as ours, pool.awake():  # noqa: PT011
+            call(pool)
+        assert str(ours.value) == str(theirs.value)
+    with pytest.raises(StateError, match="released"):
+        pool.rollout(PROMPTS)
+    with pytest.raises(ValueError, match="cannot stream"):
+        pool.generate("a", stream=True)
+    with pytest.raises(AttributeError, match="WeightSync"):
+        pool.begin_weight_update()
+    assert pool.weights_checksum() == engine.weights_checksum()
+
+
+def test_a_later_turn_goes_to_the_actor_that_holds_its_prefix(pool):
+    prompts = random_prompts(40, 40, seed=1)
+    pool.rollout(prompts, max_new_tokens=1)
+    before = each(pool, "cached_tokens")
+    for prompt in prompts:  # alone, so that both actors are idle
+        pool.rollout([[*prompt, 5, 6]], max_new_tokens=1)
+    assert each(pool, "cached_tokens") == [count + 32 for count in before]
+
+
+def test_a_free_actor_takes_the_work_that_waits(pool):
+    before = each(pool, "generated_tokens")
+    pool.rollout(PROMPTS[:4], 4, **slowly([60, 2, 2, 2]))
+    assert sorted(now - then for now, then in zip(each(pool, "generated_tokens"), before, strict=True)) == [24, 240]
+
+
+@pytest.mark.parametrize("how", ["by name", "all", "pause", "push"])
+def test_an_abort_reaches_running_and_queued_samples(pool, saved, background, how):
+    call = background(pool.rollout, PROMPTS, 4, rid="doomed", **slowly(400))
+    until(lambda: each(pool, "running") == [4, 4])
+    assert pool.stats()["waiting"] == 16
+    with pytest.raises(StateError, match="is generating"):
+        pool.release_memory_occupation()
+    with pytest.raises(ValueError, match="still running"):
+        pool.rollout(PROMPTS, rid="doomed")
+    {
+        "by name": lambda: pool.abort_request("doomed"),
+        "all": lambda: pool.abort_request(abort_all=True),
+        "pause": pool.pause_generation,
+        "push": lambda: WeightSync(saved[1].model, pool).push(in_flight="abort"),
+    }[how]()
+    assert pool.release_memory_occupation() > 0
+    assert call.result().finish_reasons == ["abort"] * 24
+    assert call.result().completion_ids[8:] == [[]] * 16
+
+
+def test_a_cancelled_call_stops_its_samples(pool):
+    async def give_up():
+        call = asyncio.create_task(pool.async_rollout(PROMPTS, 4, **slowly(400, 0.1)))
+        await asyncio.to_thread(until, lambda: pool.stats()["running"])
+        call.cancel()
+        await asyncio.wait([call])
+
+    asyncio.run(give_up())
+    until(lambda: not (stats := pool.stats())["running"] + stats["waiting"], 10)
+
+
+def test_a_push_is_a_broadcast_that_waits_for_earlier_calls_and_holds_later_ones(pool, saved, background, monkeypatch):
+    with WeightSync(saved[1].model, pool) as sync:
+        earlier = background(pool.rollout, PROMPTS, 4, **slowly(25))
+        until(lambda: pool.stats()["running"])
+        # What goes to the host is spoilt, so the actors can have the weights only from the broadcast.
+        monkeypatch.setattr(ray, "put", lambda data, put=ray.put: put(data * 0))
+        push = background(sync.push)
+        time.sleep(0.4)
+        later = pool.rollout(PROMPTS, max_new_tokens=4)
+        assert (push.result(), versions(earlier.result()), versions(later)) == (1, {0}, {1})
+    assert_matches(saved[0].model, earlier.result())
+    assert_matches(saved[1].model, later)
+
+
+def test_only_rank_0_pushes(pool, saved, process_group, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
+    with pytest.raises(ValueError, match="only rank 0 pushes"):
+        WeightSync(saved[1].model, pool).push()
+
+
+def test_a_push_that_stops_half_way_is_never_served(pool, saved):
+    weights = saved[1].model.state_dict()
+    with pool.open_update(Manifest({name: tuple(t.shape) for name, t in weights.items()}, full=True)) as update:
+        update.write(list(weights.items())[:9])
+    with pytest.raises(StateError, match="half written"):
+        pool.rollout(PROMPTS)
+    assert WeightSync(saved[1].model, pool).push() == 1
+    assert_matches(saved[1].model, pool.rollout(PROMPTS, max_new_tokens=4))
+
+
+@pytest.mark.usefixtures("own_pool")
+def test_each_sample_of_a_killed_actor_comes_back_once(pool, engine, saved, trainer, background):
+    version, batch = ray.get(trainer.step.remote(pool))
+    ray.kill(trainer)  # what it has pushed must outlive it
+    assert_matches(saved[1].model, batch)
+    WeightSync(saved[1].model, engine).push()
+
+    sampling = {"n": 2, "seed": 3, **slowly(60)}
+    before, [victim, _] = each(pool, "generated_tokens"), each(pool, "pid")
+    call = background(pool.rollout, PROMPTS, **sampling)
+    until(lambda: each(pool, "generated_tokens")[0] > before[0] + 8)
+    os.kill(victim, signal.SIGKILL)
+    assert drawn(call.result()) == drawn(engine.rollout(PROMPTS, **sampling))
+    assert versions(call.result()) == {version}
+    assert each(pool, "generated_tokens")[1] - before[1] == 12 * 60
+
+    until(lambda: pool.stats()["restarts"] == 1, 120)
+    assert (each(pool, "weight_version"), each(pool, "weight_label")) == ([version] * 2, ["step-1"] * 2)
+    assert pool.weights_checksum() == engine.weights_checksum()
+
+
+def test_actors_killed_during_a_push_come_back_with_all_that_they_were_told(pool, engine, saved, tmp_path):
+    apart, student = with_adapter(saved[0].model, seed=1), with_adapter(saved[1].model, seed=2)
+    apart.save_pretrained(tmp_path)
+    syncs = [WeightSync(student, it) for it in (pool, engine)]
+    for it, sync in zip((pool, engine), syncs, strict=True):
+        WeightSync(apart, it, adapter="pushed").push()
+        it.load_lora_adapter("read", tmp_path)
+        for name in ("given", "dropped"):
+            settings = apart.peft_config["default"].to_dict()
+            it.load_lora_adapter_from_tensors(name, get_peft_model_state_dict(apart), settings)
+        it.unload_lora_adapter("dropped")
+        sync.push()
+    for _ in range(2):  # these are partial
+        for parameter in filter(lambda each: each.requires_grad, student.parameters()):
+            parameter.data *= 1.5
+        assert [sync.push() for sync in syncs] == [engine.weight_version] * 2
+    reference = copy.deepcopy(student).merge_and_unload()
+
+    def push_and_kill(victim, version):
+        names = ["model.norm.weight", "model.layers.0.input_layernorm.weight"]
+        tensors = {name: torch.linspace(0.5, version / 6, 64) for name in names}
+        with pool.open_update(Manifest(dict.fromkeys(names, (64,)), full=False)) as update:
+            update.write([(names[0], tensors[names[0]])])
+            os.kill(victim, signal.SIGKILL)
+            update.write([(names[1], tensors[names[1]])])
+            assert update.commit(version) == engine.update_weights_from_tensor(tensors, weight_version=version)
+        reference.load_state_dict(tensors, strict=False)
+
+    first, second = each(pool, "pid")
+    push_and_kill(first, 8)
+    assert_matches(reference, pool.rollout(PROMPTS, max_new_tokens=4))
+    pool.pause_generation()
+    pool.release_memory_occupation(["kv_cache"])
+    push_and_kill(second, 9)  # while the first is still starting, so that none is left
+
+    until(lambda: all(pool.stats()["actors"]), 120)
+    for key, value in {"weight_version": 9, "paused": True, "released": ["kv_cache"]}.items():
+        assert each(pool, key) == [value] * 2
+    assert [*map(sorted, each(pool, "adapters"))] == [["given", "pushed", "read"]] * 2
+    assert pool.weights_checksum() == engine.weights_checksum()
+    pool.resume_memory_occupation()
+    pool.continue_generation()
+    assert_matches(reference, pool.rollout(PROMPTS, max_new_tokens=4))
+
+
+def test_a_pool_on_its_own_group_gives_up_a_frozen_actor_and_frees_all(own_pool, make_engine, saved):
+    with own_pool.result() as pool:
+        engine = make_engine(saved[0].folder, is_embedding=True, **OPTIONS)
+        torch.testing.assert_close(pool.encode(PROMPTS), engine.encode(PROMPTS), atol=1e-5, rtol=0)
+        [pid] = each(pool, "pid")
+        os.kill(pid, signal.SIGSTOP)
+        with pytest.raises(RuntimeError, match="did not answer within 3 s"):
+            pool.encode(PROMPTS)
+    with pytest.raises(StateError, match="shut down"):
+        pool.stats()
+    until(lambda: sorted(group["state"] for group in placement_group_table().values()) == ["CREATED", "REMOVED"])
+    until(lambda: is_gone(pid))
+
+
+def test_a_deadly_request_ends_in_an_error_and_a_changed_checkpoint_is_never_served(pool, saved, tmp_path):
+    pool.update_weights_from_disk(shutil.copytree(saved[0].folder, tmp_path / "latest"))
+    shutil.copytree(saved[1].folder, tmp_path / "latest", dirs_exist_ok=True)
+    pids = each(pool, "pid")
+
+    def poison(logits, rows):
+        return time.sleep(600) if os.getpid() == pids[0] else os._exit(1)
+
+    with pytest.raises(RuntimeError, match="prompt 0: 2 actors were lost"):
+        pool.rollout(PROMPTS[:1], custom_logit_processor=poison)
+    assert pool.stats()["state"] == "restarting"
+    with pytest.raises(StateError, match="have changed since the pool read them"):
+        pool.rollout(PROMPTS)
+    until(lambda: all(map(is_gone, pids)))
+    until(lambda: not [child for child in psutil.Process().children(True) if child.name().startswith("ray::Engine")])
