@@ -18,7 +18,12 @@ def spawn(work: Callable[..., T], *args: Any) -> futures.Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="weight-sync", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="weight-sync", daemon=True).start()
+    except RuntimeError:
+        if threading.main_thread().is_alive():
+            raise
+        run()  # Python 3.12 starts no thread at exit, when engines are closed
     return future
 
 
