@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--attention-backend", default="auto")
+    parser.add_argument("--options", type=json.loads, default={}, help="the engine's, as JSON")
     parser.add_argument("--repeats", type=int, default=2, help="the best of these runs is reported")
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -46,7 +46,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print(f"{'model':13} {'workload':10} {'seconds':>8} {'tokens/s':>9} {'floor':>6} {'ratio':>6}  runs")
     for model in args.models:
-        with random_engine(MODELS[model], attention_backend=args.attention_backend) as engine:
+        with random_engine(MODELS[model], **args.options) as engine:
             for name in args.workloads:
                 workload = WORKLOADS[name]
                 timed_rollout(engine, workload, seed=99, cap=16)

@@ -61,6 +61,9 @@ class EngineOptions:
     max_image_pixels: int = 25_000_000
     allowed_local_media_path: str | None = "/"
     allowed_media_domains: tuple[str, ...] = ()
+    deterministic: bool = False
+    fp32_head: bool = False
+    speculation: str = "auto"
     tp_size: int = 1
     dp_size: int = 1
     devices: tuple[torch.device, ...] | None = None
@@ -232,6 +235,9 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "max_image_pixels": partial(checks.integer, low=1),
     "allowed_local_media_path": lambda name, value: None if value is False else _path(name, value),
     "allowed_media_domains": lambda name, value: tuple(checks.string(name, host) for host in _listed(name, value)),
+    "deterministic": checks.flag,
+    "fp32_head": checks.flag,
+    "speculation": partial(checks.choice, choices=("auto", "on", "off")),
     "tp_size": partial(checks.integer, low=1, high=256),
     "dp_size": partial(checks.integer, low=1, high=256),
     "devices": _devices,

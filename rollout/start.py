@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rollout import checks
+from rollout import checks, repeatability
 from rollout.attention import choose_backend
 from rollout.calls.seeds import derive
 from rollout.config import EngineOptions
@@ -99,7 +99,13 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
     if options.tp_size > 1:
         narrow_spec(spec, options.tp_size)
     backend = choose_backend(options.attention_backend, devices[0])
-    limits = _limits(options, spec, devices[0])
+    if options.deterministic:
+        repeatability.check_options(spec, options, backend)
+    if options.fp32_head and (spec.decoder is None or spec.task != "generate"):
+        raise ValueError("fp32_head needs a model that generates, on our own decoder")
+    if options.speculation == "on" and backend == "flashinfer":
+        raise ValueError("speculation='on' does not work with FlashInfer, whose steps are planned on the host")
+    spec, limits = replace(spec, wide_head=options.fp32_head), _limits(options, spec, devices[0])
     text, vision = open_text(tokenizer, origin, spec, options)
     adapters = [
         read_adapter_folder(name, options.hub.find_folder(path, weights=True))
@@ -132,6 +138,8 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
             loop.start()
             if spec.decoder is None:
                 verify(spec, copies[0], loop, context)
+            if options.deterministic and devices[0].type == "cuda" and spec.task == "generate":
+                repeatability.check_device(loop, spec.vocab_size, context)
             if isinstance(source, ModelSource) and copies[0].keeps_adapter_apart and source.read(OWN_ADAPTER).adapter:
                 adapters.append(read_live_adapter(OWN_ADAPTER, source))
             for load in adapters:
@@ -159,15 +167,24 @@ def _replica(
         cache.spare_pages = 0
     room = min(cache.max_pages * limits.page_size, options.max_total_tokens or limits.context)
     limits = replace(limits, context=min(limits.context, room))
+    speculation = _speculation(spec, weights.device, backend, options)
     runner = (Runner if followers is None else partial(LeadRunner, followers))(
         weights, probed, cache, limits, backend, vocab_size=spec.vocab_size,
-        use_graphs=not options.disable_cuda_graph,
+        use_graphs=not options.disable_cuda_graph, expect_drafts=speculation != "off", fixed=options.deterministic,
         expect_adapters=options.enable_lora or bool(options.lora_paths) or weights.keeps_adapter_apart,
     )  # fmt: skip
     scheduler = Scheduler(
-        limits, cache, window=shape.reach, prefix_cache=not options.disable_radix_cache, max_repeats=runner.max_repeats
-    )
+        limits, cache, window=shape.reach, prefix_cache=not options.disable_radix_cache, max_repeats=runner.max_repeats,
+        speculation=speculation,
+    )  # fmt: skip
     return Replica(scheduler, runner, lead=0 if options.disable_overlap_schedule else 1)
+
+
+def _speculation(spec: ModelSpec, device: torch.device, backend: str, options: EngineOptions) -> str:
+    """The mode "auto" knows what drafts cost only where a step is one graph that reads the weights once, on one GPU."""
+    dense = spec.decoder is not None and spec.decoder.mixture is None
+    known = dense and device.type == "cuda" and backend == "triton" and not options.disable_cuda_graph
+    return "off" if options.speculation == "auto" and not (known and options.tp_size == 1) else options.speculation
 
 
 def _architectures(model: torch.nn.Module) -> list[str]:

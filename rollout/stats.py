@@ -42,6 +42,7 @@ def snapshot(parts: Parts, control: Control, options: EngineOptions) -> dict[str
         "fp32_weights": weights.wide_names,
         "vocab_size": spec.vocab_size,
         "device": str(runner.device),
+        "deterministic": options.deterministic,
         "tp_size": options.tp_size,
         "dp_size": options.dp_size,
         "dtype": dtype_name(weights.dtype),

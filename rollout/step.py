@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +15,26 @@ from rollout.types import Details, Ints, Sample, Scores
 RUNNING, STOPPED, FULL, BROKEN = range(4)
 
 MAX_REPEATS = 4  # decode steps that one plan may run back to back
+RECENT = 16  # tokens that one plan may draw for a row
+
+
+class DraftShape(NamedTuple):
+    """Of a step that verifies drafts."""
+
+    rows: int  # at most
+    width: int  # tokens for each row: its newest, and then guesses
+    cost: float  # in plain steps; the most that was measured on an H100, with benchmarks/drafts.py
+
+
+DRAFT_SHAPES = (
+    DraftShape(1, 8, 1.1), DraftShape(2, 8, 1.15), DraftShape(4, 8, 1.3), DraftShape(8, 8, 1.3),
+    DraftShape(16, 4, 1.3), DraftShape(24, 4, 1.4), DraftShape(32, 4, 1.4),
+)  # fmt: skip
+
+
+def draft_shape(rows: int, most_tokens: int) -> DraftShape | None:
+    shape = next((shape for shape in DRAFT_SHAPES if rows <= shape.rows), None)
+    return shape if shape is not None and shape.rows * shape.width <= most_tokens else None
 
 
 def no_rows() -> Ints:
@@ -44,7 +64,7 @@ class Admission(NamedTuple):
     row: int
     sample: Sample
     tokens: Ints  # the prompt, and what the sample drew before it was preempted
-    forked: bool  # a sibling's row computes these tokens
+    leader: int | None  # the sibling's row that computes these tokens
 
 
 @dataclass
@@ -52,7 +72,7 @@ class StepPlan:
     """Entry e computes `counts[e]` tokens of `rows[e]` from position `starts[e]`; then the draws are made."""
 
     rows: Ints  # [E]
-    starts: Ints  # [E]
+    starts: Ints  # [E] for a decoding row, the device may be further on, by drafts that were right
     counts: Ints  # [E]
     lengths: Ints  # [E] all the tokens that the row has; more than start + count while its prompt is partly computed
     decoding: int  # the leading entries that compute their newest token; siblings are adjacent
@@ -64,6 +84,7 @@ class StepPlan:
     adapters: tuple[int, ...] = ()  # the numbers of those that the rows use, other than 0
     routed: Ints = field(default_factory=no_rows)  # the entries whose experts are wanted
     repeats: int = 1  # above 1 only when every entry is decoding
+    width: int = 1  # likewise: each entry then computes as many tokens, all but the first of them guessed
     draw_rows: Ints = field(default_factory=no_rows)  # [S]
     draw_entries: Ints = field(default_factory=no_rows)  # [S] whose last token gives the logits; one for a whole group
     draw_needs: Ints = field(default_factory=no_rows)  # [S] bits of Needs
@@ -86,9 +107,15 @@ class StepPlan:
         """Of any draw."""
         return int(np.bitwise_or.reduce(self.draw_needs, initial=0))
 
+    def lanes(self) -> StepPlan:
+        """With an entry for each of the `width` tokens of a row."""
+        rows, starts = self.rows.repeat(self.width), self.starts.repeat(self.width)
+        lengths = starts + 1 - np.arange(len(rows), dtype=np.int32) % self.width
+        return replace(self, rows=rows, starts=starts, counts=np.ones_like(rows), lengths=lengths, decoding=len(rows))
+
     @property
     def draw_positions(self) -> Ints:
-        """[S] the position of each row's first drawn token."""
+        """[S] the position of each row's first drawn token, but for drafts in flight."""
         return (self.starts + self.counts)[self.draw_entries]
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntFlag
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -151,6 +153,11 @@ class Prompt:
     @property
     def adapter_number(self) -> int:
         return 0 if self.adapter is None else self.adapter.number
+
+    @cached_property
+    def family(self) -> int:
+        """Above 0, and equal for equal tokens. Drafts come from the samples of a family."""
+        return zlib.crc32(self.ids.tobytes()) >> 1 or 1
 
     @property
     def rope_shift(self) -> int:

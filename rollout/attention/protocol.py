@@ -19,6 +19,7 @@ class Setup(NamedTuple):
     tables: RowTables
     limits: Limits
     region: Region  # for the back end's own buffers; they hold nothing from one `prepare` to the next
+    fixed: bool = False  # as in `Kernels`
 
 
 class Attention(Protocol):

@@ -27,6 +27,9 @@ class TorchAttention:
         self._batches = list(self._split(plan))
 
     def _split(self, plan: StepPlan) -> Iterator[tuple[slice, int]]:
+        if self._setup.fixed:  # each token as if it were decoding alone
+            yield from ((slice(token, token + 1), 1) for token in range(int(plan.counts.sum())))
+            return
         if plan.decoding:
             kv_heads, _, dim = self._setup.cache.shape[3:]
             row_bytes = (int(plan.starts[: plan.decoding].max()) + 1) * kv_heads * dim * self._setup.cache.itemsize

@@ -31,7 +31,7 @@ class TritonAttention:
         self._setup = setup
         self._kernels = {
             window: PagedAttention(
-                setup.region, setup.tables, setup.heads, setup.cache[:, 0], window, setup.limits.rows
+                setup.region, setup.tables, setup.heads, setup.cache[:, 0], window, setup.limits.rows, setup.fixed
             )
             for window in dict.fromkeys(setup.windows)
         }
@@ -48,6 +48,7 @@ class TritonAttention:
         if None in self._kernels:  # a windowed layer reads little, and every row for itself
             rows, starts = plan.rows[: plan.decoding], plan.starts[: plan.decoding]
             full_pages, longest = starts // self._setup.limits.page_size, self._any.tokens_per_tile(self._decoding)
+            longest = longest // plan.width * plan.width or longest  # a row's guesses stay together
             runs[:, : plan.decoding] = find_runs(plan.page_table, rows, full_pages, longest)
         upload_into(self._runs, runs)
         # A graph that can hold prompts also serves steps without any, so the last ones must not stay behind.

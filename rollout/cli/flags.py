@@ -39,6 +39,9 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "max_image_pixels": (int, "largest image; default: 25,000,000"),
     "allowed_local_media_path": (str, "the folder from which images may be read; a server's default: none"),
     "allowed_media_domains": (list, "the hosts from which images may be fetched; default: none"),
+    "deterministic": (bool, "make a seeded sample's tokens and logprobs independent of its batch, to the bit"),
+    "fp32_head": (bool, "keep the head and the embedding in float32"),
+    "speculation": (str, "auto, on or off: verify drafts from the prompt and the group, once few samples are left"),
     "tp_size": (int, "ranks that share each copy of the model"),
     "dp_size": (int, "copies of the model"),
     "devices": (list, "this machine's GPUs, by number, one for each rank; default: those from --device on"),
@@ -48,6 +51,8 @@ _OPTIONS: dict[str, tuple[type, str]] = {
 }
 UNSET: tuple[Any, ...] = (None, "None", [], ["None"])  # launch scripts print an option that is not set as None
 _ALIASES = {
+    "deterministic": ["--enable-deterministic-inference"],
+    "fp32_head": ["--enable-fp32-lm-head"],
     "tp_size": ["--tp", "--tensor-parallel-size"],
     "dp_size": ["--dp", "--data-parallel-size"],
     "dist_init_addr": ["--nccl-init-addr"],

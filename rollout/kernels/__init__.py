@@ -17,7 +17,12 @@ class Kernels(NamedTuple):
     experts: ModuleType
     lora: ModuleType
     sampler: ModuleType
+    drafts: ModuleType
+    fixed: bool  # a token's sums are to run in an order that no other token has a say in
 
 
-def load_kernels(triton: bool) -> Kernels:
-    return Kernels(*(import_module(f"{__name__}.{name}{'_triton' * triton}") for name in Kernels._fields))
+def load_kernels(triton: bool, fixed: bool) -> Kernels:
+    names = {name: name + "_triton" * triton for name in Kernels._fields[:-1]}
+    if fixed and not triton:
+        names.update(layers="linewise", experts="linewise")
+    return Kernels(**{field: import_module(f"{__name__}.{name}") for field, name in names.items()}, fixed=fixed)

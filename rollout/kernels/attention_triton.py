@@ -4,6 +4,9 @@ All work is a list of items: some consecutive tokens, and a range of one row's p
 key head, and packs the tokens' query heads into one matrix tile. A chunk of a prompt makes items that see their whole
 range. Decoding makes two kinds, on the device: siblings against the pages they share, which are thus read once, and
 each token against its own. Long ranges are cut so that they fill the chip, and the parts are merged by log-sum-exp.
+
+With FIXED, a query's result does not depend on the step that it is in. Ranges are then cut at the ends of segments,
+which lie at absolute positions, in a prompt too; and the segments are merged one by one, from the first.
 """
 
 from __future__ import annotations
@@ -16,13 +19,14 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.attention import USUAL, Scoring
-from rollout.kernels.launch_triton import LOG2_E, await_inputs, overlap, prefetch, processors, shared_memory
+from rollout.kernels.launch_triton import LOG2_E, UNFUSED, await_inputs, overlap, prefetch, processors, shared_memory
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
 
 # The cells of an item: first token, tokens, row, first and end page, part; that first page's id, and its keys.
 ITEM = tl.constexpr(8)
 MAX_PARTS = tl.constexpr(32)  # that one range is cut into
+SEGMENT = tl.constexpr(2)
 FAR = tl.constexpr(1 << 30)  # the window of a layer that has none
 
 
@@ -33,16 +37,46 @@ class Tuning(NamedTuple):
     waves: int  # programs for each processor that ranges are cut for
 
 
-def _tuning(count: int, group: int, dim: int, page_bytes: int, room: int) -> Tuning:
+def _tuning(count: int, group: int, dim: int, page_bytes: int, room: int, fixed: bool) -> Tuning:
     """For `count` decoding tokens, from sweeps on an H100. `room` is the shared memory of a program."""
     least = max(16, triton.next_power_of_2(group))
     if 8 * page_bytes > room:
         return Tuning(max(32, least), 2 if 4 * page_bytes <= room else 1, 4, waves=2)
     if dim <= 64:
         return Tuning(max(64, least), 5, 4, waves=1 if count <= 8 else 2 if count <= 128 else 4)
-    if count > 256:  # so many items are mostly short ones, and light programs hide each other's start
+    if count > (
+        16 if fixed else 256
+    ):  # so many items are mostly short ones, and light programs hide each other's start
         return Tuning(max(32, least), 3, 2, waves=4)
     return Tuning(max(64, least), 5, 4, waves=1 if count <= 64 else 2)
+
+
+@triton.jit
+def _segment_of(page: tl.tensor) -> tl.tensor:
+    """The first eight segments have 2 ** SEGMENT pages. From there on, every four have twice as many as before."""
+    doublings = tl.maximum(((page >> SEGMENT).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 129, 0)
+    return 4 * doublings + (page >> (SEGMENT + doublings))
+
+
+@triton.jit
+def _first_page(segment: tl.tensor) -> tl.tensor:
+    doublings = tl.maximum(segment // 4 - 1, 0)
+    return (segment - 4 * doublings) << (SEGMENT + doublings)
+
+
+def _segments(pages: int) -> int:
+    doublings = max((pages - 1 >> SEGMENT.value).bit_length() - 3, 0)
+    return int(4 * doublings + (pages - 1 >> SEGMENT.value + doublings)) + 1
+
+
+@triton.jit
+def _merge(
+    merged: tl.tensor, top: tl.tensor, total: tl.tensor, values: tl.tensor, weight: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Take in one more segment. One in which nothing is visible changes no bit."""
+    new_top = tl.maximum(top, weight)
+    share, shrink = tl.exp2(weight - new_top), tl.exp2(top - new_top)
+    return merged * shrink[:, None] + values * share[:, None], new_top, total * shrink + share
 
 
 @triton.jit
@@ -50,7 +84,7 @@ def _attend_item(
     qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor,
     first_token: tl.tensor, count: tl.tensor, first_page: tl.tensor, end_page: tl.tensor, window: tl.tensor,
     TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, FIXED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Each query's output and log2 of its total weight; then its token, its head and whether it is real."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -85,7 +119,11 @@ def _attend_item(
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp2(scores - new_top[:, None])
         shrink = tl.exp2(top - new_top)
-        total = total * shrink + tl.sum(weights, 1)
+        if FIXED:  # in whole multiples of 2 ** -23, whose sum is the same in any order
+            units = tl.sum((weights + 1).to(tl.int32, bitcast=True) - 0x3F800000, 1)
+            total = total * shrink + units.to(tl.float32) * 2.0**-23
+        else:
+            total = total * shrink + tl.sum(weights, 1)
         out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None], input_precision="ieee")
         top = new_top
     total = tl.where(total == 0, 1.0, total)  # no key was visible: the part gets the weight 2**-1e30
@@ -103,18 +141,31 @@ def _attend_prompts(
     qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, items: tl.tensor, out: tl.tensor,
     sinks: tl.tensor, row_pages: int, window: int,
     TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, OVERLAP: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    FIXED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     for index in range(tl.program_id(0) // KV_HEADS, tl.load(items), tl.num_programs(0) // KV_HEADS):
         item = items + (1 + index) * 4
         first_token, count, row, start = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+        first_page, end_page = tl.maximum(start - window + 1, 0) // PAGE, tl.cdiv(start + count, PAGE)
+        segment = _segment_of(first_page)
         result, weight, token, head, real = _attend_item(
             qkv, cache, pages + row * row_pages, positions, first_token, count,
-            tl.maximum(start - window + 1, 0) // PAGE, tl.cdiv(start + count, PAGE), window,
-            TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP,
+            first_page, tl.minimum(_first_page(segment + 1), end_page) if FIXED else end_page, window,
+            TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
         )  # fmt: skip
+        if FIXED:
+            total = tl.full([TILE], 1.0, tl.float32)
+            for later in range(segment + 1, _segment_of(end_page - 1) + 1):
+                values, own, token, head, real = _attend_item(
+                    qkv, cache, pages + row * row_pages, positions, first_token, count,
+                    _first_page(later), tl.minimum(_first_page(later + 1), end_page), window,
+                    TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+                )  # fmt: skip
+                result, weight, total = _merge(result, weight, total, values, own)
+            result *= (1 / total)[:, None]
         if sinks is not None:
             result /= 1 + _sunk(tl.load(sinks + head, real, 0.0), weight)[:, None]
         tl.store(out + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
@@ -126,17 +177,38 @@ def _attend_part(
     parts: tl.tensor, weights: tl.tensor, first_token: tl.tensor, count: tl.tensor,
     first_page: tl.tensor, end_page: tl.tensor, part: tl.tensor, window: tl.tensor,
     TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, FIXED: tl.constexpr,
 ) -> None:  # fmt: skip
     lines = tl.arange(0, TILE) // (HEADS // KV_HEADS)
     part += tl.load(first_parts + first_token + lines, lines < count, other=0)
     result, weight, _, head, real = _attend_item(
         qkv, cache, pages, positions, first_token, count, first_page, end_page, window,
-        TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP,
+        TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
     )  # fmt: skip
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     tl.store(parts + (part * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
     tl.store(weights + part * HEADS + head, weight, real)
+
+
+@triton.jit
+def _attend_part_in_either_tile(
+    qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, first_parts: tl.tensor,
+    parts: tl.tensor, weights: tl.tensor, first_token: tl.tensor, count: tl.tensor,
+    first_page: tl.tensor, end_page: tl.tensor, part: tl.tensor, window: tl.tensor,
+    SHARED_TILE: tl.constexpr, PRIVATE_TILE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, FIXED: tl.constexpr,
+) -> None:  # fmt: skip
+    if count * (HEADS // KV_HEADS) <= PRIVATE_TILE:
+        _attend_part(
+            qkv, cache, pages, positions, first_parts, parts, weights, first_token, count, first_page, end_page, part,
+            window, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+        )  # fmt: skip
+    else:
+        _attend_part(
+            qkv, cache, pages, positions, first_parts, parts, weights, first_token, count, first_page, end_page, part,
+            window, SHARED_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -145,11 +217,12 @@ def _attend_parts(
     first_parts: tl.tensor, parts: tl.tensor, weights: tl.tensor, row_pages: int, window: int,
     SHARED_TILE: tl.constexpr, PRIVATE_TILE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, OVERLAP: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    FIXED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    index = tl.program_id(0) // KV_HEADS
+    index, listed = tl.program_id(0) // KV_HEADS, tl.load(items)
     item = items + (1 + index) * ITEM  # after the count of items
-    exists = index < tl.load(items)
+    exists = index < listed
     first_token, count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     first_page, end_page, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     # The first page can be on its way while the queries are still being made.
@@ -159,19 +232,47 @@ def _attend_parts(
     size = tl.load(item + 7) * (DIM * cache.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
     prefetch(first.to(tl.int64), tl.where(exists & (halves < 2), size, 0), OVERLAP)
     await_inputs(OVERLAP)
-    if exists:
-        if count * (HEADS // KV_HEADS) <= PRIVATE_TILE:
-            _attend_part(
+    if FIXED:  # segments can be many more than programs
+        for _ in range(index, listed, tl.num_programs(0) // KV_HEADS):
+            _attend_part_in_either_tile(
                 qkv, cache, pages + row * row_pages, positions, first_parts, parts, weights, first_token, count,
-                first_page, end_page, part, window, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM,
-                PAGE, PAGE_STRIDE, SCALE, CAP,
+                first_page, end_page, part, window, SHARED_TILE, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM,
+                PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
             )  # fmt: skip
-        else:
-            _attend_part(
-                qkv, cache, pages + row * row_pages, positions, first_parts, parts, weights, first_token, count,
-                first_page, end_page, part, window, SHARED_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM,
-                PAGE, PAGE_STRIDE, SCALE, CAP,
-            )  # fmt: skip
+            index += tl.num_programs(0) // KV_HEADS
+            if index < listed:
+                item = items + (1 + index) * ITEM
+                first_token, count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+                first_page, end_page, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    elif exists:
+        _attend_part_in_either_tile(
+            qkv, cache, pages + row * row_pages, positions, first_parts, parts, weights, first_token, count,
+            first_page, end_page, part, window, SHARED_TILE, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM,
+            PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+        )  # fmt: skip
+
+
+@triton.jit
+def _merge_segments(
+    parts: tl.tensor, weights: tl.tensor, first_parts: tl.tensor, out: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    first, end = tl.load(first_parts + token), tl.load(first_parts + token + 1)
+    await_inputs(OVERLAP)
+    top = tl.full([BLOCK_HEADS], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_HEADS], tl.float32)
+    merged = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
+    for start in range(first, end, BLOCK_PARTS):
+        for index in tl.static_range(BLOCK_PARTS):  # spelt out, so that the loads go together
+            lines, inside = (start + index) * HEADS + heads, (start + index < end) & (heads < HEADS)
+            values = tl.load(parts + lines[:, None] * DIM + dims, inside[:, None] & (dims < DIM), other=0.0)
+            merged, top, total = _merge(merged, top, total, values, tl.load(weights + lines, inside, float("-inf")))
+    merged *= (1 / tl.where(total == 0, 1.0, total))[:, None]
+    tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, (heads[:, None] < HEADS) & (dims < DIM))
 
 
 @triton.jit
@@ -207,70 +308,82 @@ def _merge_parts(
 @triton.jit
 def _ranges(
     tokens: tl.tensor, count: tl.tensor, positions: tl.tensor, shared: tl.tensor, siblings: tl.tensor,
-    window: tl.tensor, PAGE: tl.constexpr,
+    window: tl.tensor, PAGE: tl.constexpr, FIXED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Tokens' shared pages, how many siblings they lead, and where their own pages start and end."""
     inside = tokens < count
     common = tl.load(shared + tokens, inside, other=-1)
     position = tl.where(common < 0, -1, tl.load(positions + tokens, inside, other=-1))
     common = tl.where(window == FAR, tl.maximum(common, 0), 0)
+    if FIXED:
+        common = _first_page(_segment_of(common))
     start = tl.maximum(common, tl.maximum(position - window + 1, 0) // PAGE)
     end = tl.where(position < 0, start, position // PAGE + 1)
     return common, tl.where(common > 0, tl.load(siblings + tokens, inside, other=0), 0), start, end
 
 
 @triton.jit
-def _cut(pages: tl.tensor, stride: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Pages in a part, and parts, for a range of this many pages."""
-    stride = tl.maximum(stride, tl.cdiv(pages, MAX_PARTS))
-    return stride, tl.cdiv(pages, stride)
+def _cut(start: tl.tensor, end: tl.tensor, stride: tl.tensor, FIXED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Pages in a part, and parts, for a range of pages."""
+    if FIXED:
+        return stride, tl.where(end > start, _segment_of(tl.maximum(end - 1, 0)) - _segment_of(start) + 1, 0)
+    else:
+        stride = tl.maximum(stride, tl.cdiv(end - start, MAX_PARTS))
+        return stride, tl.cdiv(end - start, stride)
 
 
 @triton.jit
 def _list_range(
     items: tl.tensor, at: tl.tensor, parts: tl.tensor, token: tl.tensor, count: tl.tensor, row: tl.tensor,
     start: tl.tensor, end: tl.tensor, stride: tl.tensor, first_part: tl.tensor,
-    pages: tl.tensor, keys: tl.tensor, PAGE: tl.constexpr,
+    pages: tl.tensor, keys: tl.tensor, PAGE: tl.constexpr, FIXED: tl.constexpr,
 ) -> None:  # fmt: skip
-    part = tl.arange(0, MAX_PARTS)
+    part = tl.arange(0, 2 * MAX_PARTS if FIXED else MAX_PARTS)
+    if FIXED:
+        segment = _segment_of(start) + part
+        low, high = tl.maximum(_first_page(segment), start), _first_page(segment + 1)
+    else:
+        low, high = start + part * stride, start + (part + 1) * stride
     item, exists = items + (1 + at + part) * ITEM, part < parts
     tl.store(item, token, exists)
     tl.store(item + 1, count, exists)
     tl.store(item + 2, row, exists)
-    tl.store(item + 3, start + part * stride, exists)
-    tl.store(item + 4, tl.minimum(start + (part + 1) * stride, end), exists)
+    tl.store(item + 3, low, exists)
+    tl.store(item + 4, tl.minimum(high, end), exists)
     tl.store(item + 5, first_part + part, exists)
-    tl.store(item + 6, tl.load(pages + start + part * stride, exists), exists)
-    tl.store(item + 7, tl.minimum(keys - (start + part * stride) * PAGE, PAGE), exists)
+    tl.store(item + 6, tl.load(pages + low, exists), exists)
+    tl.store(item + 7, tl.minimum(keys - low * PAGE, PAGE), exists)
 
 
 @triton.jit(do_not_specialize=["count", "window", "wanted"])
 def _list_items(
     rows: tl.tensor, positions: tl.tensor, shared: tl.tensor, siblings: tl.tensor,
     items: tl.tensor, first_parts: tl.tensor, pages: tl.tensor, row_pages: int, count: int, window: int, wanted: int,
-    PAGE: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK: tl.constexpr, FIXED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program lists one token's items. To know where they go, it counts those of all tokens."""
     await_inputs(OVERLAP)
     me, tokens = tl.program_id(0), tl.arange(0, BLOCK)
-    common, led, start, end = _ranges(tokens, count, positions, shared, siblings, window, PAGE)
+    common, led, start, end = _ranges(tokens, count, positions, shared, siblings, window, PAGE, FIXED)
     stride = tl.maximum(tl.cdiv(tl.sum(end - start + tl.where(led > 0, common, 0)), wanted), 1)
-    _, shared_parts = _cut(common, stride)
-    _, own_parts = _cut(end - start, stride)
+    _, shared_parts = _cut(0 * common, common, stride, FIXED)
+    _, own_parts = _cut(start, end, stride, FIXED)
     shared_items = tl.where(led > 0, shared_parts, 0)
     # The shared items are the heavy ones, so they go first.
     shared_at = tl.sum(tl.where(tokens < me, shared_items, 0))
     own_at = tl.sum(shared_items + tl.where(tokens < me, own_parts, 0))
     first_part = tl.sum(tl.where(tokens < me, shared_parts + own_parts, 0))
 
-    my_common, my_led, my_start, my_end = _ranges(me, count, positions, shared, siblings, window, PAGE)
-    shared_stride, my_shared = _cut(my_common, stride)
-    own_stride, my_own = _cut(my_end - my_start, stride)
+    my_common, my_led, my_start, my_end = _ranges(me, count, positions, shared, siblings, window, PAGE, FIXED)
+    shared_stride, my_shared = _cut(0 * me, my_common, stride, FIXED)
+    own_stride, my_own = _cut(my_start, my_end, stride, FIXED)
     row = tl.load(rows + me)
     pages, keys = pages + row * row_pages, tl.load(positions + me) + 1
     led_items = tl.where(my_led > 0, my_shared, 0)
-    _list_range(items, shared_at, led_items, me, my_led, row, 0, my_common, shared_stride, 0, pages, FAR.value, PAGE)
-    _list_range(items, own_at, my_own, me, 1, row, my_start, my_end, own_stride, my_shared, pages, keys, PAGE)
+    _list_range(
+        items, shared_at, led_items, me, my_led, row, 0 * me, my_common, shared_stride, 0, pages, FAR.value, PAGE, FIXED
+    )
+    _list_range(items, own_at, my_own, me, 1, row, my_start, my_end, own_stride, my_shared, pages, keys, PAGE, FIXED)
     tl.store(first_parts + me, first_part)
     if me == count - 1:
         tl.store(first_parts + count, first_part + my_shared + my_own)
@@ -281,14 +394,15 @@ class PagedAttention:
     """The kernels above and their buffers, for the layers that have one window."""
 
     def __init__(
-        self, region: Region, tables: RowTables, heads: int, cache: Tensor, window: int | None, max_decoding: int
-    ) -> None:
+        self, region: Region, tables: RowTables, heads: int, cache: Tensor, window: int | None, max_decoding: int,
+        fixed: bool = False,
+    ) -> None:  # fmt: skip
         """`cache` is any one layer's [pages, 2, kv_heads, page_size, dim]."""
         kv_heads, page_size, dim = cache.shape[2:]
         self._tables, self._device = tables, cache.device
         self._heads, self._kv_heads, self._dim = heads, kv_heads, dim
         self._window = FAR.value if window is None else window
-        self._max_decoding = max_decoding
+        self._max_decoding, self._fixed = max_decoding, fixed
         self._group, block_dim = heads // kv_heads, max(16, triton.next_power_of_2(dim))
         self._page_bytes = max(page_size, 64) * block_dim * cache.itemsize  # of one head's keys; at least a tile's
         self._shape = {
@@ -297,7 +411,10 @@ class PagedAttention:
         }  # fmt: skip
         counts = range(1, max_decoding + 1)
         parts = max(self._wanted(count) * self.tokens_per_tile(count) + 2 * count for count in counts)
-        self._items = region.take((1 + max(map(self._most_items, counts)), ITEM.value), torch.int32)
+        items = max(map(self._programs, counts))
+        if fixed:
+            parts = max_decoding * _segments(tables.pages.shape[1])
+        self._items = region.take((1 + max(items, parts * fixed), ITEM.value), torch.int32)
         self._first_parts = region.take((max_decoding + 1,), torch.int32)
         self._parts = region.take((parts, heads, dim), torch.float32)
         self._weights = region.take((parts, heads), torch.float32)
@@ -307,13 +424,15 @@ class PagedAttention:
         return self._tuning(count).tile // self._group
 
     def _tuning(self, count: int) -> Tuning:
-        return _tuning(count, self._group, self._dim, self._page_bytes, shared_memory(self._device))
+        return _tuning(count, self._group, self._dim, self._page_bytes, shared_memory(self._device), self._fixed)
 
     def _wanted(self, count: int) -> int:
         return -(-self._tuning(count).waves * processors(self._device) // self._kv_heads)
 
-    def _most_items(self, count: int) -> int:
-        # Each range may round up by one item. A token has one range, and two tokens can share another.
+    def _programs(self, count: int) -> int:
+        if self._fixed:
+            return self._wanted(count) + 4 * count
+        # As many as there can be items. Each range may round up by one; a token has one, and two can share another.
         return self._wanted(count) + count + count // 2
 
     def list_items(self, tokens: StepTokens, shared: Tensor, siblings: Tensor) -> None:
@@ -326,7 +445,7 @@ class PagedAttention:
         _list_items[(count,)](
             tokens.rows, tokens.positions, shared, siblings, self._items, self._first_parts, pages, pages.stride(0),
             count, self._window, self._wanted(count), PAGE=self._tables.page_size,
-            BLOCK=triton.next_power_of_2(self._max_decoding), **overlap(self._device),
+            BLOCK=triton.next_power_of_2(self._max_decoding), FIXED=self._fixed, **overlap(self._device),
         )  # fmt: skip
 
     def decode(self, qkv: Tensor, cache: Tensor, tokens: StepTokens, out: Tensor, scoring: Scoring = USUAL) -> None:
@@ -336,7 +455,7 @@ class PagedAttention:
         """
         count, pages = len(tokens.rows), self._tables.pages
         tuning = self._tuning(count)
-        _attend_parts[(self._most_items(count) * self._kv_heads,)](
+        _attend_parts[(self._programs(count) * self._kv_heads,)](
             qkv, cache, pages, tokens.positions, self._items, self._first_parts, self._parts, self._weights,
             pages.stride(0), self._window, SHARED_TILE=tuning.tile,
             PRIVATE_TILE=max(16, triton.next_power_of_2(self._group)),
@@ -346,8 +465,9 @@ class PagedAttention:
         block_heads, block_parts = (
             (1, 16) if count <= 16 else (2, 4) if count <= 256 else (max(1, 512 // self._shape["BLOCK_DIM"]), 2)
         )
-        _merge_parts[(count, triton.cdiv(self._heads, block_heads))](
-            self._parts, self._weights, self._first_parts, out, scoring.sinks, HEADS=self._heads, DIM=self._dim,
+        merge, more = (_merge_segments, UNFUSED) if self._fixed else (_merge_parts, {"sinks": scoring.sinks})
+        merge[(count, triton.cdiv(self._heads, block_heads))](
+            self._parts, self._weights, self._first_parts, out, **more, HEADS=self._heads, DIM=self._dim,
             BLOCK_DIM=self._shape["BLOCK_DIM"], BLOCK_HEADS=block_heads, BLOCK_PARTS=block_parts,
             num_warps=4 if block_heads >= 8 else 1, num_stages=1, **overlap(self._device),
         )  # fmt: skip
@@ -367,4 +487,6 @@ class PagedAttention:
         )  # fmt: skip
 
     def _constants(self, scoring: Scoring) -> dict[str, Any]:
-        return {**self._shape, "SCALE": scoring.scale or self._dim**-0.5, "CAP": scoring.cap, **overlap(self._device)}
+        assert not self._fixed or scoring.sinks is None
+        own = {"SCALE": scoring.scale or self._dim**-0.5, "CAP": scoring.cap, "FIXED": self._fixed}
+        return {**self._shape, **own, **overlap(self._device), **(UNFUSED if self._fixed else {})}

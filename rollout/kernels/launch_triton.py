@@ -16,6 +16,9 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 RUNNING = tl.constexpr(step.RUNNING)
 LOG2_E, NEVER = tl.constexpr(1.4426950408889634), tl.constexpr(float("-inf"))
 
+# For kernels that must agree to the bit. The compiler fuses a product with a sum here in one, and there in another.
+UNFUSED = {"enable_fp_fusion": False}
+
 
 @cache
 def overlap(device: torch.device) -> dict[str, Any]:

@@ -53,6 +53,7 @@ class Scratch(NamedTuple):
     partial: Tensor  # fp32
     arrivals: Tensor  # int32; zero between kernels
     aligned: bool  # the lines of every product's input are a multiple of 16 bytes
+    fixed: bool = False  # as in `Kernels`
 
 
 def scratch_size(hidden: int) -> tuple[int, int, int]:
@@ -114,8 +115,8 @@ def add_and_norm(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch
     return rms_norm(residual, norm, scratch.normed)
 
 
-def add(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch: Scratch, ahead: Tensor) -> None:
-    """The same where the norm is not wanted. A kernel may compute it all the same."""
+def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, ahead: Tensor) -> None:
+    """The same without the norm."""
     linear_add(x, layer, residual)
 
 

@@ -41,7 +41,7 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Normed:
 def project_qkv(x: Normed, layer: Linear, qkv: Tensor, rotation: Rotation, scratch: Scratch, ahead: Tensor) -> None:
     if not fused.fits(scratch):
         linear(x.values, layer, qkv.flatten(1), lora_triton.add)
-    elif fused.can_rotate(rotation):
+    elif fused.can_rotate(rotation) and not scratch.fixed:
         fused.project_rotated(x, layer, qkv, rotation, scratch, ahead)
         return
     else:
@@ -50,22 +50,22 @@ def project_qkv(x: Normed, layer: Linear, qkv: Tensor, rotation: Rotation, scrat
 
 
 def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:
-    if len(x) <= 4 and fused.fits(scratch) and weight.numel() < 1 << 31:
+    if scratch.fixed or (len(x) <= 4 and fused.fits(scratch) and weight.numel() < 1 << 31):
         fused.project(Normed(x), Linear(weight, None), out, scratch, ahead=weight[:0])
     else:
         layers.head(x, weight, out, scratch)
 
 
 def add_and_norm(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch: Scratch, ahead: Tensor) -> Normed:
-    if fused.fits(scratch):
+    if fused.fits(scratch) and not scratch.fixed:
         return fused.add_and_norm(x, layer, residual, norm, scratch, ahead)
-    linear_add(x, layer, residual, lora_triton.add)
+    add(x, layer, residual, scratch, ahead)
     return rms_norm(residual, norm, scratch.normed)
 
 
-def add(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch: Scratch, ahead: Tensor) -> None:
+def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, ahead: Tensor) -> None:
     if fused.fits(scratch):
-        fused.add_and_norm(x, layer, residual, norm, scratch, ahead)
+        fused.add(x, layer, residual, scratch, ahead)
     else:
         linear_add(x, layer, residual, lora_triton.add)
 

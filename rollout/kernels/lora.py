@@ -69,6 +69,7 @@ class Planes:
 class LowRank(NamedTuple):
     planes: Planes
     place: Place
+    first: int = 0  # the token that the input's first line is
 
 
 def scratch_size(tokens: int) -> int:
@@ -77,8 +78,8 @@ def scratch_size(tokens: int) -> int:
 
 def add(x: Tensor, low_rank: LowRank, out: Tensor) -> None:
     """out += x A^T B^T, with each token's own A and B."""
-    planes, place = low_rank
-    adapters = planes.adapters[planes.rows[: len(x)].long(), None]
+    planes, place, first = low_rank
+    adapters = planes.adapters[planes.rows[first : first + len(x)].long(), None]
     for plane, adapter in planes.listed:
         for part, columns in enumerate(out.split(list(place.parts), 1)):
             lowered = torch.where(adapters == adapter, x @ place.a(plane, part).T, 0)

@@ -105,7 +105,7 @@ def raised(
         b, low = next_b, next_low
         next_b, next_low = _factors(table, index + 1, planes, cells, own, shares, present, stride, gap, SHARES)
         if tokens.shape[0] <= 16:  # as in the product itself, the tall tile is the left one
-            y += tl.trans(tl.dot(b, tl.trans(low), input_precision="ieee"))
+            y = tl.trans(tl.dot(b, tl.trans(low), tl.trans(y), input_precision="ieee"))
         else:
             y = tl.dot(low, tl.trans(b), y, input_precision="ieee")
     return y
@@ -126,13 +126,14 @@ def _raise(
     tl.store(cells, y, inside)
 
 
-def lower(x: Tensor, low_rank: LowRank | None) -> dict[str, Any]:
+def lower(x: Tensor, low_rank: LowRank | None, fixed: bool = False) -> dict[str, Any]:
     """Multiply by A, and return the arguments with which the next kernel can call `raised`."""
     if low_rank is None:
         return _UNUSED
-    (planes, place), count = low_rank, len(x)
+    (planes, place, _), count = low_rank, len(x)
     parts, few, stride = len(place.parts), count <= _SPLIT_TOKENS, planes.lowered.stride(0)
     shares, tokens, depth = (4 if parts == 1 else 2, 16, 512 // x.itemsize) if few else (1, 64, 256 // x.itemsize)
+    shares = 1 if fixed else shares
     _lower[(triton.cdiv(count, tokens), parts * shares, _LANES)](
         x, planes.table, planes.rows, planes.adapters, planes.lowered, count, place.inputs,
         place.start, place.end, stride,

@@ -60,6 +60,19 @@ def tiling(count: int, outputs: int, inputs: int, processors: int, *, may_split:
     return Tiling(64, 128, 64, 4)
 
 
+def fixed_tiling(count: int, outputs: int, processors: int, boxes: bool) -> Tiling:
+    """Nothing is split: each sum runs through the columns in their order, which gives the same bits with any tile."""
+    if not boxes:
+        return Tiling(16 if count <= 16 else 32, 64, 64, 3)
+    if count <= FEW_TOKENS:
+        tokens = 8 if count <= 8 else 16
+        return Tiling(tokens, 16, 256, 6) if outputs <= 32 * processors else Tiling(tokens, 64, 128, 4)
+    for choice in (Tiling(64, 32, 128, 5), Tiling(64, 64, 128, 6), Tiling(64, 128, 128, 4)):
+        if choice.programs(count, outputs) <= processors:
+            return choice
+    return gated_tiling(count, outputs, processors)
+
+
 def operands(x: Tensor, weight: Tensor, t: Tiling, half: int, run: int) -> tuple[object, object]:
     """What `multiply` takes. Lines that are `half` apart are paired, if it is not 0, in runs of `run`."""
     if not t.boxes:
@@ -93,7 +106,7 @@ def multiply(
     for at in range(start, end, DEPTH):
         left = tl.load(weight + lines * inputs + at + across, at + across < inputs, 0.0, eviction_policy="evict_first")
         right = tl.load(x + tokens * inputs + at + down, (at + down < inputs) & (tokens < count), 0.0)
-        total = tl.dot(left, right, total)
+        total = tl.dot(left, right, total, input_precision="ieee")
     if WARP_SPLIT > 1:
         total = tl.sum(total, 0)
     return tl.trans(total)

@@ -2,7 +2,8 @@
 
 When a product is short, the time between kernels matters as much as the kernels. A norm needs a whole line, which no
 program has. So the product that updates the residual leaves it scaled by the norm's weight, beside each program's sum
-of squares, and the next product applies the one factor that is missing.
+of squares, and the next product applies the one factor that is missing. Those sums depend on the tiles, so where the
+order is fixed, norms and rotations have their own kernels, and every product is made here.
 """
 
 from __future__ import annotations
@@ -14,25 +15,28 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels import product_triton as product
-from rollout.kernels.launch_triton import await_inputs, overlap, processors, shared_memory
+from rollout.kernels.launch_triton import UNFUSED, await_inputs, overlap, processors, shared_memory
 from rollout.kernels.layers import Linear, Norm, Normed, Rotation, Scratch
 from rollout.kernels.lora_triton import lower, raised
 from rollout.kernels.product_triton import PIECE, fetch_ahead, multiply, multiply_boxes
 
 MAX_TOKENS = tl.constexpr(1024)
-PLAIN, GATED, ROTATED, ADDED = map(tl.constexpr, range(4))
+PLAIN, GATED, ROTATED, ADDED, SUMMED = map(tl.constexpr, range(5))  # the last is ADDED without the norm
 SHRINK = tl.constexpr(2.0**-4)  # keeps a line that is scaled but not yet normed within float16
 
 
 def fits(scratch: Scratch) -> bool:
     """The same answer for all products of a step, because each finishes the norm of the one before."""
-    x = scratch.normed
-    count, hidden = x.shape
-    if x.itemsize != 2 or shared_memory(x.device) < 200_000 or count > MAX_TOKENS.value:
-        return False
+    count, hidden = scratch.normed.shape
+    if scratch.fixed or not _is_tuned_for(scratch.normed) or count > MAX_TOKENS.value:
+        return scratch.fixed
     # cuBLAS multiplies faster, which outweighs the fusion once there is enough arithmetic.
     short = count <= 64 or triton.cdiv(count, 64) * 64 * hidden**2 <= 1 << 30
     return count <= product.FEW_TOKENS or (short and scratch.aligned)
+
+
+def _is_tuned_for(x: Tensor) -> bool:
+    return x.itemsize == 2 and shared_memory(x.device) >= 200_000
 
 
 def scratch_size(hidden: int) -> tuple[int, int, int]:
@@ -74,11 +78,12 @@ def _project(
     table: tl.tensor, lowered: tl.tensor, middle: int, second: int, third: int, stride: int,
     LOW_PARTS: tl.constexpr, SHARES: tl.constexpr,
     KIND: tl.constexpr, TOKENS: tl.constexpr, LINES: tl.constexpr, DEPTH: tl.constexpr, WARP_SPLIT: tl.constexpr,
-    SPLIT: tl.constexpr, BOXES: tl.constexpr, PARTS: tl.constexpr, HALF: tl.constexpr, RUN: tl.constexpr,
+    SPLIT: tl.constexpr, BOXES: tl.constexpr, BLOCKS: tl.constexpr, PARTS: tl.constexpr,
+    HALF: tl.constexpr, RUN: tl.constexpr,
     KV_HEADS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Lines that are HALF apart are taken in pairs: a gate and its partner, or the two halves of a head."""
-    blocks = tl.cdiv(count, TOKENS) if BOXES else 1
+    blocks = tl.cdiv(count, TOKENS) if BLOCKS else 1
     tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     tokens, index = block * TOKENS + tl.arange(0, TOKENS), tl.arange(0, LINES)
     if HALF:
@@ -101,11 +106,12 @@ def _project(
             cos, sin = _angles(rope, position, columns % HALF, HALF)
     if KIND == ADDED:
         scale = tl.load(norm + lines).to(tl.float32) * SHRINK
+    if KIND >= ADDED:
         fetch_ahead(ahead, 0, early, OVERLAP)
 
     if table is None:  # with adapters, the kernel before this one is `lower`, whose result is needed only at the end
         await_inputs(OVERLAP)
-    if KIND == ADDED:
+    if KIND >= ADDED:
         residual = tl.load(out + cells, live, 0.0)
     else:
         part = tl.arange(0, PARTS)[:, None]
@@ -113,7 +119,8 @@ def _project(
     if BOXES:
         y = multiply_boxes(x, weight, block, tile, start, end, TOKENS, LINES, DEPTH, HALF, RUN)
     else:
-        y = multiply(x, weight, lines, start, end, count, inputs, TOKENS, LINES, DEPTH, WARP_SPLIT)
+        x += block * TOKENS * inputs
+        y = multiply(x, weight, lines, start, end, count - block * TOKENS, inputs, TOKENS, LINES, DEPTH, WARP_SPLIT)
     fetch_ahead(ahead, early, pieces, OVERLAP)  # memory would now stand idle until the next product has its inputs
     if table is not None:
         await_inputs(OVERLAP)
@@ -124,7 +131,7 @@ def _project(
     if SPLIT > 1:
         last, y = _gather(y, partial, arrivals, real, TOKENS, LINES, SPLIT)
     if last:
-        if KIND != ADDED:
+        if KIND < ADDED:
             y *= tl.where(parts > 0, tl.rsqrt(tl.sum(sums, 0) / inputs + eps) / SHRINK, 1.0)[:, None]
         if bias is not None:
             y += shift[None, :]
@@ -151,6 +158,8 @@ def _project(
             tl.store(out + cells, y, live)
             tl.store(normed + cells, y * scale[None, :], live)
             tl.store(squares + tile * MAX_TOKENS + tokens, tl.sum(y * y, 1), tokens < count)
+        elif KIND == SUMMED:
+            tl.store(out + cells, y + residual, live)
         else:
             tl.store(out + cells, y, live)
 
@@ -160,7 +169,7 @@ def _pieces(kind: tl.constexpr, count: int, weight: Tensor, ahead: Tensor) -> tu
     # The attention of one or two tokens leaves memory idle for long enough to fetch a small product whole. Memory
     # would then be idle through that product too.
     long_gap = 8 << 20 if count <= 2 else 0
-    early = weight.nbytes // 2 if kind is ADDED and weight.nbytes <= long_gap else 0
+    early = weight.nbytes // 2 if kind.value >= ADDED.value and weight.nbytes <= long_gap else 0
     late = max(4 << 20, long_gap if kind is PLAIN or kind is ROTATED else 0)
     return min(ahead.nbytes, early) // PIECE.value, min(ahead.nbytes, early + late) // PIECE.value
 
@@ -171,10 +180,13 @@ def _launch(
 ) -> int:  # fmt: skip
     """Returns the number of tiles across the lines."""
     count, (outputs, inputs) = len(out), layer.weight.shape
-    if kind is GATED:
-        t, half = product.gated_tiling(count, outputs, processors(out.device)), outputs // 2
+    half = outputs // 2 if kind is GATED else 0
+    if scratch.fixed:
+        t = product.fixed_tiling(count, outputs, processors(out.device), _is_tuned_for(x.values) and scratch.aligned)
+    elif kind is GATED:
+        t = product.gated_tiling(count, outputs, processors(out.device))
     else:
-        t, half = product.tiling(count, outputs, inputs, processors(out.device), may_split=kind is ADDED), 0
+        t = product.tiling(count, outputs, inputs, processors(out.device), may_split=kind is not PLAIN and not rotation)
     rotating: tuple[Tensor | None, ...] = (None,) * 4
     kv_heads = page_size = page_stride = 0
     if rotation is not None:
@@ -184,16 +196,18 @@ def _launch(
     run = t.lines // 2 if rotation is None else math.gcd(t.lines // 2, half)
     # The first layer's norm is finished. It takes the size that the others have, and so needs no kernel of its own.
     before = product.tiling(count, inputs, inputs, processors(out.device), may_split=True)
-    parts = 1 if kind is ADDED else triton.cdiv(inputs, before.lines)
+    parts = 1 if kind is ADDED or kind is SUMMED or scratch.fixed else triton.cdiv(inputs, before.lines)
     assert x.parts <= parts
-    adapters = lower(x.values, layer.low_rank)
+    adapters = lower(x.values, layer.low_rank, scratch.fixed)
     _project[(t.programs(count, outputs) // t.split, t.split)](
         *product.operands(x.values, layer.weight, t, half, run), layer.bias, out, count, outputs, inputs,
         scratch.squares, x.parts, x.eps, scratch.partial, scratch.arrivals,
         ahead, *_pieces(kind, count, layer.weight, ahead), norm and norm.weight, scratch.normed, *rotating,
         **adapters, KIND=kind, TOKENS=t.tokens, LINES=t.lines, DEPTH=t.depth, WARP_SPLIT=t.warp_split,
-        SPLIT=t.split, BOXES=t.boxes, PARTS=triton.next_power_of_2(parts), HALF=half, RUN=run,
+        SPLIT=t.split, BOXES=t.boxes, BLOCKS=t.tokens > product.FEW_TOKENS,
+        PARTS=triton.next_power_of_2(parts), HALF=half, RUN=run,
         KV_HEADS=kv_heads, PAGE=page_size, PAGE_STRIDE=page_stride, num_stages=t.stages, **overlap(out.device),
+        **(UNFUSED if scratch.fixed else {}),
     )  # fmt: skip
     return int(triton.cdiv(outputs, t.lines))
 
@@ -214,6 +228,10 @@ def project_rotated(x: Normed, layer: Linear, out: Tensor, rotation: Rotation, s
 
 def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, ahead: Tensor) -> None:
     _launch(GATED, x, layer, out, scratch, ahead)
+
+
+def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, ahead: Tensor) -> None:
+    _launch(SUMMED, Normed(x), layer, residual, scratch, ahead)
 
 
 def add_and_norm(x: Tensor, layer: Linear, residual: Tensor, norm: Norm, scratch: Scratch, ahead: Tensor) -> Normed:

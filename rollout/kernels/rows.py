@@ -12,8 +12,10 @@ from rollout.step import RUNNING
 def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) -> None:
     """Fill in the tokens' positions and slots, and write their embeddings to `out` [T, hidden]."""
     rows, size = tokens.rows.long(), tables.page_size
-    live = tables.status[rows] == RUNNING
-    positions = (tables.length[rows] - tokens.behind) * live
+    positions = tables.length[rows] - tokens.behind
+    live = (tables.status[rows] == RUNNING) & (positions < tables.tokens.shape[1])
+    live &= tables.tokens[rows, positions * live] >= 0
+    positions *= live
     slots = tables.pages[rows, positions // size] * size + positions % size
     tokens.positions.copy_(torch.where(live, positions, -1))
     tokens.slots.copy_(torch.where(live, slots, -1))

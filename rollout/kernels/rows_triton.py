@@ -22,12 +22,13 @@ def _embed(
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + token).to(tl.int64)
-    live = tl.load(status + row) == RUNNING
-    position = tl.where(live, tl.load(length + row) - tl.load(behind + token), -1)
+    position = tl.load(length + row) - tl.load(behind + token)
+    live = (tl.load(status + row) == RUNNING) & (position < context)
     page = tl.load(pages + row * row_pages + position // PAGE, mask=live, other=0)
-    tl.store(positions + token, position)
+    token_id = tl.load(ids + row * context + position, mask=live, other=-1).to(tl.int64)
+    live = token_id >= 0
+    tl.store(positions + token, tl.where(live, position, -1))
     tl.store(slots + token, tl.where(live, page * PAGE + position % PAGE, -1))
-    token_id = tl.load(ids + row * context + position, mask=live, other=0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     embedding = tl.load(weight + token_id * HIDDEN + columns, mask=live & (columns < HIDDEN), other=0.0)
     tl.store(out + token * HIDDEN + columns, embedding, mask=columns < HIDDEN)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rollout.kernels.tables import RowTables
 from rollout.params import LOGPROB_MODES
-from rollout.step import BROKEN, FULL, MAX_REPEATS, RUNNING, STOPPED
+from rollout.step import BROKEN, FULL, RECENT, RUNNING, STOPPED
 
 RAW, SAMPLED = LOGPROB_MODES.index("raw"), LOGPROB_MODES.index("sampled")
 
@@ -66,12 +66,30 @@ def find_cuts(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor) -> 
         cuts[s] = torch.maximum(cut, ranked.max() + temperature[s] * min_p[s].log())
 
 
-def draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor, scratch: Tensor) -> None:
-    """Draw a token for each running row, and advance the row by it."""
-    running = (tables.status[rows] == RUNNING).nonzero()[:, 0]
-    for block in running.split(max(1, _BLOCK_CELLS // logits.shape[1])) if len(running) else ():
-        block_rows = rows[block].long()
-        _advance(block_rows, *_draw(logits[block], block_rows, tables, cuts[block, None]), tables)
+def draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor, scratch: Tensor, width: int = 1) -> None:
+    """Draw a token for each running row, and advance the row by it.
+
+    A row has `width` lines of logits. It goes on to the next for as long as it draws what had been guessed.
+    """
+    lines = torch.arange(0, len(rows), width, device=rows.device)
+    for _ in range(width):
+        lines, right = lines[tables.status[rows[lines]] == RUNNING], [lines[:0]]
+        for block in lines.split(max(1, _BLOCK_CELLS // logits.shape[1])) if len(lines) else ():
+            own = rows[block].long()
+            guesses, (tokens, logprobs) = (
+                tables.tokens[own, tables.length[own]],
+                _draw(logits[block], own, tables, cuts[block, None]),
+            )
+            _advance(own, tokens, logprobs, tables)
+            right.append(block[tokens == guesses])
+        if width > 1:
+            lines = torch.cat(right) + 1
+
+
+def score(logits: Tensor, tokens: Tensor, temperature: float, scratch: Tensor) -> Tensor:
+    """[S] the logprob of a token for each line, with the bits that `draw` would give it."""
+    tempered = (logits - logits.amax(1, keepdim=True)) / logits.new_full((len(logits), 1), temperature)
+    return tempered.log_softmax(1).gather(1, tokens.long()[:, None])[:, 0]
 
 
 def _draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,8 +113,8 @@ def _draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor) -> tupl
 def _advance(rows: Tensor, tokens: Tensor, logprobs: Tensor, tables: RowTables) -> None:
     positions, valid = tables.length[rows], logprobs.isfinite()
     tables.tokens[rows, positions] = tokens
-    tables.recent_tokens[positions % MAX_REPEATS, rows] = tokens
-    tables.recent_logprobs[positions % MAX_REPEATS, rows] = logprobs
+    tables.recent_tokens[positions % RECENT, rows] = tokens
+    tables.recent_logprobs[positions % RECENT, rows] = logprobs
     tables.length[rows] = positions + valid
     status = torch.where(positions + 1 >= tables.max_length[rows], FULL, RUNNING)
     status = torch.where((tables.stop_ids[:, rows] == tokens).any(0), STOPPED, status)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,10 +12,10 @@ from torch import Tensor
 from rollout import step
 from rollout.kernels import sampler
 from rollout.kernels.cuts_triton import find_cuts
-from rollout.kernels.launch_triton import LOG2_E, NEVER, RUNNING, await_inputs, fast_log2, overlap
+from rollout.kernels.launch_triton import LOG2_E, NEVER, RUNNING, UNFUSED, await_inputs, fast_log2, overlap
 from rollout.kernels.tables import RowTables
 
-__all__ = ["draw", "find_cuts", "scratch_size"]
+__all__ = ["draw", "find_cuts", "score", "scratch_size"]
 
 STOPPED, FULL, BROKEN = map(tl.constexpr, (step.STOPPED, step.FULL, step.BROKEN))
 RAW, SAMPLED = tl.constexpr(sampler.RAW), tl.constexpr(sampler.SAMPLED)
@@ -53,11 +56,11 @@ def _rates(temperature: tl.tensor, mode: tl.tensor) -> tuple[tl.tensor, tl.tenso
     return rate, tl.where(mode == RAW, LOG2_E, rate)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["width"])
 def _draw_slices(
     logits: tl.tensor, rows: tl.tensor, cuts: tl.tensor, reports: tl.tensor,
     status: tl.tensor, length: tl.tensor, seed_low: tl.tensor, seed_high: tl.tensor,
-    temperatures: tl.tensor, modes: tl.tensor,
+    temperatures: tl.tensor, modes: tl.tensor, width: int,
     VOCAB: tl.constexpr, SLICE: tl.constexpr, SLICES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     part, draw = tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -73,7 +76,7 @@ def _draw_slices(
         mass = tl.sum(tl.where(x < tl.where(mode == SAMPLED, cut, NEVER), 0.0, tl.exp2(shifted * logprob_rate)))
         noise = _gumbel_log2(
             ids.to(tl.uint32), tl.load(seed_low + row).to(tl.uint32), tl.load(seed_high + row).to(tl.uint32),
-            tl.load(length + row).to(tl.uint32),
+            (tl.load(length + row) + tl.program_id(1) % width).to(tl.uint32),
         )  # fmt: skip
         scores = tl.where(x < cut, NEVER, shifted * draw_rate + noise * (temperature != 0).to(tl.float32))
         score = tl.max(scores)
@@ -87,57 +90,97 @@ def _draw_slices(
 
 
 @triton.jit
+def _logprob(
+    logit: tl.tensor, report: tl.tensor, rate: tl.tensor, SLICES: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    parts = tl.arange(0, BLOCK)
+    tops = tl.load(report + parts, parts < SLICES, other=NEVER)
+    masses, top = tl.load(report + SLICES + parts, parts < SLICES, other=0.0), tl.max(tops)
+    return (logit - top) * rate * LN_2 - tl.log(tl.sum(masses * tl.exp2((tops - top) * rate)))
+
+
+@triton.jit(do_not_specialize=["width"])
 def _advance(
     reports: tl.tensor, rows: tl.tensor, status: tl.tensor, length: tl.tensor, max_length: tl.tensor,
     temperatures: tl.tensor, modes: tl.tensor, stop_ids: tl.tensor,
-    tokens: tl.tensor, recent_tokens: tl.tensor, recent_logprobs: tl.tensor, table_rows: int, context: int,
+    tokens: tl.tensor, recent_tokens: tl.tensor, recent_logprobs: tl.tensor, table_rows: int, context: int, width: int,
     SLICES: tl.constexpr, BLOCK: tl.constexpr, STOPS: tl.constexpr, RECENT: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    draw = tl.program_id(0)
+    draw = tl.program_id(0) * width
     await_inputs(OVERLAP)
     row = tl.load(rows + draw)
     if tl.load(status + row) == RUNNING:
-        parts = tl.arange(0, BLOCK)
-        inside = parts < SLICES
-        report = reports + draw * (5 * SLICES) + parts
-        tops = tl.load(report, inside, other=NEVER)
-        masses = tl.load(report + SLICES, inside, other=0.0)
-        scores = tl.load(report + 2 * SLICES, inside, other=NEVER)
-        winners = tl.load(report + 3 * SLICES, inside, other=0.0).to(tl.int32, bitcast=True)
-        winning_logits = tl.load(report + 4 * SLICES, inside, other=0.0)
         temperature, mode, position = tl.load(temperatures + row), tl.load(modes + row), tl.load(length + row)
         draw_rate, logprob_rate = _rates(temperature, mode)
+        stops, most = tl.load(stop_ids + tl.arange(0, STOPS) * table_rows + row), tl.load(max_length + row)
+        parts, line, end, state = tl.arange(0, BLOCK), tokens + row.to(tl.int64) * context, draw + width, 0
+        inside = parts < SLICES
+        while draw < end:
+            report = reports + draw * (5 * SLICES)
+            tops = tl.load(report + parts, inside, other=NEVER)
+            scores = tl.load(report + 2 * SLICES + parts, inside, other=NEVER) + (tops - tl.max(tops)) * draw_rate
+            winners = tl.load(report + 3 * SLICES + parts, inside, other=0.0).to(tl.int32, bitcast=True)
+            winning_logits = tl.load(report + 4 * SLICES + parts, inside, other=0.0)
+            guess = tl.load(line + position)
+            best = parts == tl.min(tl.where(scores == tl.max(scores), parts, BLOCK))
+            token = tl.sum(tl.where(best, winners, 0))
+            logprob = _logprob(tl.sum(tl.where(best, winning_logits, 0.0)), report, logprob_rate, SLICES, BLOCK)
+            valid = tl.abs(logprob) < float("inf")
+            logprob = tl.where((temperature == 0) & (mode == SAMPLED), 0.0, logprob)
 
-        top = tl.max(tops)
-        scores += (tops - top) * draw_rate
-        best = parts == tl.min(tl.where(scores == tl.max(scores), parts, BLOCK))
-        token = tl.sum(tl.where(best, winners, 0))
-        mass = tl.sum(masses * tl.exp2((tops - top) * logprob_rate))
-        logprob = (tl.sum(tl.where(best, winning_logits, 0.0)) - top) * logprob_rate * LN_2 - tl.log(mass)
-        valid = tl.abs(logprob) < float("inf")
-        logprob = tl.where((temperature == 0) & (mode == SAMPLED), 0.0, logprob)
-
-        stopped = tl.sum((tl.load(stop_ids + tl.arange(0, STOPS) * table_rows + row) == token).to(tl.int32)) > 0
-        full = position + 1 >= tl.load(max_length + row)
-        tl.store(tokens + row.to(tl.int64) * context + position, token)
-        tl.store(recent_tokens + position % RECENT * table_rows + row, token)
-        tl.store(recent_logprobs + position % RECENT * table_rows + row, logprob)
-        tl.store(length + row, position + valid.to(tl.int32))
-        tl.store(status + row, tl.where(valid, tl.where(stopped, STOPPED, tl.where(full, FULL, RUNNING)), BROKEN))
+            state = tl.where(position + 1 >= most, FULL, RUNNING)
+            state = tl.where(valid, tl.where(tl.sum((stops == token).to(tl.int32)) > 0, STOPPED, state), BROKEN)
+            draw = tl.where((state == RUNNING) & (token == guess), draw + 1, end)
+            tl.debug_barrier()  # every thread has read the guess
+            tl.store(line + position, token)
+            tl.store(recent_tokens + position % RECENT * table_rows + row, token)
+            tl.store(recent_logprobs + position % RECENT * table_rows + row, logprob)
+            position += valid.to(tl.int32)
+        tl.store(length + row, position)
+        tl.store(status + row, state)
 
 
-def draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor, scratch: Tensor) -> None:
+@triton.jit
+def _score(
+    logits: tl.tensor, tokens: tl.tensor, reports: tl.tensor, temperatures: tl.tensor, out: tl.tensor,
+    VOCAB: tl.constexpr, SLICES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    line = tl.program_id(0).to(tl.int64)
+    logit, rate = tl.load(logits + line * VOCAB + tl.load(tokens + line)), _rates(tl.load(temperatures), 0)[1]
+    tl.store(out + line, _logprob(logit, reports + line * (5 * SLICES), rate, SLICES, BLOCK))
+
+
+def _report(
+    logits: Tensor, rows: Tensor, cuts: Tensor, scratch: Tensor, *columns: Tensor, width: int
+) -> dict[str, Any]:
+    """Returns the options of a kernel that reads the reports."""
     count, vocab = logits.shape
     slices = triton.cdiv(vocab, _SLICE)
     _draw_slices[(slices, count)](
-        logits, rows, cuts, scratch, tables.status, tables.length, tables.seed_low, tables.seed_high,
-        tables.temperature, tables.mode, VOCAB=vocab, SLICE=_SLICE, SLICES=slices, num_warps=4,
+        logits, rows, cuts, scratch, *columns, width, VOCAB=vocab, SLICE=_SLICE, SLICES=slices, num_warps=4,
         **overlap(logits.device),
     )  # fmt: skip
     # One warp: with more, one could read the row's status after another has changed it.
-    _advance[(count,)](
+    return {"SLICES": slices, "BLOCK": triton.next_power_of_2(slices), "num_warps": 1, **UNFUSED}
+
+
+def draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor, scratch: Tensor, width: int = 1) -> None:
+    columns = tables.status, tables.length, tables.seed_low, tables.seed_high, tables.temperature, tables.mode
+    options = _report(logits, rows, cuts, scratch, *columns, width=width)
+    _advance[(len(logits) // width,)](
         scratch, rows, tables.status, tables.length, tables.max_length, tables.temperature, tables.mode,
         tables.stop_ids, tables.tokens, tables.recent_tokens, tables.recent_logprobs,
-        tables.rows, tables.tokens.stride(0), SLICES=slices, BLOCK=triton.next_power_of_2(slices),
-        STOPS=len(tables.stop_ids), RECENT=len(tables.recent_tokens), num_warps=1, **overlap(logits.device),
+        tables.rows, tables.tokens.stride(0), width,
+        STOPS=len(tables.stop_ids), RECENT=len(tables.recent_tokens), **options, **overlap(logits.device),
     )  # fmt: skip
+
+
+def score(logits: Tensor, tokens: Tensor, temperature: float, scratch: Tensor) -> Tensor:
+    """The sums are the draw's own, for one row that is running and whose other settings are zero."""
+    zeros = torch.zeros(len(logits), dtype=torch.int32, device=logits.device)
+    temperatures, out = logits.new_full((1,), temperature), logits.new_zeros(len(logits))
+    options = _report(
+        logits, zeros, out, scratch, zeros + step.RUNNING, zeros, zeros, zeros, temperatures, zeros, width=1
+    )
+    _score[(len(logits),)](logits, tokens.long(), scratch, temperatures, out, VOCAB=logits.shape[1], **options)
+    return out

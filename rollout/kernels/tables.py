@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout.memory import Region
-from rollout.step import MAX_REPEATS, Limits
+from rollout.step import RECENT, Limits
 from rollout.types import STOP_SLOTS
 
 
@@ -22,27 +22,27 @@ class RowTables:
         self.pages = region.take((self.rows, limits.row_pages), torch.int32)
 
         # One block, so that a single copy brings a step's results to the host.
-        self.progress = region.take((2 + 2 * MAX_REPEATS, self.rows), torch.int32)
+        self.progress = region.take((2 + 2 * RECENT, self.rows), torch.int32)
         self.length, self.status = self.progress[:2]
-        # [MAX_REPEATS, rows], at the token's position modulo MAX_REPEATS
+        # [RECENT, rows], at the token's position modulo RECENT
         self.recent_tokens, recent_logprobs = self.progress[2:].chunk(2)
         self.recent_logprobs = recent_logprobs.view(torch.float32)
 
         # One block, so that a single copy admits any number of samples.
-        self.settings = region.take((14 + STOP_SLOTS, self.rows), torch.int32)
+        self.settings = region.take((15 + STOP_SLOTS, self.rows), torch.int32)
         self.seed_low, self.seed_high, self.prompt_length, self.max_length, self.top_k, self.mode = self.settings[:6]
-        self.adapter, self.rope_shift = self.settings[6:8]  # the latter is added to a position for RoPE, after images
-        floats = self.settings[8:14].view(torch.float32)
+        self.adapter, self.family, self.rope_shift = self.settings[6:9]  # the last is added for RoPE, after images
+        floats = self.settings[9:15].view(torch.float32)
         self.temperature, self.top_p, self.min_p, self.repetition, self.frequency, self.presence = floats
-        self.stop_ids = self.settings[14:]  # [STOP_SLOTS, rows], -1 where unused
+        self.stop_ids = self.settings[15:]  # [STOP_SLOTS, rows], -1 where unused
 
 
 class StepTokens(NamedTuple):
     """The tokens that one step computes; each field is int32 [tokens]."""
 
     rows: Tensor
-    behind: Tensor  # the row's length minus the token's position: 1 for the newest token
-    positions: Tensor  # found on the device; -1 for padding and for rows that have finished
+    behind: Tensor  # the row's length minus the token's position: 1 for the newest token, less for a guess
+    positions: Tensor  # found on the device; -1 for padding, a missing guess, and rows that have finished
     slots: Tensor  # page * page_size + offset, likewise
 
     def first(self, count: int) -> StepTokens:

@@ -52,7 +52,11 @@ class Decoder:
             partial=region.take((partial,), torch.float32),
             arrivals=region.take((arrivals,), torch.int32),
             aligned=all(x[0].nbytes % 16 == 0 for x in (self.hidden, self._attended, self._gated)),
+            fixed=kernels.fixed,
         )
+        self._final = self._scratch.normed  # the input of the head, in its dtype
+        if weights.embedding.dtype != weights.dtype:
+            self._final = buffer(spec.hidden_size, dtype=weights.embedding.dtype)
         self.routes: Tensor | None = None
         if (mixture := spec.mixture) is not None:
             self.routes = region.take((len(mixture.layers), lines, mixture.chosen), torch.int32)
@@ -73,11 +77,11 @@ class Decoder:
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         out = out[: len(hidden)]
-        self._kernels.layers.head(self.final(hidden), self._weights.head, out, self._scratch_for(len(hidden)))
+        self._head(self.final(hidden), out)
         return out
 
     def final(self, hidden: Tensor) -> Tensor:
-        values: Tensor = self._kernels.layers.rms_norm(hidden, self._stack.norm, self._scratch.normed[: len(hidden)])[0]
+        values: Tensor = self._kernels.layers.rms_norm(hidden, self._stack.norm, self._final[: len(hidden)])[0]
         return values
 
     def warm_up(self, tokens: StepTokens, adapted: bool) -> None:
@@ -92,6 +96,9 @@ class Decoder:
         self._scratch.arrivals.zero_()
         if self.routes is not None:
             self.routes.fill_(-1)  # dense layers leave theirs so
+
+    def _head(self, x: Tensor, out: Tensor) -> None:
+        self._kernels.layers.head(x, self._weights.head, out, self._scratch._replace(normed=x))
 
     def _embed(self, tokens: StepTokens) -> None:
         self._kernels.rows.embed(self._tables, tokens, self._stack.embedding, self.hidden[: len(tokens.rows)])

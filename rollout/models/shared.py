@@ -121,7 +121,7 @@ class SharedWeights(Weights):
         return sum(parameter._version for parameter in self._parameters.values() if not parameter.is_inference())
 
     def _allocate_head(self, name: str, tied: bool) -> Tensor:
-        return self.embedding if tied else self._allocate({name: self.embedding.shape}, self.dtype)
+        return self.embedding if tied else self._allocate({name: self.embedding.shape}, self.embedding.dtype)
 
     def _allocate(self, shapes: Shapes, dtype: torch.dtype) -> Tensor:
         parameters = [self._by_own_name[name] for name in shapes]

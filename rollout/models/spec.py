@@ -26,6 +26,7 @@ class ModelSpec:
     value_head: bool  # it scores by TRL's `v_head`, beside generating or instead
     decoder: DecoderSpec | None  # None on the generic path, where transformers' own modules compute
     tower: bool = True  # whether a vision model comes with it
+    wide_head: bool = False  # the head is kept in fp32, and so is the embedding, to which it may be tied
 
     @property
     def text(self) -> Any:

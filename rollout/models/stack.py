@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rollout.kernels.experts import Experts
@@ -34,11 +35,11 @@ class Projection(NamedTuple):
 
 
 class Stack:
-    def __init__(self, spec: DecoderSpec, table: Table, family: str) -> None:
+    def __init__(self, spec: DecoderSpec, table: Table, family: str, embedding_dtype: torch.dtype) -> None:
         self.spec, self._table = spec, table
         self.projections: dict[object, Projection] = {}  # by the `id` of their weights
         self.embedding_name = f"{spec.prefix}.embed_tokens.weight"
-        self.embedding = table.stack({self.embedding_name: (spec.vocab_size, spec.hidden_size)})
+        self.embedding = table.stack({self.embedding_name: (spec.vocab_size, spec.hidden_size)}, embedding_dtype)
         self.layers = [self._layer(index) for index in range(len(spec.attention.layers))]
         self.norm = self._norm(f"{spec.prefix}.norm", spec.hidden_size)
         if family == "mixtral":  # as its checkpoints have them

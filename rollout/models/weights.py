@@ -229,7 +229,7 @@ class Weights:
         return self._region.take(_stacked(shapes), dtype)
 
     def _allocate_head(self, name: str, tied: bool) -> Tensor:
-        return self._head_region.take(self.embedding.shape, self.dtype)
+        return self._head_region.take(self.embedding.shape, self.embedding.dtype)
 
     def _lay_out(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, tied: bool) -> None:
         self.dtype, self.device = dtype, device
@@ -244,7 +244,9 @@ class Weights:
             if body.model.base_model is body.model:
                 table.rename("", f"{body.model.base_model_prefix}.")
         else:
-            body = self.stack = Stack(spec.decoder, table, spec.config.model_type)
+            body = self.stack = Stack(
+                spec.decoder, table, spec.config.model_type, torch.float32 if spec.wide_head else dtype
+            )
             self.head_name = HEAD if spec.task == "generate" else None
             if spec.sees_images:
                 self.hosted = Hosted(spec, table, device, left_out=(f"{spec.decoder.prefix}.",))
@@ -254,12 +256,12 @@ class Weights:
                 table.rename("model.", "")
         self.embedding_name, self.embedding = body.embedding_name, table.slices[body.embedding_name]
         self._embedding_names = [name for name, tensor in table.slices.items() if tensor is self.embedding]
-        self.wide_names = [name for name, tensor in table.slices.items() if tensor.dtype != dtype]  # kept in fp32
         self._own_head = self.embedding[:0]
         if self.head_name is not None:
             self._own_head = self._allocate_head(self.head_name, tied)
             table.slices[self.head_name] = self.embedding if tied else self._own_head
             table.stored.append(self.head_name)
+        self.wide_names = [name for name, tensor in table.slices.items() if tensor.dtype != dtype]  # kept in fp32
         self.scorer = self._lay_out_scorer(spec)
         self.forget_value_head()
         self.adapters = Adapters(body.projections, dtype, device)
@@ -288,7 +290,7 @@ class Outline(Weights):
         return name if name in self._stored else self.own_name(name)
 
     def _allocate_head(self, name: str, tied: bool) -> Tensor:
-        return torch.empty(self.embedding.shape, dtype=self.dtype, device="meta")
+        return torch.empty(self.embedding.shape, dtype=self.embedding.dtype, device="meta")
 
     def _allocate(self, shapes: Shapes, dtype: torch.dtype) -> Tensor:
         return torch.empty(_stacked(shapes), dtype=dtype, device="meta")

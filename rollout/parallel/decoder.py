@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollout.kernels import Kernels
 from rollout.kernels.experts import Experts
-from rollout.kernels.layers import Linear, Norm, Normed, Scratch
+from rollout.kernels.layers import LINE_PADDING, Linear, Norm, Normed, Scratch
 from rollout.kernels.lora import Planes
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
@@ -35,7 +35,7 @@ class SplitDecoder(Decoder):
         # An embedding of each id as itself, with which the usual kernel finds a step's tokens.
         self._ids = torch.arange(vocab_size, dtype=torch.int32, device=weights.device)[:, None]
         self._found = region.take((3 * limits.tokens,), torch.int32)
-        self._lines = limits.rows  # of logits at a time
+        self._lines = -(-limits.rows // LINE_PADDING) * LINE_PADDING  # of logits at a time
         if weights.head is not None:
             # The rank's own, and on rank 0 then those of all.
             blocks = 1 if team.rank else 1 + team.size
@@ -45,12 +45,12 @@ class SplitDecoder(Decoder):
         """Of a follower's arguments, only the length of `hidden` counts."""
         count, team = len(hidden), self._team
         with nullcontext() if self._followers is None else self._followers.lockstep("logits", count):
-            normed = self._scratch.normed[:count] if team.rank else self.final(hidden)
+            normed = self._final[:count] if team.rank else self.final(hidden)
             team.broadcast(normed)
             for start in range(0, count, self._lines):
                 lines = normed[start : start + self._lines]
                 blocks = self._logits[:, : len(lines) * self._width].unflatten(1, (len(lines), -1))
-                self._kernels.layers.head(lines, self._weights.head, blocks[0], self._scratch_for(len(lines)))
+                self._head(lines, blocks[0])
                 team.gather(blocks[0], blocks[1:])
                 for first, block in zip(self._firsts, blocks[1:], strict=False):
                     out[start : start + len(lines), first : first + self._width] = block
@@ -67,7 +67,7 @@ class SplitDecoder(Decoder):
         tokens.positions.copy_(positions)
         tokens.slots.copy_(slots)
         lines = (ids - self._firsts[team.rank]).clamp_(0, self._width - 1)
-        torch.index_select(self._stack.embedding, 0, lines, out=hidden)
+        hidden.copy_(torch.index_select(self._stack.embedding, 0, lines, out=self._final[: len(hidden)]))
         hidden.masked_fill_(((ids // self._width != team.rank) | (positions < 0))[:, None], 0)
         team.add_up(hidden)
 
@@ -76,7 +76,7 @@ class SplitDecoder(Decoder):
         if self._team.rank:  # rank 0 alone brings the residual and the bias into the sum
             hidden.zero_()
             layer = layer._replace(bias=None)
-        self._kernels.layers.add(x, layer, hidden, norm, scratch, ahead)
+        self._kernels.layers.add(x, layer, hidden, scratch, ahead)
         self._team.add_up(hidden)
         normed: Normed = self._kernels.layers.rms_norm(hidden, norm, scratch.normed)
         return normed

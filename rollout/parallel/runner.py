@@ -123,5 +123,5 @@ class FollowingRunner(Runner):
     def logits(self, count: int) -> None:
         self._network.logits(self._network.hidden[:count], self._network.hidden)
 
-    def _head_and_draw(self, count: int) -> None:
+    def _head_and_draw(self, count: int, width: int = 1) -> None:
         self.logits(count)

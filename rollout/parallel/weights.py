@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -40,7 +42,7 @@ class LeadWeights(Weights):
         shared = {name: self._shared_name(name) for name, _ in bucket}
         super().write([pair for pair in bucket if not shared[pair[0]]])
         parts = [(shared[name], tensor, self._cut(name)) for name, tensor in bucket if shared[name]]
-        _deal(self._followers, parts, self.dtype, "write", super().write)
+        _deal(self._followers, parts, self.dtype_of, "write", super().write)
 
     def read(self, name: str) -> Tensor:
         own = super().read(name)
@@ -131,7 +133,9 @@ class _LeadDraft(Draft):
 
     def write(self, bucket: Bucket) -> None:
         parts = [(self._factors[name][0], tensor, self._factors[name][1]) for name, tensor in bucket]
-        _deal(self._followers, parts, torch.float32, "write_draft", self._own.write)  # B is scaled, then rounded
+        _deal(
+            self._followers, parts, lambda _: torch.float32, "write_draft", self._own.write
+        )  # B is scaled, then rounded
 
     def check(self) -> None:
         self._own.check()
@@ -143,16 +147,17 @@ class _LeadDraft(Draft):
 
 
 def _deal(
-    followers: Followers, parts: list[tuple[str, Tensor, Cut]], dtype: torch.dtype, command: str,
-    keep: Callable[[Bucket], None],
+    followers: Followers, parts: list[tuple[str, Tensor, Cut]], dtype_of: Callable[[str], torch.dtype],
+    command: str, keep: Callable[[Bucket], None],
 ) -> None:  # fmt: skip
     """Give each rank its slices. Rank 0 will `keep` them, and the others follow `command`."""
     team = followers.team
     while parts:
-        sizes = torch.tensor([staging.padded_size(cut.own, dtype) for *_, cut in parts], device="cpu").cumsum(0)
-        count = max(1, int((sizes * team.size <= _DEAL_BYTES).sum()))
-        dealt, parts, size = parts[:count], parts[count:], int(sizes[count - 1])
-        names, forms = [name for name, *_ in dealt], [(cut.own, dtype) for *_, cut in dealt]
+        forms = [(cut.own, dtype_of(name)) for name, _, cut in parts]
+        ends = list(accumulate(staging.padded_size(*form) for form in forms))
+        count = max(1, bisect_right(ends, _DEAL_BYTES // team.size))
+        dealt, parts, forms, size = parts[:count], parts[count:], forms[:count], ends[count - 1]
+        names = [name for name, *_ in dealt]
         lines = torch.empty(1 + team.size, size, dtype=torch.uint8, device=team.device)  # received, then to be sent
         for rank, line in enumerate(lines[1:]):
             targets = [cut.arrange(view) for view, (*_, cut) in zip(staging.views(line, forms), dealt, strict=True)]

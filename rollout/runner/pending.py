@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rollout.errors import SampleError
 from rollout.sampling.details import PendingDetails
-from rollout.step import MAX_REPEATS, StepPlan, StepResult
-from rollout.types import Sample, Scores
+from rollout.step import RECENT, StepPlan, StepResult
+from rollout.types import Ints, Sample, Scores
 
 
 @dataclass
@@ -28,16 +28,18 @@ class PendingStep:
     failure: Exception | None = None
     errors: list[tuple[Sample, Exception]] = field(default_factory=list)
 
-    def result(self) -> StepResult:
-        """Wait for the step."""
+    def result(self, lengths: Ints) -> StepResult:
+        """Wait for the step. `lengths` are the rows' after the step before, and are brought up to date."""
         if self.done is not None:
             self.done.synchronize()
         plan, progress = self.plan, self.progress.numpy()
         first, rows = plan.draw_positions, plan.draw_rows
-        recent = (first[:, None] + np.arange(plan.repeats)) % MAX_REPEATS + 2
+        first[: plan.decoding] = lengths[rows[: plan.decoding]]
+        lengths[:] = progress[0]
+        recent = (first[:, None] + np.arange(plan.repeats * plan.width)) % RECENT + 2
         result = StepResult(
             tokens=progress[recent, rows[:, None]],
-            logprobs=progress[recent + MAX_REPEATS, rows[:, None]].view(np.float32),
+            logprobs=progress[recent + RECENT, rows[:, None]].view(np.float32),
             counts=np.maximum(progress[0, rows] - first, 0),
             status=progress[1, rows],
             routes=None if self.routes is None else self.routes.numpy().astype(np.int16).transpose(1, 0, 2),

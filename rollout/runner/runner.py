@@ -29,7 +29,7 @@ from rollout.runner.images import ImageEncoder
 from rollout.runner.pending import PendingStep
 from rollout.runner.pooling import pool
 from rollout.runner.sampler import Sampler
-from rollout.step import FULL, MAX_REPEATS, Limits, StepPlan, StepResult
+from rollout.step import DRAFT_SHAPES, FULL, MAX_REPEATS, Limits, StepPlan, StepResult, draft_shape
 from rollout.types import Ints, Needs
 
 # Tokens times weights. A step with more takes the device longer than launching it without a graph takes the host.
@@ -39,9 +39,10 @@ _GRAPHED_WORK = 4 * 10**12
 class Runner:
     def __init__(
         self, weights: Weights, probed: Probed | None, cache: KVCache, limits: Limits, backend: str,
-        *, vocab_size: int | None, use_graphs: bool, expect_adapters: bool, decoder: Callable[..., Network] = Decoder,
+        *, vocab_size: int | None, use_graphs: bool, expect_adapters: bool, expect_drafts: bool, fixed: bool,
+        decoder: Callable[..., Network] = Decoder,
     ) -> None:  # fmt: skip
-        """`probed` is None for our own decoder. If adapters are expected, their graphs are captured at the start.
+        """`probed` is None for our own decoder. The graphs of what is expected are captured at the start.
 
         Without a `vocab_size`, another rank draws.
         """
@@ -49,7 +50,7 @@ class Runner:
         self._weights, self._limits, self._expect_adapters = weights, limits, expect_adapters
         on_gpu = self.device.type == "cuda"
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None
-        self._kernels = kernels = load_kernels(triton=on_gpu or backend == "triton")
+        self._kernels = kernels = load_kernels(on_gpu or backend == "triton", fixed)
 
         # All that a step reads or writes besides weights and KV. It matters only while samples are running.
         self.workspace = region = new_region(self.device, "the engine's workspace")
@@ -66,7 +67,7 @@ class Runner:
             self._sampler = Sampler(self._network, kernels, tables, limits, region, vocab_size)
         heads, layers = attention_shape(weights, probed)
         windows = [layer.window for layer in layers]
-        self._attention = create_backend(backend, Setup(heads, windows, cache.tensor, tables, limits, region))
+        self._attention = create_backend(backend, Setup(heads, windows, cache.tensor, tables, limits, region, fixed))
 
         work = None if weights.head is None else self._network.work  # a model that only reads prompts needs no graphs
         graphed = on_gpu and use_graphs and self._attention.capturable and work is not None
@@ -76,6 +77,9 @@ class Runner:
         self._graphs = Graphs(limits.rows, max(limits.rows, self._graphed_prompts), self.device) if graphed else None
         self._captured_heads: dict[bool, Tensor | None] = {}  # by whether the graphs apply adapters
         self._staged: Ints | None = None  # the rows that the device is set up to decode again
+        self._staged_width = 1
+        self._lengths = np.zeros(tables.rows, np.int32)  # as of the last result
+        self._drafts = [shape for shape in DRAFT_SHAPES if expect_drafts and draft_shape(shape.rows, limits.rows)]
         self._in_use: list[int] | None = None  # the adapters whose planes the device has listed
 
     @property
@@ -146,6 +150,8 @@ class Runner:
             if self._attention.capturable:
                 self._forward(size, False)
             self._head_and_draw(size)
+        if self._drafts and self._sampler is not None:
+            self._sampler.propose(self._tokens.rows[:1], 1)
         for adapted in (False, True) if self._expect_adapters else (False,):
             self._capture(adapted)
         self.release(cache=True)
@@ -164,7 +170,7 @@ class Runner:
         return step
 
     def result(self, step: PendingStep) -> StepResult:
-        return step.result()
+        return step.result(self._lengths)
 
     def _compute(self, step: PendingStep) -> None:
         plan = step.plan
@@ -185,14 +191,17 @@ class Runner:
         adapted, count = self._use_adapters(plan), int(plan.counts.sum())
         if self._graphs is not None and self._captured_heads.get(adapted) is not self._weights.head:
             self._capture(adapted)
+        if plan.width > 1:
+            self._verify_drafts(plan, adapted)
+            return True
         graphs = self._graphs if plan.only_decodes or (count <= self._graphed_prompts and images is None) else None
         count = count if graphs is None else graphs.size_for(count)
-        if not (plan.only_decodes and self._staged is not None and np.array_equal(plan.rows, self._staged)):
+        if not self._is_staged(plan):
             self._stage(plan, None if graphs is None else count)
 
         if graphs is not None and plan.only_decodes and not plan.needs & Needs.ADJUSTMENT.value:
             for _ in range(plan.repeats):
-                graphs.replay(("step", adapted), count)
+                graphs.replay(("step", adapted, 1), count)
             return True
         assert plan.repeats == 1
         if graphs is None:
@@ -202,6 +211,22 @@ class Runner:
         if plan.copies:
             self._kernels.rows.copy_pages(self.cache.tensor, upload(plan.copies, self.device, np.int32))
         return False
+
+    def _verify_drafts(self, plan: StepPlan, adapted: bool) -> None:
+        shape, lanes = draft_shape(len(plan.rows), self._limits.rows), plan.lanes()
+        assert shape is not None
+        size = None if self._graphs is None else shape.rows * shape.width
+        if len(plan.repaged) or not self._is_staged(lanes):  # a row's tokens share the pages that were full by then
+            self._stage(lanes, size)
+        for _ in range(plan.repeats):
+            if self._graphs is None or size is None:
+                self._step(len(lanes.rows), adapted, plan.width)
+            else:
+                self._graphs.replay(("step", adapted, plan.width), size)
+
+    def _is_staged(self, plan: StepPlan) -> bool:
+        alike = plan.only_decodes and plan.width == self._staged_width
+        return alike and self._staged is not None and np.array_equal(plan.rows, self._staged)
 
     def _use_adapters(self, plan: StepPlan) -> bool:
         """List the planes that the plan needs, and tell whether there are any."""
@@ -225,24 +250,27 @@ class Runner:
         count = graph_size or len(rows)
         upload_into(self._tokens.rows[:count], _padded(rows, count, self._tables.rows - 1))
         # Decoding tokens are all one behind, and each copy leaves the device idle for some microseconds.
-        if not only_decodes or self._staged is None:
+        if not only_decodes or self._staged is None or max(plan.width, self._staged_width) > 1:
             first_tokens = plan.counts.cumsum() - plan.counts
             behind = np.repeat(plan.lengths - plan.starts + first_tokens, plan.counts) - np.arange(len(rows))
             count = max(count, self._limits.rows)
             upload_into(self._tokens.behind[:count], _padded(behind, count, 1))
         self._attention.prepare(plan, graph_size)
+        self._staged_width = plan.width
         self._staged = plan.rows if only_decodes and self._attention.follows_device else None
 
     def _forward(self, count: int, adapted: bool, images: ImageTokens | None = None) -> None:
         self._network.forward(self._tokens.first(count), self._attention, adapted, images)
 
-    def _head_and_draw(self, count: int) -> None:
+    def _head_and_draw(self, count: int, width: int = 1) -> None:
         assert self._sampler is not None
-        self._sampler.draw(self._network.hidden[:count], self._tokens.rows)
+        self._sampler.draw(self._network.hidden[:count], self._tokens.rows, width=width)
 
-    def _step(self, count: int, adapted: bool) -> None:
+    def _step(self, count: int, adapted: bool, width: int) -> None:
+        if width > 1 and self._sampler is not None:
+            self._sampler.propose(self._tokens.rows[:count], width)
         self._forward(count, adapted)
-        self._head_and_draw(count)
+        self._head_and_draw(count, width)
 
     def _capture(self, adapted: bool) -> None:
         """Whole steps, again whenever an update has tied or untied the head, which moves it. And, once, the layers
@@ -253,9 +281,10 @@ class Runner:
             for size in () if adapted in self._captured_heads else self._graphs.sizes:
                 self._stage(self._idle_plan(int(self._graphed_prompts > 0)), size)
                 self._graphs.capture(("forward", adapted), size, partial(self._forward, size, adapted))
-            for size in self.graph_sizes:
+            for rows, width in (*((size, 1) for size in self.graph_sizes), *(shape[:2] for shape in self._drafts)):
+                size = rows * width
                 self._stage(self._idle_plan(0), size)
-                self._graphs.capture(("step", adapted), size, partial(self._step, size, adapted))
+                self._graphs.capture(("step", adapted, width), size, partial(self._step, size, adapted, width))
         self._captured_heads[adapted] = self._weights.head
 
     def _finish_prompts(self, step: PendingStep) -> tuple[Tensor, Tensor]:

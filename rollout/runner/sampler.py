@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rollout.kernels import Kernels
+from rollout.kernels.drafts import SOURCES
 from rollout.kernels.tables import RowTables
 from rollout.memory import Region
 from rollout.memory.staging import upload
@@ -14,7 +15,7 @@ from rollout.models.network import Network
 from rollout.runner.pending import PendingStep
 from rollout.sampling.adjust import adjust
 from rollout.sampling.details import PendingDetails, describe_draws
-from rollout.step import Limits
+from rollout.step import DRAFT_SHAPES, RECENT, Limits
 from rollout.types import Needs
 
 _DETAIL_CELLS = 1 << 24  # logits described or scored at once, which bounds the memory for any number of tokens
@@ -25,19 +26,24 @@ class Sampler:
         self, network: Network, kernels: Kernels, tables: RowTables, limits: Limits, region: Region, vocab_size: int
     ) -> None:
         self._network, self._kernels, self._tables = network, kernels.sampler, tables
+        self._drafts, self._fixed = kernels.drafts, kernels.fixed
         self._block = max(1, min(_DETAIL_CELLS // vocab_size, limits.tokens))
         self._logits = region.take((max(limits.rows, self._block), vocab_size), torch.float32)
         self._cuts = region.take((limits.rows,), torch.float32)
-        self._reports = region.take((limits.rows, kernels.sampler.scratch_size(vocab_size)), torch.float32)
+        self._reports = region.take((len(self._logits), kernels.sampler.scratch_size(vocab_size)), torch.float32)
+        self._matches = region.take((DRAFT_SHAPES[-1].rows, SOURCES), torch.int64)
 
-    def draw(self, hidden: Tensor, rows: Tensor, step: PendingStep | None = None) -> None:
-        """A token for each line of `hidden`. Without a `step`, it can go into a graph."""
+    def propose(self, rows: Tensor, width: int) -> None:
+        self._drafts.propose(rows, self._tables, width, self._matches)
+
+    def draw(self, hidden: Tensor, rows: Tensor, step: PendingStep | None = None, width: int = 1) -> None:
+        """For each line of `hidden` that follows no wrong guess. Without a `step`, it can go into a graph."""
         logits = self._network.logits(hidden, self._logits)
         if step is not None and step.plan.needs & Needs.ADJUSTMENT.value:
             step.errors += adjust(logits, step.plan, self._tables)
         rows, cuts = rows[: len(logits)], self._cuts[: len(logits)]
         self._kernels.find_cuts(logits, rows, self._tables, cuts)
-        self._kernels.draw(logits, rows, self._tables, cuts, self._reports)
+        self._kernels.draw(logits, rows, self._tables, cuts, self._reports, width)
 
     def score(self, step: PendingStep, entry: int, first_token: int) -> None:
         """Logprobs of the prompt's own tokens, for the positions that this entry has just computed."""
@@ -50,11 +56,12 @@ class Sampler:
             high = min(low + self._block, end)
             hidden = self._network.hidden[first_token + low - start : first_token + high - start]
             logits = self._network.logits(hidden, self._logits)
+            targets = self._tables.tokens[row, low + 1 : high + 1]
+            known = self._kernels.score(logits, targets, scores.temperature, self._reports) if self._fixed else None
             if scores.temperature != 1:
                 logits.sub_(logits.amax(1, keepdim=True)).div_(scores.temperature)
-            targets = self._tables.tokens[row, low + 1 : high + 1]
             pending = PendingDetails(
-                torch.log_softmax(logits, 1, out=logits), targets, [sample.prompt.params] * (high - low)
+                torch.log_softmax(logits, 1, out=logits), targets, [sample.prompt.params] * (high - low), known
             )
             step.scores.append((sample, scores, low - scores.start, pending))
 
@@ -67,9 +74,14 @@ class Sampler:
             draws, rows = upload([block, plan.draw_rows[block]], hidden.device)
             logits, raw = self._logits[draws], None
             adjusted = (plan.draw_needs[block] & Needs.ADJUSTMENT.value).tolist()
-            if any(needs and p.logprob_mode == "raw" for needs, p in zip(adjusted, params, strict=True)):
+            apart = [bool(needs) and p.logprob_mode == "raw" for needs, p in zip(adjusted, params, strict=True)]
+            if any(apart):
                 # Computed again rather than kept: a copy of all the logits would be large.
                 raw = self._network.logits(hidden[draws], torch.empty_like(logits))
             # A row that drew nothing points at an older token, which may never have been uploaded.
             tokens = tables.tokens[rows, tables.length[rows] - 1].clamp(0, logits.shape[1] - 1)
-            step.details.append((block.tolist(), describe_draws(logits, raw, self._cuts[draws], tokens, params)))
+            known = tables.recent_logprobs[(tables.length[rows] - 1) % RECENT, rows] if self._fixed else None
+            if known is not None and raw is not None:
+                unadjusted = self._kernels.score(raw, tokens, 1.0, self._reports)
+                known = torch.where(upload(apart, raw.device, bool), unadjusted, known)
+            step.details.append((block.tolist(), describe_draws(logits, raw, self._cuts[draws], tokens, params, known)))

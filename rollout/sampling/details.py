@@ -20,11 +20,16 @@ class PendingDetails:
     """Starts the work on the device. `result` may be called once the stream has got past it."""
 
     def __init__(
-        self, logprobs: Tensor, targets: Tensor, params: Sequence[SamplingParams], survivors: Tensor | None = None
-    ) -> None:
-        """`logprobs` is [N, vocab], and each line has a target token and options. `survivors` is a bool [N, vocab]."""
+        self, logprobs: Tensor, targets: Tensor, params: Sequence[SamplingParams], known: Tensor | None,
+        survivors: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        """`logprobs` is [N, vocab], and each line has a target token and options. `survivors` is a bool [N, vocab].
+
+        `known` [N] are the targets' logprobs, where those must be the sampler's own to the bit.
+        """
         self._params = params
-        self._target = download(logprobs.gather(1, targets.long()[:, None])[:, 0].clamp(min=_LOWEST))
+        known = logprobs.gather(1, targets.long()[:, None])[:, 0] if known is None else known
+        self._target = download(known.clamp(min=_LOWEST))
         self._top = [download(x) for x in logprobs.topk(max(p.top_logprobs_num for p in params))]
 
         width = max(len(p.token_ids_logprob) for p in params)
@@ -67,8 +72,9 @@ class PendingDetails:
 
 
 def describe_draws(
-    logits: Tensor, raw: Tensor | None, cuts: Tensor, tokens: Tensor, params: Sequence[SamplingParams]
-) -> PendingDetails:
+    logits: Tensor, raw: Tensor | None, cuts: Tensor, tokens: Tensor, params: Sequence[SamplingParams],
+    known: Tensor | None,
+) -> PendingDetails:  # fmt: skip
     """Details of drawn `tokens` [N], each in its own logprob mode. `raw` is given if `logits` were adjusted."""
     columns = [(p.temperature == 0, p.logprob_mode == "raw", p.logprob_mode == "sampled") for p in params]
     greedy, is_raw, is_sampled = upload(columns, logits.device, bool).T[:, :, None]  # [N, 1] each
@@ -80,4 +86,5 @@ def describe_draws(
         logits = torch.where(is_raw, raw, logits)
     logits = (logits - logits.amax(1, keepdim=True)) / upload(temperatures, logits.device, np.float32)[:, None]
     logprobs = logits.masked_fill_(is_sampled & ~survivors, -math.inf).log_softmax(1)
-    return PendingDetails(logprobs, tokens, params, survivors if any(p.return_candidates for p in params) else None)
+    wanted = any(p.return_candidates for p in params)
+    return PendingDetails(logprobs, tokens, params, known, survivors if wanted else None)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rollout.scheduler.pages import PagePool
 from rollout.scheduler.prefix import page_keys
-from rollout.step import MAX_REPEATS, Limits
+from rollout.step import RECENT, Limits
 from rollout.types import Ints, Needs, Sample
 
 
@@ -26,7 +26,7 @@ class Rows:
         self.open = np.zeros(limits.rows, bool)  # its sample still takes tokens
         self.needs = np.zeros(limits.rows, np.int32)
         self.adapter = np.zeros(limits.rows, np.int32)
-        self.computed = np.zeros(limits.rows, np.int32)  # tokens whose keys and values are written or planned
+        self.computed = np.zeros(limits.rows, np.int32)  # tokens whose keys and values are written or planned, at least
         self.final = np.zeros(limits.rows, np.int32)  # `computed` once the last allowed token is drawn
         self.min_length = np.zeros(limits.rows, np.int32)
         self.drawn = np.zeros(limits.rows, np.int32)  # completion tokens that have reached the host
@@ -112,7 +112,7 @@ class Rows:
     def append(self, rows: Ints, tokens: Ints, logprobs: NDArray[np.float32], counts: Ints) -> None:
         """Store drawn tokens: [S, K] each, of which `counts` [S] are valid."""
         drawn = self.drawn[rows]
-        needed = int(drawn.max(initial=0)) + MAX_REPEATS
+        needed = int(drawn.max(initial=0)) + RECENT
         if needed > self._tokens.shape[1]:
             more = ((0, 0), (0, max(256, 2 * needed) - self._tokens.shape[1]))
             self._tokens, self._logprobs = np.pad(self._tokens, more), np.pad(self._logprobs, more)

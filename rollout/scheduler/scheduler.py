@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollout.errors import SampleError
+from rollout.scheduler.drafting import Drafting
 from rollout.scheduler.pages import PagePool, PageStore
 from rollout.scheduler.prefix import page_keys
 from rollout.scheduler.queue import Group, WaitingQueue, groups_of
@@ -35,6 +36,8 @@ class Counters:
     prefilled_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
+    draft_steps: int = 0  # counted for each row
+    accepted_tokens: int = 0  # guesses that were right
 
 
 class _Filling(NamedTuple):
@@ -57,8 +60,9 @@ class _Prefill:
 
 class Scheduler:
     def __init__(
-        self, limits: Limits, store: PageStore, *, window: int | None, prefix_cache: bool, max_repeats: int
-    ) -> None:
+        self, limits: Limits, store: PageStore, *, window: int | None, prefix_cache: bool, max_repeats: int,
+        speculation: str,
+    ) -> None:  # fmt: skip
         """`window` is the furthest that any layer looks back."""
         assert max_repeats <= MAX_REPEATS
         self._limits, self._window, self._prefix_cache, self._max_repeats = limits, window, prefix_cache, max_repeats
@@ -71,6 +75,8 @@ class Scheduler:
         self._filling: _Filling | None = None
         self._closed: list[int] = []  # rows that wait for the last step that names them
         self._planned = self._committed = 0
+        self._drafting = Drafting(speculation, limits.rows)
+        self._guessed = 0  # for each row, in the steps in flight
         self._short_of_pages = False  # at the last attempt to admit a group
 
     @property
@@ -118,15 +124,20 @@ class Scheduler:
         in_flight = self._planned > self._committed
         if in_flight and (rows.needs[self._decoding] & Needs.LOCKSTEP.value).any():
             return None
+        if not self._occupied:
+            self._drafting.reset()
         while (paged := self._page_decoding_rows()) is None:
             if in_flight:
                 return None
             self._preempt_youngest()
-        decoding, repeats, repaged = paged
+        decoding, repeats, width, repaged = paged
         prefill = self._plan_prefill()
         if not len(decoding) and not prefill.entries:
             return None
-        plan = self._assemble(decoding, 1 if prefill.entries else repeats, repaged, prefill)
+        plan = self._assemble(decoding, repaged, prefill)
+        if not prefill.entries:
+            plan.repeats, plan.width = repeats, width
+        self._guessed += plan.repeats * (plan.width - 1)
         rows.computed[decoding] += plan.repeats
         self._planned += 1
         rows.last_step[plan.rows] = rows.last_step[plan.draw_rows] = self._planned
@@ -155,6 +166,7 @@ class Scheduler:
         counts = result.counts * rows.open[plan.draw_rows]
         rows.append(plan.draw_rows, result.tokens, result.logprobs, counts)
         self.counters.generated_tokens += int(counts.sum())
+        self._count_drafts(plan, counts, result.status)
         attended = (counts > 0) & (plan.draw_needs & Needs.ATTENDANCE.value > 0)
         for draw in np.flatnonzero(attended | (result.status != RUNNING)).tolist():
             row = int(plan.draw_rows[draw])
@@ -206,27 +218,49 @@ class Scheduler:
         self.pool.flush()
         self._rows.keys[:] = [None] * len(self._rows.keys)
 
-    def _page_decoding_rows(self) -> tuple[Ints, int, Ints] | None:
-        """The rows that decode next, how many steps they may run, and which gained pages; None if pages are short."""
+    def _page_decoding_rows(self) -> tuple[Ints, int, int, Ints] | None:
+        """The rows that decode next, their repeats and width, and which gained pages; None if pages are short."""
         rows = self._rows
         alive = rows.open[self._decoding] & (rows.computed[self._decoding] < rows.final[self._decoding])
         decoding = self._decoding = self._decoding[alive]
         if not len(decoding):
-            return decoding, 1, no_rows()
+            return decoding, 1, 1, no_rows()
         if self._window is not None:
             rows.slide(decoding, self._window)
-        computed, final = rows.computed[decoding], rows.final[decoding]
+        computed = rows.computed[decoding]
         repeats = min(self._max_repeats, self._limits.page_size, max(1, _REPEAT_ROWS // len(decoding)))
-        if repeats > 1:
+        shape = self._drafting.shape(len(decoding))
+        if repeats > 1 or shape is not None:
             plain = not (self._needs(decoding, computed + 1) & _EACH_STEP).any()
-            repeats = min(repeats, int((final - computed).max())) if plain else 1
-        # A page at most: a row advances by no more than a page's worth of tokens.
-        short = decoding[np.minimum(computed + repeats, final) > rows.end_page[decoding] * self._limits.page_size]
-        if len(short):
-            if not self.pool.reserve(len(short)):
+            repeats = min(repeats, int((rows.final[decoding] - computed).max())) if plain else 1
+            if plain and shape is not None:
+                drafts = min(repeats, self._drafting.repeats(shape))
+                if (repaged := self._page(decoding, drafts * shape.width)) is not None:
+                    return decoding, drafts, shape.width, repaged
+        repaged = self._page(decoding, repeats)
+        return None if repaged is None else (decoding, repeats, 1, repaged)
+
+    def _page(self, decoding: Ints, tokens: int) -> Ints | None:
+        """Give the rows pages for so many more tokens, even if every guess in flight is right. Returns who got any."""
+        rows = self._rows
+        ends = np.minimum(rows.computed[decoding] + (self._guessed + tokens), rows.final[decoding])
+        missing = -(-ends // self._limits.page_size) - rows.end_page[decoding]
+        if len(short := decoding[missing > 0]):
+            if not self.pool.reserve(int(missing[missing > 0].sum())):
                 return None
-            rows.add_page(short)
-        return decoding, repeats, short
+            for page in range(int(missing.max())):
+                rows.add_page(decoding[missing > page])
+        return short
+
+    def _count_drafts(self, plan: StepPlan, counts: Ints, status: Ints) -> None:
+        if plan.width > 1:
+            self._guessed -= plan.repeats * (plan.width - 1)
+            accepted = np.maximum(counts - plan.repeats, 0)
+            self._rows.computed[plan.rows] += accepted
+            self.counters.draft_steps += int((counts - accepted).sum())
+            self.counters.accepted_tokens += int(accepted.sum())
+            counts = counts[(status == RUNNING) & (counts > 0)]
+        self._drafting.record(plan, counts)
 
     def _needs(self, rows: Ints, lengths: Ints) -> Ints:
         long_enough = lengths >= self._rows.min_length[rows]
@@ -267,7 +301,7 @@ class Scheduler:
             self._short_of_pages = not self.pool.reserve(fresh + self._occupied)
             if not self._short_of_pages:
                 self.counters.cached_tokens += len(cached) * size
-                [row] = self._start(group, 1, cached, fresh, len(cached), prefill, forked=False).tolist()
+                [row] = self._start(group, 1, cached, fresh, len(cached), prefill, None).tolist()
                 self._filling = _Filling(row, group, len(cached))
                 return True
             self.pool.release(cached)
@@ -285,7 +319,7 @@ class Scheduler:
             count = (self.pool.available - self._occupied + 1) // (fresh + 1)
         if count > 0:
             self.pool.hold(rows.pages[leader, :full], count)
-            siblings = self._start(group, count, rows.pages[leader, :full], fresh, cached, prefill, forked=True)
+            siblings = self._start(group, count, rows.pages[leader, :full], fresh, cached, prefill, leader)
             rows.computed[siblings] = len(group.tokens)
             drawing = np.concatenate([drawing, siblings])
             if rest:
@@ -299,7 +333,7 @@ class Scheduler:
         return self._limits.rows - self._rows.free
 
     def _start(
-        self, group: Group, count: int, shared: Ints, fresh: int, cached: int, prefill: _Prefill, forked: bool
+        self, group: Group, count: int, shared: Ints, fresh: int, cached: int, prefill: _Prefill, leader: int | None
     ) -> Ints:
         """Give rows to the first samples of a group, for which the prefix cache had `cached` pages."""
         samples = [self.waiting.pop(group) for _ in range(count)]
@@ -308,10 +342,10 @@ class Scheduler:
             sample.use_version(self.version)
             if not sample.retractions:
                 sample.cached_tokens = cached * self._limits.page_size
-            prefill.admitted.append(Admission(row, sample, group.tokens, forked))
+            prefill.admitted.append(Admission(row, sample, group.tokens, leader))
         return rows
 
-    def _assemble(self, decoding: Ints, repeats: int, repaged: Ints, prefill: _Prefill) -> StepPlan:
+    def _assemble(self, decoding: Ints, repaged: Ints, prefill: _Prefill) -> StepPlan:
         rows, starts, counts = decoding, self._rows.computed[decoding], np.ones(len(decoding), np.int32)
         lengths, draw_rows, draw_entries = starts + 1, decoding, np.arange(len(decoding), dtype=np.int32)
         if prefill.entries:
@@ -330,7 +364,6 @@ class Scheduler:
             decoding=len(decoding),
             adapters=tuple(sorted(set(adapters.tolist()) - {0})) if adapters.any() else (),
             routed=np.flatnonzero(self._rows.needs[rows] & Needs.ROUTES.value).astype(np.int32),
-            repeats=repeats,
             draw_rows=draw_rows,
             draw_entries=draw_entries,
             draw_needs=self._needs(draw_rows, (starts + counts)[draw_entries]),

@@ -44,6 +44,18 @@ with (
         with RolloutEngine(model, device="cpu", enable_lora=not shape, **options) as engine, torch.inference_mode():
             engine._loop.replicas[0].runner._stream = mock.Mock()  # without a stream there is no warm-up
             engine._loop.replicas[0].runner.warm_up()
+    fixed = {
+        **options,
+        "deterministic": True,
+        "speculation": "on",
+        "max_running_requests": 32,
+        "chunked_prefill_size": 32,
+    }
+    with RolloutEngine(model, device="cpu", **fixed) as engine, torch.inference_mode():
+        runner = engine._loop.replicas[0].runner
+        runner._stream = mock.Mock()
+        runner.warm_up()
+        runner._kernels.sampler.score(torch.zeros(1, 320), torch.zeros(1), 1.0, torch.zeros(1, 5))
     # Attention with a soft cap and sinks, which only the generic path uses.
     with RolloutEngine(model, device="cpu", **options) as engine, torch.inference_mode():
         runner = engine._loop.replicas[0].runner

@@ -41,3 +41,11 @@ def assert_close(got, expected, slack=1):
     tolerance = slack * _TOLERANCES[got.dtype]
     got, expected = got.flatten(1).float(), expected.flatten(1).float()
     assert ((got - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+
+
+def assert_same(got, expected):
+    """To the bit on a GPU. The interpreter multiplies with NumPy, in whatever order that likes."""
+    if DEVICE.type == "cuda":
+        assert torch.equal(got, expected), f"{(got != expected).sum()} of {got.numel()} differ"
+    else:
+        assert_close(got, expected)

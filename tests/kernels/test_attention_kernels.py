@@ -3,11 +3,11 @@ import random
 import numpy as np
 import pytest
 import torch
-from kernel_cases import DEVICE, DTYPES, assert_close, integers, make_tables, normal, poison
+from kernel_cases import DEVICE, DTYPES, assert_close, assert_same, integers, make_tables, normal, poison
 
 from rollout.attention.sharing import find_runs
 from rollout.kernels import attention
-from rollout.kernels.attention_triton import PagedAttention
+from rollout.kernels.attention_triton import PagedAttention, _segments
 from rollout.kernels.tables import StepTokens
 from rollout.memory import new_region
 
@@ -15,13 +15,15 @@ from rollout.memory import new_region
 class Case:
     """Groups of rows over shuffled pages. Cells that no row has written hold NaN."""
 
-    def __init__(self, seed, dtype, window, groups, longest):
+    def __init__(self, seed, dtype, window, groups, longest, fixed=False):
         chance = random.Random(seed)
         torch.manual_seed(seed)
         self.kv_heads, self.dim = chance.randint(1, 2), chance.choice([16, 24, 64, 128])
         self.heads, page = self.kv_heads * chance.choice([1, 2, 4, 7]), chance.choice([16, 64])
         self.window, self.dtype, self.page = window, dtype, page
-        self.scoring = attention.Scoring(0.3, 2.0, normal(self.heads, dtype=dtype)) if seed % 2 else attention.USUAL
+        self.scoring = (
+            attention.Scoring(0.3, 2.0, normal(self.heads, dtype=dtype)) if seed % 2 and not fixed else attention.USUAL
+        )
 
         self.lengths, held, pages = [], [], 0
         for _ in range(groups):
@@ -40,7 +42,7 @@ class Case:
             self.cache[shuffled[ids[-1]], :, :, (length - 1) % page + 1 :] = torch.nan
 
         self.region = new_region(DEVICE, "attention")
-        self.kernels = PagedAttention(self.region, self.tables, self.heads, self.cache, window, len(held))
+        self.kernels = PagedAttention(self.region, self.tables, self.heads, self.cache, window, len(held), fixed)
         self.region.map()
 
     def queries(self, count):
@@ -95,6 +97,30 @@ def test_prefill(seed, window, longest, dtype):
     tokens, items = StepTokens(*[positions] * 4), integers([[len(items)] * 4, *items])
     case.kernels.prefill(qkv, case.cache, tokens, items, programs, out, case.scoring)
     assert_close(out, case.expected(qkv, [0], positions[None]))
+
+
+@pytest.mark.filterwarnings("ignore:(?s)Value .* exceeds the maximum bitwidth")  # the interpreter, of any vector shift
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(("groups", "longest"), [(1, 400), pytest.param(12, 9000, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("seed", "window"), [(1, None), (2, None), (3, 100)])
+def test_in_fixed_order_a_token_decodes_as_it_prefills(seed, window, groups, longest, dtype):
+    case = Case(seed, dtype, window, groups, longest, fixed=True)
+    count, ends = len(case.lengths), np.array(case.lengths) - 1
+    rows, positions, (qkv, decoded) = integers(range(count)), integers(ends), case.queries(count)
+    runs = find_runs(
+        case.tables.pages.cpu().numpy(), np.arange(count), ends // case.page, case.kernels.tokens_per_tile(count)
+    )
+    tokens = StepTokens(rows, rows, positions, rows)
+    case.kernels.list_items(tokens, *map(integers, runs))
+    case.kernels.decode(qkv.clone(), case.cache, tokens, decoded)
+    assert_close(decoded, case.expected(qkv, rows, positions[:, None]))
+    filled, items = torch.empty_like(decoded), [[count] * 4, *([row, 1, row, end] for row, end in enumerate(ends))]
+    case.kernels.prefill(qkv, case.cache, tokens, integers(items), count, filled)
+    assert_same(filled, decoded)
+
+
+def test_segments_follow_each_other_and_stay_few():
+    assert [_segments(pages) for pages in (1, 4, 5, 32, 33, 64, 512, 1 << 16)] == [1, 1, 2, 8, 9, 12, 24, 52]
 
 
 @pytest.mark.parametrize(

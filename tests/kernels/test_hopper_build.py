@@ -18,8 +18,9 @@ def test_every_kernel_compiles_for_an_h100():
         "_embed", "_copy_pages", "_rms_norm", "_project", "_silu_mul", "_rotate_and_store", "_list_items",
         "_attend_prompts", "_attend_parts", "_merge_parts", "_find_cuts", "_draw_slices", "_advance",
         "_lower", "_raise", "_route", "_list_choices", "_multiply_grouped", "_combine",
+        "_merge_segments", "_score", "_search", "_guess",
     }  # fmt: skip
     for kernel in kernels:
         assert kernel["shared"] <= H100_SHARED_MEMORY
         # A kernel that is launched early and never waits would race with the one before it.
-        assert ("griddepcontrol.wait" in kernel["ptx"]) == (kernel["name"] != "_copy_pages")
+        assert ("griddepcontrol.wait" in kernel["ptx"]) == (kernel["name"] not in ("_copy_pages", "_score"))

@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from kernel_cases import DEVICE, DTYPES, assert_close, integers, make_tables, normal, poison
+from kernel_cases import DEVICE, DTYPES, assert_close, assert_same, integers, make_tables, normal, poison
 
 from rollout.kernels import layers, layers_triton, lora_triton, rows, rows_triton
 from rollout.kernels.layers import LINE_PADDING, Linear, Norm, Rotation, Scratch
@@ -56,13 +56,14 @@ def random_rotation(chance, count, dim, qk_norm, dtype):
     return Rotation(StepTokens(slots, slots, positions, slots), normal(100, dim), norms, cache)
 
 
-def run_layer(kernels, x, residual, norm, linears, rotation):
+def run_layer(kernels, x, residual, norm, linears, rotation, fixed=False):
     """Each op feeds the next, as in a layer, because a fused product finishes the norm of the one before."""
     (count, hidden), dtype, (into, gated, qkv) = residual.shape, x.dtype, linears
     squares, partial, arrivals = kernels.scratch_size(hidden)
     scratch = Scratch(
         padded(poison(count, hidden, dtype=dtype)), poison(count, len(gated.weight), dtype=dtype),
         poison(squares), poison(partial), integers([0] * arrivals), aligned=hidden % 8 == x.shape[1] % 8 == 0,
+        fixed=fixed,
     )  # fmt: skip
     kv_heads, _, dim = rotation.cache.shape[3:]
 
@@ -105,7 +106,13 @@ def test_layer_with_adapters(chance, dtype, seed, sizes, scale):
     check_layer(chance, dtype, seed, sizes[seed], scale, adapted=True)
 
 
-def check_layer(chance, dtype, seed, most, scale, adapted):
+@pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
+@pytest.mark.parametrize(("most", "scale"), [(40, 0.5), pytest.param(1100, 8, marks=pytest.mark.gpu)])
+def test_layer_in_fixed_order(chance, dtype, seed, most, scale):
+    check_layer(chance, dtype, seed, most, scale, adapted=seed == 2, fixed=True)
+
+
+def check_layer(chance, dtype, seed, most, scale, adapted, fixed=False):
     count, unit = chance.randint(most - 6, most), 8 if seed else 1
     hidden, inner = (chance.randint(-(-8 // unit), int(150 * scale) // unit) * unit for _ in range(2))
     dim = chance.choice([[8, 24], [16, 32, 64, 128], [64, 128]][seed])
@@ -120,8 +127,21 @@ def check_layer(chance, dtype, seed, most, scale, adapted):
     norm, x, residual = Norm(normal(hidden, dtype=dtype), 1e-5), normal(count, 2 * inner), normal(count, hidden)
     residual[0] *= 3000  # some tokens carry huge values, which must not overflow before their norm
     inputs = x.to(dtype), residual.to(dtype), norm, linears, rotation
-    for got, expected in zip(run_layer(layers_triton, *inputs), run_layer(layers, *inputs), strict=True):
+    results = run_layer(layers_triton, *inputs, fixed)
+    for got, expected in zip(results, run_layer(layers, *inputs), strict=True):
         assert_close(got, expected, slack=3)
+    for few in [few for few in (3, 16, 64, 300) if fixed and few < count]:
+        part = run_layer(
+            layers_triton,
+            inputs[0][:few],
+            inputs[1][:few],
+            norm,
+            linears,
+            rotation._replace(tokens=rotation.tokens.first(few)),
+            fixed,
+        )
+        for got, expected in zip(part[:3], results, strict=False):
+            assert_same(got, expected[:few])
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")

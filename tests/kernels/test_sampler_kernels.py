@@ -5,7 +5,7 @@ import pytest
 import torch
 from kernel_cases import DEVICE, integers, make_tables, normal, poison
 
-from rollout.kernels import sampler, sampler_triton
+from rollout.kernels import drafts, drafts_triton, sampler, sampler_triton
 from rollout.step import BROKEN, FULL, RUNNING, STOPPED
 
 # The interpreter's NumPy warns of the infinities that the kernels compute with on purpose.
@@ -93,3 +93,54 @@ def test_a_row_without_a_distribution_is_marked_broken(kernels, temperature):
     run_draw(kernels, logits, rows, tables, cuts)
     assert tables.status[:4].tolist() == [BROKEN, BROKEN, BROKEN, RUNNING]
     assert tables.length[:4].tolist() == [1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("kernels", [sampler, sampler_triton])
+@pytest.mark.parametrize(("vocab", "count"), SIZES)
+def test_a_score_has_the_bits_of_the_draw(kernels, vocab, count):
+    logits, tables, rows = random_logits(count, vocab, 1), make_tables(count, context=8), integers(range(count))
+    tables.temperature[:], tables.max_length[:] = 0.7, 8
+    run_draw(kernels, logits, rows, tables, torch.full((count,), -math.inf, device=DEVICE))
+    scratch = poison(count, kernels.scratch_size(vocab))
+    assert torch.equal(kernels.score(logits, tables.tokens[:count, 0], 0.7, scratch), tables.recent_logprobs[0, :count])
+
+
+@pytest.mark.parametrize("kernels", [sampler, sampler_triton])
+def test_a_row_advances_while_it_draws_its_guesses(kernels):
+    count, width = 8, 4
+    logits, cuts = random_logits(count * width, 300, 0), torch.full((count * width,), -math.inf, device=DEVICE)
+    plain, got, rows = random_tables(count, 0), random_tables(count, 0), integers(range(count))
+    starts = plain.length.clone()
+    for lane in range(width):
+        run_draw(sampler, logits[lane::width], rows, plain, cuts)
+    got.tokens.copy_(plain.tokens)
+    for row in range(count):
+        got.tokens[row, starts[row] + row % 5] = -1  # its first wrong guess
+    kernels.draw(
+        logits, rows.repeat_interleave(width), got, cuts, poison(count * width, kernels.scratch_size(300)), width
+    )
+    for row in range(count):
+        end = min(int(starts[row]) + row % 5 + 1, int(plain.length[row]))
+        assert got.length[row] == end
+        assert torch.equal(got.tokens[row, : end * bool(row)], plain.tokens[row, : end * bool(row)])
+
+
+@pytest.mark.parametrize("kernels", [drafts, drafts_triton])
+def test_guesses(kernels):
+    texts = [
+        (1, [9, 9, 1, 2, 3, 4, 5, 6, 2, 7, 1, 2], 99),  # the longer match wins over the later
+        (2, [9, 9, 5, 6, 5, 6, 5], 99),  # a loop goes on
+        (3, [9, 9, 8, 3, 4], 99),  # a sibling is ahead by two
+        (3, [9, 9, 8, 3, 4, 5, 6], 99),
+        (4, [9, 9, 1, 2, 3, 4, 1], 9),  # room for one
+        (5, [9, 8, 7], 99),  # only another family has a match
+    ]
+    tables = make_tables(len(texts), context=14)
+    for row, (family, text, most) in enumerate(texts):
+        tables.tokens[row, : len(text)] = integers(text)
+        tables.family[row], tables.length[row], tables.max_length[row] = family, len(text), min(most, 14)
+    tables.prompt_length[:] = 2
+    scratch = torch.zeros(len(texts), drafts.SOURCES, dtype=torch.int64, device=DEVICE)
+    kernels.propose(integers(range(len(texts))).repeat_interleave(4), tables, 4, scratch)
+    guesses = [tables.tokens[row, len(text) : len(text) + 3].tolist() for row, (_, text, _) in enumerate(texts)]
+    assert guesses == [[3, -1], [6, 5, 6], [5, 6, -1], [-1, -1, -1], [2, -1, -1], [-1, -1, -1]]

@@ -97,17 +97,32 @@ class Device:
             self.rows[row] = DeviceRow(sample, prefixes(tokens.tolist()), [self.version] * len(tokens))
         for row in plan.repaged.tolist():
             self.rows[row].pages = plan.page_table[row].tolist()
-        shape = len(plan.draw_rows), plan.repeats
+        shape = len(plan.draw_rows), plan.repeats * plan.width
         counts, status = np.zeros((2, shape[0]), np.int32)
         result = StepResult(np.full(shape, -1, np.int32), np.full(shape, np.nan, np.float32), counts, status)
-        assert plan.repeats == 1 or plan.decoding == len(plan.rows)
+        assert shape[1] == 1 or plan.decoding == len(plan.rows)
         for _ in range(plan.repeats):
             self._forward(plan, result)
             for source, target, count in plan.copies:
                 self.cells.update({(target, offset): self.cells[source, offset] for offset in range(count)})
             for draw in range(shape[0]):
                 self._draw(plan, draw, result)
+                if plan.width > 1:
+                    self._verify(plan, draw, result)
         return result
+
+    def _verify(self, plan, draw, result):
+        """Some guesses are right, and are as further steps. The others leave wrong keys and values behind."""
+        row = self.rows[int(plan.draw_rows[draw])]
+        right = hash(row.prefixes[-1]) % (plan.width + 2)
+        for guess in range(plan.width - 1) if row.status == RUNNING else ():
+            position = len(row.prefixes) - 1 + max(0, guess - right)
+            if row.status != RUNNING or position >= len(row.sample.prompt.ids) + row.sample.max_new_tokens - 1:
+                break
+            self.cells[self._cell(row, position)] = (row.prefixes[-1] if guess < right else None), self.version
+            if guess < right:
+                row.versions[position] = self.version
+                self._draw(plan, draw, result)
 
     def _cell(self, row, position):
         page = row.pages[position // self.page_size]
@@ -167,11 +182,14 @@ class Host:
     """Plans up to `lead` steps beyond the one it waits for, and audits the books after every step."""
 
     def __init__(
-        self, *, rows=8, page_size=4, chunk=64, pages=1000, spare=None, window=None, cache=True, lead=1, repeats=1
-    ):
+        self, *, rows=8, page_size=4, chunk=64, pages=1000, spare=None, window=None, cache=True, lead=1, repeats=1,
+        speculation="off",
+    ):  # fmt: skip
         self.limits = Limits(rows=rows, context=64, page_size=page_size, chunk=chunk)
         self.store = Store(pages, pages if spare is None else spare)
-        self.scheduler = Scheduler(self.limits, self.store, window=window, prefix_cache=cache, max_repeats=repeats)
+        self.scheduler = Scheduler(
+            self.limits, self.store, window=window, prefix_cache=cache, max_repeats=repeats, speculation=speculation
+        )
         self.device = Device(page_size, window, self.store)
         self.lead, self.in_flight, self.plans = lead, deque(), []
 

@@ -21,7 +21,7 @@ class Traffic:
         # A starved pool cannot hold the longest samples even when they are alone.
         pages = {"starved": longest // 2, "tight": longest, "growing": 100 * longest}[pool]
         self.host = Host(
-            rows=chance.choice([2, 5, 16]),
+            rows=64 if "speculation" in settings else chance.choice([2, 5, 16]),
             page_size=page_size,
             chunk=chance.choice([3, 16, 64]),
             pages=pages,
@@ -123,7 +123,7 @@ def test_every_sample_ends_as_it_would_alone(lead, repeats, pool):
         samples, plans = [sample for request in traffic.requests for sample in request.samples], traffic.host.plans
         seen.update(
             vars(traffic.host.scheduler.counters),
-            forks=sum(admission.forked for plan in plans for admission in plan.admitted),
+            forks=sum(admission.leader is not None for plan in plans for admission in plan.admitted),
             repeated=sum(plan.repeats > 1 for plan in plans),
             aborts=len(traffic.aborted),
             retractions=sum(sample.retractions for sample in samples),
@@ -134,3 +134,20 @@ def test_every_sample_ends_as_it_would_alone(lead, repeats, pool):
     assert bool(seen["repeated"]) == (repeats > 1)
     assert bool(seen["refusals"]) == (pool == "starved")
     assert bool(seen["preemptions"]) == (pool != "growing")
+
+
+@pytest.mark.parametrize("pool", ["tight", "growing"])
+@pytest.mark.parametrize("speculation", ["on", "auto"])
+@pytest.mark.parametrize(("lead", "repeats"), [(0, 1), (1, 1), (1, 4), (2, 3)])
+def test_and_with_drafts(lead, repeats, speculation, pool, monkeypatch):
+    monkeypatch.setattr("rollout.scheduler.drafting._OPENING", 0)
+    accepted = 0
+    for run, window in enumerate(WINDOWS):
+        traffic = Traffic(
+            f"{run} {lead} {pool}", pool, lead=lead, repeats=repeats, window=window, speculation=speculation
+        )
+        traffic.run()
+        for request in traffic.requests:
+            traffic.check(request)
+        accepted += traffic.host.scheduler.counters.accepted_tokens
+    assert accepted

@@ -1,0 +1,123 @@
+"""What drafts cost on random weights, where none is right, and what they gain on a real model's own text."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import json
+import random
+import textwrap
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from throughput import random_engine
+from workloads import MODELS
+
+from rollout import RolloutEngine
+from rollout.step import DRAFT_SHAPES
+
+QUESTIONS = [
+    "A shop sells pencils at 3 for 45 cents. How much do 14 pencils cost?",
+    "A train travels 180 km in 2 hours and then 90 km in 3 hours. What is its mean speed?",
+    "The sum of three consecutive odd numbers is 111. What is the largest of them?",
+    "A tank fills in 6 hours through one pipe and in 4 hours through another. How long do both take together?",
+    "How many ways are there to choose 3 of 8 books, if two of them may not be chosen together?",
+    "A rectangle's length is twice its width, and its area is 98. What is its perimeter?",
+    "If 5x + 7 = 3x - 9, what is x squared?",
+    "A price rises by 20% and then falls by 20%. By what share has it changed?",
+]
+PASSAGES = [
+    "The comittee met on monday to discuss the budjet for next year. Several members was worried that the cost of "
+    "repairing the roof would leave to little money for the library. After a long debate they agreed to ask three "
+    "builders for a estimate, and to meet again in two weeks. The treasurer will also write to the council, who has "
+    "helped in the past, and ask wether any grant is availible.",
+    "Bread is made from flour, water, salt and yeast. First the ingredients is mixed and kneaded untill the dough is "
+    "smooth. Then it is left to rise in a warm place for about a hour, while the yeast turn sugar into gas. The dough "
+    "is shaped, left to rise a second time, and baked in a hot oven. A loaf is done when it sound hollow if you tap "
+    "it's base, and it should cool befor it is cut.",
+    "The river begins in the hills north of the town and flow south for ninety kilometers before it reach the sea. In "
+    "spring, melting snow makes it rise quick, and the low feilds on both banks are often flooded. Farmers has learned "
+    "to plant late. A stone bridge, built two hundred years ago, is still the only place were trucks can cross.",
+    "Dear team, the release is planed for Thursday morning. Please merge you're last changes by Tuesday evening, so "
+    "that we has a full day for testing. If you find a serious problem, tell me strait away rather then trying to fix "
+    "it alone. On Friday we will meet to talk about what went good and what we should do diffrently next time.",
+]
+FUNCTIONS = [textwrap.dedent, textwrap.indent, textwrap.shorten, inspect.cleandoc]
+TASKS = {
+    "reasoning": [f"{question} Think step by step, and check your answer." for question in QUESTIONS],
+    "rewrite code": [
+        f"```python\n{inspect.getsource(function)}```\nRewrite this function with type hints. {how}"
+        for function in FUNCTIONS
+        for how in ("Give the whole code.", "Keep everything else as it is.")
+    ],
+    "rewrite text": [
+        f"{how}\n\n{passage}"
+        for passage in PASSAGES
+        for how in ("Correct the spelling and grammar of this text.", "Repeat this text with its mistakes fixed.")
+    ],
+}
+
+
+def timed(engine: RolloutEngine, prompts: list[Any], **sampling: Any) -> tuple[float, float, dict[str, int]]:
+    """Seconds for the call, and from when half of its groups were complete; and what the counters gained."""
+    with engine.awake():  # which also forgets earlier calls' samples, from which drafts would be taken
+        before, start = engine.stats(), time.perf_counter()
+        ends = [time.perf_counter() for _ in engine.iter_rollouts(prompts, **sampling)]
+        after = engine.stats()
+    counts = {name: after[name] - before[name] for name in ("generated_tokens", "draft_steps", "accepted_tokens")}
+    return ends[-1] - start, ends[-1] - ends[(len(ends) - 1) // 2], counts
+
+
+def costs(model: str) -> None:
+    chance = random.Random(0)
+    with random_engine(MODELS[model], speculation="off") as plain, random_engine(MODELS[model], speculation="on") as on:
+        for rows, width, _ in DRAFT_SHAPES:
+            prompts = [[chance.randrange(1000, 100000) for _ in range(1000)] for _ in range(rows)]
+            steps = []
+            for engine in (plain, on):
+                seconds = []
+                for count in (8, 8, 72):  # the first fills the prefix cache
+                    start = time.perf_counter()
+                    engine.rollout(prompts, max_new_tokens=count, ignore_eos=True)
+                    seconds.append(time.perf_counter() - start)
+                steps.append((seconds[2] - seconds[1]) / 64)
+            print(f"{model} {rows:2} rows x {width}: a plain step {1e3 * steps[0]:.2f} ms, x{steps[1] / steps[0]:.2f}")
+
+
+def gains(model: str, options: dict[str, Any], seeds: int) -> None:
+    with ExitStack() as stack:
+        modes = ("off", "auto", "on")
+        engines = [stack.enter_context(RolloutEngine(model, speculation=mode, **options)) for mode in modes]
+        for engine in engines:
+            timed(engine, ["Hello"], max_new_tokens=16, top_p=0.9)
+        for task, texts in TASKS.items():
+            chats = [[{"role": "user", "content": text}] for text in texts]
+            for temperature in (1.0, 0.6):
+                for mode, engine in zip(modes, engines, strict=True):
+                    sampling = {"n": 8, "temperature": temperature, "max_new_tokens": 1024}
+                    whole, tail, counts = zip(
+                        *(timed(engine, chats, seed=s, **sampling) for s in range(seeds)), strict=True
+                    )
+                    tokens, steps, accepted = (sum(each[name] for each in counts) for name in counts[0])
+                    print(
+                        f"{task:12} T={temperature} {mode:4} {sum(whole):6.3f} s, tail {sum(tail):6.3f} s, "
+                        f"{tokens} tokens, {steps} verifications, {accepted / max(steps, 1):.2f} accepted in each"
+                    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--costs", nargs="*", choices=MODELS, default=[])
+    parser.add_argument("--model", help="for the gains, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--options", type=json.loads, default={}, help="that model's engine's, as JSON")
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+    for model in args.costs:
+        costs(model)
+    if args.model:
+        gains(args.model, args.options, args.seeds)
+
+
+if __name__ == "__main__":
+    main()
