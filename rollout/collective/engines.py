@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import inspect
+import os
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,12 +22,13 @@ from rollout.collective.guest import Guest
 from rollout.collective.host import Host
 from rollout.collective.joining import Joined, join
 from rollout.engine import RolloutEngine
-from rollout.errors import StateError
+from rollout.errors import ClosedError, StateError
 from rollout.parallel.follower import Follower
-from rollout.parallel.followers import START_SECONDS, Followers
+from rollout.parallel.followers import START_SECONDS
 from rollout.parallel.wire import Wire
 from rollout.start import start
 from weight_sync import WeightSync
+from weight_sync.deadline import spawn
 from weight_sync.manifest import Bucket, Manifest
 from weight_sync.receiver import Update
 from weight_sync.sources import ModelSource
@@ -41,19 +46,22 @@ class CollectiveEngine(RolloutEngine):
     _ranks: Host | Guest
 
     def __init__(self, model: Any, tokenizer: Any = None, *, process_group: Any, **options: Any) -> None:
-        joined = join(process_group, options)
+        joined = join(process_group, model, options)
         # Shards are gathered by all ranks together, which a push knows how to do.
         pushed = _is_sharded(model) and joined.options.load_format != "dummy"
         if pushed:
             joined = joined._replace(options=replace(joined.options, load_format="dummy"))
         self._start(model, tokenizer, joined)
+        self._parting = _Parting(self._ranks, self._close)
+        weakref.finalize(self, spawn, self._parting.leave).atexit = False
+        self._awake, self._depth, self._awake_lock = ExitStack(), 0, threading.Lock()
         try:
-            self._ranks.meet("RolloutEngine()", lambda: None)
+            self._last_stats = self._ranks.meet("RolloutEngine()", self.stats)
             if pushed:
                 with WeightSync(model, self, timeout=max(joined.options.dist_timeout, START_SECONDS)) as sync:
                     sync.push(0)
         except BaseException:
-            self._close()
+            self._parting.close()
             raise
 
     def _start(self, model: Any, tokenizer: Any, joined: Joined) -> None:
@@ -61,12 +69,25 @@ class CollectiveEngine(RolloutEngine):
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            self._ranks.meet("awake()", lambda: stack.enter_context(RolloutEngine.awake(self)))
-            try:
-                yield
-            finally:  # so no rank trains while its GPU still generates for another
-                self._ranks.meet("the end of awake()", stack.close)
+        """All ranks enter the outermost block. Inner ones are each rank's own, as for the turns of a conversation."""
+        with self._awake_lock:
+            if not self._depth:
+                self._ranks.meet("awake()", lambda: self._awake.enter_context(RolloutEngine.awake(self)))
+            self._depth += 1
+        try:
+            yield
+        except BaseException:
+            with suppress(StateError):  # the block's own error says more
+                self._end_awake()
+            raise
+        self._end_awake()
+
+    def _end_awake(self) -> None:
+        with self._awake_lock:
+            self._depth -= 1
+            if not self._depth:
+                with self._awake:  # a meeting, so that no rank trains while its GPU still generates for another
+                    self._ranks.meet("the end of awake()", self._awake.close)
 
     @contextmanager
     def open_update(self, manifest: Manifest, in_flight: str = "wait") -> Iterator[Update]:
@@ -84,15 +105,44 @@ class CollectiveEngine(RolloutEngine):
                         self._ranks.meet("the end of an unfinished push", stack.close)
 
     def shutdown(self) -> None:
-        with suppress(StateError):
-            self._ranks.meet("shutdown()", lambda: None)
-        self._close()
+        self._parting.leave()
 
     def __exit__(self, *exception: object) -> None:
         """After an error the others are not waited for: they may be waiting for this rank."""
         if exception[0] is None:
             self.shutdown()
-        self._close()
+        self._parting.close()
+
+
+class _Parting:
+    """A rank that drops its engine, or whose script ends, stays for the others: they may still be generating."""
+
+    def __init__(self, ranks: Host | Guest, close: Callable[[], object]) -> None:
+        self._ranks, self._close = ranks, close
+        self._process, self._leaving, self._closed = os.getpid(), threading.Lock(), False
+        atexit.register(self._at_exit)
+
+    def leave(self) -> None:
+        if os.getpid() == self._process:
+            with self._leaving:
+                try:
+                    with suppress(StateError):
+                        if not self._closed:  # rank 0 closes first, or it would take a rank's going for a death
+                            self._ranks.meet("shutdown()", self.close)
+                finally:
+                    self.close()
+
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            self._closed = True
+            self._close()
+            atexit.unregister(self._at_exit)
+
+    def _at_exit(self) -> None:
+        if hasattr(sys, "last_value"):  # the script has ended with a traceback
+            self.close()
+        else:
+            self.leave()
 
 
 class _CollectiveUpdate:
@@ -127,33 +177,32 @@ class _CollectiveUpdate:
 
 class LeadingEngine(CollectiveEngine):
     def _start(self, model: Any, tokenizer: Any, joined: Joined) -> None:
-        options = joined.options
-        followers = Followers(joined.connections, None, options.dist_timeout, trusted=True)
-        self._ranks = host = Host(followers, options.dist_timeout)
+        options, plain = joined.options, object.__new__(RolloutEngine)
+        self._ranks = host = Host(joined.connections, options.dist_timeout)
         try:
-            self._assemble(start(model, tokenizer, options, followers), options)
+            plain._assemble(start(model, tokenizer, options, host.followers), options)
         except BaseException as error:
-            followers.close(error)
+            host.followers.close(error)
             raise
-        host.engines = [self._view(Seeds(*seeds)) for seeds in joined.seeds]
+        vars(self).update(vars(plain))  # which outlives this object for as long as the others need it
+        host.engines = [plain, *(_view(plain, Seeds(*seeds)) for seeds in joined.seeds[1:])]
 
-    def _view(self, seeds: Seeds) -> RolloutEngine:
-        view = object.__new__(RolloutEngine)
-        vars(view).update(vars(self))
-        view._intake = Intake(self._parts, seeds, truncate=self._options.allow_auto_truncate)
-        return view
+
+def _view(engine: RolloutEngine, seeds: Seeds) -> RolloutEngine:
+    view = object.__new__(RolloutEngine)
+    vars(view).update(vars(engine))
+    view._intake = Intake(engine._parts, seeds, truncate=engine._options.allow_auto_truncate)
+    return view
 
 
 class FollowingEngine(CollectiveEngine):
     _ranks: Guest
 
     def _start(self, model: Any, tokenizer: Any, joined: Joined) -> None:
-        live = isinstance(model, torch.nn.Module)
-        device = joined.options.pick_device(ModelSource(model).read().device if live else None)
-        wire = Wire(joined.connections[0], trusted=True)
-        follower = Follower(wire, joined.rank, device)
-        self._ranks, self._device = Guest(wire, follower, joined.options.dist_timeout), device
-        self._close = weakref.finalize(self, follower.close, follower.start())
+        wire, self._device = Wire(joined.connections[0], trusted=True), joined.options.pick_device(None)
+        self._follower = follower = Follower(wire, joined.rank, self._device)
+        self._ranks = Guest(wire, follower, joined.options.dist_timeout)
+        self._close = partial(follower.close, follower.start())
 
     @cached_property
     def tokenizer(self) -> Any | None:
@@ -161,14 +210,19 @@ class FollowingEngine(CollectiveEngine):
 
     @property
     def weight_version(self) -> int:
-        return int(self._ranks.call("weight_version"))
+        return int(self.stats()["weight_version"])
 
     @property
     def keeps_adapter_apart(self) -> bool:
         return False
 
     def stats(self) -> dict[str, Any]:
-        return {**self._ranks.call("stats"), "device": str(self._device)}
+        """Once the engine has ended, the counts are the last that this rank has asked for."""
+        try:
+            self._last_stats = self._ranks.call("stats")
+        except ClosedError:
+            self._last_stats["state"] = "shut down" if self._follower.ended.result() is None else "failed"
+        return {**self._last_stats, "device": str(self._device)}
 
 
 def _is_sharded(model: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent import futures
@@ -11,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from rollout.collective.host import STREAM, late
-from rollout.errors import ClosedError
+from rollout.errors import ClosedError, StateError
 from rollout.parallel.follower import Follower
 from rollout.parallel.wire import Wire
 from weight_sync.deadline import spawn
@@ -24,7 +25,8 @@ _PULSE_SECONDS = 0.5
 class Guest:
     def __init__(self, wire: Wire, follower: Follower, seconds: float) -> None:
         self._wire, self._follower, self._seconds = wire, follower, seconds
-        self._keys = itertools.count()
+        self._keys, self._process = itertools.count(), os.getpid()
+        self._drops: set[futures.Future[None]] = set()  # on their way out
         self._pending: set[futures.Future[Any]] = set()
         self._meeting: str | None = None
         spawn(self._watch)
@@ -43,38 +45,50 @@ class Guest:
             self._meeting = None
 
     def call(self, name: str, /, *arguments: Any, **options: Any) -> Any:
+        with self._dropping(key := next(self._keys)):
+            result = self._ask("call", key, name, arguments, options).result()
+        if result is not STREAM:
+            return result
+
         def follow() -> Iterator[Any]:
-            with self._keyed() as key:
-                yield self._ask("call", key, name, arguments, options).result()
+            with self._dropping(key):
+                yield None  # taken below: only a started generator cleans up when it is dropped
                 while (item := self._ask("next", key).result()) is not STREAM:
                     yield item
 
-        followed = follow()
-        return followed if (first := next(followed)) is STREAM else first
+        next(followed := follow())
+        return followed
 
     async def async_call(self, name: str, /, *arguments: Any, **options: Any) -> Any:
+        with self._dropping(key := next(self._keys)):
+            result = await asyncio.wrap_future(self._ask("call", key, name, arguments, options))
+        if result is not STREAM:
+            return result
+
         async def follow() -> AsyncIterator[Any]:
-            with self._keyed() as key:
-                yield await asyncio.wrap_future(self._ask("call", key, name, arguments, options))
+            with self._dropping(key):
+                yield None
                 while (item := await asyncio.wrap_future(self._ask("next", key))) is not STREAM:
                     yield item
 
-        followed: Any = follow()
-        if (first := await anext(followed)) is STREAM:
-            return followed
-        await followed.aclose()
-        return first
+        await anext(followed := follow())
+        return followed
 
     @contextmanager
-    def _keyed(self) -> Iterator[int]:
+    def _dropping(self, key: int) -> Iterator[None]:
         """However the caller stops waiting, its samples stop too."""
-        key = next(self._keys)
         try:
-            yield key
-        finally:
-            spawn(self._wire.tell, "drop", key)  # the garbage collector may call while this thread is sending
+            yield
+        except BaseException:
+            if os.getpid() == self._process:  # on a thread: the garbage collector may call while this one is sending
+                self._drops.add(drop := spawn(self._wire.tell, "drop", key))
+                drop.add_done_callback(self._drops.discard)
+            raise
 
     def _ask(self, name: str, *arguments: Any) -> futures.Future[Any]:
+        if os.getpid() != self._process:
+            raise StateError("the engine was created before this process was forked; create one in this process")
+        futures.wait(self._drops.copy(), self._seconds)
         try:
             reply = self._wire.ask(name, *arguments)
         except Exception as error:
@@ -92,7 +106,7 @@ class Guest:
             if not self._pending:
                 since = time.monotonic()
                 continue
-            pulse = spawn(lambda: self._wire.ask("pulse").result())
+            pulse = self._wire.ask("pulse")  # if rank 0 reads nothing, the socket's own timeout ends the sending
             if not futures.wait([pulse, ended], self._seconds, futures.FIRST_COMPLETED).done:
                 self._give_up(TimeoutError(f"rank 0 did not answer within dist_timeout, {self._seconds:g} s"))
             elif pulse.done():

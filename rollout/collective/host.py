@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import inspect
 import queue
+import socket
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from rollout.errors import StateError
@@ -17,36 +19,38 @@ from rollout.parallel.wire import Call
 from weight_sync.deadline import spawn
 
 T = TypeVar("T")
+Key = tuple[int, int]  # a rank, and its number for one of its calls
 
 STREAM = Ellipsis  # stands for a stream when it is opened, and for its end after that
 
 
 class Host:
-    def __init__(self, followers: Followers, seconds: float) -> None:
-        self._followers, self._seconds = followers, seconds
+    def __init__(self, connections: Sequence[socket.socket], seconds: float) -> None:
+        self._seconds = seconds
         self.engines: Sequence[Any] = ()  # views of the one engine, each with its rank's seeds
-        self._arrivals = [queue.SimpleQueue[tuple[str, Future[Any]]]() for _ in followers.wires]
-        self._tasks: dict[tuple[int, int], Future[Any]] = {}
-        self._streams: dict[tuple[int, int], AsyncIterator[Any]] = {}
+        self._arrivals = [queue.SimpleQueue[tuple[str, Future[Any]]]() for _ in connections]
         self._leading = True  # at first, the start
-        self._events = events = asyncio.new_event_loop()
-        spawn(events.run_forever).add_done_callback(lambda _: events.close())
-        followers.ended.add_done_callback(lambda _: events.call_soon_threadsafe(events.stop))
-        followers.serve = self._serve
+        self._events = asyncio.new_event_loop()  # to which the next three belong
+        self._calls: asyncio.Queue[tuple[int, Call] | None] = asyncio.Queue()
+        self._tasks: dict[Key, asyncio.Task[Any]] = {}
+        self._streams: dict[Key, AsyncGenerator[Any, None]] = {}
+        self.followers = Followers(connections, None, seconds, self._hear)
+        self.followers.ended.add_done_callback(lambda _: self._post(None))
+        spawn(self._run)
 
     def meet(self, purpose: str, work: Callable[[], T]) -> T:
         """Once every rank has come for the same `purpose`, do the work. All get its result, or its error."""
         arrivals = []
         self._leading = True
         try:
-            arrivals = [self._await(rank, purpose) for rank in range(1, self._followers.size)]
+            arrivals = [self._await(rank, purpose) for rank in range(1, self.followers.size)]
             for rank, (theirs, _) in enumerate(arrivals, 1):
                 if theirs != purpose:
                     raise StateError(f"rank 0 has called {purpose}, but rank {rank} {theirs}: all must give a command")
             result = work()
         except BaseException as error:
             if not arrivals or not isinstance(error, Exception):
-                self._followers.end(error)
+                self.followers.end(error)
             else:
                 for _, reply in arrivals:
                     reply.set_exception(error)
@@ -63,55 +67,77 @@ class Host:
         while True:
             with suppress(queue.Empty):
                 return self._arrivals[rank - 1].get(timeout=0.1)
-            self._followers.check()
+            self.followers.check()
             if steps != (steps := self._steps()):
                 since = time.monotonic()
             if time.monotonic() - since > self._seconds:
-                self._followers.end(TimeoutError(late(rank, purpose, self._seconds)))
+                self.followers.end(TimeoutError(late(rank, purpose, self._seconds)))
 
     def _steps(self) -> int:
-        return int(self.engines[0].stats()["steps"]) if self.engines else 0
+        """Not from `stats`, whose lock may be held by a thread that waits for the wire's."""
+        return int(self.engines[0]._loop.replicas[0].scheduler.counters.steps) if self.engines else 0
 
-    def _serve(self, rank: int, call: Call) -> None:
-        if call.name == "drop":
-            key = rank, call.arguments[0]
-            self._streams.pop(key, None)
-            if (task := self._tasks.get(key)) is not None:
-                task.cancel()
-            return
-        reply = call.reply
-        assert reply is not None
-        if call.name == "meet":
-            self._arrivals[rank - 1].put((call.arguments[0], reply))
-        elif call.name == "pulse":
-            reply.set_result(time.monotonic() if self._leading else self._steps())
+    def _hear(self, rank: int, call: Call) -> None:
+        if call.name == "pulse" and call.reply is not None:
+            call.reply.set_result(time.monotonic() if self._leading else self._steps())
         else:
-            key = rank, call.arguments[0]
-            work = self._next(key) if call.name == "next" else self._call(key, *call.arguments[1:])
-            task = self._tasks[key] = asyncio.run_coroutine_threadsafe(work, self._events)
-            task.add_done_callback(lambda _: self._pass_on(key, task, reply))
+            self._post((rank, call))
 
-    def _pass_on(self, key: tuple[int, int], task: Future[Any], reply: Future[Any]) -> None:
-        self._tasks.pop(key, None)
+    def _post(self, entry: tuple[int, Call] | None) -> None:
+        with suppress(RuntimeError):  # the engine has ended, as the caller will hear
+            self._events.call_soon_threadsafe(self._calls.put_nowait, entry)
+
+    def _run(self) -> None:
+        with closing(self._events):
+            self._events.run_until_complete(self._attend())
+
+    async def _attend(self) -> None:
+        """In order, so that what a rank has dropped is cancelled before its next call or command begins."""
+        while (entry := await self._calls.get()) is not None:
+            rank, (name, (subject, *arguments), reply) = entry
+            key = rank, subject
+            if reply is None:
+                await self._drop(key)
+            elif name == "meet":
+                self._arrivals[rank - 1].put((subject, reply))
+            else:
+                work = self._next(key) if name == "next" else self._call(key, *arguments)
+                self._tasks[key] = asyncio.create_task(work)
+                self._tasks[key].add_done_callback(partial(self._pass_on, key, reply))
+        for key in [*self._tasks, *self._streams]:
+            await self._drop(key)
+
+    async def _drop(self, key: Key) -> None:
+        if (task := self._tasks.get(key)) is not None:
+            task.cancel()
+            await asyncio.wait([task])
+        if (stream := self._streams.pop(key, None)) is not None:
+            await stream.aclose()
+
+    def _pass_on(self, key: Key, reply: Future[Any], task: asyncio.Task[Any]) -> None:
+        del self._tasks[key]
         if task.cancelled():
-            reply.cancel()
+            if not self.followers.ended.done():  # or the rank would hear this in place of the cause
+                reply.cancel()
         elif (error := task.exception()) is not None:
             reply.set_exception(error)
         else:
             reply.set_result(task.result())
 
-    async def _call(self, key: tuple[int, int], name: str, arguments: Any, options: Any) -> Any:
-        if not callable(found := getattr(self.engines[key[0]], name)):
+    async def _call(self, key: Key, name: str, arguments: Any, options: Any) -> Any:
+        if not inspect.ismethod(found := getattr(self.engines[key[0]], name)):
             return found
         if not inspect.iscoroutinefunction(found):
             return await asyncio.wrap_future(spawn(lambda: found(*arguments, **options)))
-        if not isinstance(result := await found(*arguments, **options), AsyncIterator):
+        if not isinstance(result := await found(*arguments, **options), AsyncGenerator):
             return result
         self._streams[key] = result
         return STREAM
 
-    async def _next(self, key: tuple[int, int]) -> Any:
-        return await anext(self._streams[key], STREAM)
+    async def _next(self, key: Key) -> Any:
+        if (item := await anext(self._streams[key], STREAM)) is STREAM:
+            del self._streams[key]
+        return item
 
 
 def late(rank: int, purpose: str, seconds: float) -> str:

@@ -10,10 +10,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from rollout.config import EngineOptions
 from rollout.parallel import rendezvous
+from weight_sync.sources import ModelSource
 from weight_sync.staging import machine_name
 
 T = TypeVar("T")
@@ -21,14 +23,14 @@ T = TypeVar("T")
 
 class Joined(NamedTuple):
     rank: int
-    options: EngineOptions
+    options: EngineOptions  # with this rank's device
     connections: list[socket.socket]  # to every other rank, or to rank 0
     seeds: list[tuple[int | None, int]]  # each rank's random_seed, and its rank among all of the trainer's
 
 
-def join(group: Any, given: Mapping[str, Any]) -> Joined:
+def join(group: Any, model: Any, given: Mapping[str, Any]) -> Joined:
     rank, size = dist.get_rank(group), dist.get_world_size(group)
-    facts = _gather(group, lambda: (_parse(given, size), machine_name(), dist.get_rank()))
+    facts = _gather(group, lambda: (_parse(model, given, size), machine_name(), dist.get_rank()))
     options, common = facts[rank][0], [vars(replace(each, device=None, random_seed=None)) for each, *_ in facts]
     for other, values in enumerate(common):
         if names := [name for name, value in values.items() if value != common[0][name]]:
@@ -54,7 +56,7 @@ def join(group: Any, given: Mapping[str, Any]) -> Joined:
         return Joined(rank, options, rendezvous.accept(listeners[0], invitation, lambda: None), seeds)
 
 
-def _parse(given: Mapping[str, Any], size: int) -> EngineOptions:
+def _parse(model: Any, given: Mapping[str, Any], size: int) -> EngineOptions:
     options = EngineOptions.parse({**given, "tp_size": given.get("tp_size") or size})
     if options.tp_size != size:
         raise ValueError(f"tp_size={options.tp_size}, but process_group has {size} ranks")
@@ -63,8 +65,8 @@ def _parse(given: Mapping[str, Any], size: int) -> EngineOptions:
             "with process_group, each rank has its own device and machine, so dp_size, devices and nnodes do not "
             "apply. For replicas, make an engine on each of several groups"
         )
-    options.pick_device(None)
-    return options
+    live = isinstance(model, torch.nn.Module)
+    return replace(options, device=options.pick_device(ModelSource(model).read().device if live else None))
 
 
 def _gather(group: Any, attempt: Callable[[], T]) -> list[T]:

@@ -136,6 +136,10 @@ class Follower:
         parts = self._weights, None, self._cache, limits, backend
         self._runner = FollowingRunner(self._team, *parts, vocab_size=vocab_size, **options)
 
+    def _on_started(self, seconds: float) -> None:
+        assert self._team is not None
+        self._team.seconds = seconds
+
     # Memory
 
     def _on_grow(self, pages: int) -> int:

@@ -28,13 +28,15 @@ class Followers:
     """Ranks that disagree on what comes next cannot be brought back in step, so any failure of one ends all."""
 
     def __init__(
-        self, connections: Sequence[socket.socket], workers: Workers | None, seconds: float, *, trusted: bool
-    ) -> None:
-        self.wires = [Wire(connection, trusted=trusted) for connection in connections]
+        self, connections: Sequence[socket.socket], workers: Workers | None, seconds: float,
+        serve: Callable[[int, Call], None] | None = None,
+    ) -> None:  # fmt: skip
+        """`serve` takes the calls of ranks that are a trainer's too. Only those may send more than plain values."""
+        self.wires = [Wire(connection, trusted=serve is not None) for connection in connections]
         self.size, self._workers = len(self.wires) + 1, workers
         self._usual_seconds, self._seconds = seconds, max(seconds, START_SECONDS)
         self.ended: futures.Future[BaseException | None] = futures.Future()  # with the failure, if there was one
-        self.serve: Callable[[int, Call], None] | None = None  # for the ranks that are a trainer's too
+        self._serve = serve
         self._team: Team | None = None
         self._deadline: float | None = None
         self._in_lockstep = False
@@ -57,6 +59,7 @@ class Followers:
 
     def started(self) -> None:
         self._seconds = self.team.seconds = self._usual_seconds
+        self.tell("started", self._seconds)
 
     def tell(self, name: str, *arguments: Any) -> None:
         if not self._in_lockstep:
@@ -133,8 +136,8 @@ class Followers:
     def _hear(self, rank: int, call: Call) -> None:
         if call.name == "failed":
             self.end(RuntimeError(f"rank {rank}: {call.arguments[0]}"))
-        elif self.serve is not None:
-            self.serve(rank, call)
+        elif (serve := self._serve) is not None:
+            serve(rank, call)
 
     def _lose(self, rank: int, _: object) -> None:
         self.end(ConnectionError(f"rank {rank} has died, or its connection was lost"))
@@ -154,7 +157,7 @@ class Followers:
             self._team.close()
         if self._workers is not None:
             self._workers.stop()
-        self.serve = None
+        self._serve = None
 
 
 def _portable(error: BaseException) -> Exception:

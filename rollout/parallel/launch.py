@@ -31,7 +31,7 @@ def followers_of(replicas: Sequence[Sequence[torch.device]], options: EngineOpti
             starting.append((listener, invitation, workers))
         for listener, invitation, workers in starting:
             connections = rendezvous.accept(listener, invitation, workers.check)
-            teams.append(Followers(connections, workers, options.dist_timeout, trusted=False))
+            teams.append(Followers(connections, workers, options.dist_timeout))
             undo.push(lambda _, error, __, team=teams[-1]: team.close(error))  # type: ignore[misc]
         listening.close()
         yield teams

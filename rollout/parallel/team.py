@@ -61,13 +61,21 @@ class Team:
 
     def close(self) -> None:
         """From any thread. Kernels that wait for a peer give up."""
+        backends, self._backend = [self._backend], None
+        if backends[0] is not None:
+            futures.wait([spawn(self._free, backends)], _CLOSE_SECONDS)
+
+    def _free(self, backends: list[Any]) -> None:
+        """Its sockets and threads go with the last reference, and dropping that can wait for a peer."""
+        backend = backends.pop()
         if self.device.type == "cuda":  # it returns only once the graphs have gone
-            futures.wait([spawn(self._backend.abort)], _CLOSE_SECONDS)
+            backend.abort()
 
     def _run(self, name: str, options: Any, *tensors: Any) -> None:
         options.asyncOp, options.timeout = False, timedelta(seconds=self.seconds)
         if name != "allreduce":
             options.rootRank = 0
-        work = getattr(self._backend, name)(*tensors, options)
-        if self.device.type == "cpu":
-            work.wait()
+        if self.device.type == "cpu":  # in no variable, where an error's traceback would keep the group's sockets open
+            getattr(self._backend, name)(*tensors, options).wait()
+        else:
+            getattr(self._backend, name)(*tensors, options)

@@ -87,6 +87,8 @@ class Wire:
                     self._take(self._frames.recv_bytes(), serve)
         finally:
             self.close()
+            with self._sending:
+                self._frames.close()
 
     def _take(self, frame: bytes, serve: Callable[[Call], None]) -> None:
         kind, number = _HEADER.unpack_from(frame)

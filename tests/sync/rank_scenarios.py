@@ -7,6 +7,7 @@ from datetime import timedelta
 from functools import partial
 from unittest import mock
 
+import group_scenarios
 import pytest
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ from weight_sync import WeightSync, merge
 from weight_sync.sources import ModelSource
 from weight_sync.transports import Links
 
-SCENARIOS = {}
+SCENARIOS = dict(group_scenarios.SCENARIOS)
 
 
 def scenario(function):
