@@ -129,8 +129,9 @@ def host_group(port, size, name, backend):
 class TorchSender:
     """`tensors` is always a dict by Hugging Face names. `fields` go into the request's body."""
 
-    def __init__(self, url, device="cpu", backend="gloo", name="weights"):
+    def __init__(self, url, device="cpu", backend="gloo", name="weights", tp_size=1, dp_size=1):
         self.url, self.device, self.backend, self.name = url, torch.device(device), backend, name
+        self.tp_size, self.world_size = tp_size, 1 + tp_size * dp_size
         self.process_group = None
 
     def post(self, route, **fields):
@@ -142,25 +143,28 @@ class TorchSender:
         return answer.json()
 
     def send_handles(self, tensors, form="handles", patched=False, **fields):
-        pairs = self._copies(tensors)  # alive until the reply
+        pairs, ranks = self._copies(tensors), range(self.tp_size)  # the pairs live until the reply
         if form == "flattened":
             pairs, fields = flatten(pairs, self.device), {"load_format": "flattened_bucket", **fields}
         if form == "wrapped":
-            data = dumps([(name, LocalSerializedTensor([dumps(each, patched=patched)])) for name, each in pairs])
+            sent = [
+                (name, LocalSerializedTensor([dumps(each, patched=patched) for _ in ranks])) for name, each in pairs
+            ]
+            data = [dumps(sent) for _ in ranks]
         else:
-            data = pickle.dumps(pairs) if form == "by_value" else dumps(pairs, patched=patched)
-        return self.send_pickle(data, **fields)
+            data = [pickle.dumps(pairs) if form == "by_value" else dumps(pairs, patched=patched) for _ in ranks]
+        return self.send_pickle(*data, **fields)
 
-    def send_pickle(self, data, **fields):
-        return self.post("update_weights_from_tensor", serialized_named_tensors=[encode(data)], **fields)
+    def send_pickle(self, *data, **fields):
+        return self.post("update_weights_from_tensor", serialized_named_tensors=[*map(encode, data)], **fields)
 
     def join(self, port, init=None):
         """`init` stands in for the request: an engine's or a client's `init_weights_update_group`."""
         init = init or (lambda **fields: self.post("init_weights_update_group", **fields))
-        fields = {"master_address": "127.0.0.1", "master_port": str(port), "rank_offset": 1, "world_size": 2}
+        fields = {"master_address": "127.0.0.1", "master_port": str(port), "rank_offset": 1}
         with ThreadPoolExecutor(1) as pool:
-            joined = pool.submit(init, **fields, group_name=self.name, backend=self.backend)
-            self.process_group = host_group(port, 2, self.name, self.backend)
+            joined = pool.submit(init, **fields, world_size=self.world_size, group_name=self.name, backend=self.backend)
+            self.process_group = host_group(port, self.world_size, self.name, self.backend)
         joined.result()
 
     def leave(self):

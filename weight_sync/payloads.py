@@ -52,7 +52,7 @@ def read_payload(texts: Sequence[str], load_format: str | None, device: torch.de
     """
     if len(texts) not in (1, ranks):
         raise ValueError(f"serialized_named_tensors has {len(texts)} entries, but the engine's tp_size is {ranks}")
-    with closing(_Reader(device, ranks, [*dict.fromkeys(texts)][1:])) as reader:
+    with closing(_Reader(device, ranks, texts[1:])) as reader:
         match reader.decode(_from_base64(texts[0])), load_format:
             case [*pairs], None:
                 return list(reader.named(pairs))
@@ -128,10 +128,13 @@ class _Reader:
                     for data in values[:_MOST_RANKS]:
                         with suppress(ValueError):
                             self._unwrap(data)
+        # Two handles to one file look alike. On a GPU each has a counter of its own, so equal ones are one handle.
+        counters = {_counter(call) for call in self._opened}
         for call in self._decoder.calls:
             if call.name == _REDUCTIONS + "rebuild_storage_filename":
                 storages.release_shared(call.args)
-            elif call.name in _CUDA_TENSORS and call not in self._opened:
+            elif call.name in _CUDA_TENSORS and (counter := _counter(call)) not in counters:
+                counters.add(counter)
                 storages.release_cuda(call.args)
 
     def named(self, pairs: list[Any]) -> Iterator[tuple[str, Tensor]]:
@@ -213,6 +216,11 @@ class _Reader:
                 if values := bytearray(memoryview(data)[stream.tell() + 8 :]):
                     return torch.frombuffer(values, dtype=torch.uint8), _STORAGE_DTYPES[kind]
         raise ValueError(f"the storage of {name:.200} is empty or damaged")
+
+
+def _counter(handle: Call) -> tuple[Any, ...]:
+    """The file and the place in it at which a CUDA handle's user signs off."""
+    return tuple(part for part in handle.args[11:13] if isinstance(part, bytes | int))
 
 
 def _shape(name: str, record: Any) -> tuple[int, ...]:
