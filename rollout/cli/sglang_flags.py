@@ -6,6 +6,7 @@ import argparse
 import logging
 from typing import Any
 
+from rollout import checks
 from rollout.cli.flags import UNSET, flag
 
 logger = logging.getLogger("rollout")
@@ -57,8 +58,8 @@ _TUNING_LISTS = _names("""
 # These would change the results, the layout or who is let in.
 _REFUSED_SWITCHES = _names("""
     checkpoint_engine_wait_weights_before_ready delete_ckpt_after_loading enable_custom_logit_processor
-    enable_deterministic_inference enable_double_sparsity enable_dp_attention enable_dp_lm_head enable_ep_moe
-    enable_fp32_lm_head enable_return_hidden_states encoder_only grpc_mode language_only quantize_and_serve
+    enable_double_sparsity enable_dp_attention enable_dp_lm_head enable_ep_moe
+    enable_return_hidden_states encoder_only grpc_mode language_only quantize_and_serve
 """)
 _REFUSED_VALUES = _names("""
     admin_api_key completion_template constrained_json_whitespace_pattern dllm_algorithm fastapi_root_path
@@ -125,12 +126,22 @@ def settle(args: argparse.Namespace) -> None:
     # AReaL always names the model as the tokenizer, even beside --skip-tokenizer-init, which the engine would refuse.
     if args.tokenizer_path in (args.model, args.model_path):
         args.tokenizer_path = None
-    if args.base_gpu_id or (args.base_gpu_id == 0 and args.device == "cuda"):
-        if args.device not in (None, "auto", "cuda"):
-            raise ValueError(f"--base-gpu-id and --device {args.device} cannot be combined")
-        args.device = f"cuda:{args.base_gpu_id}"
-    if args.gpu_id_step not in (None, 1) and (count := (args.tp_size or 1) * (args.dp_size or 1)) > 1:
-        if args.devices or args.device not in (None, "auto", "cuda", f"cuda:{args.base_gpu_id}"):
+    _settle_gpus(args)
+
+
+def _settle_gpus(args: argparse.Namespace) -> None:
+    first = checks.integer("--base-gpu-id", args.base_gpu_id or 0, 0)
+    step = checks.integer("--gpu-id-step", 1 if args.gpu_id_step is None else args.gpu_id_step, 1)
+    listed, named = args.devices not in UNSET, args.device not in (*UNSET, "auto", "cuda")
+    if listed:  # also as in CUDA_VISIBLE_DEVICES
+        args.devices = [device for word in args.devices for device in word.split(",")]
+    if step > 1 and (count := (args.tp_size or 1) * (args.dp_size or 1)) > 1:
+        if listed or named:
             raise ValueError("--gpu-id-step counts from --base-gpu-id, and cannot be combined with --device(s)")
         ranks = range(count // max(args.nnodes or 1, 1))
-        args.device, args.devices = None, [(args.base_gpu_id or 0) + rank * args.gpu_id_step for rank in ranks]
+        args.device, args.devices = None, [first + rank * step for rank in ranks]
+    elif first or (args.base_gpu_id == 0 and args.device == "cuda"):
+        if listed or named:
+            other = "--devices" if listed else f"--device {args.device}"
+            raise ValueError(f"--base-gpu-id and {other} cannot be combined")
+        args.device = f"cuda:{first}"

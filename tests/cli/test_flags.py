@@ -8,6 +8,7 @@ import torch
 
 from rollout.cli import flags, main, make_parser, sglang_flags
 from rollout.config import EngineOptions
+from rollout.layout import place
 
 LLAMA_FACTORY = """
     --model-path org/model --dtype auto --context-length 4096 --mem-fraction-static 0.7 --tp-size 1
@@ -66,7 +67,7 @@ def test_the_launch_command_of_areal(caplog):
     assert options_of(f"{AREAL} --skip-tokenizer-init") == EngineOptions(
         dtype=torch.bfloat16, device=torch.device("cuda:2"), context_length=32768, mem_fraction_static=0.9,
         chunked_prefill_size=-1, disable_radix_cache=True, random_seed=1, trust_remote_code=True,
-        skip_tokenizer_init=True,
+        skip_tokenizer_init=True, dist_init_addr=("localhost", 20000),
     )  # fmt: skip
     [warning] = caplog.messages
     assert all(name in warning for name in ("--attention-backend fa3", "--schedule-policy", "--cpu-offload-gb"))
@@ -83,6 +84,40 @@ def test_flags_of_slime_and_older_names():
 
 
 @pytest.mark.parametrize(
+    ("line", "gpus"),
+    [
+        ("--tp 2 --dp 2", [0, 1, 2, 3]),
+        ("--tp 2 --base-gpu-id 3", [3, 4]),
+        ("--tp 2 --dp 2 --base-gpu-id 1 --gpu-id-step 2", [1, 3, 5, 7]),
+        ("--tp 2 --device cuda --base-gpu-id 0 --gpu-id-step 4", [0, 4]),
+        ("--tp 4 --nnodes 2 --node-rank 1 --dist-init-addr 127.0.0.1:1 --gpu-id-step 2", [0, 2]),
+        ("--base-gpu-id 5 --gpu-id-step 2", [5]),
+        ("--dp 2 --devices 6 cuda:2", [6, 2]),
+        ("--dp 2 --devices 6,2", [6, 2]),
+    ],
+)
+def test_the_gpus_of_the_ranks(monkeypatch, line, gpus):
+    for name, value in {"is_available": True, "device_count": 8, "current_device": 0}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    assert place(options_of(f"m {line}"), None) == [torch.device("cuda", gpu) for gpu in gpus]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--tp 2 --gpu-id-step 2 --devices 0 1", "--gpu-id-step .* cannot be combined"),
+        ("--tp 2 --gpu-id-step 2 --device cpu", "--gpu-id-step .* cannot be combined"),
+        ("--tp 2 --base-gpu-id 2 --devices 0 1", "--base-gpu-id and --devices"),
+        ("--tp 2 --gpu-id-step 0", "--gpu-id-step must be"),
+        ("--base-gpu-id -1", "--base-gpu-id must be"),
+    ],
+)
+def test_flags_that_disagree_on_the_gpus(line, message):
+    with pytest.raises(ValueError, match=message):
+        settled(f"m {line}")
+
+
+@pytest.mark.parametrize(
     ("given", "neutral"),
     [
         ("--quantization fp8", "--quantization None"),
@@ -90,7 +125,7 @@ def test_flags_of_slime_and_older_names():
         ("--reasoning-parser qwen3", "--reasoning-parser None"),
         ('--preferred-sampling-params {"top_k":5}', "--preferred-sampling-params {}"),
         ("--pp-size 2", "--pipeline-parallel-size 1"),
-        ("--enable-deterministic-inference", ""),
+        ("--enable-dp-attention", ""),
         ("--base-gpu-id 1 --device cpu", "--base-gpu-id 0 --device cpu"),
     ],
 )
