@@ -77,11 +77,11 @@ def costs(model: str) -> None:
             steps = []
             for engine in (plain, on):
                 seconds = []
-                for count in (8, 8, 72):  # the first fills the prefix cache
+                for count in (8, 72) * 3:  # the first two fill the prefix cache
                     start = time.perf_counter()
                     engine.rollout(prompts, max_new_tokens=count, ignore_eos=True)
                     seconds.append(time.perf_counter() - start)
-                steps.append((seconds[2] - seconds[1]) / 64)
+                steps.append((min(seconds[3::2]) - min(seconds[2::2])) / 64)
             print(f"{model} {rows:2} rows x {width}: a plain step {1e3 * steps[0]:.2f} ms, x{steps[1] / steps[0]:.2f}")
 
 

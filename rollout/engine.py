@@ -16,17 +16,18 @@ import torch
 from rollout import checks
 from rollout.calls import waiting
 from rollout.calls.collect import collect, collect_pooled, collect_scores
+from rollout.calls.continuation import continuing_request
 from rollout.calls.generate import GenerateCall, Reply
 from rollout.calls.intake import Intake
 from rollout.calls.seeds import Seeds
 from rollout.config import EngineOptions
 from rollout.control import Control
 from rollout.loop import Loop
-from rollout.results import Rollouts
+from rollout.results import Rollouts, continued
 from rollout.start import Parts, start
 from rollout.stats import snapshot
 from rollout.text.parts import may_hold_images
-from rollout.types import Progress, Request
+from rollout.types import Progress, Request, Sample
 from rollout.update import check_sglang_options
 from rollout.updater import Updater
 from weight_sync.manifest import Manifest
@@ -89,13 +90,41 @@ class RolloutEngine:
         """Draw `n` samples for each prompt: a string, a list of token ids or a list of chat messages."""
         request = self._intake.rollout_request(prompts, n, sampling)
         waiting.wait(self._ready_loop(), request)
-        return collect(request, self._intake, self._pad_token_id)
+        return self._collect(request.samples)
 
     async def async_rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
         make = partial(self._intake.rollout_request, prompts, n, sampling)
         request = await _take_in(make, prompts, sampling.get("image_data"))
         await waiting.async_wait(self._ready_loop(), request)
-        return collect(request, self._intake, self._pad_token_id)
+        return self._collect(request.samples)
+
+    def iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Iterator[Rollouts]:
+        """As `rollout`, but yields each group when its last sample has ended. Its `prompt_indices` say which it is."""
+        request = self._intake.rollout_request(prompts, n, sampling)
+        return waiting.stream(self._ready_loop(), request, self._collect, by_group=True)
+
+    async def async_iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> AsyncIterator[Rollouts]:
+        make = partial(self._intake.rollout_request, prompts, n, sampling)
+        request = await _take_in(make, prompts, sampling.get("image_data"))
+        return await waiting.async_stream(self._ready_loop(), request, self._collect, by_group=True)
+
+    def continue_rollout(
+        self, batch: Rollouts, *, finish_groups: int | None = None, rid: str | None = None
+    ) -> Rollouts:
+        """A new batch, in which the aborted samples have gone on under the present weights. Other rows are the same."""
+        request = continuing_request(self._intake, batch, finish_groups, rid)
+        waiting.wait(self._ready_loop(), request)
+        return continued(batch, self._collect(request.samples))
+
+    async def async_continue_rollout(
+        self, batch: Rollouts, *, finish_groups: int | None = None, rid: str | None = None
+    ) -> Rollouts:
+        request = await asyncio.to_thread(continuing_request, self._intake, batch, finish_groups, rid)
+        await waiting.async_wait(self._ready_loop(), request)
+        return continued(batch, self._collect(request.samples))
+
+    def _collect(self, samples: Sequence[Sample]) -> Rollouts:
+        return collect(samples, self._intake, self._pad_token_id)
 
     def generate(
         self,
@@ -109,7 +138,7 @@ class RolloutEngine:
         """SGLang's call: a dict for one sample, a list for several, and with `stream` an iterator of growing dicts."""
         call = GenerateCall(self._intake, self._control.versions, prompt, sampling_params, input_ids, options)
         if checks.flag("stream", stream):
-            return waiting.stream(self._ready_loop(), call.request, partial(self._chunk, call), call.coalesce)
+            return waiting.stream(self._ready_loop(), call.request, partial(self._chunk, call), coalesce=call.coalesce)
         waiting.wait(self._ready_loop(), call.request)
         return call.replies()
 
@@ -126,7 +155,7 @@ class RolloutEngine:
         call = await _take_in(make, None, options.get("image_data"))
         if checks.flag("stream", stream):
             return await waiting.async_stream(
-                self._ready_loop(), call.request, partial(self._chunk, call), call.coalesce
+                self._ready_loop(), call.request, partial(self._chunk, call), coalesce=call.coalesce
             )
         await waiting.async_wait(self._ready_loop(), call.request)
         return call.replies()

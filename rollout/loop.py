@@ -92,7 +92,7 @@ class Loop:
                 return
             self._live[request] = ids
             self._live_ids |= ids
-            request.lock, request.on_end = self._changed, self._forget
+            request.lock, request.on_end, request.on_enough = self._changed, self._forget, self._stop
             doomed = {name for name in ids & self._doomed.keys() if self._doomed.pop(name) > time.monotonic()}
             for sample in request.samples if doomed else ():
                 if doomed.intersection(sample.names):
@@ -216,10 +216,13 @@ class Loop:
     def _forget(self, request: Request) -> None:
         """Its samples that have not finished are aborted, wherever they are."""
         self._live_ids -= self._live.pop(request, set())
-        request.on_end = None  # results outlive the engine, and must not keep it
+        request.on_end = request.on_enough = None  # results outlive the engine, and must not keep it
         if request.finished < len(request.samples):
-            self._cancelled.append(request)
-            self._changed.notify_all()
+            self._stop(request)
+
+    def _stop(self, request: Request) -> None:
+        self._cancelled.append(request)
+        self._changed.notify_all()
 
     def _fail_live(self, error: Exception) -> None:
         for request in list(self._live):

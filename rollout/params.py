@@ -83,7 +83,7 @@ class SamplingParams:
 
 
 # Taken out by the callers, and listed here so that a misspelling of one gets a hint.
-_PER_SAMPLE = ("n", "max_new_tokens", "seed", "sampling_seed")
+_PER_SAMPLE = ("n", "max_new_tokens", "seed", "sampling_seed", "finish_groups", "prompt_indices")
 OPTION_NAMES = (*(option.name for option in fields(SamplingParams)), *_PER_SAMPLE)
 
 

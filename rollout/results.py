@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -32,6 +33,10 @@ class Rollouts:
     # By row, if asked for: a NumPy array, int16 [prompt + completion - 1, layers, experts of a token]; -1 if dense.
     routed_experts: list[Any] | None = field(default=None, compare=False)
 
+    prompt_indices: list[int] = field(default_factory=list)  # by row: which of its call's prompts it answers
+    # By row, if any was aborted: what `continue_rollout` needs to know of its call; None for a row that has finished.
+    remainders: list[dict[str, Any] | None] | None = field(default=None, compare=False)
+
     pad_token_id: int = 0
     _decode: Callable[[], list[str]] | None = field(default=None, compare=False)
 
@@ -48,6 +53,32 @@ class Rollouts:
             raise ValueError("texts needs a tokenizer, and the engine has none: pass tokenizer= or tokenizer_path=")
         return self._decode()
 
+    @property
+    def aborted_rows(self) -> list[int]:
+        return [row for row, reason in enumerate(self.finish_reasons) if reason == "abort"]
+
+    def select(self, rows: Iterable[int]) -> Rollouts:
+        """A batch of these rows, in this order."""
+        rows, columns = list(rows), {name: getattr(self, name) for name in _COLUMNS}
+        if outside := [row for row in rows if not -len(self) <= row < len(self)]:
+            raise ValueError(f"the batch has {len(self)} rows, and none is {outside[0]}")
+        chosen: dict[str, Any] = {name: values and [values[row] for row in rows] for name, values in columns.items()}
+        part = replace(self, **chosen)
+        part._decode = (lambda: [self.texts[row] for row in rows]) if self._has_texts else None
+        return part
+
+    def split(self) -> tuple[Rollouts, Rollouts]:
+        """The groups that are complete, and those with an aborted sample."""
+        parts: tuple[list[int], list[int]] = [], []
+        for _, members in groupby(range(len(self)), lambda row: (self.prompt_indices[row], self.prompt_ids[row])):
+            rows = list(members)
+            parts[any(self.finish_reasons[row] == "abort" for row in rows)].extend(rows)
+        return self.select(parts[0]), self.select(parts[1])
+
+    @property
+    def _has_texts(self) -> bool:
+        return self._decode is not None or "texts" in vars(self)
+
     @staticmethod
     def concat(batches: Sequence[Rollouts]) -> Rollouts:
         """The rows of several batches, one after another."""
@@ -57,11 +88,13 @@ class Rollouts:
         columns: dict[str, Any] = {}
         for name in _COLUMNS:
             parts = [getattr(batch, name) for batch in batches]
+            if name == "remainders" and any(parts):
+                parts = [part or [None] * len(batch) for part, batch in zip(parts, batches, strict=True)]
             if len({part is None for part in parts}) > 1:
                 raise ValueError(f"only some of the batches have {name}")
             columns[name] = None if parts[0] is None else [row for part in parts for row in part]
         whole = Rollouts(**columns, pad_token_id=batches[0].pad_token_id)
-        if all(batch._decode is not None or "texts" in vars(batch) for batch in batches):
+        if all(batch._has_texts for batch in batches):
             whole._decode = lambda: [text for batch in batches for text in batch.texts]
         return whole
 
@@ -86,6 +119,14 @@ class Rollouts:
 
 _COLUMNS = [own.name for own in fields(Rollouts) if own.name not in ("pad_token_id", "_decode")]
 _BY_TOKEN_ID = ("top_logprobs", "token_ids_logprobs")  # JSON has no integer keys, so these travel as pairs
+
+
+def continued(batch: Rollouts, rest: Rollouts) -> Rollouts:
+    """The batch with `rest` in place of its aborted rows."""
+    places = {row: len(batch) + index for index, row in enumerate(batch.aborted_rows)}
+    whole = Rollouts.concat([batch, rest]).select(places.get(row, row) for row in range(len(batch)))
+    whole.remainders = whole.remainders if whole.aborted_rows else None
+    return whole
 
 
 def to_wire(batch: Rollouts, n: int) -> dict[str, Any]:

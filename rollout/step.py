@@ -23,12 +23,12 @@ class DraftShape(NamedTuple):
 
     rows: int  # at most
     width: int  # tokens for each row: its newest, and then guesses
-    cost: float  # in plain steps; the most that was measured on an H100, with benchmarks/drafts.py
+    cost: float  # in plain steps; that of the smallest model in benchmarks/drafts.py, on an H100, rounded up
 
 
 DRAFT_SHAPES = (
-    DraftShape(1, 8, 1.1), DraftShape(2, 8, 1.15), DraftShape(4, 8, 1.3), DraftShape(8, 8, 1.3),
-    DraftShape(16, 4, 1.3), DraftShape(24, 4, 1.4), DraftShape(32, 4, 1.4),
+    DraftShape(1, 8, 1.15), DraftShape(2, 8, 1.2), DraftShape(4, 4, 1.2), DraftShape(8, 8, 1.35),
+    DraftShape(16, 4, 1.25), DraftShape(24, 4, 1.25), DraftShape(32, 4, 1.25),
 )  # fmt: skip
 
 

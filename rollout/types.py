@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
@@ -125,6 +126,7 @@ class Prompt:
     adapter: Adapter | None = None
     images: Images | None = None
     pooled: bool = False  # the result is what the model's head makes of the last token, and nothing is drawn
+    origin: tuple[int, Mapping[str, Any]] | None = None  # in a rollout: its index, and what it takes to go on with it
     needs: int = field(init=False)
     marks: Marks = field(init=False)
 
@@ -255,11 +257,23 @@ class Request:
         self.samples: list[Sample] = []
         self.finished = 0
         self.listener: Callable[[Progress], None] | None = None
+        self.on_group: Callable[[list[Sample]], None] | None = None  # when the last of a prompt's samples has ended
+        self.on_enough: Callable[[Request], None] | None = None  # asks for the rest to be aborted
+        self._groups: dict[Prompt, list[Sample]] = {}
+        self._unfinished: Counter[Prompt] = Counter()
+        self._wanted = 0  # groups that have yet to be complete; 0 or less if there is no such limit
         self.on_end: Callable[[Request], None] | None = None  # runs before any caller is woken
         self.lock: AbstractContextManager[object] = nullcontext()  # the loop's, whose replicas each have a thread
         self.future: Future[None] = Future()
         # A running future cannot be cancelled, so only the loop ever resolves it.
         self.future.set_running_or_notify_cancel()
+
+    def count_groups(self, enough: int | None) -> None:
+        """Once all samples are there."""
+        self._wanted = enough or 0
+        for sample in self.samples:
+            self._groups.setdefault(sample.prompt, []).append(sample)
+        self._unfinished.update(sample.prompt for sample in self.samples)
 
     def report(self, sample: Sample) -> None:
         if self.listener is not None:
@@ -276,8 +290,21 @@ class Request:
             if last := self.finished == len(self.samples):
                 self._end()
             self.report(sample)
+            if self._groups:
+                self._count(sample.prompt)
             if last:
                 self.future.set_result(None)
+
+    def _count(self, prompt: Prompt) -> None:
+        self._unfinished[prompt] -= 1
+        if not self._unfinished[prompt]:
+            group = self._groups[prompt]
+            if self.on_group is not None:
+                self.on_group(group)
+            if all(sample.finish and sample.finish.reason != "abort" for sample in group):
+                self._wanted -= 1
+                if not self._wanted and self.on_enough is not None:
+                    self.on_enough(self)
 
     def _end(self) -> None:
         if (on_end := self.on_end) is not None:

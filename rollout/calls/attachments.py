@@ -21,6 +21,7 @@ class Content(NamedTuple):
     ids: Ints  # with the images spelt out
     adapter: Adapter | None
     images: Images | None
+    sources: Sequence[Any] = ()  # of the images
 
 
 class Attachments:
@@ -59,7 +60,7 @@ class Attachments:
             if (tokens := tokens + len(processed[-1].ids)) > self._context:
                 raise ValueError(f"its images have more tokens than the context length of {self._context}")
         ids, images = self.need_vision().place(ids, processed)
-        return Content(ids, adapter, images)
+        return Content(ids, adapter, images, sources)
 
     def _process(self, source: Any) -> Processed:
         key = source if isinstance(source, str | bytes) else id(source)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from rollout.text.decoding import final_text
 from rollout.types import Details, Request, Sample
 
 
-def collect(request: Request, intake: Intake, pad_token_id: int) -> Rollouts:
-    samples, tokenizer = request.samples, intake.tokenizer
+def collect(samples: Sequence[Sample], intake: Intake, pad_token_id: int) -> Rollouts:
+    tokenizer, origins = intake.tokenizer, [sample.prompt.origin for sample in samples if sample.prompt.origin]
     prompts = {prompt: prompt.ids.tolist() for prompt in {sample.prompt for sample in samples}}
     batch = Rollouts(
         prompt_ids=[prompts[sample.prompt].copy() for sample in samples],
@@ -24,9 +24,14 @@ def collect(request: Request, intake: Intake, pad_token_id: int) -> Rollouts:
         weight_versions=[_versions(sample) for sample in samples],
         seeds=[sample.seed for sample in samples],
         finish_reasons=[sample.finish.reason for sample in samples if sample.finish],
+        prompt_indices=[index for index, _ in origins],
         pad_token_id=pad_token_id,
         _decode=None if tokenizer is None else lambda: [final_text(tokenizer, sample) for sample in samples],
     )
+    if aborted := batch.aborted_rows:
+        batch.remainders = [None] * len(samples)
+        for row in aborted:
+            batch.remainders[row] = {**origins[row][1], "max_new_tokens": samples[row].max_new_tokens}
     if samples:
         params = samples[0].prompt.params
 

@@ -62,6 +62,7 @@ class Intake:
         budgets = checks.each("max_new_tokens", options.pop("max_new_tokens", None), count)
         seeds = checks.each("seed", pop_seed(options), count)
         places = _places(options.pop("prompt_indices", None), count)
+        enough = self.enough_groups(options.pop("finish_groups", None))
         read = self._reader(options, count)
         params = SamplingParams.parse(options, self.vocab_size)
 
@@ -70,9 +71,15 @@ class Intake:
             with blame(place):
                 content, names = read(index, given)
                 seed = call_seed if seeds[index] is None else checks.integer("seed", seeds[index])
-                prompt = self.prompt(content, params, names)
+                prompt, adapter = self.prompt(content, params, names), content.adapter and content.adapter.name
+                prompt.origin = place, {"sampling": options, "lora_path": adapter, "image_data": list(content.sources)}
                 self.add_samples(request, prompt, checks.each("max_new_tokens", budgets[index], n), derive(seed, place))
+        request.count_groups(enough)
         return request
+
+    @staticmethod
+    def enough_groups(given: Any) -> int | None:
+        return None if given is None else checks.integer("finish_groups", given, 1)
 
     def scoring_request(
         self, prompt_ids: Any, completion_ids: Any, temperature: Any, lora_path: Any, image_data: Any

@@ -8,14 +8,13 @@ import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rollout.calls.seeds import rank
 from rollout.loop import Loop
-from rollout.types import Progress, Request
+from rollout.types import Request
 
 Chunk = TypeVar("Chunk")
-Event = Progress | None  # None ends a stream
 
 _BAR_AFTER_SECONDS = 2.0
 _BAR_EVERY_SECONDS = 0.2
@@ -67,25 +66,42 @@ async def async_wait(loop: Loop, request: Request) -> None:
         await asyncio.wrap_future(request.future)
 
 
-def _take(events: queue.SimpleQueue[Event] | asyncio.Queue[Event], first: Event, coalesce: bool) -> list[Event]:
-    """With `coalesce`, a reader that has fallen behind gets only the newest state of each sample."""
+def _take(events: queue.SimpleQueue[Any] | asyncio.Queue[Any], first: Any, coalesce: bool) -> list[Any]:
+    """With `coalesce`, a reader that has fallen behind gets only the newest `Progress` of each sample."""
+    if not coalesce:
+        return [first]
     taken = [first]
-    while coalesce and not events.empty():
+    while not events.empty():
         taken.append(events.get_nowait())
     return list({event and event.sample: event for event in taken}.values())
 
 
-def stream(loop: Loop, request: Request, render: Callable[[Progress], Chunk | None], coalesce: bool) -> Iterator[Chunk]:
+def _subscribe(request: Request, put: Callable[[Any], None], by_group: bool) -> None:
+    """An event is a sample's `Progress` or the samples of a group, and None ends them."""
+    if by_group:
+        request.on_group = put
+    else:
+        request.listener = put
+    request.future.add_done_callback(lambda _: put(None))
+
+
+def stream(
+    loop: Loop,
+    request: Request,
+    render: Callable[[Any], Chunk | None],
+    *,
+    coalesce: bool = False,
+    by_group: bool = False,
+) -> Iterator[Chunk]:
     """The request starts now, not at the first `next`."""
-    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    request.listener = events.put
-    request.future.add_done_callback(lambda _: events.put(None))
+    events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    _subscribe(request, events.put, by_group)
 
     def follow() -> Iterator[Chunk]:
         with _running(loop, request):
             loop.submit(request)
             yield None  # type: ignore[misc]  # taken below: only a started generator cleans up when it is dropped
-            taken: list[Event] = []
+            taken: list[Any] = []
             while None not in taken:
                 taken = _take(events, events.get(), coalesce)
                 yield from filter(None, map(render, filter(None, taken)))
@@ -97,23 +113,27 @@ def stream(loop: Loop, request: Request, render: Callable[[Progress], Chunk | No
 
 
 async def async_stream(
-    loop: Loop, request: Request, render: Callable[[Progress], Chunk | None], coalesce: bool
+    loop: Loop,
+    request: Request,
+    render: Callable[[Any], Chunk | None],
+    *,
+    coalesce: bool = False,
+    by_group: bool = False,
 ) -> AsyncIterator[Chunk]:
-    events: asyncio.Queue[Event] = asyncio.Queue()
+    events: asyncio.Queue[Any] = asyncio.Queue()
     event_loop = asyncio.get_running_loop()
 
-    def put(event: Event) -> None:
+    def put(event: Any) -> None:
         with suppress(RuntimeError):  # the event loop has closed
             event_loop.call_soon_threadsafe(events.put_nowait, event)
 
-    request.listener = put
-    request.future.add_done_callback(lambda _: put(None))
+    _subscribe(request, put, by_group)
 
     async def follow() -> AsyncIterator[Chunk]:
         with _running(loop, request):
             loop.submit(request)
             yield None  # type: ignore[misc]  # as in `stream`
-            taken: list[Event] = []
+            taken: list[Any] = []
             while None not in taken:
                 taken = _take(events, await events.get(), coalesce)
                 for chunk in filter(None, map(render, filter(None, taken))):

@@ -107,11 +107,11 @@ class _LeadAdapters(Adapters):
 
     def install(self, draft: Draft) -> None:
         super().install(draft)
-        self._followers.tell("install")
+        self._followers.ask("install")
 
     def remove(self, name: str) -> None:
         super().remove(name)
-        self._followers.tell("remove", name)
+        self._followers.ask("remove", name)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """As one rank alone would hold them."""

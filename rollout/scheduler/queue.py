@@ -22,7 +22,7 @@ class Group:
 
 def groups_of(request: Request) -> Iterator[list[Sample]]:
     unfinished = (sample for sample in request.samples if sample.finish is None)
-    return (list(samples) for _, samples in groupby(unfinished, lambda sample: sample.prompt))
+    return (list(samples) for _, samples in groupby(unfinished, lambda sample: (sample.prompt, sample.ids)))
 
 
 def group_name(sample: Sample) -> Hashable:
