@@ -11,18 +11,18 @@ from workloads import MODELS
 from rollout import RolloutEngine
 
 SAMPLING = {"n": 4, "temperature": 0.8, "top_p": 0.95, "ignore_eos": True, "seed": 0}
-PROMPT, NEW_TOKENS = 700, 96
+PROMPT, NEW_TOKENS = 700, 64
 
 
 def tokens(chance: random.Random, count: int) -> list[int]:
     return [chance.randrange(1000, 100000) for _ in range(count)]
 
 
-def mixed_batch(engine: RolloutEngine, prompt: list[int], chance: random.Random) -> tuple[str, bool]:
+def mixed_batch(engine: RolloutEngine, prompt: list[int], chance: random.Random, sizes: list[int]) -> tuple[str, bool]:
     """The group's tokens and logprobs, and whether `logprobs` gives the same bits."""
     others = [
         chance.choice([[], prompt[: chance.randrange(PROMPT)]]) + tokens(chance, chance.randint(1, 400))
-        for _ in range(chance.choice([0, 1, 3, 7, 20, 60]))
+        for _ in range(chance.choice(sizes))
     ]
     place = chance.randint(0, len(others))
     prompts, indices = [*others[:place], prompt, *others[place:]], [*range(1, len(others) + 1)]
@@ -42,13 +42,16 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=100)
     args = parser.parse_args()
     # The second engine cuts prompts elsewhere, preempts, and verifies drafts.
-    layouts = [{}, {"chunked_prefill_size": 300, "max_total_tokens": 8192, "speculation": "on"}]
+    layouts = [
+        ({}, [0, 1, 3, 7, 20, 60]),  # with the numbers of other groups in a batch
+        ({"chunked_prefill_size": 300, "max_total_tokens": 3072, "speculation": "on"}, [0, 1, 2, 4, 7]),
+    ]
     for deterministic, count in ((True, args.batches), (False, args.batches // 10)):
         chance, outcomes, preemptions = random.Random(0), [], 0
         prompt = tokens(chance, PROMPT)
-        for layout in layouts:
+        for layout, sizes in layouts:
             with random_engine(MODELS[args.model], deterministic=deterministic, **layout) as engine:
-                outcomes += [mixed_batch(engine, prompt, chance) for _ in range(count // len(layouts))]
+                outcomes += [mixed_batch(engine, prompt, chance, sizes) for _ in range(count // len(layouts))]
                 preemptions += engine.stats()["preemptions"]
         results, scored = zip(*outcomes, strict=True)
         print(

@@ -59,14 +59,13 @@ TASKS = {
 }
 
 
-def timed(engine: RolloutEngine, prompts: list[Any], **sampling: Any) -> tuple[float, float, dict[str, int]]:
-    """Seconds for the call, and from when half of its groups were complete; and what the counters gained."""
+def timed(engine: RolloutEngine, prompts: list[list[int]], **sampling: Any) -> tuple[float, float, dict[str, int]]:
+    """Seconds for the call, and from when half of its samples had ended; and what the counters gained."""
     with engine.awake():  # which also forgets earlier calls' samples, from which drafts would be taken
-        before, start = engine.stats(), time.perf_counter()
-        ends = [time.perf_counter() for _ in engine.iter_rollouts(prompts, **sampling)]
-        after = engine.stats()
+        before, replies, after = engine.stats(), engine.generate(None, sampling, prompts), engine.stats()
+    ends = sorted(reply["meta_info"]["e2e_latency"] for reply in replies)
     counts = {name: after[name] - before[name] for name in ("generated_tokens", "draft_steps", "accepted_tokens")}
-    return ends[-1] - start, ends[-1] - ends[(len(ends) - 1) // 2], counts
+    return ends[-1], ends[-1] - ends[(len(ends) - 1) // 2], counts
 
 
 def costs(model: str) -> None:
@@ -90,14 +89,14 @@ def gains(model: str, options: dict[str, Any], seeds: int) -> None:
         modes = ("off", "auto", "on")
         engines = [stack.enter_context(RolloutEngine(model, speculation=mode, **options)) for mode in modes]
         for engine in engines:
-            timed(engine, ["Hello"], max_new_tokens=16, top_p=0.9)
+            timed(engine, [engine.tokenize("Hello")], max_new_tokens=16)
         for task, texts in TASKS.items():
-            chats = [[{"role": "user", "content": text}] for text in texts]
+            chats = [engines[0].tokenize([{"role": "user", "content": text}]) for text in texts]
             for temperature in (1.0, 0.6):
                 for mode, engine in zip(modes, engines, strict=True):
                     sampling = {"n": 8, "temperature": temperature, "max_new_tokens": 1024}
                     whole, tail, counts = zip(
-                        *(timed(engine, chats, seed=s, **sampling) for s in range(seeds)), strict=True
+                        *(timed(engine, chats, seed=seed, **sampling) for seed in range(seeds)), strict=True
                     )
                     tokens, steps, accepted = (sum(each[name] for each in counts) for name in counts[0])
                     print(

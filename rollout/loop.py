@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import torch
 
-from rollout.errors import StateError
+from rollout.errors import ClosedError, StateError
 from rollout.lifecycle import Lifecycle
 from rollout.replica import Replica
 from rollout.scheduler.dispatch import Dispatcher
@@ -310,7 +310,8 @@ class Loop:
     def _crash(self, error: BaseException) -> None:
         """From any thread. Callers hear of it at once, even if a replica's thread is stuck."""
         with self._changed:
-            self.state.failure = self.state.failure or error
+            cause = error.__cause__ if isinstance(error, ClosedError) else None  # a rank's failure, as a step met it
+            self.state.failure = self.state.failure or cause or error
             self._end()
 
     def _end(self) -> None:

@@ -233,17 +233,14 @@ def _attend_parts(
     prefetch(first.to(tl.int64), tl.where(exists & (halves < 2), size, 0), OVERLAP)
     await_inputs(OVERLAP)
     if FIXED:  # segments can be many more than programs
-        for _ in range(index, listed, tl.num_programs(0) // KV_HEADS):
+        # Each turn reads its own item. Triton 3.6 loses a value that a loop carries on only as an inner loop's bound.
+        for turn in range(index, listed, tl.num_programs(0) // KV_HEADS):
+            own = items + (1 + turn) * ITEM
             _attend_part_in_either_tile(
-                qkv, cache, pages + row * row_pages, positions, first_parts, parts, weights, first_token, count,
-                first_page, end_page, part, window, SHARED_TILE, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM,
-                PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+                qkv, cache, pages + tl.load(own + 2) * row_pages, positions, first_parts, parts, weights,
+                tl.load(own), tl.load(own + 1), tl.load(own + 3), tl.load(own + 4), tl.load(own + 5), window,
+                SHARED_TILE, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
             )  # fmt: skip
-            index += tl.num_programs(0) // KV_HEADS
-            if index < listed:
-                item = items + (1 + index) * ITEM
-                first_token, count, row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-                first_page, end_page, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     elif exists:
         _attend_part_in_either_tile(
             qkv, cache, pages + row * row_pages, positions, first_parts, parts, weights, first_token, count,

@@ -102,7 +102,7 @@ def test_prefill(seed, window, longest, dtype):
 @pytest.mark.filterwarnings("ignore:(?s)Value .* exceeds the maximum bitwidth")  # the interpreter, of any vector shift
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize(("groups", "longest"), [(1, 400), pytest.param(12, 9000, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("seed", "window"), [(1, None), (2, None), (3, 100)])
+@pytest.mark.parametrize(("seed", "window"), [(1, None), (5, None), (3, 100)])
 def test_in_fixed_order_a_token_decodes_as_it_prefills(seed, window, groups, longest, dtype):
     case = Case(seed, dtype, window, groups, longest, fixed=True)
     count, ends = len(case.lengths), np.array(case.lengths) - 1
