@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -75,6 +74,15 @@ class Rollouts:
             parts[any(self.finish_reasons[row] == "abort" for row in rows)].extend(rows)
         return self.select(parts[0]), self.select(parts[1])
 
+    def continued(self, rest: Rollouts) -> Rollouts:
+        """The batch with the rows of `rest` in place of its aborted ones."""
+        places = {row: len(self) + index for index, row in enumerate(self.aborted_rows)}
+        if len(rest) != len(places):
+            raise ValueError(f"the batch has {len(places)} aborted rows, and {len(rest)} are to take their place")
+        whole = Rollouts.concat([self, rest]).select(places.get(row, row) for row in range(len(self)))
+        whole.remainders = whole.remainders if whole.aborted_rows else None
+        return whole
+
     @property
     def _has_texts(self) -> bool:
         return self._decode is not None or "texts" in vars(self)
@@ -118,45 +126,7 @@ class Rollouts:
 
 
 _COLUMNS = [own.name for own in fields(Rollouts) if own.name not in ("pad_token_id", "_decode")]
-_BY_TOKEN_ID = ("top_logprobs", "token_ids_logprobs")  # JSON has no integer keys, so these travel as pairs
-
-
-def continued(batch: Rollouts, rest: Rollouts) -> Rollouts:
-    """The batch with `rest` in place of its aborted rows."""
-    places = {row: len(batch) + index for index, row in enumerate(batch.aborted_rows)}
-    whole = Rollouts.concat([batch, rest]).select(places.get(row, row) for row in range(len(batch)))
-    whole.remainders = whole.remainders if whole.aborted_rows else None
-    return whole
-
-
-def to_wire(batch: Rollouts, n: int) -> dict[str, Any]:
-    """The fields as JSON values, with each prompt once."""
-    values = {**batch.__getstate__(), "prompt_ids": batch.prompt_ids[::n], "n": n}
-    del values["_decode"]
-    for name in _BY_TOKEN_ID:
-        values[name] = values[name] and [[list(each.items()) for each in row] for row in values[name]]
-    if batch.routed_experts is not None:
-        values["routed_experts"] = [
-            {"shape": array.shape, "data": base64.b64encode(array.astype("<i2").tobytes()).decode()}
-            for array in batch.routed_experts
-        ]
-    return values
-
-
-def from_wire(values: dict[str, Any]) -> Rollouts:
-    values["prompt_ids"] = [list(ids) for ids in values["prompt_ids"] for _ in range(values["n"])]
-    for name in _BY_TOKEN_ID:
-        values[name] = values[name] and [[dict(each) for each in row] for row in values[name]]
-    if packed := values.get("routed_experts"):
-        import numpy as np
-
-        arrays = (np.frombuffer(bytearray(base64.b64decode(each["data"])), "<i2") for each in packed)
-        values["routed_experts"] = [array.reshape(each["shape"]) for array, each in zip(arrays, packed, strict=True)]
-    # A newer server may send more.
-    batch = Rollouts(**{own.name: values[own.name] for own in fields(Rollouts) if own.name in values})
-    if "texts" in values:
-        batch.texts = values["texts"]
-    return batch
+continued = Rollouts.continued
 
 
 def _padded(rows: Sequence[Sequence[float]], pad: float, *, left: bool) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
 import time
@@ -19,7 +20,8 @@ from rollout.client.child import Child
 from rollout.client.connection import Connection
 from rollout.client.images import async_pack, pack
 from rollout.errors import StateError
-from rollout.results import Rollouts, from_wire
+from rollout.results import Rollouts
+from rollout.server.wire import Remainder, from_wire, to_wire
 
 if TYPE_CHECKING:
     import torch
@@ -125,6 +127,29 @@ class RolloutClient:
     async def async_rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
         prompts, sampling["image_data"] = await async_pack(prompts, sampling.get("image_data"))
         return from_wire(await self._async_post("/rollout", prompts=prompts, n=n, sampling=sampling))
+
+    def iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Iterator[Rollouts]:
+        prompts, sampling["image_data"] = pack(prompts, sampling.get("image_data"))
+        body = {"prompts": prompts, "n": n, "sampling": sampling}
+        return self._http.stream("/iter_rollouts", body, keep=self, read=from_wire)
+
+    async def async_iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> AsyncIterator[Rollouts]:
+        prompts, sampling["image_data"] = await async_pack(prompts, sampling.get("image_data"))
+        body = {"prompts": prompts, "n": n, "sampling": sampling}
+        return await self._http.async_stream("/iter_rollouts", body, keep=self, read=from_wire)
+
+    def continue_rollout(
+        self, batch: Rollouts, *, finish_groups: int | None = None, rid: str | None = None
+    ) -> Rollouts:
+        rest = self._post("/continue_rollout", batch=_aborted_rows(batch), finish_groups=finish_groups, rid=rid)
+        return batch.continued(from_wire(rest))
+
+    async def async_continue_rollout(
+        self, batch: Rollouts, *, finish_groups: int | None = None, rid: str | None = None
+    ) -> Rollouts:
+        rows = await asyncio.to_thread(_aborted_rows, batch)  # it may encode images
+        rest = await self._async_post("/continue_rollout", batch=rows, finish_groups=finish_groups, rid=rid)
+        return batch.continued(from_wire(rest))
 
     def generate(
         self,
@@ -369,6 +394,18 @@ class _Channel:
 
     def events(self, path: str, body: Reply) -> Generator[Reply, None, None]:
         return self._http.stream(path, body)
+
+
+def _aborted_rows(batch: Any) -> Reply:
+    if not isinstance(batch, Rollouts):
+        raise ValueError(f"batch must be the Rollouts that rollout() returned, not a {type(batch).__name__}")
+
+    def pack_images(remainder: Remainder) -> Remainder:
+        """Those of a batch that an engine in this process has begun."""
+        images = remainder.get("image_data")
+        return {**remainder, "image_data": pack(None, images)[1]} if images else remainder
+
+    return to_wire(batch.select(batch.aborted_rows), pack_images)
 
 
 def _generate_body(prompt: Any, sampling: Any, input_ids: Any, stream: bool, options: Mapping[str, Any]) -> Reply:

@@ -99,7 +99,9 @@ class Connection:
     async def async_call(self, method: str, path: str, body: Any = None) -> Answer:
         return await self._await(self._fetch(method, path, _encode(body)))
 
-    def stream(self, path: str, body: Any = None, keep: object = None) -> Generator[Any, None, None]:
+    def stream(
+        self, path: str, body: Any = None, keep: object = None, read: Callable[[Any], Any] = dict
+    ) -> Generator[Any, None, None]:
         """The request starts now, and ends when the iterator is closed or dropped. Until then, `keep` stays alive."""
 
         def follow(_: object) -> Generator[Any, None, None]:
@@ -108,13 +110,15 @@ class Connection:
                 yield None  # taken below: only a started generator cleans up when it is dropped
                 pending = bytearray()
                 while (events := self._wait(_read_events(response, pending))) is not None:
-                    yield from map(_event, events)
+                    yield from map(read, map(_event, events))
 
         followed = follow(keep)
         next(followed)
         return followed
 
-    async def async_stream(self, path: str, body: Any = None, keep: object = None) -> AsyncGenerator[Any, None]:
+    async def async_stream(
+        self, path: str, body: Any = None, keep: object = None, read: Callable[[Any], Any] = dict
+    ) -> AsyncGenerator[Any, None]:
         async def follow(_: object) -> AsyncGenerator[Any, None]:
             response = await self._await(self._open("POST", path, _encode(body)))
             with self._closing_response(response):
@@ -122,7 +126,7 @@ class Connection:
                 pending = bytearray()
                 while (events := await self._await(_read_events(response, pending))) is not None:
                     for event in events:
-                        yield _event(event)
+                        yield read(_event(event))
 
         followed = follow(keep)
         await anext(followed)

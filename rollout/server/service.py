@@ -63,6 +63,9 @@ class Service:
             )
         return None if name is None else registered[name]
 
+    def processor_name(self, processor: Processor) -> str:
+        return next(name for name, registered in self._processors.items() if registered is processor)
+
     def choose_adapter(self, model: str | None, lora_path: str | None = None) -> str | None:
         """`model` names the served model, an adapter, or both as "model:adapter". None is the model by itself."""
         own = (self.settings.served_model_name, self.settings.model_path, self.model_path, "default")

@@ -86,6 +86,19 @@ def slow(tokens=400, **fields):
     return request(tokens, {"custom_params": {"seconds": 0.02}}, **{"custom_logit_processor": "dawdle", **fields})
 
 
+def stopped(rows=1, sampling=None, **remainder):
+    """A body for /continue_rollout: a group that was aborted after its first token."""
+    row = {"completion_ids": [7], "logprobs": [-1.0], "weight_versions": [0], "seeds": 1, "prompt_indices": 0}
+    row["remainders"] = {"max_new_tokens": 2, "sampling": sampling or {}, "lora_path": None, "image_data": []}
+    row["remainders"] |= remainder
+    columns = {name: [value] * rows for name, value in {**row, "finish_reasons": "abort"}.items()}
+    return {"batch": {"prompt_ids": [[5, 6]], "n": rows, **columns}}
+
+
+def altered(body, **columns):
+    return {**body, "batch": {**body["batch"], **columns}}
+
+
 def events(content):
     """Of a whole stream, whose framing must be exact."""
     *frames, done, rest = content.split(b"\n\n")

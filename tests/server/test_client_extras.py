@@ -38,6 +38,8 @@ from rollout import RolloutClient
 with RolloutClient(sys.argv[1]) as client, client.awake():
     assert len(client.rollout(["the"], n=2, max_new_tokens=2).texts) == 2
     assert list(client.generate("the", {"max_new_tokens": 2}, stream=True))
+    client.abort_request("early", within=10)
+    assert not client.continue_rollout(*client.iter_rollouts(["the"], max_new_tokens=2, rid="early")).aborted_rows
     for call in (lambda: client.load_lora_adapter("a", "/nowhere"), lambda: client.score(["a"], image_data=[b"BM"])):
         with contextlib.suppress(ValueError):
             call()

@@ -140,15 +140,26 @@ def test_a_dropped_stream_and_a_cancelled_task_free_their_samples(engine, slowly
     del chunks
     until(lambda: is_idle(engine), 2)
 
-    async def cancel():
-        task = asyncio.create_task(engine.async_rollout(["the"], n=2, **slowly))
+    groups = engine.iter_rollouts(["the", "cat"], **{**slowly, "max_new_tokens": [400, 2]})
+    assert (next(groups).prompt_indices, engine.stats()["running"]) == ([1], 1)
+    del groups
+    until(lambda: is_idle(engine), 2)
+
+    async def cancel(call):
+        task = asyncio.create_task(call)
         await asyncio.to_thread(has_drawn, engine)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
 
-    asyncio.run(cancel())
-    until(lambda: is_idle(engine), 2)
+    async def read():
+        return [group async for group in await engine.async_iter_rollouts(["the"], **slowly)]
+
+    engine.abort_request("early", within=10)
+    stopped = engine.rollout(["the"], rid="early", **slowly)
+    for call in (engine.async_rollout(["the"], n=2, **slowly), read(), engine.async_continue_rollout(stopped)):
+        asyncio.run(cancel(call))
+        until(lambda: is_idle(engine), 2)
 
 
 def test_an_abort_returns_the_tokens_so_far(engine, saved, slowly, background):
@@ -258,6 +269,9 @@ def test_the_tokenizer_gives_the_engines_ids(engine):
         (lambda e: e.rollout(["the"], n=0), "n must be at least 1"),
         (lambda e: e.rollout([[1], [999]]), "prompt 1: .* outside the vocabulary"),
         (lambda e: e.rollout(["the cat " * 10**6]), "more tokens than the context length"),
+        (lambda e: e.iter_rollouts(["the"], finish_groups=0), "finish_groups must be at least 1"),
+        (lambda e: e.continue_rollout([]), "not a list"),
+        (lambda e: e.continue_rollout(e.rollout([]), finish_groups=0), "finish_groups must be at least 1"),
         (lambda e: e.generate(), "either prompt or input_ids"),
         (lambda e: e.generate("the", retrun_logprob=True), "did you mean 'return_logprob'"),
         (lambda e: e.generate("the", {"structural_tag": "{}"}), "structural_tag is not supported"),

@@ -76,7 +76,9 @@ def test_routed_experts_for_slime_and_for_the_client(http, client, model):
     reply = http.post("/generate", request(return_routed_experts=True))
     routed = np.frombuffer(base64.b64decode(reply["meta_info"]["routed_experts"]), "<i4").reshape(-1, 2, 2)
     assert np.array_equal(np.sort(routed), experts(model, PROMPT + reply["output_ids"]))
-    batch = client.rollout([PROMPT], n=2, max_new_tokens=3, return_routed_experts=True)
+    begun = client.rollout([PROMPT] * 2, n=2, max_new_tokens=[3, 12], return_routed_experts=True, finish_groups=1)
+    assert begun.aborted_rows == [2, 3]
+    batch = client.continue_rollout(begun)
     for routed, completion in zip(batch.routed_experts, batch.completion_ids, strict=True):
         assert np.array_equal(np.sort(routed), experts(model, PROMPT + completion))
 

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import openai
 import pytest
 import serving
-from plain_http import Http
+from plain_http import Http, altered, stopped
 from transformers import AutoProcessor
 from vision_models import picture, reference, tiny_processor, tiny_vision_model
 
@@ -30,6 +30,8 @@ def chat(image):
 ROUTES = {
     "/generate": lambda image: {"text": TEXT, "image_data": image, "sampling_params": {"max_new_tokens": 1}},
     "/rollout": lambda image: {"prompts": [chat(image)], "sampling": {"max_new_tokens": 1}},
+    "/iter_rollouts": lambda image: {"prompts": [chat(image)], "sampling": {"max_new_tokens": 1}},
+    "/continue_rollout": lambda image: altered(stopped(image_data=[image]), prompt_ids=[[MODEL.config.image_token_id]]),
     "/logprobs": lambda image: {
         "prompt_ids": [[MODEL.config.image_token_id]], "completion_ids": [[5]], "image_data": [image],
     },
@@ -112,6 +114,19 @@ def test_the_client_sends_each_kind_of_image(client, folder, host, check):
     call = {"prompt": TEXT, "sampling_params": options, "image_data": IMAGE, "return_logprob": True}
     for reply in (list(client.generate(**call, stream=True))[-1], asyncio.run(client.async_generate(**call))):
         check(reply["output_ids"], [triple[0] for triple in reply["meta_info"]["output_token_logprobs"]])
+
+
+def test_images_go_on_with_their_batch_and_travel_once(client, folder, make_engine, check):
+    call = {"n": 2, "max_new_tokens": 3, "image_data": [IMAGE], "rid": "early", **SAMPLING}
+    for begins in (client, make_engine(str(folder), context_length=64)):
+        begins.abort_request("early", within=10)
+        batch = client.continue_rollout(begins.rollout([TEXT], **call))
+        for completion, logprobs in zip(batch.completion_ids, batch.logprobs, strict=True):
+            assert completion
+            check(completion, logprobs)
+    client.abort_request("early", within=10)
+    body = {"prompts": [TEXT], "n": 3, "sampling": {"image_data": [DATA_URL], "rid": "early"}}
+    assert Http(client.url).send("POST", "/rollout", body).text.count(DATA_URL) == 1
 
 
 def test_an_openai_chat_counts_the_images_tokens(client, host, check):

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 import serving
-from plain_http import Command, Http, events, request
+from plain_http import Command, Http, altered, events, request, stopped
 from serving import until
 
 from rollout import RolloutClient
@@ -169,6 +169,9 @@ def test_a_logit_processor_is_only_ever_a_name(guarded, code):
         ("/generate", request(**given)),
         ("/generate", {"text": ["a"], "sampling_params": [given]}),
         ("/rollout", {"prompts": ["a"], "sampling": given}),
+        ("/iter_rollouts", {"prompts": ["a"], "sampling": given}),
+        ("/continue_rollout", stopped(1, given)),
+        ("/continue_rollout", stopped(1, json.dumps(given))),
     ):
         assert "registered with --logit-processors (dictate, dawdle, crash, hang)" in guarded.refusal(path, body)
 
@@ -176,7 +179,8 @@ def test_a_logit_processor_is_only_ever_a_name(guarded, code):
 def test_a_chat_template_is_not_taken_either(guarded):
     chat, given = [{"role": "user", "content": "a"}], {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}
     assert "is code" in guarded.refusal("/tokenize", {"prompt": chat, **given})
-    assert "is code" in guarded.refusal("/rollout", {"prompts": [chat], "sampling": given})
+    for path in ("/rollout", "/iter_rollouts"):
+        assert "is code" in guarded.refusal(path, {"prompts": [chat], "sampling": given})
     for path in ("/score", "/embed"):
         assert "is code" in guarded.refusal(path, {"prompts": [chat], "options": given})
 
@@ -187,6 +191,15 @@ def test_a_chat_template_is_not_taken_either(guarded):
         ("n", 4, "/generate", lambda n: request(1, {"n": n})),
         ("n", 4, "/generate", lambda n: {"text": ["a"], "sampling_params": [{"n": n, "max_new_tokens": 1}]}),
         ("n", 4, "/rollout", lambda n: {"prompts": ["a"], "n": n, "sampling": {"max_new_tokens": 1}}),
+        ("n", 4, "/iter_rollouts", lambda n: {"prompts": ["a"], "n": n, "sampling": {"max_new_tokens": 1}}),
+        ("n", 4, "/continue_rollout", stopped),
+        ("batch-size", 8, "/continue_rollout", lambda n: altered(stopped(n), n=1, prompt_ids=[[5]] * n)),
+        (
+            "logprobs",
+            3,
+            "/continue_rollout",
+            lambda n: altered(stopped(1, {"top_logprobs_num": n}), top_logprobs=[[[]]]),
+        ),
         ("batch-size", 8, "/generate", lambda n: request(1, input_ids=[[1]] * n)),
         ("batch-size", 4, "/generate", lambda n: request(1, {"n": 2}, input_ids=None, text=["a"] * n)),
         ("batch-size", 8, "/rollout", lambda n: {"prompts": ["a"] * n, "sampling": {"max_new_tokens": 1}}),
@@ -198,7 +211,7 @@ def test_a_chat_template_is_not_taken_either(guarded):
     ],
 )
 def test_a_limit_holds_exactly_and_names_its_flag(guarded, flag, most, path, make):
-    guarded.post(path, make(most))
+    assert guarded.send("POST", path, make(most)).status_code == 200
     assert f"(--max-{flag})" in guarded.refusal(path, make(most + 1))
 
 

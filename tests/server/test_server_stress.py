@@ -12,18 +12,20 @@ import psutil
 import pytest
 import schemathesis
 import serving
-from plain_http import ODD_VALUES, Command, assert_deliberate, assert_logprobs, events, request
+from plain_http import ODD_VALUES, Command, altered, assert_deliberate, assert_logprobs, events, request, stopped
 from serving import until
 from support import random_prompts
 
 from rollout import RolloutClient
 from rollout.params import SamplingParams
 from rollout.server.openai import routes as openai
-from rollout.server.routes import control, generation, info, scoring
+from rollout.server.returned import Returned
+from rollout.server.routes import control, generation, info, rollouts, scoring
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "10"))  # for each operation
 # Not /awake, which stays open, nor the routes that open a path, a hub name, an address or a handle of the request's.
-FUZZED = {route.path_format for part in (control, generation, scoring, info, openai) for route in part.router.routes}
+PARTS = control, generation, rollouts, scoring, info, openai
+FUZZED = {route.path_format for part in PARTS for route in part.router.routes}
 FUZZED -= {"/awake"}
 FUZZED |= {"/unload_lora_adapter", "/update_weight_version", "/get_weights_by_name", "/weights_checksum"}
 
@@ -134,7 +136,7 @@ def cases(operation):
     return [operation.as_strategy(generation_mode=mode) for mode in modes]
 
 
-@pytest.mark.parametrize("path", ["/generate", "/rollout"])
+@pytest.mark.parametrize("path", ["/generate", "/rollout", "/iter_rollouts"])
 def test_an_odd_value_in_any_field_of_a_good_request(http, path):
     """The document cannot list the sampling options, so schemathesis seldom gets as far as the engine's step."""
     options = [field.name for field in dataclasses.fields(SamplingParams)] + ["n", "max_new_tokens", "seed"]
@@ -142,10 +144,28 @@ def test_an_odd_value_in_any_field_of_a_good_request(http, path):
         good, inner, fields = request(2, input_ids=[5, 6]), "sampling_params", generation.Generate.model_fields
     else:
         good = {"prompts": [[{"role": "user", "content": "a"}]], "sampling": {"max_new_tokens": 2}}
-        inner, fields = "sampling", generation.Rollout.model_fields
-        options = ["max_new_tokens", "seed", "rid", "tools", "chat_template_kwargs"]
+        inner, fields = "sampling", rollouts.Rollout.model_fields
+        options = ["max_new_tokens", "seed", "rid", "tools", "chat_template_kwargs", "finish_groups", "prompt_indices"]
     bodies = [{**good, name: value} for name in fields if name != "image_data" for value in ODD_VALUES]
     bodies += [{**good, inner: {**good[inner], name: value}} for name in options for value in ODD_VALUES]
+    assert_each_is_served_or_refused(http, path, bodies)
+
+
+def test_an_odd_value_at_any_depth_of_a_batch_that_comes_back(http):
+    asked = {"top_logprobs_num": 1, "return_entropy": True, "return_candidates": True}
+    columns = {"top_logprobs": [[[[7, -1.0]]]], "entropies": [[1.0]], "candidates": [[[7]]], "texts": ["a"]}
+    good, bodies = altered(stopped(1, asked), **columns), []
+    for value in ODD_VALUES:
+        bodies += [{**good, name: value} for name in rollouts.ContinueRollout.model_fields]
+        bodies += [
+            altered(good, **{name: each}) for name in Returned.model_fields for each in (value, [value], [[value]])
+        ]
+        bodies += [stopped(**{name: value}) for name in ("max_new_tokens", "sampling", "lora_path")]
+        bodies += [stopped(1, {name: value}) for name in ("n", "top_logprobs_num", "custom_logit_processor")]
+    assert_each_is_served_or_refused(http, "/continue_rollout", bodies)
+
+
+def assert_each_is_served_or_refused(http, path, bodies):
     statuses = set()
     for body in bodies:
         response = http.send("POST", path, data=json.dumps(body))

@@ -1,4 +1,4 @@
-"""SGLang's /generate, and the engine's own calls that compute."""
+"""SGLang's /generate, and the engine's own calls for logprobs and token ids."""
 
 import asyncio
 import base64
@@ -14,7 +14,6 @@ from fastapi import APIRouter, Request, Response
 from rollout import checks
 from rollout.calls.generate import Reply, is_given
 from rollout.params import OPTION_NAMES
-from rollout.results import Rollouts, to_wire
 from rollout.server.service import Served, check_template_options
 from rollout.server.transport import Body, EventStream, Route, Unchecked, reply, while_connected
 from rollout.text.parts import may_hold_images
@@ -135,29 +134,6 @@ async def _for_slime(chunks: AsyncGenerator[Reply, None], packing: bool) -> Asyn
             if "output_token_logprobs" in (meta := chunk["meta_info"]):  # by this it tells deltas from wholes
                 meta["output_token_logprobs_length"] = meta["completion_tokens"]
             yield _pack_top_p_ids(chunk) if packing else chunk
-
-
-class Rollout(Body):
-    prompts: Unchecked[list[Prompt]]
-    n: Unchecked[int] = 1
-    sampling: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
-
-    @classmethod
-    def check_unknown(cls, key: str, value: Any) -> bool:
-        raise ValueError(f"unknown key {key!r}; the options of rollout() belong in sampling")
-
-
-@router.post("/rollout")
-async def rollout(body: Rollout, request: Request, service: Served) -> Response:
-    if misplaced := body.sampling.keys() & {"self", "prompts", "n"}:
-        raise ValueError(f"{min(misplaced)} cannot be given in sampling")
-    check_template_options(body.sampling.get("chat_template_kwargs"))
-
-    async def draw() -> Rollouts:
-        service.admit(len(body.prompts) if isinstance(body.prompts, list) else 0, [{"n": body.n}, body.sampling])
-        return await service.engine.async_rollout(body.prompts, body.n, **service.with_processors(body.sampling))
-
-    return reply(to_wire(await while_connected(request.receive, draw()), body.n))
 
 
 class Logprobs(Body):
