@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -41,13 +41,26 @@ class Coordinator:
     # Requests
 
     async def serve(self, pieces: Sequence[Piece]) -> list[Any]:
+        self._prepare(pieces)
+        return await self._work.run(pieces)
+
+    async def stream(self, pieces: Sequence[Piece]) -> AsyncIterator[Any]:
+        """None once the call is taken in, and then each result as it comes."""
+        self._prepare(pieces)
+        async with self._work.running(pieces) as tasks:
+            results = asyncio.as_completed(tasks)
+            yield None
+            for coming in results:
+                if group := await coming:  # a call without prompts has an empty one
+                    yield group
+
+    def _prepare(self, pieces: Sequence[Piece]) -> None:
         if (status := self._record.status).paused and status.released:  # no engine is asked until it continues
             raise StateError(f"the pool is released ({', '.join(status.released)}): call resume_memory_occupation()")
         if any(piece.needs_seed for piece in pieces):
             seed = self._seeds.next()
             for piece in pieces:
                 piece.seed_from(seed)
-        return await self._work.run(pieces)
 
     async def abort(self, rid: str, within: float) -> None:
         self._work.abort(jobs := self._work.named(rid, within))

@@ -8,6 +8,7 @@ import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from itertools import count
 from typing import Any
 
 from integrations.ray.affinity import Homes, prefixes
@@ -44,6 +45,12 @@ class Dispatcher:
 
     async def run(self, pieces: Sequence[Piece]) -> list[Any]:
         """All the results, or the first error once the other pieces have stopped."""
+        async with self.running(pieces) as tasks:
+            return await asyncio.shield(asyncio.gather(*tasks))
+
+    @asynccontextmanager
+    async def running(self, pieces: Sequence[Piece]) -> AsyncIterator[list[asyncio.Task[Any]]]:
+        """A task for each piece of a call. If the block is left by an error, they are stopped."""
         self._fleet.check_open()
         names = {name for piece in pieces for name in piece.names}
         if names and (taken := names.intersection(name for job in self.jobs for name in job.piece.names)):
@@ -52,14 +59,23 @@ class Dispatcher:
         self.jobs.update(jobs)
         doomed = {name for name in names if self._doomed.pop(name, 0) > time.monotonic()}
         self.abort([job for job in jobs if doomed.intersection(job.piece.names)])
-        tasks = [asyncio.create_task(self._see_through(job)) for job in jobs]
+        complete = count(1)
+
+        async def counted(job: Job) -> Any:
+            # To its engine, a piece is one group, so all that `finish_groups` gets there is its check.
+            result, enough = await self._see_through(job), job.piece.arguments.get("finish_groups")
+            if enough is not None and result and not result.aborted_rows and next(complete) == enough:
+                self.abort(jobs)
+            return result
+
+        tasks = [asyncio.create_task(counted(job)) for job in jobs]
         try:
-            return await asyncio.shield(asyncio.gather(*tasks))
+            yield tasks
         except BaseException:
             for job in jobs:
                 job.wanted = False
             self.abort(jobs)
-            await asyncio.wait(tasks)
+            await asyncio.shield(asyncio.gather(*tasks, return_exceptions=True))
             raise
 
     def named(self, rid: str, within: float) -> list[Job]:

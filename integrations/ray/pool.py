@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from integrations.ray.coordinator import Coordinator
 from integrations.ray.fleet import Plan
 from integrations.ray.member import MAX_CALLS
 from integrations.ray.record import Call
-from integrations.ray.replies import ClosedError, async_request, request, result
+from integrations.ray.replies import ClosedError, async_request, async_stream, request, result, stream
 from integrations.ray.sender import Sender
 from rollout import Rollouts
 from weight_sync import Manifest
@@ -101,6 +101,24 @@ class RolloutPool:
 
     async def async_rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
         return Rollouts.concat(await async_request(self._serve(pieces.rollout(prompts, n, sampling))))
+
+    def iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Iterator[Rollouts]:
+        return stream(self._coordinator.stream.remote(pieces.rollout(prompts, n, sampling)))
+
+    async def async_iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> AsyncIterator[Rollouts]:
+        return await async_stream(self._coordinator.stream.remote(pieces.rollout(prompts, n, sampling)))
+
+    def continue_rollout(
+        self, batch: Rollouts, *, finish_groups: int | None = None, rid: str | None = None
+    ) -> Rollouts:
+        rest = request(self._serve(pieces.continuation(batch, finish_groups, rid)))
+        return batch.continued(Rollouts.concat(rest))
+
+    async def async_continue_rollout(
+        self, batch: Rollouts, *, finish_groups: int | None = None, rid: str | None = None
+    ) -> Rollouts:
+        rest = await async_request(self._serve(pieces.continuation(batch, finish_groups, rid)))
+        return batch.continued(Rollouts.concat(rest))
 
     def generate(
         self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,6 +31,30 @@ async def async_request(reply: ray.ObjectRef[Any]) -> Any:
         return await reply
 
 
+def stream(replies: ray.ObjectRefGenerator) -> Iterator[Any]:
+    """Waits for the first reply, which says that the call is taken in. Only a started generator cleans up."""
+
+    def follow() -> Iterator[Any]:
+        with _unwrapped(), _wanted(replies):
+            for reply in replies:
+                yield ray.get(reply)
+
+    followed = follow()
+    next(followed)
+    return followed
+
+
+async def async_stream(replies: ray.ObjectRefGenerator) -> AsyncIterator[Any]:
+    async def follow() -> AsyncIterator[Any]:
+        with _unwrapped(), _wanted(replies):
+            async for reply in replies:
+                yield await reply
+
+    followed = follow()
+    await anext(followed)
+    return followed
+
+
 @contextmanager
 def _unwrapped() -> Iterator[None]:
     try:
@@ -42,11 +66,12 @@ def _unwrapped() -> Iterator[None]:
 
 
 @contextmanager
-def _wanted(reply: ray.ObjectRef[Any]) -> Iterator[None]:
-    """After Ctrl-C or a cancellation, the samples stop too. Commands go on, because half of one would be worse."""
+def _wanted(reply: ray.ObjectRef[Any] | ray.ObjectRefGenerator) -> Iterator[None]:
+    """Ctrl-C, a cancellation or a dropped stream stops the samples. Commands go on: half of one would be worse."""
     try:
         yield
     except BaseException as error:
-        if not isinstance(error, Exception):
+        # A stream may be dropped after `ray.shutdown()`, and `ray.cancel` would then start a new instance.
+        if not isinstance(error, Exception) and ray.is_initialized():
             ray.cancel(reply, recursive=False)  # Ray counts a restart that the call has set off among its children
         raise

@@ -28,7 +28,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from integrations.ray import RolloutPool
 from integrations.ray.pool import REFUSED
 from integrations.ray.record import Call, Record
-from rollout import RolloutEngine, StateError
+from rollout import RolloutEngine, Rollouts, StateError
 from weight_sync import Manifest, WeightSync
 from weight_sync.fanout import seat
 
@@ -215,6 +215,10 @@ def test_errors_are_the_engines(pool, engine):
         lambda it: it.rollout([[1], [2], []], max_new_tokens=2),
         lambda it: it.rollout(PROMPTS, max_new_tokens=[1, 2]),
         lambda it: it.rollout([], temprature=1),
+        lambda it: it.rollout(PROMPTS, finish_groups=0),
+        lambda it: list(it.iter_rollouts([[1], [2], []], max_new_tokens=2)),
+        lambda it: it.continue_rollout([]),
+        lambda it: it.continue_rollout(it.rollout([]), finish_groups="1"),
         lambda it: it.logprobs([[1], [2]], [[1], [9999]]),
         lambda it: it.score(PROMPTS),
         lambda it: it.encode(PROMPTS),
@@ -230,6 +234,8 @@ def test_errors_are_the_engines(pool, engine):
         assert str(ours.value) == str(theirs.value)
     with pytest.raises(StateError, match="released"):
         pool.rollout(PROMPTS)
+    with pytest.raises(StateError, match="released"):
+        list(pool.iter_rollouts(PROMPTS))
     with pytest.raises(ValueError, match="cannot stream"):
         pool.generate("a", stream=True)
     with pytest.raises(AttributeError, match="WeightSync"):
@@ -252,6 +258,29 @@ def test_a_free_actor_takes_the_work_that_waits(pool):
     assert sorted(now - then for now, then in zip(each(pool, "generated_tokens"), before, strict=True)) == [24, 240]
 
 
+def test_groups_are_counted_across_the_actors_and_go_on_as_on_one_engine(pool, engine):
+    """Each actor runs one group at a time: the short ones follow each other beside the first, and the last waits."""
+    prompts, call = PROMPTS[:5], {"n": 4, "seed": 3, **slowly([[1, 120, 120, 120], 2, 3, 5, 60])}
+    whole = engine.rollout(prompts, **{**call, "custom_logit_processor": None})
+
+    batch = pool.rollout(prompts, finish_groups=2, **call)
+    assert batch.aborted_rows == [1, 2, 3, *range(12, 20)]
+    assert batch.completion_ids[16:] == [[]] * 4
+    batch = asyncio.run(pool.async_continue_rollout(batch, finish_groups=1))
+    assert batch.split()[0].prompt_indices[::4] == [1, 2, 3]
+    batch = pool.continue_rollout(batch)
+    assert (drawn(batch), batch.prompt_indices, batch.remainders) == (drawn(whole), whole.prompt_indices, None)
+    assert pool.continue_rollout(batch) == batch
+
+    async def read():
+        return [group async for group in await pool.async_iter_rollouts(prompts, finish_groups=2, **call)]
+
+    groups = asyncio.run(read())
+    assert [drawn(group) for group in groups[:2]] == [drawn(whole.select(range(i, i + 4))) for i in (4, 8)]
+    assert sorted(group.prompt_indices[0] for group in groups if group.aborted_rows) == [0, 3, 4]
+    assert list(pool.iter_rollouts([])) == []
+
+
 @pytest.mark.parametrize("how", ["by name", "all", "pause", "push"])
 def test_an_abort_reaches_running_and_queued_samples(pool, saved, background, how):
     call = background(pool.rollout, PROMPTS, 4, rid="doomed", **slowly(400))
@@ -272,15 +301,28 @@ def test_an_abort_reaches_running_and_queued_samples(pool, saved, background, ho
     assert call.result().completion_ids[8:] == [[]] * 16
 
 
-def test_a_cancelled_call_stops_its_samples(pool):
-    async def give_up():
-        call = asyncio.create_task(pool.async_rollout(PROMPTS, 4, **slowly(400, 0.1)))
+def test_a_cancelled_call_and_a_dropped_iterator_stop_their_samples(pool):
+    def busy():
+        return (stats := pool.stats())["running"] + stats["waiting"]
+
+    async def read():
+        return [group async for group in await pool.async_iter_rollouts(PROMPTS, 4, **slowly(400, 0.1))]
+
+    async def give_up(work):
+        call = asyncio.create_task(work)
         await asyncio.to_thread(until, lambda: pool.stats()["running"])
         call.cancel()
         await asyncio.wait([call])
 
-    asyncio.run(give_up())
-    until(lambda: not (stats := pool.stats())["running"] + stats["waiting"], 10)
+    for work in (pool.async_rollout(PROMPTS, 4, **slowly(400, 0.1)), read()):
+        asyncio.run(give_up(work))
+        until(lambda: not busy(), 10)
+    for taken in (0, 1):
+        groups = pool.iter_rollouts(PROMPTS, 4, **slowly([400, 1, 400, 400, 400, 400], 0.1))
+        assert [next(groups).prompt_indices for _ in range(taken)] == [[1] * 4] * taken
+        assert busy()
+        del groups
+        until(lambda: not busy(), 10)
 
 
 def test_a_push_is_a_broadcast_that_waits_for_earlier_calls_and_holds_later_ones(pool, saved, background, monkeypatch):
@@ -320,14 +362,21 @@ def test_each_sample_of_a_killed_actor_comes_back_once(pool, engine, saved, trai
     assert_matches(saved[1].model, batch)
     WeightSync(saved[1].model, engine).push()
 
-    sampling = {"n": 2, "seed": 3, **slowly(60)}
+    sampling = {"seed": 3, **slowly(60)}
+    whole = engine.rollout(PROMPTS[:2], **{**sampling, "custom_logit_processor": None})
+    begun = pool.rollout(PROMPTS[:3], finish_groups=1, **{**sampling, "max_new_tokens": [60, 60, 3]}).select([0, 1])
     before, [victim, _] = each(pool, "generated_tokens"), each(pool, "pid")
-    call = background(pool.rollout, PROMPTS, **sampling)
-    until(lambda: each(pool, "generated_tokens")[0] > before[0] + 8)
+    pool.pause_generation("in_place")  # so that the calls are dealt out in order, with a sample of each to the victim
+    groups, calls = pool.iter_rollouts(PROMPTS[:2], **sampling), []
+    for call in (lambda: pool.rollout(PROMPTS[:2], **sampling), lambda: pool.continue_rollout(begun)):
+        calls.append(background(call))
+        until(lambda: pool.stats()["waiting"] == 2 + 2 * len(calls))
+    pool.continue_generation()
+    until(lambda: each(pool, "running") == [3, 3] and each(pool, "generated_tokens")[0] > before[0] + 8)
     os.kill(victim, signal.SIGKILL)
-    assert drawn(call.result()) == drawn(engine.rollout(PROMPTS, **sampling))
-    assert versions(call.result()) == {version}
-    assert each(pool, "generated_tokens")[1] - before[1] == 12 * 60
+    for batch in (Rollouts.concat(sorted(groups, key=lambda g: g.prompt_indices)), *(call.result() for call in calls)):
+        assert (drawn(batch), versions(batch)) == (drawn(whole), {version})
+    assert each(pool, "generated_tokens")[1] - before[1] == 6 * 60 - sum(map(len, begun.completion_ids))
 
     until(lambda: pool.stats()["restarts"] == 1, 120)
     assert (each(pool, "weight_version"), each(pool, "weight_label")) == ([version] * 2, ["step-1"] * 2)
