@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from rollout.errors import OutOfMemoryError, StateError
 from rollout.results import Rollouts
+from rollout.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rollout.client.client import RolloutClient
     from rollout.engine import RolloutEngine
 
-__version__ = "0.1.0"
 __all__ = ["OutOfMemoryError", "RolloutClient", "RolloutEngine", "Rollouts", "StateError"]
 
 # The engine brings torch and transformers, which take seconds to import.

@@ -23,7 +23,7 @@ from rollout.calls.seeds import Seeds
 from rollout.config import EngineOptions
 from rollout.control import Control
 from rollout.loop import Loop
-from rollout.results import Rollouts, continued
+from rollout.results import Rollouts
 from rollout.start import Parts, start
 from rollout.stats import snapshot
 from rollout.text.parts import may_hold_images
@@ -114,14 +114,14 @@ class RolloutEngine:
         """A new batch, in which the aborted samples have gone on under the present weights. Other rows are the same."""
         request = continuing_request(self._intake, batch, finish_groups, rid)
         waiting.wait(self._ready_loop(), request)
-        return continued(batch, self._collect(request.samples))
+        return batch.continued(self._collect(request.samples))
 
     async def async_continue_rollout(
         self, batch: Rollouts, *, finish_groups: int | None = None, rid: str | None = None
     ) -> Rollouts:
         request = await asyncio.to_thread(continuing_request, self._intake, batch, finish_groups, rid)
         await waiting.async_wait(self._ready_loop(), request)
-        return continued(batch, self._collect(request.samples))
+        return batch.continued(self._collect(request.samples))
 
     def _collect(self, samples: Sequence[Sample]) -> Rollouts:
         return collect(samples, self._intake, self._pad_token_id)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +37,8 @@ class Rollouts:
     remainders: list[dict[str, Any] | None] | None = field(default=None, compare=False)
 
     pad_token_id: int = 0
-    _decode: Callable[[], list[str]] | None = field(default=None, compare=False)
+    # By row, so that rows which are carried from step to step do not keep every batch that they have been in.
+    _decode: list[Callable[[], str]] | None = field(default=None, compare=False)
 
     def __len__(self) -> int:
         return len(self.completion_ids)
@@ -50,7 +51,7 @@ class Rollouts:
         """Decoded when first read."""
         if self._decode is None:
             raise ValueError("texts needs a tokenizer, and the engine has none: pass tokenizer= or tokenizer_path=")
-        return self._decode()
+        return [decode() for decode in self._decode]
 
     @property
     def aborted_rows(self) -> list[int]:
@@ -63,7 +64,7 @@ class Rollouts:
             raise ValueError(f"the batch has {len(self)} rows, and none is {outside[0]}")
         chosen: dict[str, Any] = {name: values and [values[row] for row in rows] for name, values in columns.items()}
         part = replace(self, **chosen)
-        part._decode = (lambda: [self.texts[row] for row in rows]) if self._has_texts else None
+        part._decode = None if (decoders := self._decoders()) is None else [decoders[row] for row in rows]
         return part
 
     def split(self) -> tuple[Rollouts, Rollouts]:
@@ -83,16 +84,15 @@ class Rollouts:
         whole.remainders = whole.remainders if whole.aborted_rows else None
         return whole
 
-    @property
-    def _has_texts(self) -> bool:
-        return self._decode is not None or "texts" in vars(self)
+    def _decoders(self) -> list[Callable[[], str]] | None:
+        return [partial(str, text) for text in self.texts] if "texts" in vars(self) else self._decode
 
     @staticmethod
     def concat(batches: Sequence[Rollouts]) -> Rollouts:
         """The rows of several batches, one after another."""
         batches = [batch for batch in batches if len(batch)]
         if not batches:
-            return Rollouts([], [], [], [], [], [], _decode=list)
+            return Rollouts([], [], [], [], [], [], _decode=[])
         columns: dict[str, Any] = {}
         for name in _COLUMNS:
             parts = [getattr(batch, name) for batch in batches]
@@ -102,8 +102,8 @@ class Rollouts:
                 raise ValueError(f"only some of the batches have {name}")
             columns[name] = None if parts[0] is None else [row for part in parts for row in part]
         whole = Rollouts(**columns, pad_token_id=batches[0].pad_token_id)
-        if all(batch._has_texts for batch in batches):
-            whole._decode = lambda: [text for batch in batches for text in batch.texts]
+        if None not in (decoders := [batch._decoders() for batch in batches]):
+            whole._decode = [decode for part in decoders for decode in part or ()]
         return whole
 
     def __getstate__(self) -> dict[str, Any]:
@@ -126,7 +126,6 @@ class Rollouts:
 
 
 _COLUMNS = [own.name for own in fields(Rollouts) if own.name not in ("pad_token_id", "_decode")]
-continued = Rollouts.continued
 
 
 def _padded(rows: Sequence[Sequence[float]], pad: float, *, left: bool) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def collect(samples: Sequence[Sample], intake: Intake, pad_token_id: int) -> Rol
         finish_reasons=[sample.finish.reason for sample in samples if sample.finish],
         prompt_indices=[index for index, _ in origins],
         pad_token_id=pad_token_id,
-        _decode=None if tokenizer is None else lambda: [final_text(tokenizer, sample) for sample in samples],
+        _decode=None if tokenizer is None else [partial(final_text, tokenizer, sample) for sample in samples],
     )
     if aborted := batch.aborted_rows:
         batch.remainders = [None] * len(samples)

@@ -73,4 +73,8 @@ def _restore(sample: Sample, batch: Rollouts, row: int, intake: Intake) -> None:
     for logprob, top, chosen, entropy, candidates in zip(logprobs, *columns, strict=True):
         sample.details.append(Details(logprob, [*(top or {}).items()], [*(chosen or {}).items()], entropy, candidates))
     if ids and sample.routes is not None and batch.routed_experts is not None:
-        sample.routes.extend(0, np.asarray(batch.routed_experts[row], np.int16))
+        routes, none = np.asarray(batch.routed_experts[row], np.int16), intake.routed_experts(sample)
+        assert none is not None
+        if routes.shape != (shape := (len(sample.tokens()) - 1, *none.shape[1:])):
+            raise ValueError(f"the routed_experts of row {row} have the shape {routes.shape}, not {shape}")
+        sample.routes.extend(0, routes)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hmac
 import socket
 import struct
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-_RELEASE: str = sys.modules["rollout"].__version__  # an import would make this module depend on the whole engine
+from rollout.version import __version__
+
 _HELLO = struct.Struct("<32s16sii")  # the token, the release, the rank and the size
 _KNOCK_SECONDS = 5
 _WELCOME = b"\0"
@@ -62,8 +62,8 @@ def _greet(connection: socket.socket, invitation: Invitation, missing: list[int]
         token, release, rank, size = _HELLO.unpack(stream.read(_HELLO.size))
         if not hmac.compare_digest(token.rstrip(b"\0"), invitation.token.encode()):
             refusal = "it belongs to another engine"
-        elif (release.rstrip(b"\0"), size) != (_RELEASE.encode(), invitation.size):
-            refusal = f"it runs rollout {_RELEASE} with tp_size={invitation.size}"
+        elif (release.rstrip(b"\0"), size) != (__version__.encode(), invitation.size):
+            refusal = f"it runs rollout {__version__} with tp_size={invitation.size}"
         elif rank not in missing:
             refusal = f"it has a rank {rank} already; each machine needs its own node_rank"
         else:
@@ -86,7 +86,7 @@ def connect(invitation: Invitation, rank: int) -> socket.socket:
             time.sleep(0.1)
     connection.settimeout(seconds)
     try:
-        connection.sendall(_HELLO.pack(token.encode(), _RELEASE.encode(), rank, size))
+        connection.sendall(_HELLO.pack(token.encode(), __version__.encode(), rank, size))
         if (first := connection.recv(1)) == _WELCOME:
             return _tuned(connection, seconds)
         reason = (first + connection.recv(200)).decode(errors="replace") or "it has ended"

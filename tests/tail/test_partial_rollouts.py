@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -135,6 +136,9 @@ def test_experts_and_images_go_on_too(make_engine):
     whole, part = (engine.rollout(PROMPTS, return_routed_experts=True, finish_groups=k, **CALL) for k in (None, 1))
     for ours, theirs in zip(engine.continue_rollout(part).routed_experts, whole.routed_experts, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+    part.routed_experts[0] = part.routed_experts[0][:, :1]
+    with pytest.raises(ValueError, match="routed_experts of row 0 have the shape"):
+        engine.continue_rollout(part)
 
     model = tiny_vision_model("qwen3_vl")
     engine, prompts = make_engine(model, tiny_processor("qwen3_vl")), [f"w20 {placeholder('qwen3_vl')} w21"] * 3
@@ -142,6 +146,14 @@ def test_experts_and_images_go_on_too(make_engine):
     part = engine.rollout(prompts, finish_groups=1, **options)
     engine.flush_cache()
     assert_same_rows(engine.continue_rollout(part), engine.rollout(prompts, **options))
+
+
+def test_leftovers_do_not_keep_the_batches_that_they_were_in(make_engine):
+    engine = make_engine(A, byte_level())
+    batch = engine.rollout(PROMPTS, finish_groups=1, **CALL)
+    gone, left = weakref.ref(batch), Rollouts.concat([batch.split()[1]])
+    del batch
+    assert (gone(), len(left.texts)) == (None, 4)
 
 
 def test_bad_input(make_engine):
