@@ -111,12 +111,13 @@ class Control:
             freed = 0
             self._forget_planes()
             if "weights" in tags:  # first, because parking can fail
-                freed += self._release_weights(keep_weights)
+                # Before the attempt: if that fails on one device, another may have let go of its weights.
                 if not keep_weights and not isinstance(self._weights, SharedWeights):
                     self._state.unwritten, self._state.damage = self._weights.names, "discarded"
                     self._base = None
                     if (series := self._state.series) is not None:
                         series.names.clear()
+                freed += self._release_weights(keep_weights)
             self._state.released |= tags
             if tags != {"weights"}:
                 self._retract()

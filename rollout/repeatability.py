@@ -10,13 +10,15 @@ from rollout.loop import Loop
 from rollout.models.spec import ModelSpec
 from rollout.params import SamplingParams
 from rollout.scheduler.scheduler import Counters
+from rollout.step import Limits
 from rollout.types import Prompt, Request, Sample, Scores
 
+_MOST_CELLS = 1 << 31
 _PROMPT, _DRAWN = 5, 4
 _STEPS = (16, 40, 100, 200, 400, 800, 2000)  # tokens in a step; the products are cut differently for each
 
 
-def check_options(spec: ModelSpec, options: EngineOptions, backend: str) -> None:
+def check_options(spec: ModelSpec, options: EngineOptions, backend: str, limits: Limits) -> None:
     obstacles = {
         f"{spec.config.model_type} models, or any on transformers' modules": spec.decoder is None,
         "FlashInfer, which cuts its work by the batch": backend == "flashinfer",
@@ -25,6 +27,15 @@ def check_options(spec: ModelSpec, options: EngineOptions, backend: str) -> None
     for obstacle, present in obstacles.items():
         if present:
             raise ValueError(f"deterministic=True does not work with {obstacle}")
+    decoder = spec.decoder
+    assert decoder is not None
+    heads, vocab = decoder.attention.heads + 2 * decoder.attention.kv_heads, decoder.vocab_size
+    widest = max(decoder.hidden_size, decoder.intermediate_size, heads * decoder.attention.dim)
+    if max(limits.tokens * widest, max(limits.rows, decoder.hidden_size) * vocab) >= _MOST_CELLS:
+        raise ValueError(
+            "deterministic=True multiplies matrices of under 2**31 cells: lower chunked_prefill_size or "
+            "max_running_requests, unless the model's head itself is larger"
+        )
 
 
 def check_device(loop: Loop, vocab_size: int, context: int) -> None:

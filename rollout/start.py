@@ -99,13 +99,13 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
     if options.tp_size > 1:
         narrow_spec(spec, options.tp_size)
     backend = choose_backend(options.attention_backend, devices[0])
-    if options.deterministic:
-        repeatability.check_options(spec, options, backend)
     if options.fp32_head and (spec.decoder is None or spec.task != "generate"):
         raise ValueError("fp32_head needs a model that generates, on our own decoder")
     if options.speculation == "on" and backend == "flashinfer":
         raise ValueError("speculation='on' does not work with FlashInfer, whose steps are planned on the host")
     spec, limits = replace(spec, wide_head=options.fp32_head), _limits(options, spec, devices[0])
+    if options.deterministic:
+        repeatability.check_options(spec, options, backend, limits)
     text, vision = open_text(tokenizer, origin, spec, options)
     adapters = [
         read_adapter_folder(name, options.hub.find_folder(path, weights=True))

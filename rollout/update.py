@@ -107,6 +107,8 @@ class Update:
         for draft in self._drafts.values():
             draft.check()
         self._touch()
+        for copy, draft in self._drafts.items():
+            copy.adapters.prepare(draft)
         # It says what the whole model is, and an adapter that it lacks would be stale.
         for copy in self._copies if self._manifest.announced else ():
             copy.adapters.remove(OWN_ADAPTER)
@@ -127,13 +129,12 @@ class Update:
     def _touch(self) -> None:
         if not self.touched:
             self._make_way()
-            # An adapter may come to released weights, and this maps the head.
-            for copy in self._copies if self._own else ():
-                copy.set_tied(self._tied)
+            for copy in self._copies:
+                if self._own:  # an adapter may come to released weights, and this maps the head
+                    copy.set_tied(self._tied)
+                if self._manifest.full:
+                    copy.forget_value_head()
                 self.touched = True  # even if the next copy has no room for a head
-            for copy in self._copies if self._manifest.full else ():
-                copy.forget_value_head()
-            self.touched = True
 
 
 def check_beneath(adapter: Mapping[str, Any], weights: Weights, unwritten: set[str]) -> None:

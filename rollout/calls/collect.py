@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -30,9 +31,11 @@ def collect(samples: Sequence[Sample], intake: Intake, pad_token_id: int) -> Rol
         _decode=None if tokenizer is None else [partial(final_text, tokenizer, sample) for sample in samples],
     )
     if aborted := batch.aborted_rows:
-        batch.remainders = [None] * len(samples)
+        batch.remainders, asked = [None] * len(samples), [samples[row].prompt.params for row in aborted]
+        # The caller may go on to change its lists and images. A processor and its state are meant to be shared.
+        copied = {id(own): own for p in asked for own in (p.custom_logit_processor, *p.custom_params.values())}
         for row in aborted:
-            batch.remainders[row] = {**origins[row][1], "max_new_tokens": samples[row].max_new_tokens}
+            batch.remainders[row] = {**deepcopy(origins[row][1], copied), "max_new_tokens": samples[row].max_new_tokens}
     if samples:
         params = samples[0].prompt.params
 

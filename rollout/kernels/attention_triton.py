@@ -44,9 +44,8 @@ def _tuning(count: int, group: int, dim: int, page_bytes: int, room: int, fixed:
         return Tuning(max(32, least), 2 if 4 * page_bytes <= room else 1, 4, waves=2)
     if dim <= 64:
         return Tuning(max(64, least), 5, 4, waves=1 if count <= 8 else 2 if count <= 128 else 4)
-    if count > (
-        16 if fixed else 256
-    ):  # so many items are mostly short ones, and light programs hide each other's start
+    # Segments are short, as are most of very many items, and light programs hide each other's start.
+    if count > (16 if fixed else 256):
         return Tuning(max(32, least), 3, 2, waves=4)
     return Tuning(max(64, least), 5, 4, waves=1 if count <= 64 else 2)
 

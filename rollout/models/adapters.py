@@ -77,10 +77,15 @@ class Adapters:
             )
         return Draft(name, targets, lambda: torch.zeros(count, self._cells, dtype=self._dtype, device=self._device))
 
+    def prepare(self, draft: Draft) -> None:
+        """All of `install` that can fail, so that replicas and ranks get an adapter, and its number, together."""
+        if self._parked:
+            draft.planes = draft.planes.cpu()
+
     def install(self, draft: Draft) -> None:
         if (number := self._number(draft.name)) is None:
             number = next(self._numbers)
-        self.planes = {**self.planes, number: draft.planes.cpu() if self._parked else draft.planes}
+        self.planes = {**self.planes, number: draft.planes}
         if number and draft.name not in self.named:
             self.named = {**self.named, draft.name: Adapter(draft.name, number)}
 

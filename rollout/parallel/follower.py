@@ -33,7 +33,7 @@ from weight_sync.deadline import spawn
 from weight_sync.manifest import Manifest
 
 _STUCK_SECONDS = 15
-_STEPS = ("warm_up", "wake", "forget_planes", "step", "logits")  # the runner's own
+_STEPS = ("warm_up", "wake", "forget_planes", "admit", "step", "logits")  # the runner's own
 
 
 class Follower:
@@ -180,6 +180,10 @@ class Follower:
     def _on_check_draft(self) -> None:
         assert self._draft is not None
         self._draft.check()
+
+    def _on_prepare_draft(self) -> None:
+        assert self._draft is not None
+        self._idle_weights.adapters.prepare(self._draft)
 
     def _on_install(self) -> None:
         assert self._draft is not None

@@ -17,11 +17,10 @@ from rollout.models.network import ImageTokens
 from rollout.parallel.decoder import SplitDecoder
 from rollout.parallel.followers import Followers
 from rollout.parallel.team import Team
-from rollout.runner.admit import update_tables
 from rollout.runner.cache import KVCache
 from rollout.runner.pending import PendingStep
 from rollout.runner.runner import Runner
-from rollout.step import StepPlan, StepResult
+from rollout.step import StepPlan, StepResult, no_rows
 from rollout.types import Ints
 
 
@@ -97,11 +96,16 @@ class LeadRunner(Runner):
         with self._followers.waiting():
             return super().result(step)
 
+    def launch(self, plan: StepPlan) -> PendingStep:
+        if len(plan.repaged):  # apart from the step, which may fail before the followers hear of it
+            prompts = [(admission.row, admission.sample.prompt) for admission in plan.admitted]
+            settings = [(row, prompt.adapter_number, prompt.rope_shift) for row, prompt in prompts]
+            self._followers.tell("admit", plan.repaged, plan.page_table[plan.repaged], settings)
+        return super().launch(plan)
+
     def _run_network(self, plan: StepPlan, images: ImageTokens | None) -> bool:
-        prompts = [(admission.row, admission.sample.prompt) for admission in plan.admitted]
-        settings = np.array([(row, prompt.adapter_number, prompt.rope_shift) for row, prompt in prompts], np.int32)
-        bare = replace(plan, page_table=plan.page_table[plan.repaged], samples=[], admitted=[])
-        with self._followers.lockstep("step", bare, settings, images and [tensor.cpu() for tensor in images]):
+        bare = replace(plan, page_table=no_rows(), samples=[], admitted=[])
+        with self._followers.lockstep("step", bare, images and [tensor.cpu() for tensor in images]):
             return super()._run_network(plan, images)
 
 
@@ -110,14 +114,16 @@ class FollowingRunner(Runner):
         super().__init__(*arguments, vocab_size=None, decoder=partial(SplitDecoder, team, None, vocab_size), **options)
         self._pages = np.zeros((self._limits.rows, self._limits.row_pages), np.int32)
 
-    def step(self, plan: StepPlan, settings: Ints, images: list[Tensor] | None) -> None:
-        """The plan has no samples, and only the lines of the page table that have changed."""
-        self._pages[plan.repaged] = plan.page_table
-        plan.page_table, tables = self._pages, self._tables
-        update_tables(tables, plan)
-        if len(settings):
-            rows, adapters, shifts = upload(settings.T, self.device, np.int32)
+    def admit(self, repaged: Ints, pages: Ints, settings: list[tuple[int, int, int]]) -> None:
+        """The lines of the page table that have changed, and what the network reads of the new rows' settings."""
+        self._pages[repaged], tables = pages, self._tables
+        tables.pages[upload(repaged, self.device)] = upload(pages, self.device, np.int32)
+        if settings:
+            rows, adapters, shifts = upload(settings, self.device, np.int32).T
             tables.adapter[rows], tables.rope_shift[rows] = adapters, shifts
+
+    def step(self, plan: StepPlan, images: list[Tensor] | None) -> None:
+        plan.page_table = self._pages
         self._run_network(plan, None if images is None else ImageTokens(*(each.to(self.device) for each in images)))
 
     def logits(self, count: int) -> None:

@@ -105,6 +105,10 @@ class _LeadAdapters(Adapters):
         self._followers.ask("draft", own)
         return _LeadDraft(self._followers, draft, {name: (names[name], cut) for name, cut in cuts.items()})
 
+    def prepare(self, draft: Draft) -> None:
+        super().prepare(draft)
+        self._followers.ask("prepare_draft")
+
     def install(self, draft: Draft) -> None:
         super().install(draft)
         self._followers.ask("install")
@@ -133,9 +137,8 @@ class _LeadDraft(Draft):
 
     def write(self, bucket: Bucket) -> None:
         parts = [(self._factors[name][0], tensor, self._factors[name][1]) for name, tensor in bucket]
-        _deal(
-            self._followers, parts, lambda _: torch.float32, "write_draft", self._own.write
-        )  # B is scaled, then rounded
+        # In fp32, because B is scaled before it is rounded.
+        _deal(self._followers, parts, lambda _: torch.float32, "write_draft", self._own.write)
 
     def check(self) -> None:
         self._own.check()

@@ -57,7 +57,7 @@ class ImageEncoder:
         none = np.zeros((3, 0), np.int32)
         return ImageTokens(
             lines=upload(np.concatenate([none[0], *lines]), device),
-            features=torch.cat(features, 1) if features else self._weights.embedding[None, :0],
+            features=torch.cat(features, 1) if features else self._weights.embedding[None, :0].to(self._weights.dtype),
             turned=upload(np.concatenate([none[0], *turned]), device),
             axes=upload(np.concatenate([none, *axes], 1), device),
         )
@@ -76,4 +76,4 @@ class ImageEncoder:
             return torch.stack([part.reshape(count, width) for part in whole]).to(weights.dtype)
         except Exception as error:
             failures[picture.key] = str(error)
-            return weights.embedding.new_full((), torch.nan).expand(1 + layers, count, width)
+            return weights.embedding.new_full((), torch.nan, dtype=weights.dtype).expand(1 + layers, count, width)

@@ -231,6 +231,7 @@ class Runner:
     def _use_adapters(self, plan: StepPlan) -> bool:
         """List the planes that the plan needs, and tell whether there are any."""
         resident = self._weights.adapters.planes
+        assert resident.keys() >= set(plan.adapters), "a sample would silently go without its adapter"
         numbers = [number for number in (0, *plan.adapters) if number in resident]
         if numbers and numbers != self._in_use:
             self._planes.use([(plane, number) for number in numbers for plane in resident[number]])

@@ -117,6 +117,27 @@ def test_adapters_and_releases_reach_every_replica(make_engine, monkeypatch):
         assert_serves(engine, A)
 
 
+def test_a_discard_that_fails_on_one_replica_leaves_none_serving(make_engine, monkeypatch):
+    engine = make_engine(A, dp_size=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine._parts.copies[1].adapters, "park", lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            engine.release_memory_occupation(keep_weights=False)
+    with pytest.raises(StateError, match="discarded"):
+        engine.rollout(PROMPTS, max_new_tokens=1)
+
+
+def test_an_adapter_reaches_all_replicas_or_none(make_engine, monkeypatch):
+    engine, tuned = make_engine(A, dp_size=2), with_adapter(A)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine._parts.copies[1].adapters, "prepare", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            engine.load_lora_adapter("lost", tuned)
+    engine.load_lora_adapter("tuned", tuned)
+    assert engine.stats()["adapters"] == ["tuned"]
+    assert_matches(tuned, engine.rollout(PROMPTS, max_new_tokens=4, lora_path="tuned"))
+
+
 def test_streams_from_several_replicas_end_whole(make_engine):
     engine = make_engine(A, dp_size=3)
     chunks = list(engine.generate(input_ids=PROMPTS, sampling_params={"max_new_tokens": 9, "n": 2}, stream=True))

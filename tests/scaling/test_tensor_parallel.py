@@ -14,7 +14,7 @@ from weight_sync import WeightSync
 PROMPTS = random_prompts(3, 40, 70, vocab=300)
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 MODELS = {
-    "biases, and a vocabulary that does not divide": ("llama", 2, {"attention_bias": True, "mlp_bias": True, "vocab_size": 301}),
+    "biases, an odd vocabulary": ("llama", 2, {"attention_bias": True, "mlp_bias": True, "vocab_size": 301}),
     "repeated key heads, tied": ("qwen3", 4, {"tie_word_embeddings": True}),
     "a window": ("mistral", 2, {"sliding_window": 20}),
     "experts beside a dense layer": ("qwen3_moe", 2, {**EXPERTS, "mlp_only_layers": [0]}),
@@ -76,6 +76,24 @@ def test_images(make_engine):
     one, many = make_engine(model, processor), make_engine(model, processor, tp_size=2, chunked_prefill_size=8)
     prompt = f"w20 {placeholder('qwen3_vl')} w21"
     assert_alike(one, many, [prompt], image_data=[picture(40, 24)], **never_drawn(model))
+
+
+def test_a_step_that_fails_on_rank_0_alone_leaves_the_ranks_in_step(make_engine, monkeypatch):
+    model = tiny_vision_model("qwen3_vl")
+    engine = make_engine(model, tiny_processor("qwen3_vl"), tp_size=2)
+    images, options = engine._loop.replicas[0].runner._images, {"max_new_tokens": 4, "seed": 0, **never_drawn(model)}
+    expected = engine.rollout(["w20 w21"], **options)
+    engine.release_memory_occupation()
+    engine.resume_memory_occupation()
+
+    def run_out(step):
+        monkeypatch.undo()
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(images, "encode", run_out)
+    with pytest.raises(OutOfMemoryError):
+        engine.rollout(["w20 " * 50], n=3, **options)
+    assert engine.rollout(["w20 w21"], **options).logprobs == [pytest.approx(expected.logprobs[0], abs=1e-5)]
 
 
 def test_random_weights_do_not_depend_on_the_ranks(make_engine, saved):

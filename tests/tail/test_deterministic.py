@@ -84,7 +84,12 @@ def test_torch_is_left_alone(make_engine):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"model_impl": "transformers"}, "transformers' modules"), ({"tp_size": 4}, "two ranks")]
+    ("options", "message"),
+    [
+        ({"model_impl": "transformers"}, "transformers' modules"),
+        ({"tp_size": 4}, "two ranks"),
+        ({"chunked_prefill_size": 1 << 24}, "lower chunked_prefill_size"),
+    ],
 )
 def test_what_cannot_be_promised_is_refused(options, message):
     with pytest.raises(ValueError, match=message):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support import random_prompts, tiny_model
+from vision_models import never_drawn, picture, placeholder, tiny_processor, tiny_vision_model
 
 from weight_sync import WeightSync
 
@@ -37,6 +38,14 @@ def test_it_narrows_the_gap_to_a_trainer_with_such_a_head(make_engine):
         expected = mixed_logprobs(model, body, batch.prompt_ids[0], batch.completion_ids[0])
         gaps.append((expected - torch.tensor(batch.logprobs[0])).abs().mean())
     assert gaps[0] < gaps[1] / 2
+
+
+def test_chunks_before_and_in_an_image(make_engine):
+    model = tiny_vision_model("qwen3_vl")
+    engine = make_engine(model, tiny_processor("qwen3_vl"), dtype="bfloat16", fp32_head=True, chunked_prefill_size=4)
+    prompt = "w20 " * 6 + placeholder("qwen3_vl")
+    batch = engine.rollout([prompt], image_data=[picture(40, 24)], max_new_tokens=2, **never_drawn(model))
+    assert batch.finish_reasons == ["length"]
 
 
 def test_the_generic_path_refuses_it(make_engine):

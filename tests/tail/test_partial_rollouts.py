@@ -143,9 +143,11 @@ def test_experts_and_images_go_on_too(make_engine):
     model = tiny_vision_model("qwen3_vl")
     engine, prompts = make_engine(model, tiny_processor("qwen3_vl")), [f"w20 {placeholder('qwen3_vl')} w21"] * 3
     options = {**CALL, **never_drawn(model), "image_data": [picture(40, 24, seed) for seed in range(3)]}
-    part = engine.rollout(prompts, finish_groups=1, **options)
+    whole, part = engine.rollout(prompts, **options), engine.rollout(prompts, finish_groups=1, **options)
+    options["image_data"][0].paste("red", (0, 0, 40, 24))  # the caller's own objects are its to change
+    options["logit_bias"][30] = 100
     engine.flush_cache()
-    assert_same_rows(engine.continue_rollout(part), engine.rollout(prompts, **options))
+    assert_same_rows(engine.continue_rollout(part), whole)
 
 
 def test_leftovers_do_not_keep_the_batches_that_they_were_in(make_engine):

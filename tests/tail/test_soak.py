@@ -107,7 +107,7 @@ class Soak:
             self.engine.rollout([self.history], n=2, custom_logit_processor=lambda *_: 1 / 0)
 
     def holdings(self):
-        self.engine.release_memory_occupation()
+        self.engine.release_memory_occupation(keep_weights=False)
         gc.collect()
         found = {"host MiB": psutil.Process().memory_info().rss / 2**20, "objects": len(gc.get_objects())}
         if self.model.device.type == "cuda":
