@@ -11,7 +11,7 @@ from workloads import MODELS
 from rollout import RolloutEngine
 
 SAMPLING = {"n": 4, "temperature": 0.8, "top_p": 0.95, "ignore_eos": True, "seed": 0}
-PROMPT, NEW_TOKENS = 700, 64
+PROMPT, NEW_TOKENS = 700, 140
 
 
 def tokens(chance: random.Random, count: int) -> list[int]:
@@ -44,7 +44,7 @@ def main() -> None:
     # The second engine cuts prompts elsewhere, preempts, and verifies drafts.
     layouts = [
         ({}, [0, 1, 3, 7, 20, 60]),  # with the numbers of other groups in a batch
-        ({"chunked_prefill_size": 300, "max_total_tokens": 3072, "speculation": "on"}, [0, 1, 2, 4, 7]),
+        ({"chunked_prefill_size": 300, "max_total_tokens": 2048, "speculation": "on"}, [0, 1, 2, 4]),
     ]
     for deterministic, count in ((True, args.batches), (False, args.batches // 10)):
         chance, outcomes, preemptions = random.Random(0), [], 0

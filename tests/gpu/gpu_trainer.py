@@ -12,7 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, f
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch_sender import TorchSender
 
-from rollout import RolloutClient
+from rollout import RolloutClient, RolloutEngine
 from weight_sync import WeightSync
 from weight_sync.broadcast import Group
 
@@ -63,6 +63,28 @@ def fsdp(client):
         with WeightSync(shard(tiny_model(seed=seed)), client, timeout=60) as sync:
             assert sync.push() == seed
         assert_matches(tiny_model(seed=seed), client.rollout(random_prompts(40), max_new_tokens=6))
+    dist.destroy_process_group()
+
+
+def one_engine(_):
+    """The two ranks are the engine's too."""
+    torch.cuda.set_device(DEVICE)
+    dist.init_process_group(BACKEND, os.environ["MEETING"], rank=int(os.environ["RANK"]), world_size=2)
+    prompts, small = (
+        random_prompts(5, 70, seed=dist.get_rank()),
+        {"max_running_requests": 8, "chunked_prefill_size": 64},
+    )
+    model = second_fsdp(tiny_model(seed=0))
+    with RolloutEngine(model, process_group=dist.group.WORLD, dist_timeout=60, **small) as engine:
+        for seed in range(2):
+            WeightSync(second_fsdp(tiny_model(seed=seed)), engine).push()
+            with engine.awake():
+                batch = engine.rollout(prompts, n=2, max_new_tokens=6 + 10 * dist.get_rank())
+            assert batch.prompt_ids[::2] == prompts
+            assert_matches(tiny_model(seed=seed), batch)
+            engine.release_memory_occupation()
+    dist.all_reduce(total := torch.ones(1, device=DEVICE))
+    assert total.item() == 2
     dist.destroy_process_group()
 
 

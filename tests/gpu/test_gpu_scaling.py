@@ -10,8 +10,10 @@ import torch
 from engine.harness import in_thread, wait_until
 from support import assert_matches, gaps, random_prompts, tiny_model
 from test_gpu_parity import own_gap
+from test_gpu_sync import trainer
+from torch_sender import FORMS, TorchSender
 
-from rollout import RolloutEngine, StateError
+from rollout import RolloutClient, RolloutEngine, StateError
 from weight_sync import WeightSync
 
 pytestmark = pytest.mark.gpu
@@ -85,12 +87,38 @@ def test_replicas():
         assert all(replica["generated_tokens"] for replica in engine.stats()["replicas"])
 
 
-@pytest.mark.parametrize("transport", ["ipc", "nccl"])
-def test_a_server_with_two_ranks_takes_pushes(saved, monkeypatch, transport):
-    model = copy.deepcopy(saved[1].model).cuda()
+def test_a_server_with_two_ranks_takes_every_transport(saved, monkeypatch):
+    models = (tiny_model(seed=seed).cuda() for seed in range(1, 9))
+
+    def assert_serves(model):
+        assert_matches(model, client.rollout(PROMPTS, n=2, max_new_tokens=8))
+
     monkeypatch.setenv("NCCL_HOSTID", "server")
     with serving.launch(saved[0].folder, monkeypatch, **RANKS) as client:
         monkeypatch.setenv("NCCL_HOSTID", "trainer")
-        with WeightSync(model, client, transport) as sync:
-            sync.push()
-        assert_matches(model, client.rollout(PROMPTS, n=2, max_new_tokens=8))
+        for transport in ("ipc", "nccl"):
+            with WeightSync(model := next(models), client, transport) as sync:
+                sync.push()
+            assert_serves(model)
+        sender = TorchSender(client.url, "cuda", "nccl", tp_size=2)
+        for form in FORMS:
+            model = next(models)
+            torch.cuda.ipc_collect()
+            before = torch.cuda.memory_allocated()
+            sender.send_handles(model.state_dict(), form)
+            torch.cuda.ipc_collect()
+            assert torch.cuda.memory_allocated() <= before
+            assert_serves(model)
+        with sender.group():
+            sender.broadcast((model := next(models)).state_dict())
+        assert_serves(model)
+
+
+def test_the_trainers_two_ranks_make_one_engine(tmp_path):
+    group, nobody = {"WORLD_SIZE": "2", "MEETING": f"file://{tmp_path}/store"}, RolloutClient("http://127.0.0.1")
+    ranks = [trainer("one_engine", nobody, **group, RANK=str(rank), NCCL_HOSTID=f"rank-{rank}") for rank in range(2)]
+    try:
+        assert [rank.wait(200) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

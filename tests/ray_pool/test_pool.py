@@ -7,23 +7,18 @@ import inspect
 import os
 import shutil
 import signal
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
+import ray
 import torch
 from peft import get_peft_model_state_dict
+from ray.util.placement_group import placement_group_table
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from serving import reset, until, with_adapter
 from support import assert_matches, random_prompts, reference_logprobs, tiny_model
-
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # read on import. On any system, it keeps Ray on 127.0.0.1
-
-import ray
-from ray.util.placement_group import placement_group, placement_group_table
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from integrations.ray import RolloutPool
 from integrations.ray.pool import REFUSED
@@ -34,24 +29,6 @@ from weight_sync.fanout import seat
 
 OPTIONS = {"device": "cpu", "page_size": 16, "max_running_requests": 4, "chunked_prefill_size": 256, "random_seed": 5}
 PROMPTS = random_prompts(5, 40, 9, 17, 3, 22)
-
-
-@pytest.fixture(scope="module")
-def trainers_group():
-    """On an instance with one GPU that exists only in Ray's books."""
-    home = Path(tempfile.mkdtemp(prefix="ray"))  # pytest's are too long for a socket
-    # Without this file, Ray asks the metadata addresses of three clouds where it is, even with usage statistics off.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}.items():
-            patch.setenv(name, value)
-        ray.init(
-            "local", num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=100 << 20,
-            _node_ip_address="127.0.0.1", _temp_dir=str(home),
-        )  # fmt: skip
-    yield placement_group([{"CPU": 1, "GPU": 1}])
-    ray.shutdown()
-    shutil.rmtree(home, ignore_errors=True)
 
 
 @pytest.fixture(scope="module")
