@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import queue
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, wait
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -222,17 +223,20 @@ def main(invitation: list[Any], rank: int, device: str, owner: int, threads: int
         os._exit(1)
 
     def leave(failure: Exception | None) -> None:
-        if failure is not None:
-            print(f"rollout: rank {rank} ends: {failure}", file=sys.stderr, flush=True)
-        os._exit(failure is not None)
+        with leaving:  # which is never given back: two threads can get here, and one says why
+            with suppress(OSError):
+                if failure is not None:
+                    print(f"rollout: rank {rank} ends: {failure}", file=sys.stderr, flush=True)
+            os._exit(failure is not None)
 
+    leaving = threading.Lock()
     spawn(follow_owner)
     torch.set_num_threads(threads)
     try:
         wire = Wire(rendezvous.connect(rendezvous.Invitation(*invitation), rank), trusted=True)
     except (ValueError, OSError) as error:
         leave(error)
-    with closing(wire):
-        follower = Follower(wire, rank, torch.device(device))
-        follower.ended.add_done_callback(lambda ended: leave(ended.result()))
-        follower.run()
+    follower = Follower(wire, rank, torch.device(device))
+    follower.ended.add_done_callback(lambda ended: leave(ended.result()))  # this thread may be stuck in a collective
+    follower.run()
+    leave(follower.ended.result())

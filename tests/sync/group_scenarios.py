@@ -72,6 +72,11 @@ def each_rank_gets_its_own_rows(rank):
             engine.rollout([[1]], custom_logit_processor=lambda logits, _: logits)
     assert_serves(engine, model)
 
+    prompts, options = random_prompts(6, 9, seed=rank.number), {"max_new_tokens": [2, 30], "seed": 0}
+    first, cut = engine.iter_rollouts(prompts, finish_groups=1, **options)
+    assert (first.prompt_indices, cut.aborted_rows) == ([0], [0])
+    assert engine.continue_rollout(cut).texts == single.rollout(prompts, **options).texts[1:]
+
     call = {"input_ids": [5 + rank.number], "sampling_params": {"max_new_tokens": 6, "temperature": 0}}
     whole = single.generate(**call)["output_ids"]
     assert [*engine.generate(**call, stream=True)][-1]["output_ids"] == whole
