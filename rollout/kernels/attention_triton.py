@@ -19,15 +19,10 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.attention import USUAL, Scoring
+from rollout.kernels.items_triton import FAR, ITEM, count_segments, list_items, segment_of, segment_start
 from rollout.kernels.launch_triton import LOG2_E, UNFUSED, await_inputs, overlap, prefetch, processors, shared_memory
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
-
-# The cells of an item: first token, tokens, row, first and end page, part; that first page's id, and its keys.
-ITEM = tl.constexpr(8)
-MAX_PARTS = tl.constexpr(32)  # that one range is cut into
-SEGMENT = tl.constexpr(2)
-FAR = tl.constexpr(1 << 30)  # the window of a layer that has none
 
 
 class Tuning(NamedTuple):
@@ -48,24 +43,6 @@ def _tuning(count: int, group: int, dim: int, page_bytes: int, room: int, fixed:
     if count > (16 if fixed else 256):
         return Tuning(max(32, least), 3, 2, waves=4)
     return Tuning(max(64, least), 5, 4, waves=1 if count <= 64 else 2)
-
-
-@triton.jit
-def _segment_of(page: tl.tensor) -> tl.tensor:
-    """The first eight segments have 2 ** SEGMENT pages. From there on, every four have twice as many as before."""
-    doublings = tl.maximum(((page >> SEGMENT).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 129, 0)
-    return 4 * doublings + (page >> (SEGMENT + doublings))
-
-
-@triton.jit
-def _first_page(segment: tl.tensor) -> tl.tensor:
-    doublings = tl.maximum(segment // 4 - 1, 0)
-    return (segment - 4 * doublings) << (SEGMENT + doublings)
-
-
-def _segments(pages: int) -> int:
-    doublings = max((pages - 1 >> SEGMENT.value).bit_length() - 3, 0)
-    return int(4 * doublings + (pages - 1 >> SEGMENT.value + doublings)) + 1
 
 
 @triton.jit
@@ -149,18 +126,18 @@ def _attend_prompts(
         item = items + (1 + index) * 4
         first_token, count, row, start = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
         first_page, end_page = tl.maximum(start - window + 1, 0) // PAGE, tl.cdiv(start + count, PAGE)
-        segment = _segment_of(first_page)
+        segment = segment_of(first_page)
         result, weight, token, head, real = _attend_item(
             qkv, cache, pages + row * row_pages, positions, first_token, count,
-            first_page, tl.minimum(_first_page(segment + 1), end_page) if FIXED else end_page, window,
+            first_page, tl.minimum(segment_start(segment + 1), end_page) if FIXED else end_page, window,
             TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
         )  # fmt: skip
         if FIXED:
             total = tl.full([TILE], 1.0, tl.float32)
-            for later in range(segment + 1, _segment_of(end_page - 1) + 1):
+            for later in range(segment + 1, segment_of(end_page - 1) + 1):
                 values, own, token, head, real = _attend_item(
                     qkv, cache, pages + row * row_pages, positions, first_token, count,
-                    _first_page(later), tl.minimum(_first_page(later + 1), end_page), window,
+                    segment_start(later), tl.minimum(segment_start(later + 1), end_page), window,
                     TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
                 )  # fmt: skip
                 result, weight, total = _merge(result, weight, total, values, own)
@@ -301,91 +278,6 @@ def _merge_parts(
     tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, (heads[:, None] < HEADS) & (dims < DIM))
 
 
-@triton.jit
-def _ranges(
-    tokens: tl.tensor, count: tl.tensor, positions: tl.tensor, shared: tl.tensor, siblings: tl.tensor,
-    window: tl.tensor, PAGE: tl.constexpr, FIXED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Tokens' shared pages, how many siblings they lead, and where their own pages start and end."""
-    inside = tokens < count
-    common = tl.load(shared + tokens, inside, other=-1)
-    position = tl.where(common < 0, -1, tl.load(positions + tokens, inside, other=-1))
-    common = tl.where(window == FAR, tl.maximum(common, 0), 0)
-    if FIXED:
-        common = _first_page(_segment_of(common))
-    start = tl.maximum(common, tl.maximum(position - window + 1, 0) // PAGE)
-    end = tl.where(position < 0, start, position // PAGE + 1)
-    return common, tl.where(common > 0, tl.load(siblings + tokens, inside, other=0), 0), start, end
-
-
-@triton.jit
-def _cut(start: tl.tensor, end: tl.tensor, stride: tl.tensor, FIXED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Pages in a part, and parts, for a range of pages."""
-    if FIXED:
-        return stride, tl.where(end > start, _segment_of(tl.maximum(end - 1, 0)) - _segment_of(start) + 1, 0)
-    else:
-        stride = tl.maximum(stride, tl.cdiv(end - start, MAX_PARTS))
-        return stride, tl.cdiv(end - start, stride)
-
-
-@triton.jit
-def _list_range(
-    items: tl.tensor, at: tl.tensor, parts: tl.tensor, token: tl.tensor, count: tl.tensor, row: tl.tensor,
-    start: tl.tensor, end: tl.tensor, stride: tl.tensor, first_part: tl.tensor,
-    pages: tl.tensor, keys: tl.tensor, PAGE: tl.constexpr, FIXED: tl.constexpr,
-) -> None:  # fmt: skip
-    part = tl.arange(0, 2 * MAX_PARTS if FIXED else MAX_PARTS)
-    if FIXED:
-        segment = _segment_of(start) + part
-        low, high = tl.maximum(_first_page(segment), start), _first_page(segment + 1)
-    else:
-        low, high = start + part * stride, start + (part + 1) * stride
-    item, exists = items + (1 + at + part) * ITEM, part < parts
-    tl.store(item, token, exists)
-    tl.store(item + 1, count, exists)
-    tl.store(item + 2, row, exists)
-    tl.store(item + 3, low, exists)
-    tl.store(item + 4, tl.minimum(high, end), exists)
-    tl.store(item + 5, first_part + part, exists)
-    tl.store(item + 6, tl.load(pages + low, exists), exists)
-    tl.store(item + 7, tl.minimum(keys - low * PAGE, PAGE), exists)
-
-
-@triton.jit(do_not_specialize=["count", "window", "wanted"])
-def _list_items(
-    rows: tl.tensor, positions: tl.tensor, shared: tl.tensor, siblings: tl.tensor,
-    items: tl.tensor, first_parts: tl.tensor, pages: tl.tensor, row_pages: int, count: int, window: int, wanted: int,
-    PAGE: tl.constexpr, BLOCK: tl.constexpr, FIXED: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program lists one token's items. To know where they go, it counts those of all tokens."""
-    await_inputs(OVERLAP)
-    me, tokens = tl.program_id(0), tl.arange(0, BLOCK)
-    common, led, start, end = _ranges(tokens, count, positions, shared, siblings, window, PAGE, FIXED)
-    stride = tl.maximum(tl.cdiv(tl.sum(end - start + tl.where(led > 0, common, 0)), wanted), 1)
-    _, shared_parts = _cut(0 * common, common, stride, FIXED)
-    _, own_parts = _cut(start, end, stride, FIXED)
-    shared_items = tl.where(led > 0, shared_parts, 0)
-    # The shared items are the heavy ones, so they go first.
-    shared_at = tl.sum(tl.where(tokens < me, shared_items, 0))
-    own_at = tl.sum(shared_items + tl.where(tokens < me, own_parts, 0))
-    first_part = tl.sum(tl.where(tokens < me, shared_parts + own_parts, 0))
-
-    my_common, my_led, my_start, my_end = _ranges(me, count, positions, shared, siblings, window, PAGE, FIXED)
-    shared_stride, my_shared = _cut(0 * me, my_common, stride, FIXED)
-    own_stride, my_own = _cut(my_start, my_end, stride, FIXED)
-    row = tl.load(rows + me)
-    pages, keys = pages + row * row_pages, tl.load(positions + me) + 1
-    led_items = tl.where(my_led > 0, my_shared, 0)
-    _list_range(
-        items, shared_at, led_items, me, my_led, row, 0 * me, my_common, shared_stride, 0, pages, FAR.value, PAGE, FIXED
-    )
-    _list_range(items, own_at, my_own, me, 1, row, my_start, my_end, own_stride, my_shared, pages, keys, PAGE, FIXED)
-    tl.store(first_parts + me, first_part)
-    if me == count - 1:
-        tl.store(first_parts + count, first_part + my_shared + my_own)
-        tl.store(items, own_at + my_own)
-
-
 class PagedAttention:
     """The kernels above and their buffers, for the layers that have one window."""
 
@@ -409,7 +301,7 @@ class PagedAttention:
         parts = max(self._wanted(count) * self.tokens_per_tile(count) + 2 * count for count in counts)
         items = max(map(self._programs, counts))
         if fixed:
-            parts = max_decoding * _segments(tables.pages.shape[1])
+            parts = max_decoding * count_segments(tables.pages.shape[1])
         self._items = region.take((1 + max(items, parts * fixed), ITEM.value), torch.int32)
         self._first_parts = region.take((max_decoding + 1,), torch.int32)
         self._parts = region.take((parts, heads, dim), torch.float32)
@@ -438,7 +330,7 @@ class PagedAttention:
         its first token (from 2 to `tokens_per_tile`), and 0 elsewhere. A token with a negative `shared[t]` is left out.
         """
         count, pages = len(tokens.rows), self._tables.pages
-        _list_items[(count,)](
+        list_items[(count,)](
             tokens.rows, tokens.positions, shared, siblings, self._items, self._first_parts, pages, pages.stride(0),
             count, self._window, self._wanted(count), PAGE=self._tables.page_size,
             BLOCK=triton.next_power_of_2(self._max_decoding), FIXED=self._fixed, **overlap(self._device),

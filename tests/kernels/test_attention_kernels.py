@@ -7,7 +7,8 @@ from kernel_cases import DEVICE, DTYPES, assert_close, assert_same, integers, ma
 
 from rollout.attention.sharing import find_runs
 from rollout.kernels import attention
-from rollout.kernels.attention_triton import PagedAttention, _segments
+from rollout.kernels.attention_triton import PagedAttention
+from rollout.kernels.items_triton import count_segments
 from rollout.kernels.tables import StepTokens
 from rollout.memory import new_region
 
@@ -120,7 +121,7 @@ def test_in_fixed_order_a_token_decodes_as_it_prefills(seed, window, groups, lon
 
 
 def test_segments_follow_each_other_and_stay_few():
-    assert [_segments(pages) for pages in (1, 4, 5, 32, 33, 64, 512, 1 << 16)] == [1, 1, 2, 8, 9, 12, 24, 52]
+    assert [count_segments(pages) for pages in (1, 4, 5, 32, 33, 64, 512, 1 << 16)] == [1, 1, 2, 8, 9, 12, 24, 52]
 
 
 @pytest.mark.parametrize(

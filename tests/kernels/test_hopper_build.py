@@ -15,7 +15,7 @@ def test_every_kernel_compiles_for_an_h100():
     output = subprocess.run([sys.executable, script], env=environment, check=True, stdout=subprocess.PIPE).stdout
     kernels = json.loads(output)
     assert {kernel["name"] for kernel in kernels} == {
-        "_embed", "_copy_pages", "_rms_norm", "_project", "_silu_mul", "_rotate_and_store", "_list_items",
+        "_embed", "_copy_pages", "_rms_norm", "_project", "_silu_mul", "_rotate_and_store", "list_items",
         "_attend_prompts", "_attend_parts", "_merge_parts", "_find_cuts", "_draw_slices", "_advance",
         "_lower", "_raise", "_route", "_list_choices", "_multiply_grouped", "_combine",
         "_merge_segments", "_score", "_search", "_guess",

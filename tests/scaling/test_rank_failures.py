@@ -154,12 +154,12 @@ def script(text, folder):
 
 def test_a_script_may_end_in_mid_generation(saved):
     with script(ON_THREADS + GENERATING, saved[0].folder) as owner:
-        assert (owner.communicate(timeout=6 * PATIENCE), owner.returncode) == (("", ""), 0)
+        assert (owner.communicate(timeout=6 * PATIENCE)[1], owner.returncode) == ("", 0)
 
 
 def test_the_worker_goes_when_its_owner_is_killed(saved):
     with script(GENERATING + FORKS, saved[0].folder) as owner:
-        loader = int(owner.stdout.readline())
+        loader = next(int(line) for line in owner.stdout if line.strip().isdecimal())  # torch 2.9's gloo prints too
         [worker] = [child for child in psutil.Process(owner.pid).children() if child.pid != loader]
         owner.kill()
         with suppress(psutil.NoSuchProcess):
