@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from itertools import groupby
@@ -56,6 +56,27 @@ class Rollouts:
     @property
     def aborted_rows(self) -> list[int]:
         return [row for row, reason in enumerate(self.finish_reasons) if reason == "abort"]
+
+    @property
+    def aborted_groups(self) -> list[list[int]]:
+        """`aborted_rows`, divided wherever the prompt or the options of its call change."""
+        groups: list[list[int]] = []
+        for row in self.aborted_rows:
+            if not groups or not self._asked_alike(groups[-1][0], row):
+                groups.append([])
+            groups[-1].append(row)
+        return groups
+
+    def _asked_alike(self, first: int, second: int) -> bool:
+        def asked(row: int) -> tuple[Any, ...]:
+            remainder = self.remainders[row] if self.remainders else None
+            call = {**remainder, "max_new_tokens": None} if isinstance(remainder, Mapping) else None
+            return self.prompt_indices[row], self.prompt_ids[row], call
+
+        try:
+            return asked(first) == asked(second)
+        except (ValueError, RuntimeError):  # two arrays or tensors. The rows of one call share theirs, and pass
+            return False
 
     def select(self, rows: Iterable[int]) -> Rollouts:
         """A batch of these rows, in this order."""

@@ -8,7 +8,6 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import groupby
 from typing import Any
 
 from rollout import Rollouts
@@ -68,23 +67,15 @@ def rollout(prompts: Any, n: int, sampling: Mapping[str, Any]) -> list[Piece]:
 
 
 def continuation(batch: Any, finish_groups: Any, rid: Any) -> list[Piece]:
-    """The aborted rows, in the groups that an engine would make of them."""
     if not isinstance(batch, Rollouts):
         raise ValueError(f"batch must be the Rollouts that rollout() returned, not a {type(batch).__name__}")
     if rid is not None and not (isinstance(rid, str) and rid):
         raise ValueError(f"rid must be a string that is not empty, not {reprlib.repr(rid)}")
-
-    def group_of(row: int) -> tuple[Any, ...]:
-        remainder = batch.remainders[row] if batch.remainders else None
-        call = {**remainder, "max_new_tokens": None} if isinstance(remainder, Mapping) else None
-        return batch.prompt_indices[row], batch.prompt_ids[row], call
-
     pieces, names = [], () if rid is None else (rid,)
-    for (index, prompt, _), rows in groupby(batch.aborted_rows, group_of):
-        part = batch.select(rows)
-        so_far = [*prompt, *part.completion_ids[0]]  # which leads to the actor that may still have it cached
+    for part in map(batch.select, batch.aborted_groups):
+        so_far = [*part.prompt_ids[0], *part.completion_ids[0]]  # it leads to the actor that may still have it cached
         arguments = {"batch": part, "finish_groups": finish_groups}
-        pieces.append(Piece("continue_rollout", arguments, index, so_far, len(part), names))
+        pieces.append(Piece("continue_rollout", arguments, part.prompt_indices[0], so_far, len(part), names))
     return pieces or [Piece("continue_rollout", {"batch": batch.select([]), "finish_groups": finish_groups}, samples=0)]
 
 

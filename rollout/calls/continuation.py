@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -18,14 +17,13 @@ _KEYS = ("max_new_tokens", "sampling", "lora_path", "image_data")
 
 
 def continuing_request(intake: Intake, batch: Any, finish_groups: Any, rid: Any) -> Request:
-    """Its samples are the batch's aborted rows, in order. Neighbours with one prompt are a group."""
+    """Its samples are the batch's aborted rows, in order."""
     intake.need_generation()
     if not isinstance(batch, Rollouts):
         raise ValueError(f"batch must be the Rollouts that rollout() returned, not a {type(batch).__name__}")
     request, attachments = Request(), intake.attachments()
     names = () if rid is None else (checks.string("rid", rid),)
-    for _, members in groupby(batch.aborted_rows, lambda row: _group_of(batch, row)):
-        first, *others = members
+    for first, *others in batch.aborted_groups:
         with blame(batch.prompt_indices[first]):
             call = _remainder(batch, first)
             ids = intake.token_ids("the prompt", batch.prompt_ids[first])
@@ -45,13 +43,6 @@ def _remainder(batch: Rollouts, row: int) -> Mapping[str, Any]:
     if not isinstance(remainder, Mapping) or remainder.keys() != set(_KEYS):
         raise ValueError(f"row {row} was aborted, but the batch's remainders do not say how it was to go on")
     return remainder
-
-
-def _group_of(batch: Rollouts, row: int) -> tuple[Any, ...]:
-    call = _remainder(batch, row)
-    images = call["image_data"] or ()  # which may be arrays, and are the same objects or texts within a group
-    known = [image if isinstance(image, str | bytes) else id(image) for image in images]
-    return batch.prompt_indices[row], batch.prompt_ids[row], call["sampling"], call["lora_path"], known
 
 
 def _restore(sample: Sample, batch: Rollouts, row: int, intake: Intake) -> None:

@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 from engine.harness import A, B, settled_stats
 from serving import with_adapter
 from support import assert_matches, random_prompts, reference_logprobs, tiny_model
@@ -148,6 +149,19 @@ def test_experts_and_images_go_on_too(make_engine):
     options["logit_bias"][30] = 100
     engine.flush_cache()
     assert_same_rows(engine.continue_rollout(part), whole)
+
+
+@pytest.mark.parametrize("array", [list, np.array, torch.tensor])
+def test_leftovers_of_two_calls_with_one_prompt_keep_their_own_options(make_engine, array):
+    engine, call = make_engine(A), {"n": 2, "max_new_tokens": 6, "seed": 0}
+    [ids, _] = engine.rollout(PROMPTS[:1], **call).completion_ids
+    calls, left = [{**call, "stop_token_ids": array([ids[at], 255])} for at in (1, 3)], []
+    for options in calls:
+        engine.abort_request("early", within=10)
+        left.append(engine.rollout(PROMPTS[:1], rid="early", **options))
+    expected = Rollouts.concat([engine.rollout(PROMPTS[:1], **options) for options in calls])
+    assert [len(row) for row in expected.completion_ids[::2]] == [2, 4]
+    assert_same_rows(engine.continue_rollout(Rollouts.concat(left)), expected)
 
 
 def test_leftovers_do_not_keep_the_batches_that_they_were_in(make_engine):
