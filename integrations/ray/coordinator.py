@@ -20,10 +20,6 @@ from rollout import StateError
 from weight_sync import Manifest
 
 _STATS_SECONDS = 2  # after which an actor is reported as it last was
-_SUMMED = (
-    "waiting", "running", "steps", "generated_tokens", "prefilled_tokens", "cached_tokens", "preemptions",
-    "max_running_requests", "max_total_tokens",
-)  # fmt: skip
 
 
 class Coordinator:
@@ -158,9 +154,7 @@ class Coordinator:
         looks = asyncio.gather(*(member.look() for member in fleet.serving), return_exceptions=True)
         await asyncio.wait([looks], timeout=_STATS_SECONDS)
         live = [member.stats for member in fleet.serving]
-        stats = {**(live or [fleet.places[0].stats])[0], **{key: sum(each[key] for each in live) for key in _SUMMED}}
-        for key in ("pages", "bytes"):
-            stats[key] = {k: v if k == "size" else sum(each[key][k] for each in live) for k, v in stats[key].items()}
+        stats = summed(live, live[0] if live else fleet.places[0].stats)
         if not live:
             stats["state"] = "failed" if fleet.closed else "restarting"
         del stats["pid"]
@@ -170,6 +164,19 @@ class Coordinator:
             "restarts": fleet.restarts,
             "actors": [None if member.lost.done() else member.stats for member in fleet.places],
         }
+
+
+def summed(engines: Sequence[Mapping[str, Any]], like: Mapping[str, Any]) -> dict[str, Any]:
+    """The stats `like`, with the counts of these engines. Whatever a replica reports is a count."""
+    stats = {**like, "replicas": [replica for engine in engines for replica in engine["replicas"]]}
+    stats["waiting"] = sum(engine["waiting"] for engine in engines)
+    for key, value in like["replicas"][0].items():
+        parts = [engine[key] for engine in engines]
+        if isinstance(value, Mapping):
+            stats[key] = {**like[key], **{name: sum(part[name] for part in parts) for name in value}}
+        else:
+            stats[key] = sum(parts)
+    return stats
 
 
 async def _call(method: str, *arguments: Any, source: int = 0) -> Call:

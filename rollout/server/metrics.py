@@ -20,6 +20,8 @@ _COUNTERS = {
     "cached_tokens": "Prompt tokens taken from the prefix cache",
     "preemptions": "Samples sent back to the queue for want of KV memory",
     "steps": "Forward passes",
+    "draft_steps": "Steps that verified drafts, counted for each sample",
+    "accepted_tokens": "Drafted tokens that were right",
 }
 
 

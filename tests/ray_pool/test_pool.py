@@ -21,6 +21,7 @@ from serving import reset, until, with_adapter
 from support import assert_matches, random_prompts, reference_logprobs, tiny_model
 
 from integrations.ray import RolloutPool
+from integrations.ray.coordinator import summed
 from integrations.ray.pool import REFUSED
 from integrations.ray.record import Call, Record
 from rollout import RolloutEngine, Rollouts, StateError
@@ -129,6 +130,20 @@ def test_the_record_forgets_only_what_has_been_overwritten():
     assert record.steps() == calls[4:]
 
 
+def test_every_count_of_the_engines_is_summed(make_engine):
+    engines = [make_engine(tiny_model(vocab_size=12), speculation="on", dp_size=size) for size in (1, 2)]
+    for engine in engines:
+        engine.rollout([[7] * 20], temperature=0, max_new_tokens=30)
+    one, two = (engine.stats() for engine in engines)
+    total = summed([one, two], one)
+    assert one["accepted_tokens"] * two["accepted_tokens"]
+    assert total["replicas"] == one["replicas"] + two["replicas"]
+    for key in one["replicas"][0].keys() - {"pages", "bytes"}:
+        assert total[key] == one[key] + two[key], key
+    assert (total["pages"]["size"], total["bytes"]["weights"]) == (one["pages"]["size"], 3 * one["bytes"]["weights"])
+    assert summed([], one)["steps"] == 0
+
+
 def test_what_cannot_fit_is_refused_before_anything_starts(trainers_group, saved):
     groups, inside = len(placement_group_table()), {"placement_group": trainers_group}
     for size, options, message in [
@@ -165,6 +180,15 @@ def test_rollouts_equal_one_engines_row_for_row(pool, engine, saved):
     assert pool.state_dict() == engine.state_dict()
     assert pool.tokenize(prompts[3]) == engine.tokenize(prompts[3])
     assert pool.tokenizer.encode("the cat") == engine.tokenize("the cat")
+
+
+def test_leftovers_of_two_calls_with_one_prompt_keep_their_own_options(pool, engine):
+    left = []
+    for stops in ([5, 6], [7, 8]):
+        engine.abort_request("early", within=10)
+        left.append(engine.rollout(PROMPTS[:1], 2, max_new_tokens=9, stop_token_ids=torch.tensor(stops), rid="early"))
+    batch = Rollouts.concat(left)
+    assert drawn(pool.continue_rollout(batch)) == drawn(engine.continue_rollout(batch))
 
 
 def test_generate_and_logprobs_equal_one_engines(pool, engine, saved):

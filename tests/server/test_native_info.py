@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving import until
 
 import rollout
+from rollout.scheduler.scheduler import Counters
 
 
 @pytest.fixture
@@ -111,6 +112,12 @@ def test_metrics_count_what_happened(http, saved):
     assert (cached, after["kv_cached_tokens"], after["kv_bytes"], after["weight_version"]) == (32, 0, 0, 9)
     hits, misses = after["cached_tokens_total"], after["prefilled_tokens_total"]
     assert after["cache_hit_ratio"] == pytest.approx(hits / (hits + misses))
+
+
+def test_each_of_the_schedulers_counters_is_a_metric(http):
+    http.post("/generate", request(5))
+    metrics, stats, names = scrape(http), http.get("/stats"), vars(Counters())
+    assert {name: metrics[f"{name}_total"] for name in names} == {name: stats[name] for name in names}
 
 
 def test_metrics_and_loads_show_what_runs(http):
