@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import signal
 from importlib.util import find_spec
 
 import pytest
@@ -20,6 +21,11 @@ from rollout.memory.host import HostRegion
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the engines of the unmarked tests run: cpu or cuda")
     parser.addoption("--engine", type=json.loads, default={}, help="JSON: more options for those, such as dp_size")
+
+
+def pytest_configure():
+    """A run in the background starts with SIGINT ignored, and would hand that on to the processes of its tests."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def can_run(item):
@@ -64,13 +70,13 @@ def process_group():
 def make_engine(request, monkeypatch):
     """RolloutEngine with small tables. At the end of the test, its pages are audited and it is shut down.
 
-    On the CPU, its other ranks are threads.
+    On the CPU, its other ranks are threads. Calls without a seed draw the same in every run of the test.
     """
     engines, device = [], request.config.getoption("--device")
 
     def make(model, tokenizer=None, **options):
         defaults = {"device": device, "page_size": 16, "max_running_requests": 32, "chunked_prefill_size": 256}
-        options = {**defaults, **request.config.getoption("--engine"), **options}
+        options = {**defaults, "random_seed": 0, **request.config.getoption("--engine"), **options}
         with monkeypatch.context() as patch:
             if device == "cpu":
                 patch.setattr("rollout.parallel.launch.Workers", ThreadWorkers)

@@ -14,7 +14,7 @@ from tiny_tokenizers import EOS, byte_level
 from rollout import RolloutClient
 
 TESTS = str(Path(__file__).parent)
-ENGINE_OPTIONS = {"page_size": 16, "max_running_requests": 64, "chunked_prefill_size": 256}
+ENGINE_OPTIONS = {"page_size": 16, "max_running_requests": 64, "chunked_prefill_size": 256, "random_seed": 0}
 PROCESSORS = {"dictate": "serving:dictate", "dawdle": "serving:dawdle"}
 
 
@@ -54,6 +54,7 @@ def reset(engine, saved):
     engine.pause_generation("abort")
     engine.resume_memory_occupation()
     engine.update_weights_from_disk(saved.folder, weight_version=0)
+    engine.load_state_dict({"random_seed": 0, "calls": 0})  # or a test would draw EOS in one run of many
     engine.continue_generation()
 
 

@@ -107,7 +107,7 @@ def encode(data):
 
 @contextmanager
 def own_port():
-    """Bound but not listening, so that no stranger can take it, while torch's store, which reuses addresses, can."""
+    """Bound but not listening, so that no stranger can take it, while a server that reuses addresses can."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))

@@ -1,7 +1,6 @@
 """Scenarios that two ranks run one after another, so that the processes start once."""
 
 import json
-import socket
 import subprocess
 import traceback
 from contextlib import suppress
@@ -9,12 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def record(folder, names, run):

@@ -248,11 +248,7 @@ def test_ctrl_c_or_a_failed_engine_ends_with_a_hint(generate, calls, code):
             await asyncio.sleep(10)
 
     calls.before = stop
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    try:
-        assert generate() == code
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    assert generate() == code
     assert f"Stopped: {len(generate.records())} of 6 lines" in generate.stderr
     assert "Repeat the command" in generate.stderr
     assert generate() == 0

@@ -143,14 +143,9 @@ def test_ctrl_c_frees_the_pages(make_engine):
         wait_until(lambda: gate.reached)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    # A test run in the background starts with SIGINT ignored.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        in_thread(press)
-        with pytest.raises(KeyboardInterrupt):
-            engine.rollout([PROMPT], n=2, max_new_tokens=400)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    in_thread(press)
+    with pytest.raises(KeyboardInterrupt):
+        engine.rollout([PROMPT], n=2, max_new_tokens=400)
     assert_stopped_early(engine)
 
 

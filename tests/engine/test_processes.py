@@ -1,7 +1,6 @@
 """What only a process of its own can show. Starting one is slow, so each shows several things."""
 
 import os
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from torch_sender import own_port
 
 HERE = Path(__file__).parent
 
@@ -126,10 +126,8 @@ print("trained")
 
 
 def test_torchrun_ranks_train_with_an_engine_each_and_exit_without_shutdown(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
-    output = output_of(tmp_path, "-m", "torch.distributed.run", *options, sys.executable, "-c", RANK)
+    with own_port() as port:
+        options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
+        output = output_of(tmp_path, "-m", "torch.distributed.run", *options, sys.executable, "-c", RANK)
     assert output.count("trained") == 2
     assert "Traceback" not in output

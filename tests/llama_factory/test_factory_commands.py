@@ -17,6 +17,7 @@ from llamafactory.api.app import create_app
 from llamafactory.chat import ChatModel as Reference
 from llamafactory.chat import chat_model
 from serving import until
+from torch_sender import own_port
 
 from integrations.llamafactory.__main__ import main
 
@@ -29,11 +30,15 @@ def listens(port):
 
 
 @pytest.fixture(scope="module")
-def client(args, tmp_path_factory):
+def port():
+    with own_port() as port:
+        yield port
+
+
+@pytest.fixture(scope="module")
+def client(args, port, tmp_path_factory):
     config = tmp_path_factory.mktemp("api") / "config.yaml"
     config.write_text(yaml.safe_dump(args))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     command = [sys.executable, "-m", "integrations.llamafactory", "api", config, "rollout_config.context_length=128"]
     settings = {"API_HOST": "127.0.0.1", "API_PORT": str(port), "API_KEY": "key", "HF_HUB_OFFLINE": "1"}
     with subprocess.Popen(command, env={**os.environ, **settings}, cwd=EXAMPLES.parent) as process:

@@ -36,8 +36,8 @@ def test_only_the_prompts_with_a_seed_repeat(make_engine):
 
 
 def test_without_a_seed_steps_and_engines_differ(make_engine):
-    engine = make_engine(MODEL)
-    assert all_differ(draw(engine), draw(engine), draw(make_engine(MODEL)))
+    engine, other = (make_engine(MODEL, random_seed=None) for _ in range(2))
+    assert all_differ(draw(engine), draw(engine), draw(other))
 
 
 def test_random_seed_repeats_a_run_while_its_ranks_and_steps_differ(make_engine, monkeypatch):
@@ -52,7 +52,7 @@ def test_random_seed_repeats_a_run_while_its_ranks_and_steps_differ(make_engine,
 
 
 def test_state_dict_continues_a_run(make_engine):
-    engine, restarted = make_engine(MODEL), make_engine(MODEL)
+    engine, restarted = (make_engine(MODEL, random_seed=None) for _ in range(2))
     draw(engine)
     restarted.load_state_dict(json.loads(json.dumps(engine.state_dict())))
     assert [draw(restarted), draw(restarted)] == [draw(engine), draw(engine)]

@@ -1,12 +1,11 @@
 """With LoRA, a later push sends only what can have changed, and misses nothing that has."""
 
-from urllib.parse import urlsplit
-
 import pytest
 import serving
 import torch
 from recording import Watched
 from support import SMOLLM, assert_matches, random_prompts, tiny_model
+from torch_sender import own_port
 from trainers import WithValueHead, adapted, tied
 from transformers import AutoModelForCausalLM
 
@@ -120,13 +119,14 @@ def test_an_engine_or_a_server_without_the_base_gets_everything(pair, server, di
 
 def test_a_server_that_was_restarted_on_its_port_gets_everything(saved, monkeypatch):
     model = adapted(tied())
-    with serving.launch(saved[0].folder, monkeypatch, device="cpu") as first:
-        client = RolloutClient(first.url)
-        sync = WeightSync(model, client)
-        sync.push()
-    with serving.launch(saved[0].folder, monkeypatch, device="cpu", port=urlsplit(first.url).port), client, sync:
-        assert sync.push() == 1
-        assert_serves(client, model)
+    with own_port() as port:
+        with serving.launch(saved[0].folder, monkeypatch, device="cpu", port=port) as first:
+            client = RolloutClient(first.url)
+            sync = WeightSync(model, client)
+            sync.push()
+        with serving.launch(saved[0].folder, monkeypatch, device="cpu", port=port), client, sync:
+            assert sync.push() == 1
+            assert_serves(client, model)
 
 
 def swap(tensor, first, second):

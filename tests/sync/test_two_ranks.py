@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import serving
 from rank_scenarios import SCENARIOS
-from two_ranks import assert_passed, free_port, outcomes_of
+from torch_sender import own_port
+from two_ranks import assert_passed, outcomes_of
 
 HERE = Path(__file__).parent
 
@@ -18,10 +19,6 @@ def outcomes(request, shared_server, saved, tmp_path_factory):
     names = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
     serving.reset(shared_server, saved[0])
     folder = tmp_path_factory.mktemp("ranks")
-    command = [
-        sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}", HERE / "rank_scenarios.py", shared_server.url, saved[1].folder, folder, *names,
-    ]  # fmt: skip
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(str, HERE.parents[:2])),
@@ -31,7 +28,12 @@ def outcomes(request, shared_server, saved, tmp_path_factory):
         "DS_ACCELERATOR": "cpu",
         "HF_HUB_OFFLINE": "1",
     }
-    return outcomes_of(command, folder, env=environment)
+    with own_port() as port:
+        command = [
+            sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1",
+            f"--master-port={port}", HERE / "rank_scenarios.py", shared_server.url, saved[1].folder, folder, *names,
+        ]  # fmt: skip
+        return outcomes_of(command, folder, env=environment)
 
 
 @pytest.mark.timeout(600)

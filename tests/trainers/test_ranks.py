@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import serving
+from torch_sender import own_port
 from trainer_scenarios import EXAMPLES, SCENARIOS
-from two_ranks import assert_passed, free_port, outcomes_of
+from two_ranks import assert_passed, outcomes_of
 
 HERE = Path(__file__).parent
 ON_THE_CPU = [name for name in SCENARIOS if name not in ("fsdp2, grpo with lora", "fsdp2, example")]  # to save time
@@ -17,13 +18,14 @@ ON_A_GPU = [name for name in SCENARIOS if not name.startswith("zero3") and "serv
 def launch(request, test, config, url, checkpoint, folder, **environment):
     """For each rank, what became of each of the test's scenarios that was selected; and their output."""
     names = [item.callspec.params["name"] for item in request.session.items if item.function is test]
-    command = [
-        sys.executable, "-m", "accelerate.commands.launch", "--config_file", EXAMPLES / config,
-        f"--main_process_port={free_port()}", HERE / "trainer_scenarios.py", url, checkpoint, folder, *names,
-    ]  # fmt: skip
     path = os.pathsep.join([*map(str, HERE.parents[:2]), *sys.path])
     usual = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-    return outcomes_of(command, folder, env={**os.environ, **usual, **environment}, cwd=folder)
+    with own_port() as port:
+        command = [
+            sys.executable, "-m", "accelerate.commands.launch", "--config_file", EXAMPLES / config,
+            f"--main_process_port={port}", HERE / "trainer_scenarios.py", url, checkpoint, folder, *names,
+        ]  # fmt: skip
+        return outcomes_of(command, folder, env={**os.environ, **usual, **environment}, cwd=folder)
 
 
 @pytest.fixture(scope="module")

@@ -109,7 +109,7 @@ def test_requests_that_arrive_meanwhile_wait_and_get_the_new_weights(server, sen
     calls = []
     for step in steps:
         step()
-        calls.append(spawn(lambda: server.rollout([PROMPT], max_new_tokens=3)))
+        calls.append(spawn(lambda: server.rollout([PROMPT], max_new_tokens=3, ignore_eos=True)))
         until(lambda: calls[-1].done() or server.stats()["waiting"] == len(calls))
     assert not any(call.done() for call in calls)
     sender.post("continue_generation")
