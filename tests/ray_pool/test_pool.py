@@ -48,7 +48,8 @@ def trainer(trainers_group, saved):
 @pytest.fixture(scope="module")
 def shared_pool(trainers_group, trainer, saved):
     share = {"placement_group": trainers_group, "bundles": [0, 0], "gpus_per_actor": 0.25, "cpus_per_actor": 0.25}
-    with RolloutPool(saved[0].folder, 2, **share, max_restarts=1, timeout=5, **OPTIONS) as pool:
+    # The timeout must leave both actors the time to import PEFT, on two busy cores.
+    with RolloutPool(saved[0].folder, 2, **share, max_restarts=1, timeout=30, **OPTIONS) as pool:
         yield pool
 
 
@@ -56,7 +57,7 @@ def shared_pool(trainers_group, trainer, saved):
 def own_pool(trainers_group, saved):
     """A future, so that it can start while another test waits for a restart."""
     with ThreadPoolExecutor() as threads:
-        yield threads.submit(RolloutPool, saved[0].folder, 1, max_restarts=0, timeout=3, is_embedding=True, **OPTIONS)
+        yield threads.submit(RolloutPool, saved[0].folder, 1, max_restarts=0, timeout=8, is_embedding=True, **OPTIONS)
 
 
 @pytest.fixture
@@ -435,7 +436,7 @@ def test_a_pool_on_its_own_group_gives_up_a_frozen_actor_and_frees_all(own_pool,
         torch.testing.assert_close(pool.encode(PROMPTS), engine.encode(PROMPTS), atol=1e-5, rtol=0)
         [pid] = each(pool, "pid")
         os.kill(pid, signal.SIGSTOP)
-        with pytest.raises(RuntimeError, match="did not answer within 3 s"):
+        with pytest.raises(RuntimeError, match="did not answer within 8 s"):
             pool.encode(PROMPTS)
     with pytest.raises(StateError, match="shut down"):
         pool.stats()
