@@ -10,11 +10,11 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import ray
 import torch
 from peft import get_peft_model_state_dict
+from processes import descendants, is_gone
 from ray.util.placement_group import placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from serving import reset, until, with_adapter
@@ -82,13 +82,6 @@ def background():
 
 def each(pool, key):
     return [actor and actor[key] for actor in pool.stats()["actors"]]
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def slowly(tokens, seconds=0.01):
@@ -458,4 +451,4 @@ def test_a_deadly_request_ends_in_an_error_and_a_changed_checkpoint_is_never_ser
     with pytest.raises(StateError, match="have changed since the pool read them"):
         pool.rollout(PROMPTS)
     until(lambda: all(map(is_gone, pids)))
-    until(lambda: not [child for child in psutil.Process().children(True) if child.name().startswith("ray::Engine")])
+    until(lambda: not descendants(lambda process: process.name().startswith("ray::Engine")))

@@ -13,6 +13,7 @@ import psutil
 import pytest
 import serving
 from engine.harness import PATIENCE, PROMPT, A, B, assert_serves, in_flight, in_thread, wait_until
+from processes import is_gone
 from thread_ranks import ThreadWorkers, followers_of
 from torch_sender import own_port
 
@@ -162,8 +163,7 @@ def test_the_worker_goes_when_its_owner_is_killed(saved):
         loader = next(int(line) for line in owner.stdout if line.strip().isdecimal())  # torch 2.9's gloo prints too
         [worker] = [child for child in psutil.Process(owner.pid).children() if child.pid != loader]
         owner.kill()
-        with suppress(psutil.NoSuchProcess):
-            wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE)
+        wait_until(lambda: is_gone(worker.pid))
 
 
 # Two machines

@@ -8,12 +8,13 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
 from plain_http import ENVIRONMENT, PATIENCE, PROMPT, Command, Http, events, request
+from processes import descendants, is_gone
 from serving import until
 
 from rollout import RolloutClient, StateError
@@ -75,12 +76,6 @@ def fleet(saved, tmp_path_factory, temporary):
         yield fleet | {name: stack.enter_context(launch.result()) for name, launch in launches.items()}
 
 
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE  # a container may have nobody who reaps orphans
-    return True
-
-
 def port_of(process):
     return next((each.laddr.port for each in process.net_connections() if each.status == psutil.CONN_LISTEN), None)
 
@@ -90,8 +85,7 @@ def is_listening(port):
 
 
 def process_of(client):
-    children = [child for child in psutil.Process().children() if not is_gone(child)]
-    return next(child for child in children if port_of(child) == urlsplit(client.url).port)
+    return descendants(lambda process: port_of(process) == urlsplit(client.url).port)[0]
 
 
 def stored(folder):
@@ -109,7 +103,7 @@ def kill_and_watch(owner):
     port = port_of(family[0])
     assert is_listening(port)
     owner.kill()
-    until(lambda: all(map(is_gone, family)) and not is_listening(port), 10)
+    until(lambda: all(is_gone(each.pid) for each in family) and not is_listening(port), 10)
     assert not stored(owner.folder)
 
 
