@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from serving import reset, until, with_adapter
 from support import assert_matches, random_prompts, reference_logprobs, tiny_model
 
-from integrations.ray import RolloutPool
+from integrations.ray import RolloutPool, sender
 from integrations.ray.coordinator import summed
 from integrations.ray.pool import REFUSED
 from integrations.ray.record import Call, Record
@@ -326,8 +326,10 @@ def test_a_push_is_a_broadcast_that_waits_for_earlier_calls_and_holds_later_ones
         until(lambda: pool.stats()["running"])
         # What goes to the host is spoilt, so the actors can have the weights only from the broadcast.
         monkeypatch.setattr(ray, "put", lambda data, put=ray.put: put(data * 0))
+        asked = []
+        monkeypatch.setattr(sender, "result", lambda reply, wait=sender.result: asked.append(reply) or wait(reply))
         push = background(sync.push)
-        time.sleep(0.4)
+        until(lambda: asked and pool.stats())  # the coordinator has answered a call that came after the push
         later = pool.rollout(PROMPTS, max_new_tokens=4)
         assert (push.result(), versions(earlier.result()), versions(later)) == (1, {0}, {1})
     assert_matches(saved[0].model, earlier.result())

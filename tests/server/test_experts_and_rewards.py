@@ -2,10 +2,13 @@
 
 import asyncio
 import base64
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-import requests
 import torch
 from plain_http import PROMPT, Command, Http, assert_logprobs, assert_survives_odd_values, request
 from safetensors.torch import save_file
@@ -135,10 +138,10 @@ def test_odd_values(http):
 @pytest.mark.parametrize(("path", "body"), [("/classify", {"text": ["a", "b"]}), ("/score", {"prompts": ["a", "b"]})])
 def test_a_client_that_leaves_frees_its_samples(http, path, body):
     http.post("/pause_generation")
-    with requests.Session() as session:
-        session.trust_env = False
-        with pytest.raises(requests.Timeout):
-            session.post(http.url + path, json=body, timeout=0.2)
+    with closing(HTTPConnection(urlsplit(http.url).netloc)) as connection:
+        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        until(lambda: http.load() == (0, 2))
+    until(lambda: http.load() == (0, 0))
     waiting = http.later(path, body)
     until(lambda: http.load() == (0, 2))
     http.post("/continue_generation")
