@@ -20,6 +20,7 @@ def trainers_group():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}.items():
             patch.setenv(name, value)
+        patch.setenv("RAY_worker_niceness", "0")  # at Ray's 15, the other tests starve the actors past their deadlines
         ray.init(
             "local", num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=100 << 20,
             _node_ip_address="127.0.0.1", _temp_dir=str(home),
