@@ -84,7 +84,8 @@ def test_sigkill_leaves_nothing(busy):
     assert [area.path for area in process.memory_maps() if area.path.startswith("/dev/shm")] == []
     child.kill()
     child.wait()
-    assert [path for path in folder.rglob("*") if path.is_file()] == []
+    torchs_own = "_remote_module_"  # which torch 2.9 writes when it is imported
+    assert [path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(torchs_own)] == []
 
 
 RANK = """
