@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 H100_SHARED_MEMORY = 232448
 
 
+@pytest.mark.timeout(600)  # over a hundred builds, which take minutes on a busy core
 def test_every_kernel_compiles_for_an_h100():
     """The interpreter accepts much that the compiler does not, and skips the GPU-only branches."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
