@@ -8,18 +8,21 @@ from torch import Tensor
 
 from rollout.kernels import drafts
 from rollout.kernels.launch_triton import RUNNING, await_inputs, overlap
+from rollout.kernels.sampler_triton import LN_2, gumbel_log2
 from rollout.kernels.tables import RowTables
 
 SUFFIX, SOURCES = tl.constexpr(drafts.SUFFIX), tl.constexpr(drafts.SOURCES)
+MATCH, OWN, HINT, NOISE = map(tl.constexpr, (drafts.MATCH, drafts.OWN, drafts.HINT, drafts.NOISE))
 
 
 @triton.jit(do_not_specialize=["width"])
 def _search(
     rows: tl.tensor, tokens: tl.tensor, lengths: tl.tensor, status: tl.tensor, prompt_lengths: tl.tensor,
-    families: tl.tensor, found: tl.tensor, width: int, table_rows: int, context: int,
+    families: tl.tensor, hints: tl.tensor, seed_low: tl.tensor, seed_high: tl.tensor, temperatures: tl.tensor,
+    found: tl.tensor, width: int, table_rows: int, context: int,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Leaves one number that holds the match's length, its place and its row, in that order of weight."""
+    """Leaves one number that holds the best place's points, the place and its row, in that order of weight."""
     await_inputs(OVERLAP)
     row, nth = tl.load(rows + tl.program_id(0) * width), tl.program_id(1)
     every = tl.arange(0, ROWS)
@@ -29,21 +32,29 @@ def _search(
     if (source >= 0) & (tl.load(status + row) == RUNNING):
         length, end = tl.load(lengths + row), tl.load(lengths + source)
         own, text = tokens + row.to(tl.int64) * context + length, tokens + source.to(tl.int64) * context
-        for start in range(tl.where(nth == 0, 1, tl.load(prompt_lengths + row)), end, BLOCK):
+        low, high = tl.load(seed_low + row).to(tl.uint32), tl.load(seed_high + row).to(tl.uint32)
+        hint, rate = tl.load(hints + row), NOISE * LN_2 * tl.minimum(tl.load(temperatures + row), 1.0)
+        for start in range(tl.where(nth == 0, 1, tl.load(prompt_lengths + row)), end + 1, BLOCK):
             places = start + tl.arange(0, BLOCK)
-            matching, matched = places < end, tl.zeros([BLOCK], tl.int64)
+            matching, matched = places < end, tl.zeros([BLOCK], tl.float32)
             for back in tl.static_range(1, SUFFIX + 1):
                 theirs = tl.load(text + places - back, (places >= back) & (places < end), -1)
                 matching &= theirs == tl.load(own - back, length >= back, -2)
-                matched += matching.to(tl.int64)
-            best = tl.maximum(best, tl.where(matched > 0, matched << 48 | places.to(tl.int64) << 16 | source, 0))
+                matched += matching.to(tl.float32)
+            ids = tl.load(text + places, places < end, hint)
+            noise = gumbel_log2(ids.to(tl.uint32), low, high, length.to(tl.uint32))
+            points = MATCH * tl.log2(1 + matched) + rate * noise
+            points += tl.where(nth == 0, OWN, 0) + tl.where(ids == hint, HINT, 0) + 0.5
+            competing = (matched > 0) | ((places == end) & (nth == 0) & (hint >= 0))
+            packed = points.to(tl.int64) << 48 | places.to(tl.int64) << 16 | source
+            best = tl.maximum(best, tl.where(competing, packed, 0))
     tl.store(found + tl.program_id(0) * SOURCES + nth, tl.max(best))
 
 
 @triton.jit(do_not_specialize=["width"])
 def _guess(
     rows: tl.tensor, tokens: tl.tensor, lengths: tl.tensor, status: tl.tensor, max_lengths: tl.tensor,
-    found: tl.tensor, width: int, context: int, OVERLAP: tl.constexpr,
+    hints: tl.tensor, found: tl.tensor, width: int, context: int, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
     row = tl.load(rows + tl.program_id(0) * width)
@@ -51,9 +62,10 @@ def _guess(
         best = tl.max(tl.load(found + tl.program_id(0) * SOURCES + tl.arange(0, SOURCES)))
         source, place = tl.where(best > 0, best & 0xFFFF, row), (best >> 16 & 0xFFFFFFFF).to(tl.int32)
         length, end, steps = tl.load(lengths + row), tl.load(lengths + source), tl.arange(0, 16)
-        places = place + tl.where(source == row, steps % (end - place), steps)
-        known = (best > 0) & (places < end) & (length + steps < tl.load(max_lengths + row) - 1)
-        guesses = tl.load(tokens + source * context + places, known, -1)
+        places = place + tl.where(source == row, steps % tl.maximum(end - place, 1), steps)
+        wanted = (best > 0) & (length + steps < tl.load(max_lengths + row) - 1)
+        guesses = tl.load(tokens + source * context + places, wanted & (places < end), -1)
+        guesses = tl.where(wanted & (place == end) & (steps == 0), tl.load(hints + row), guesses)
         tl.store(
             tokens + row.to(tl.int64) * context + length + steps,
             guesses,
@@ -65,7 +77,10 @@ def propose(rows: Tensor, tables: RowTables, width: int, scratch: Tensor) -> Non
     count, context = len(rows) // width, tables.tokens.stride(0)
     common = rows, tables.tokens, tables.length, tables.status
     _search[(count, SOURCES.value)](
-        *common, tables.prompt_length, tables.family, scratch, width, tables.rows, context,
+        *common, tables.prompt_length, tables.family, tables.hint, tables.seed_low, tables.seed_high,
+        tables.temperature, scratch, width, tables.rows, context,
         ROWS=triton.next_power_of_2(tables.rows), BLOCK=2048, num_warps=8, **overlap(rows.device),
     )  # fmt: skip
-    _guess[(count,)](*common, tables.max_length, scratch, width, context, num_warps=1, **overlap(rows.device))
+    _guess[(count,)](
+        *common, tables.max_length, tables.hint, scratch, width, context, num_warps=1, **overlap(rows.device)
+    )

@@ -39,11 +39,10 @@ def _mix(value: Tensor, first_key: Tensor, second_key: Tensor) -> Tensor:
     return x
 
 
-def gumbel(seed_low: Tensor, seed_high: Tensor, positions: Tensor, vocab: int) -> Tensor:
-    """[S, vocab] noise, from int32 [S] arguments."""
+def gumbel(seed_low: Tensor, seed_high: Tensor, positions: Tensor, ids: Tensor) -> Tensor:
+    """[S, V] noise, from int32 arguments: `ids` is [V], and the others are [S]."""
     first_key = _mix(positions, seed_low, seed_high)
     second_key = _mix(positions, ~seed_high, seed_low)
-    ids = torch.arange(vocab, dtype=torch.int32, device=positions.device)
     bits = _mix(ids, first_key[:, None], second_key[:, None]) & 0x7FFFFFFF
     # The winners come from the smallest values, which is where fp32 is finest.
     uniform = ((bits.float() + 0.5) * 2.0**-31).clamp_(max=1 - 2.0**-24)
@@ -69,21 +68,22 @@ def find_cuts(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor) -> 
 def draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor, scratch: Tensor, width: int = 1) -> None:
     """Draw a token for each running row, and advance the row by it.
 
-    A row has `width` lines of logits. It goes on to the next for as long as it draws what had been guessed.
+    A row has `width` lines of logits. It goes on to the next for as long as it draws what had been guessed. The draw
+    from the line behind a wrong guess becomes its hint.
     """
     lines = torch.arange(0, len(rows), width, device=rows.device)
-    for _ in range(width):
+    for lane in range(width):
         lines, right = lines[tables.status[rows[lines]] == RUNNING], [lines[:0]]
         for block in lines.split(max(1, _BLOCK_CELLS // logits.shape[1])) if len(lines) else ():
             own = rows[block].long()
-            guesses, (tokens, logprobs) = (
-                tables.tokens[own, tables.length[own]],
-                _draw(logits[block], own, tables, cuts[block, None]),
-            )
+            guesses = tables.tokens[own, tables.length[own]]
+            tokens, logprobs = _draw(logits[block], own, tables, cuts[block, None])
             _advance(own, tokens, logprobs, tables)
             right.append(block[tokens == guesses])
-        if width > 1:
-            lines = torch.cat(right) + 1
+            wrong = (guesses >= 0) & (tokens != guesses) & (tables.status[own] == RUNNING)
+            if lane + 1 < width and len(behind := block[wrong] + 1):
+                tables.hint[own[wrong]] = _draw(logits[behind], own[wrong], tables, cuts[behind, None])[0]
+        lines = torch.cat(right) + 1
 
 
 def score(logits: Tensor, tokens: Tensor, temperature: float, scratch: Tensor) -> Tensor:
@@ -100,7 +100,8 @@ def _draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor) -> tupl
     kept = tempered.masked_fill(logits < cuts, -math.inf) if (cuts > -math.inf).any() else tempered
     scores = kept
     if not greedy.all():
-        noise = gumbel(tables.seed_low[rows], tables.seed_high[rows], tables.length[rows], logits.shape[1])
+        ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+        noise = gumbel(tables.seed_low[rows], tables.seed_high[rows], tables.length[rows], ids)
         scores = torch.addcmul(kept, noise, (~greedy).float())
     tokens = scores.max(1, keepdim=True).indices
     if mode.any():
@@ -115,7 +116,7 @@ def _advance(rows: Tensor, tokens: Tensor, logprobs: Tensor, tables: RowTables) 
     tables.tokens[rows, positions] = tokens
     tables.recent_tokens[positions % RECENT, rows] = tokens
     tables.recent_logprobs[positions % RECENT, rows] = logprobs
-    tables.length[rows] = positions + valid
+    tables.length[rows], tables.hint[rows] = positions + valid, -1
     status = torch.where(positions + 1 >= tables.max_length[rows], FULL, RUNNING)
     status = torch.where((tables.stop_ids[:, rows] == tokens).any(0), STOPPED, status)
     tables.status[rows] = torch.where(valid, status, BROKEN).int()

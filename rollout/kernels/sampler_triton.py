@@ -15,7 +15,7 @@ from rollout.kernels.cuts_triton import find_cuts
 from rollout.kernels.launch_triton import LOG2_E, NEVER, RUNNING, UNFUSED, await_inputs, fast_log2, overlap
 from rollout.kernels.tables import RowTables
 
-__all__ = ["draw", "find_cuts", "score", "scratch_size"]
+__all__ = ["draw", "find_cuts", "gumbel_log2", "score", "scratch_size"]
 
 STOPPED, FULL, BROKEN = map(tl.constexpr, (step.STOPPED, step.FULL, step.BROKEN))
 RAW, SAMPLED = tl.constexpr(sampler.RAW), tl.constexpr(sampler.SAMPLED)
@@ -39,7 +39,7 @@ def _mix(value: tl.tensor, first_key: tl.tensor, second_key: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _gumbel_log2(ids: tl.tensor, low: tl.tensor, high: tl.tensor, position: tl.tensor) -> tl.tensor:
+def gumbel_log2(ids: tl.tensor, low: tl.tensor, high: tl.tensor, position: tl.tensor) -> tl.tensor:
     """The reference's noise, divided by ln 2."""
     first_key, second_key = _mix(position, low, high), _mix(position, high ^ 0xFFFFFFFF, low)
     bits = (_mix(ids, first_key, second_key) & 0x7FFFFFFF).to(tl.int32)
@@ -74,7 +74,7 @@ def _draw_slices(
         top = tl.max(x)
         shifted = x - tl.where(top == NEVER, 0.0, top)
         mass = tl.sum(tl.where(x < tl.where(mode == SAMPLED, cut, NEVER), 0.0, tl.exp2(shifted * logprob_rate)))
-        noise = _gumbel_log2(
+        noise = gumbel_log2(
             ids.to(tl.uint32), tl.load(seed_low + row).to(tl.uint32), tl.load(seed_high + row).to(tl.uint32),
             (tl.load(length + row) + tl.program_id(1) % width).to(tl.uint32),
         )  # fmt: skip
@@ -99,10 +99,25 @@ def _logprob(
     return (logit - top) * rate * LN_2 - tl.log(tl.sum(masses * tl.exp2((tops - top) * rate)))
 
 
+@triton.jit
+def _winner(
+    report: tl.tensor, rate: tl.tensor, SLICES: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The token that a line draws, and its logit."""
+    parts = tl.arange(0, BLOCK)
+    inside = parts < SLICES
+    tops = tl.load(report + parts, inside, other=NEVER)
+    scores = tl.load(report + 2 * SLICES + parts, inside, other=NEVER) + (tops - tl.max(tops)) * rate
+    winners = tl.load(report + 3 * SLICES + parts, inside, other=0.0).to(tl.int32, bitcast=True)
+    logits = tl.load(report + 4 * SLICES + parts, inside, other=0.0)
+    best = parts == tl.min(tl.where(scores == tl.max(scores), parts, BLOCK))
+    return tl.sum(tl.where(best, winners, 0)), tl.sum(tl.where(best, logits, 0.0))
+
+
 @triton.jit(do_not_specialize=["width"])
 def _advance(
     reports: tl.tensor, rows: tl.tensor, status: tl.tensor, length: tl.tensor, max_length: tl.tensor,
-    temperatures: tl.tensor, modes: tl.tensor, stop_ids: tl.tensor,
+    temperatures: tl.tensor, modes: tl.tensor, stop_ids: tl.tensor, hints: tl.tensor,
     tokens: tl.tensor, recent_tokens: tl.tensor, recent_logprobs: tl.tensor, table_rows: int, context: int, width: int,
     SLICES: tl.constexpr, BLOCK: tl.constexpr, STOPS: tl.constexpr, RECENT: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -113,23 +128,18 @@ def _advance(
         temperature, mode, position = tl.load(temperatures + row), tl.load(modes + row), tl.load(length + row)
         draw_rate, logprob_rate = _rates(temperature, mode)
         stops, most = tl.load(stop_ids + tl.arange(0, STOPS) * table_rows + row), tl.load(max_length + row)
-        parts, line, end, state = tl.arange(0, BLOCK), tokens + row.to(tl.int64) * context, draw + width, 0
-        inside = parts < SLICES
+        line, end, state, hint = tokens + row.to(tl.int64) * context, draw + width, 0, -1
         while draw < end:
-            report = reports + draw * (5 * SLICES)
-            tops = tl.load(report + parts, inside, other=NEVER)
-            scores = tl.load(report + 2 * SLICES + parts, inside, other=NEVER) + (tops - tl.max(tops)) * draw_rate
-            winners = tl.load(report + 3 * SLICES + parts, inside, other=0.0).to(tl.int32, bitcast=True)
-            winning_logits = tl.load(report + 4 * SLICES + parts, inside, other=0.0)
-            guess = tl.load(line + position)
-            best = parts == tl.min(tl.where(scores == tl.max(scores), parts, BLOCK))
-            token = tl.sum(tl.where(best, winners, 0))
-            logprob = _logprob(tl.sum(tl.where(best, winning_logits, 0.0)), report, logprob_rate, SLICES, BLOCK)
+            report, guess = reports + draw * (5 * SLICES), tl.load(line + position)
+            token, logit = _winner(report, draw_rate, SLICES, BLOCK)
+            logprob = _logprob(logit, report, logprob_rate, SLICES, BLOCK)
             valid = tl.abs(logprob) < float("inf")
             logprob = tl.where((temperature == 0) & (mode == SAMPLED), 0.0, logprob)
 
             state = tl.where(position + 1 >= most, FULL, RUNNING)
             state = tl.where(valid, tl.where(tl.sum((stops == token).to(tl.int32)) > 0, STOPPED, state), BROKEN)
+            if (draw + 1 < end) & (state == RUNNING) & (guess >= 0) & (token != guess):
+                hint = _winner(report + 5 * SLICES, draw_rate, SLICES, BLOCK)[0]
             draw = tl.where((state == RUNNING) & (token == guess), draw + 1, end)
             tl.debug_barrier()  # every thread has read the guess
             tl.store(line + position, token)
@@ -138,6 +148,7 @@ def _advance(
             position += valid.to(tl.int32)
         tl.store(length + row, position)
         tl.store(status + row, state)
+        tl.store(hints + row, hint)
 
 
 @triton.jit
@@ -169,7 +180,7 @@ def draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor, scratch:
     options = _report(logits, rows, cuts, scratch, *columns, width=width)
     _advance[(len(logits) // width,)](
         scratch, rows, tables.status, tables.length, tables.max_length, tables.temperature, tables.mode,
-        tables.stop_ids, tables.tokens, tables.recent_tokens, tables.recent_logprobs,
+        tables.stop_ids, tables.hint, tables.tokens, tables.recent_tokens, tables.recent_logprobs,
         tables.rows, tables.tokens.stride(0), width,
         STOPS=len(tables.stop_ids), RECENT=len(tables.recent_tokens), **options, **overlap(logits.device),
     )  # fmt: skip

@@ -29,12 +29,13 @@ class RowTables:
         self.recent_logprobs = recent_logprobs.view(torch.float32)
 
         # One block, so that a single copy admits any number of samples.
-        self.settings = region.take((15 + STOP_SLOTS, self.rows), torch.int32)
+        self.settings = region.take((16 + STOP_SLOTS, self.rows), torch.int32)
         self.seed_low, self.seed_high, self.prompt_length, self.max_length, self.top_k, self.mode = self.settings[:6]
         self.adapter, self.family, self.rope_shift = self.settings[6:9]  # the last is added for RoPE, after images
         floats = self.settings[9:15].view(torch.float32)
         self.temperature, self.top_p, self.min_p, self.repetition, self.frequency, self.presence = floats
-        self.stop_ids = self.settings[15:]  # [STOP_SLOTS, rows], -1 where unused
+        self.hint = self.settings[15]  # what the last step drew for the next position, behind a wrong guess; or -1
+        self.stop_ids = self.settings[16:]  # [STOP_SLOTS, rows], -1 where unused
 
 
 class StepTokens(NamedTuple):

@@ -40,7 +40,8 @@ def _write_settings(tables: RowTables, admitted: list[Admission]) -> None:
         ))  # fmt: skip
         floats.append((p.temperature, p.top_p, p.min_p, p.repetition_penalty, p.frequency_penalty, p.presence_penalty))
         stops.append((*prompt.stop_ids, *(-1,) * STOP_SLOTS)[:STOP_SLOTS])
-    columns = np.array(integers, np.int64).astype(np.int32), np.array(floats, np.float32).view(np.int32), stops
+    hints = np.full((len(admitted), 1), -1)
+    columns = np.array(integers, np.int64).astype(np.int32), np.array(floats, np.float32).view(np.int32), hints, stops
     values = upload(np.concatenate(columns, axis=1).T, tables.tokens.device, np.int32)
     rows = upload([admission.row for admission in admitted], tables.tokens.device)
     tables.progress[:2, rows], tables.settings[:, rows] = values[:2], values[2:]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from kernel_cases import DEVICE, integers, make_tables, normal, poison
 
-from rollout.kernels import drafts, drafts_triton, sampler, sampler_triton
+from rollout.kernels import sampler, sampler_triton
 from rollout.step import BROKEN, FULL, RUNNING, STOPPED
 
 # The interpreter's NumPy warns of the infinities that the kernels compute with on purpose.
@@ -75,7 +75,7 @@ def test_draws_agree(vocab, count, seed):
     for kernels, tables in ((sampler_triton, got), (sampler, expected)):
         tables.stop_ids[7, rows.long()] = logits.argmax(1).int()
         run_draw(kernels, logits, rows, tables, cuts)
-    for name in ("tokens", "recent_tokens", "length", "status"):
+    for name in ("tokens", "recent_tokens", "length", "status", "hint"):
         assert torch.equal(getattr(got, name), getattr(expected, name)), name
     torch.testing.assert_close(got.recent_logprobs, expected.recent_logprobs, atol=2e-5, rtol=1e-5)
     assert got.tokens[0].sum() == 0  # had stopped before
@@ -115,7 +115,8 @@ def test_a_row_advances_while_it_draws_its_guesses(kernels):
         run_draw(sampler, logits[lane::width], rows, plain, cuts)
     got.tokens.copy_(plain.tokens)
     for row in range(count):
-        got.tokens[row, starts[row] + row % 5] = -1  # its first wrong guess
+        miss = starts[row] + row % 5
+        got.tokens[row, miss] = -1 if row == 6 else plain.tokens[row, miss] ^ 1  # no guess, or its first wrong one
     kernels.draw(
         logits, rows.repeat_interleave(width), got, cuts, poison(count * width, kernels.scratch_size(300)), width
     )
@@ -123,24 +124,8 @@ def test_a_row_advances_while_it_draws_its_guesses(kernels):
         end = min(int(starts[row]) + row % 5 + 1, int(plain.length[row]))
         assert got.length[row] == end
         assert torch.equal(got.tokens[row, : end * bool(row)], plain.tokens[row, : end * bool(row)])
-
-
-@pytest.mark.parametrize("kernels", [drafts, drafts_triton])
-def test_guesses(kernels):
-    texts = [
-        (1, [9, 9, 1, 2, 3, 4, 5, 6, 2, 7, 1, 2], 99),  # the longer match wins over the later
-        (2, [9, 9, 5, 6, 5, 6, 5], 99),  # a loop goes on
-        (3, [9, 9, 8, 3, 4], 99),  # a sibling is ahead by two
-        (3, [9, 9, 8, 3, 4, 5, 6], 99),
-        (4, [9, 9, 1, 2, 3, 4, 1], 9),  # room for one
-        (5, [9, 8, 7], 99),  # only another family has a match
-    ]
-    tables = make_tables(len(texts), context=14)
-    for row, (family, text, most) in enumerate(texts):
-        tables.tokens[row, : len(text)] = integers(text)
-        tables.family[row], tables.length[row], tables.max_length[row] = family, len(text), min(most, 14)
-    tables.prompt_length[:] = 2
-    scratch = torch.zeros(len(texts), drafts.SOURCES, dtype=torch.int64, device=DEVICE)
-    kernels.propose(integers(range(len(texts))).repeat_interleave(4), tables, 4, scratch)
-    guesses = [tables.tokens[row, len(text) : len(text) + 3].tolist() for row, (_, text, _) in enumerate(texts)]
-    assert guesses == [[3, -1], [6, 5, 6], [5, 6, -1], [-1, -1, -1], [2, -1, -1], [-1, -1, -1]]
+    # Each line's logits are given, so the line behind a wrong guess draws what plain decoding draws next.
+    hinted = [row for row in (1, 2, 5, 7) if got.length[row] < plain.length[row]]
+    hints = [int(plain.tokens[row, got.length[row]]) if row in hinted else -1 for row in range(1, count)]
+    assert len(hinted) >= 2
+    assert got.hint[1:count].tolist() == hints

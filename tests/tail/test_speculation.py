@@ -46,6 +46,13 @@ def test_a_sample_copies_a_sibling_that_has_finished(make_engine):
     assert engine.stats()["steps"] - before <= 8
 
 
+def test_guesses_make_use_of_the_noise(make_engine):
+    """These logits are almost flat, so a guess from the text alone would be right once in 12 times."""
+    engine = make_engine(tiny_model(vocab_size=12, initializer_range=0.01), speculation="on")
+    engine.rollout(PROMPTS, n=2, max_new_tokens=100, ignore_eos=True, seed=0)
+    assert engine.stats()["accepted_tokens"] > 0.3 * engine.stats()["draft_steps"]
+
+
 def test_up_to_the_end_of_the_context_and_into_the_prefix_cache(make_engine):
     model = tiny_model(**SMALL)
     plain, engine = (make_engine(model, speculation=mode, context_length=70) for mode in ("off", "on"))
