@@ -6,8 +6,11 @@ import argparse
 import json
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from workloads import MODELS, WORKLOADS, Workload, floor_seconds
@@ -33,6 +36,20 @@ def timed_rollout(engine: RolloutEngine, workload: Workload, seed: int, cap: int
     return seconds
 
 
+@contextmanager
+def waits() -> Iterator[list[float]]:
+    """The seconds of each wait for the GPU. In the rest of a call, the host is at work."""
+    seconds, synchronize = [], torch.cuda.Event.synchronize
+
+    def timed(event: torch.cuda.Event) -> None:
+        start = time.perf_counter()
+        synchronize(event)
+        seconds.append(time.perf_counter() - start)
+
+    with mock.patch.object(torch.cuda.Event, "synchronize", timed):
+        yield seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
@@ -44,17 +61,23 @@ def main() -> None:
         parser.error("these workloads need a GPU; benchmarks/cpu.py runs without one")
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print(f"{'model':13} {'workload':10} {'seconds':>8} {'tokens/s':>9} {'floor':>6} {'ratio':>6}  runs")
+    print("model         workload    seconds  tokens/s  floor  ratio  host  guessed  runs")
     for model in args.models:
         with random_engine(MODELS[model], **args.options) as engine:
             for name in args.workloads:
                 workload = WORKLOADS[name]
                 timed_rollout(engine, workload, seed=99, cap=16)
-                runs = [timed_rollout(engine, workload, seed) for seed in range(args.repeats)]
+                before = engine.stats()["accepted_tokens"]
+                with waits() as waited:
+                    runs = [timed_rollout(engine, workload, seed) for seed in range(args.repeats)]
                 tokens = sum(sum(lengths) for _, lengths in workload.groups())
                 best, floor = min(runs), floor_seconds(MODELS[model], workload)
-                each = " ".join(f"{seconds:.2f}" for seconds in runs)
-                print(f"{model:13} {name:10} {best:8.2f} {tokens / best:9.0f} {floor:6.2f} {best / floor:6.2f}  {each}")
+                guessed = (engine.stats()["accepted_tokens"] - before) / (tokens * args.repeats)
+                print(
+                    f"{model:13} {name:10} {best:8.2f} {tokens / best:9.0f} {floor:6.2f} {best / floor:6.2f} "
+                    f"{1 - sum(waited) / sum(runs):5.0%} {guessed:8.2%} ",
+                    *(f"{seconds:.3f}" for seconds in runs),
+                )
 
 
 if __name__ == "__main__":
