@@ -1,4 +1,4 @@
-"""What drafts cost on random weights, where none is right, and what they gain on a real model's own text."""
+"""What drafts cost on random weights, where hardly any is right, and what they gain on a real model's own text."""
 
 from __future__ import annotations
 
