@@ -79,10 +79,10 @@ class RolloutEngine:
 
     def tokenize(
         self, prompt: Any, *, tools: Any = None, chat_template_kwargs: Mapping[str, Any] | None = None,
-        image_data: Any = None,
+        image_data: Any = None, add_special_tokens: bool = True,
     ) -> list[int]:  # fmt: skip
-        """The ids that `rollout` would make of this prompt."""
-        return self._intake.tokenize(prompt, tools, chat_template_kwargs, image_data)
+        """The ids that `rollout` would make of this prompt. `add_special_tokens` is for a string's BOS and the like."""
+        return self._intake.tokenize(prompt, tools, chat_template_kwargs, image_data, add_special_tokens)
 
     # Generating
 

@@ -1,4 +1,8 @@
-"""What the engine raises besides ValueError."""
+"""What the engine raises."""
+
+
+class ContextLengthError(ValueError):
+    """A prompt, or a prompt and its `max_new_tokens`, does not fit in the context."""
 
 
 class StateError(RuntimeError):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from rollout import checks
-from rollout.errors import OutOfMemoryError
+from rollout.errors import ContextLengthError, OutOfMemoryError
 from rollout.memory import gib
 from rollout.models.adapters import Adapters
 from rollout.models.families import VISION_FAMILIES
@@ -58,7 +58,7 @@ class Attachments:
         for source in sources:  # one by one, since thousands of them could fill the memory
             processed.append(self._process(source))
             if (tokens := tokens + len(processed[-1].ids)) > self._context:
-                raise ValueError(f"its images have more tokens than the context length of {self._context}")
+                raise ContextLengthError(f"its images have more tokens than the context length of {self._context}")
         ids, images = self.need_vision().place(ids, processed)
         return Content(ids, adapter, images, sources)
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from rollout import checks
 from rollout.calls.attachments import Attachments, Content
 from rollout.calls.seeds import Seeds, derive, sample_seed
+from rollout.errors import ContextLengthError
 from rollout.params import SamplingParams
 from rollout.text.decoding import StopWatcher
 from rollout.text.images import split_images
@@ -33,7 +34,8 @@ def blame(index: int) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"prompt {index}: {error}") from error.__cause__
+        kind = ContextLengthError if isinstance(error, ContextLengthError) else ValueError
+        raise kind(f"prompt {index}: {error}") from error.__cause__
 
 
 class Intake:
@@ -122,9 +124,12 @@ class Intake:
                 self.add_samples(request, prompt, [0], 0)
         return request
 
-    def tokenize(self, prompt: Any, tools: Any, template_options: Any, image_data: Any) -> list[int]:
+    def tokenize(
+        self, prompt: Any, tools: Any, template_options: Any, image_data: Any, add_special_tokens: Any
+    ) -> list[int]:
         """Without any image, a placeholder stays one token."""
-        ids, parts = self.encode(prompt, tools, template_options)
+        checks.flag("add_special_tokens", add_special_tokens)
+        ids, parts = self.encode(prompt, tools, template_options, add_special_tokens=add_special_tokens)
         if image_data is not None or any(source is not None for source in parts):
             ids = self.attachments().attach(ids, None, image_data, parts).ids
         return ids.tolist()
@@ -145,10 +150,11 @@ class Intake:
 
         return read
 
-    def text_ids(self, text: str) -> Ints:
+    def text_ids(self, text: str, add_special_tokens: bool = True) -> Ints:
         if not text:
             raise ValueError("the prompt is empty")
-        return self.token_ids("the tokenised prompt", self.need_tokenizer("a text prompt").encode(text, self.context))
+        ids = self.need_tokenizer("a text prompt").encode(text, self.context, add_special_tokens=add_special_tokens)
+        return self.token_ids("the tokenised prompt", ids)
 
     def token_ids(self, what: str, given: Any) -> Ints:
         values = checks.listing(what, given)
@@ -170,7 +176,7 @@ class Intake:
         if not len(ids):
             raise ValueError("the prompt is empty")
         if len(ids) > self.context:
-            raise ValueError(f"it has {len(ids)} tokens, more than the context length of {self.context}")
+            raise ContextLengthError(f"it has {len(ids)} tokens, more than the context length of {self.context}")
         stop_ids = (*self._eos_ids, *params.stop_token_ids)
         if params.ignore_eos:
             stop_ids = self._eos_ids if params.constraint else ()  # nothing else can follow a complete text
@@ -183,12 +189,14 @@ class Intake:
         params, room, first = prompt.params, self.context - len(prompt.ids), len(request.samples)
         for k, given in enumerate(budgets):
             if given is None and not room:
-                raise ValueError(f"it fills the context length of {self.context}, which leaves no room for a new token")
+                raise ContextLengthError(
+                    f"it fills the context length of {self.context}, which leaves no room for a new token"
+                )
             budget = room if given is None else checks.integer("max_new_tokens", given, 0)
             if budget > room and self._truncate:
                 budget = room
             if budget > room:
-                raise ValueError(
+                raise ContextLengthError(
                     f"its {len(prompt.ids)} tokens and max_new_tokens={budget} "
                     f"exceed the context length of {self.context}"
                 )
@@ -205,7 +213,13 @@ class Intake:
         return request.samples[first:]
 
     def encode(
-        self, given: Any, tools: Any, template_options: Any, template_defaults: Mapping[str, Any] | None = None
+        self,
+        given: Any,
+        tools: Any,
+        template_options: Any,
+        template_defaults: Mapping[str, Any] | None = None,
+        *,
+        add_special_tokens: bool = True,
     ) -> tuple[Ints, list[Any]]:
         """The prompt's ids, and the source of each image part of its messages."""
         template_options = checks.mapping("chat_template_kwargs", template_options or {})
@@ -221,7 +235,7 @@ class Intake:
         if tools or template_options:
             raise ValueError("tools and chat_template_kwargs apply only to a prompt that is a list of chat messages")
         if isinstance(given, str):
-            return self.text_ids(given), []
+            return self.text_ids(given, add_special_tokens), []
         if not checks.is_listing(given):
             raise ValueError(
                 f"a prompt is a string, a list of token ids or a list of chat messages, not {reprlib.repr(given)}"

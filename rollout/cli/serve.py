@@ -12,6 +12,7 @@ from importlib.util import find_spec
 
 from rollout import checks
 from rollout.cli import flags, sglang_flags
+from rollout.server.openai.parser_names import check_parser_names
 from rollout.server.owner import follow_owner
 from rollout.server.processors import parse_processors
 from rollout.server.settings import Limits, Settings
@@ -30,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allowed-origins", nargs="+", default=[], metavar="ORIGIN", help="web pages that may call the server (CORS)")
     add("--served-model-name", type=_optional, metavar="NAME", help="its name in the OpenAI routes; default: MODEL")
     add("--chat-template", type=_optional, metavar="FILE", help="a Jinja template in place of the tokenizer's")
-    add("--tool-call-parser", type=_optional, metavar="NAME", help="qwen, qwen25 or hermes, which are the same")
+    add("--tool-call-parser", type=_optional, metavar="NAME", help="how the model writes calls; default: its own")
+    add("--reasoning-parser", type=_optional, metavar="NAME", help="how the model marks reasoning; default: its own")
     add("--logit-processors", nargs="+", default=[], metavar="NAME=MODULE:OBJECT", help="those that requests may name")
     add("--incremental-streaming-output", action="store_true", help="/generate streams deltas")
     add("--file-storage-path", type=_optional, metavar="FOLDER", help="of /v1/files; default: ./rollout_storage")
@@ -58,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     key = os.environ.get(KEY_VARIABLE) or None if args.api_key is None else args.api_key
     if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() and key):
         raise ValueError("the API key must be printable ASCII, not empty, and without spaces at its ends")
-    checks.choice("--tool-call-parser", args.tool_call_parser or "qwen", ("qwen", "qwen25", "hermes"))
+    check_parser_names(args.tool_call_parser, args.reasoning_parser)
 
     given = args.socket_fd is not None
     with socket.socket(fileno=args.socket_fd) if given else listen(args.host, args.port) as listener:
@@ -79,6 +81,8 @@ def run(args: argparse.Namespace) -> int:
             allowed_origins=tuple(map(_origin, args.allowed_origins)),
             local_names=None if key is not None or args.allow_no_api_key else (args.host, socket.gethostname()),
             chat_template=args.chat_template,
+            tool_call_parser=args.tool_call_parser,
+            reasoning_parser=args.reasoning_parser,
             logit_processors=parse_processors(args.logit_processors),
             incremental_streaming_output=args.incremental_streaming_output,
             file_storage_path=args.file_storage_path,

@@ -64,7 +64,7 @@ _REFUSED_SWITCHES = _names("""
 _REFUSED_VALUES = _names("""
     admin_api_key completion_template constrained_json_whitespace_pattern dllm_algorithm fastapi_root_path
     hf_chat_template_name kv_events_config model_checksum modelopt_quant multi_item_scoring_delimiter
-    quantization_param_path reasoning_parser rl_on_policy_target tool_server torchao_config
+    quantization_param_path rl_on_policy_target tool_server torchao_config
 """)
 # So would these, but for the values that ask for what happens anyway.
 _NEUTRAL_VALUES = {

@@ -45,6 +45,8 @@ class Settings:
     allowed_origins: tuple[str, ...]
     local_names: tuple[str, ...] | None  # this machine's, if being on it is all that guards the server
     chat_template: str | None
+    tool_call_parser: str | None  # None: chosen from the model
+    reasoning_parser: str | None
     logit_processors: Mapping[str, str]  # MODULE:OBJECT by name
     incremental_streaming_output: bool
     file_storage_path: str | None

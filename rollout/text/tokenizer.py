@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from rollout.errors import ContextLengthError
 from rollout.params import SamplingParams
 
 # Without one of these, transformers makes up an empty tokenizer from config.json.
@@ -49,7 +50,7 @@ class Tokenizer:
             raise ValueError(f"the text is not valid Unicode: {error}") from None
         # A megabyte takes a second, so a text that cannot fit is refused by its beginning.
         if len(text) > 16 * max(context, 1024) and len(self.encode(text[: len(text) // 2], context)) > context + 64:
-            raise ValueError(f"it has more tokens than the context length of {context}")
+            raise ContextLengthError(f"it has more tokens than the context length of {context}")
         with self._encoding:
             ids: list[int] = self.inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
         # Text that went through a chat template already has its BOS.
