@@ -41,7 +41,8 @@ def with_adapter(model, seed=0, targets=("q_proj", "v_proj", "down_proj")):
 
 
 def launch(folder, monkeypatch, **options):
-    """It can import this file's processors, and never asks a hub for anything."""
+    """It can import this file's processors, and never asks a hub for anything. It has a key only if given one."""
+    options.setdefault("allow_no_api_key", "api_key" not in options)
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONPATH", TESTS, prepend=os.pathsep)
         patch.setenv("HF_HUB_OFFLINE", "1")

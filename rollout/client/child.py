@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -41,6 +42,8 @@ class Child:
         checks.known("option", options, _option_names())  # here, because None or False never becomes a flag
         options = {"log_level": "warning", **{name: value for name, value in options.items() if value is not None}}
         self.api_key: str | None = options.pop("api_key", None)
+        if self.api_key is None and not checks.flag("allow_no_api_key", options.get("allow_no_api_key", False)):
+            self.api_key = secrets.token_urlsafe(32)  # every user of the machine can reach loopback
         # Other users can read a command line, but not an environment.
         environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
         if self.api_key is not None:

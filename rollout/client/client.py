@@ -37,7 +37,7 @@ class RolloutClient:
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError(f"url must be like http://host:port, not {url!r}")
         self.url = url.rstrip("/").removesuffix("/v1")
-        self._api_key = api_key
+        self.api_key = api_key
         self._lock = threading.Lock()
         self._connections: list[Connection] = []  # the last is this process's
         self._children: list[Child] = []  # the server, if this client launched it
@@ -47,7 +47,8 @@ class RolloutClient:
     def launch(cls, model: str | os.PathLike[str], *, timeout: float | None = None, **options: Any) -> RolloutClient:
         """Start a server on a free port, and wait until it has warmed up. It ends with the client or this process.
 
-        `options` are the flags of `rollout serve`, with underscores.
+        `options` are the flags of `rollout serve`, with underscores. Without an `api_key` it makes one up, which the
+        client has as `api_key`, unless `allow_no_api_key` is set.
         """
         deadline = None if timeout is None else time.monotonic() + checks.number("timeout", timeout, 0, 1e9)
         child = Child(model, options)
@@ -77,7 +78,7 @@ class RolloutClient:
         with self._lock:
             if not self._connections or self._connections[-1].process != os.getpid():
                 children = self._children  # not self, which the connection's thread would keep alive
-                self._connections.append(Connection(self.url, self._api_key, lambda: _last_words(children)))
+                self._connections.append(Connection(self.url, self.api_key, lambda: _last_words(children)))
             return self._connections[-1]
 
     def _post(self, path: str, **body: Any) -> Any:
@@ -91,7 +92,7 @@ class RolloutClient:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy reaches the same server, and does not own it."""
-        return type(self), (self.url, self._api_key)
+        return type(self), (self.url, self.api_key)
 
     # Text
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 
-from rollout.errors import OutOfMemoryError, SampleError, StateError
+from rollout.errors import ContextLengthError, OutOfMemoryError, SampleError, StateError
 from rollout.server.sockets import tune
 
 T = TypeVar("T")
@@ -246,7 +246,9 @@ def _event(data: bytearray) -> Any:
 
 
 def _exception(error: Mapping[str, Any]) -> Exception:
-    exception = _ERRORS.get(error["type"], RuntimeError)(error["message"])
+    too_long = error.get("code") == "context_length_exceeded"
+    kind = ContextLengthError if too_long else _ERRORS.get(error["type"], RuntimeError)
+    exception = kind(error["message"])
     setattr(exception, _REPORTED, True)
     return exception
 

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from rollout.errors import ClosedError, OutOfMemoryError, SampleError, StateError
+from rollout.errors import ClosedError, ContextLengthError, OutOfMemoryError, SampleError, StateError
 
 logger = logging.getLogger("rollout")
 
@@ -61,4 +61,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         message = f"{message[: _LONGEST // 2]} ... {message[-_LONGEST // 2 :]}"
     message, param = message.encode(errors="replace").decode(), param and param[:_LONGEST]
     fields = {"message": message, "type": kind, "param": param, "code": status}
-    return status, {"object": "error", **fields, "success": False, "error": {**fields, "retryable": status == 503}}
+    nested = {**fields, "retryable": status == 503}
+    if isinstance(error, ContextLengthError):  # OpenAI's clients read the nested code, and SGLang's the flat one
+        nested["code"] = "context_length_exceeded"
+    return status, {"object": "error", **fields, "success": False, "error": nested}

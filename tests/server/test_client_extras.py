@@ -10,12 +10,13 @@ import time
 from contextlib import aclosing, contextmanager
 
 import pytest
-from plain_http import ENVIRONMENT, PROMPT
+from plain_http import ENVIRONMENT, PROMPT, Http
 from serving import until
 from support import assert_matches
 from tiny_tokenizers import byte_level, ids_of
 
 from rollout import RolloutClient, StateError
+from rollout.errors import ContextLengthError
 from rollout.server.sockets import listen
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -229,3 +230,11 @@ def test_an_address_without_a_server():
             client.stats()
     with pytest.raises(ValueError, match="url must be like"):
         RolloutClient("localhost:30000")
+
+
+def test_a_prompt_that_is_too_long_has_its_own_error(server):
+    ids = [5] * (server.stats()["context_length"] + 1)
+    with pytest.raises(ContextLengthError, match="more than the context length"):
+        server.rollout([ids])
+    body = Http(server.url).send("POST", "/generate", {"input_ids": ids}).json()
+    assert (body["code"], body["error"]["code"]) == (400, "context_length_exceeded")

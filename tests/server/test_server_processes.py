@@ -1,6 +1,7 @@
 """How a server starts and ends, and what it leaves behind."""
 
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -25,7 +26,7 @@ OWNER = """
 import sys, time
 from rollout import RolloutClient
 client = RolloutClient.launch(sys.argv[1], device="cpu", logit_processors={"hang": "server.mishaps:hang"})
-print(client.url, flush=True)
+print(client.url, client.api_key, flush=True)
 time.sleep(600)
 """
 
@@ -39,7 +40,7 @@ class Owner:
         self.process = subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, text=True)
 
     def ready(self):
-        return Http(self.process.stdout.readline().strip())
+        return Http(*self.process.stdout.readline().split())
 
     def kill(self):
         self.process.kill()
@@ -70,8 +71,8 @@ def fleet(saved, tmp_path_factory, temporary):
             fleet[name] = stack.enter_context(Command(model, tmp_path_factory.mktemp(name)))
         processors = {"dawdle": "serving:dawdle", "crash": "server.mishaps:crash"}
         launches = {
-            name: pool.submit(RolloutClient.launch, model, device="cpu", api_key=KEY, logit_processors=processors)
-            for name in ("killed", "crashed")
+            name: pool.submit(RolloutClient.launch, model, device="cpu", api_key=key, logit_processors=processors)
+            for name, key in (("killed", None), ("crashed", KEY))
         }
         yield fleet | {name: stack.enter_context(launch.result()) for name, launch in launches.items()}
 
@@ -112,7 +113,7 @@ def test_the_owner_is_killed_while_its_server_loads(saved, tmp_path):
     try:
         [server] = until(psutil.Process(owner.process.pid).children, PATIENCE)
         until(lambda: any("libtorch" in part.path for part in server.memory_maps()), PATIENCE)
-        http = Http(f"http://127.0.0.1:{port_of(server)}")
+        http = Http(f"http://127.0.0.1:{port_of(server)}", server.environ()["ROLLOUT_API_KEY"])
         for method, path in (("GET", "/health"), ("GET", "/health_generate"), ("POST", "/generate")):
             response = http.send(method, path)
             assert (response.status_code, response.json()["message"]) == (503, "the server is starting")
@@ -135,6 +136,10 @@ def test_the_owner_is_killed(fleet, when):
 def test_a_signal_ends_the_server_cleanly(fleet, name, code):
     command, http = fleet[name], fleet[name].ready()
     assert http.get("/get_weight_version") == {"weight_version": "default"}
+    # With neither a key nor the opt-out, a page whose name was pointed at loopback is refused.
+    for host, status in (("app.example", 403), ("localhost", 200), ("[::1]", 200), (socket.gethostname(), 200)):
+        typed_in = {"Host": f"{host}:{urlsplit(http.url).port}", "Sec-Fetch-Site": "none"}
+        assert http.send("GET", "/server_info", headers=typed_in).status_code == status
     hold = http.send("POST", "/awake", stream=True)
     whole, stream = http.start_slow(), http.start_slow(stream=True)
     until(lambda: http.load() == (2, 0))
@@ -155,9 +160,12 @@ def pending_calls(client, pool):
 def test_the_server_is_killed(fleet, temporary):
     client = fleet["killed"]
     server = process_of(client)
-    assert KEY not in " ".join(server.cmdline())
-    assert Http(client.url).send("GET", "/stats").status_code == 401
-    store_a_file(Http(client.url, KEY), temporary)
+    assert len(client.api_key) >= 32  # made up by the launch
+    assert client.api_key not in " ".join([*server.cmdline(), repr(client)])
+    assert Http(client.url).send("POST", "/update_weights_from_disk", {"model_path": "."}).status_code == 401
+    with pickle.loads(pickle.dumps(client)) as copy:
+        assert copy.weight_version == 0
+    store_a_file(Http(client.url, client.api_key), temporary)
     with ThreadPoolExecutor() as pool:
         calls = pending_calls(client, pool)
         server.kill()

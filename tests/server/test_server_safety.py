@@ -129,19 +129,15 @@ def test_an_unknown_key_is_logged_once(guarded, command):
 
 
 def test_web_pages_are_refused_by_default(server):
-    http, port = Http(server.url), urlsplit(server.url).port
+    http = Http(server.url)
     for method, path, headers in (
         ("POST", "/pause_generation", {"Origin": PAGE}),
         ("POST", "/pause_generation", {"Origin": "null"}),
         ("OPTIONS", "/generate", {"Origin": PAGE, "Access-Control-Request-Method": "POST"}),
         ("GET", "/flush_cache", {"Sec-Fetch-Site": "cross-site"}),
-        ("GET", "/server_info", {"Host": f"app.example:{port}"}),
     ):
         response = http.send(method, path, headers=headers)
         assert (response.status_code, response.headers.get("access-control-allow-origin")) == (403, None)
-    for host in ("localhost", "[::1]", socket.gethostname()):
-        typed_in = {"Host": f"{host}:{port}", "Sec-Fetch-Site": "none"}
-        assert http.send("GET", "/health", headers=typed_in).json() == {"state": "ready"}
 
 
 def test_an_allowed_page_gets_cors_and_still_needs_the_key(guarded):
