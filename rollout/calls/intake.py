@@ -16,8 +16,11 @@ from rollout.calls.attachments import Attachments, Content
 from rollout.calls.seeds import Seeds, derive, sample_seed
 from rollout.errors import ContextLengthError
 from rollout.params import SamplingParams
+from rollout.text.chat.formatter import read_options
+from rollout.text.chat.messages import is_chat, read_chat
+from rollout.text.chat.rewrites import Chat
+from rollout.text.chat.tools import Json, read_tools
 from rollout.text.decoding import StopWatcher
-from rollout.text.images import split_images
 from rollout.text.tokenizer import Tokenizer
 from rollout.types import Ints, Prompt, Request, Routes, Sample, Scores
 
@@ -129,6 +132,7 @@ class Intake:
     ) -> list[int]:
         """Without any image, a placeholder stays one token."""
         checks.flag("add_special_tokens", add_special_tokens)
+        tools, template_options = read_tools(tools), read_options(template_options)
         ids, parts = self.encode(prompt, tools, template_options, add_special_tokens=add_special_tokens)
         if image_data is not None or any(source is not None for source in parts):
             ids = self.attachments().attach(ids, None, image_data, parts).ids
@@ -141,6 +145,7 @@ class Intake:
         rid, adapter, image_data, tools, template_options = (options.pop(name, None) for name in _READER_OPTIONS)
         rids, adapters = checks.each("rid", rid, count), checks.each("lora_path", adapter, count)
         images = [None] * count if image_data is None else checks.listing("image_data", image_data, count)
+        tools, template_options = read_tools(tools), read_options(template_options)
         attachments = self.attachments()
 
         def read(index: int, given: Any) -> tuple[Content, tuple[str, ...]]:
@@ -215,22 +220,19 @@ class Intake:
     def encode(
         self,
         given: Any,
-        tools: Any,
-        template_options: Any,
+        tools: list[Json] | None,
+        template_options: Json,
         template_defaults: Mapping[str, Any] | None = None,
         *,
         add_special_tokens: bool = True,
     ) -> tuple[Ints, list[Any]]:
-        """The prompt's ids, and the source of each image part of its messages."""
-        template_options = checks.mapping("chat_template_kwargs", template_options or {})
-        if checks.is_listing(given):
-            given = checks.listing("the prompt", given)
-        if isinstance(given, list) and given and isinstance(given[0], Mapping):
-            messages, sources = split_images(given)
+        """The prompt's ids, and the source of each image part of its messages. Tools and options have been read."""
+        if is_chat(given):
+            messages, sources = read_chat(given)
             if sources:
                 self.attachments().need_vision()
             options = {**(template_defaults or {}), **template_options}
-            ids = self.need_tokenizer("a chat prompt").encode_chat(messages, tools, options, self.context)
+            ids = self.need_tokenizer("a chat prompt").encode_chat(Chat(messages, tools), options, self.context)
             return self.token_ids("the tokenised prompt", ids), sources
         if tools or template_options:
             raise ValueError("tools and chat_template_kwargs apply only to a prompt that is a list of chat messages")

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
+from rollout import checks
 from rollout.text import fetch
 
 if TYPE_CHECKING:
@@ -26,6 +27,10 @@ _BASE64 = re.compile(r"\s*(iVBORw|/9j/|UklGR|R0lGOD|Qk[0-3])[A-Za-z0-9+/=\s]*")
 _LONGEST_PATH = 4096
 _SOURCE_KEYS = ("image_url", "image", "url", "path", "base64")
 _OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
+_RENAMED_TYPES = {"input_text": "text", "output_text": "text", "input_image": "image_url"}  # of OpenAI's Responses API
+PART_TYPES = ("text", "image", "image_url", *_RENAMED_TYPES, *_OTHER_MEDIA)
+
+MAX_IMAGES = 4096  # of one prompt
 
 
 @dataclass(frozen=True)
@@ -169,30 +174,35 @@ def split_images(messages: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     sources: list[Any] = []
     for message in messages:
         if isinstance(message, Mapping):
-            _check_message(message)
+            check_message(message)
             if isinstance(parts := message.get("content"), list):
-                message = {**message, "content": [_split_part(part, sources) for part in parts]}
+                message = {**message, "content": [split_part(part, sources) for part in parts]}
         split.append(message)
     return split, sources
 
 
-def _check_message(message: Mapping[Any, Any]) -> None:
+def check_message(message: Mapping[Any, Any]) -> None:
     """A template would drop these without a word."""
     for key in ("image", "images", "image_url"):
-        if (value := message.get(key)) is not None and not (isinstance(value, list) and not value):
+        if (value := message.get(key)) is not None and not (checks.is_listing(value) and not len(value)):
             raise ValueError(f"a message has the key {key!r}, but images go in its content, as parts of type 'image'")
     content = message.get("content")
     kind = content.get("type") if isinstance(content, Mapping) and message.get("role") != "tool" else None
-    if kind in ("text", "image", "image_url", *_OTHER_MEDIA):
+    if kind in PART_TYPES:
         raise ValueError("a message's content is a single part, and must be a list of parts")
 
 
-def _split_part(part: Any, sources: list[Any]) -> Any:
+def split_part(part: Any, sources: list[Any]) -> Any:
+    """The part without its image, which is added to `sources`."""
     if not isinstance(part, Mapping):
         return part
     # Templates ask `"image" in part`, which a dataset's None in a text part would satisfy.
     part = {key: value for key, value in part.items() if value is not None}
     kind = part.get("type", "text")
+    if kind == "refusal":
+        return {"type": "text", "text": part.get("refusal")}
+    if isinstance(kind, str) and kind in _RENAMED_TYPES:
+        kind = part["type"] = _RENAMED_TYPES[kind]
     keys = [key for key in _SOURCE_KEYS if key in part]
     if kind in _OTHER_MEDIA or any(key in part for key in _OTHER_MEDIA):
         raise ValueError("a message has a video or audio part; only text and images are supported")
@@ -211,8 +221,11 @@ def _split_part(part: Any, sources: list[Any]) -> Any:
 
 
 def _url_of(source: Mapping[Any, Any]) -> Any:
+    if source.keys() == {"bytes", "path"} and (source["bytes"] or source["path"]):  # an undecoded one of `datasets`
+        return source["bytes"] or source["path"]
     if source.get("url") is None:
-        raise ValueError(f"an image that is a dict needs a 'url', but has the keys {reprlib.repr(list(source))}")
+        keys = reprlib.repr(list(source))
+        raise ValueError(f"an image that is a dict needs a 'url', or 'bytes' and 'path', but has the keys {keys}")
     _check_options(source, ("url",))
     return source["url"]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -13,12 +13,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from rollout.errors import ContextLengthError
 from rollout.params import SamplingParams
+from rollout.text.chat.formatter import Formatter
+from rollout.text.chat.rewrites import Chat
 
 # Without one of these, transformers makes up an empty tokenizer from config.json.
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "*.tiktoken")
 
 UNFINISHED = "\ufffd"  # what part of a character decodes to
-_PROBE = "a text to look for"
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any | None:
@@ -33,8 +34,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any | None:
 
 class Tokenizer:
     def __init__(self, tokenizer: Any, takes_parts: bool = False) -> None:
-        """If it `takes_parts`, a message may hold images."""
-        self.inner, self._takes_parts = tokenizer, takes_parts
+        self.inner, self._formatter = tokenizer, Formatter(tokenizer)
         # Encoding first sets padding and truncation on the shared Rust object, which one thread may do at a time.
         self._encoding = threading.Lock()
         # Stop strings decode at every token, where transformers' wrapper costs several times the work itself.
@@ -58,35 +58,13 @@ class Tokenizer:
         doubled = add_special_tokens and bos and text.startswith(bos) and ids[:2] == [self.inner.bos_token_id] * 2
         return ids[1:] if doubled else ids
 
-    def encode_chat(self, messages: Sequence[Any], tools: Any, options: Mapping[str, Any], context: int) -> list[int]:
-        for message in messages:
-            if not _is_message(message):
-                raise ValueError(f"a chat message must be a dict with a role and content, not {message!r:.80}")
-            parts = message.get("content")
-            for part in parts if isinstance(parts, list) else ():
-                if not isinstance(part, Mapping):
-                    raise ValueError(f"a part of a message must be a dict with a type, not {part!r:.80}")
-                if part.get("type", "text") not in (("text", "image") if self._takes_parts else ("text",)):
-                    raise ValueError(f"a message has a part of type {part['type']!r}, which this engine cannot read")
-        if self._takes_parts and self._needs_parts(options.get("chat_template") or self.inner.chat_template):
-            messages = [_in_parts(message) for message in messages]
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        try:
-            template = self.inner.get_chat_template(options.get("chat_template"), tools) if tools else ""
-            text = self.inner.apply_chat_template(list(messages), tools=tools, tokenize=False, **options)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ValueError(f"the chat template failed: {error}") from error
-        if tools and "tools" not in template:
-            raise ValueError("tools were given, but the chat template has no place for them")
-        return self.encode(text, context, add_special_tokens=False)
-
-    def _needs_parts(self, template: Any) -> bool:
-        """Some templates of vision models print nothing for a content that is a string."""
-        try:
-            probe = [{"role": "user", "content": _PROBE}]
-            return _PROBE not in self.inner.apply_chat_template(probe, chat_template=template, tokenize=False)
-        except Exception:
-            return True
+    def encode_chat(self, chat: Chat, options: dict[str, Any], context: int) -> list[int]:
+        chat = self._formatter.fit(chat, options)
+        ids = self.encode(self._formatter.render(chat, options), context, add_special_tokens=False)
+        if self._formatter.encodes_itself(options):  # only now, when the text is known not to be far too long
+            with self._encoding:
+                return self._formatter.encode(chat, options)
+        return ids
 
     def decode(self, ids: Sequence[int], params: SamplingParams | None = None) -> str:
         """Without `params`, special tokens are kept. Ids beyond the tokenizer's vocabulary have no text."""
@@ -133,15 +111,3 @@ class Tokenizer:
     @cached_property
     def _bytes(self) -> dict[int, int]:
         return {token: byte for byte, token in enumerate(self._byte_ids)}
-
-
-def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    content = message.get("content")
-    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
-
-
-def _is_message(message: Any) -> bool:
-    """A template would print a missing or numeric content as if it were text."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        return False
-    return isinstance(message.get("content"), str | list | Mapping) or bool(message.get("tool_calls"))
