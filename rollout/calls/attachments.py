@@ -13,6 +13,8 @@ from rollout.memory import gib
 from rollout.models.adapters import Adapters
 from rollout.models.families import VISION_FAMILIES
 from rollout.models.spec import ModelSpec
+from rollout.text.chat.plain import is_null
+from rollout.text.images import image_list, image_source
 from rollout.text.vision import Processed, Vision
 from rollout.types import Adapter, Images, Ints
 
@@ -42,16 +44,15 @@ class Attachments:
 
     def attach(self, ids: Ints, lora_path: Any, image_data: Any, parts: Sequence[Any] = ()) -> Content:
         """`image_data` is one image or a list. `parts` are those of the messages; it fills those that are None."""
-        adapter = None if lora_path is None else self._adapters.find(checks.string("lora_path", lora_path))
-        sources = (
-            [] if image_data is None else list(image_data) if isinstance(image_data, list | tuple) else [image_data]
-        )
+        adapter = None if is_null(lora_path) else self._adapters.find(checks.string("lora_path", lora_path))
+        sources = image_list(image_data)
         if parts:
             if len(sources) != (bare := sum(part is None for part in parts)):
                 raise ValueError(
                     f"its messages have {bare} image parts without an image, and image_data {len(sources)}"
                 )
-            sources = [sources.pop(0) if part is None else part for part in parts]
+            fillers = iter(sources)
+            sources = [next(fillers) if part is None else part for part in parts]
         if not sources and self._vision is None:
             return Content(ids, adapter, None)
         processed, tokens = [], 0
@@ -63,6 +64,7 @@ class Attachments:
         return Content(ids, adapter, images, sources)
 
     def _process(self, source: Any) -> Processed:
+        source = image_source(source)
         key = source if isinstance(source, str | bytes) else id(source)
         if key not in self._processed:
             if self._bytes > psutil.virtual_memory().available:  # a small file can make a hundred megabytes

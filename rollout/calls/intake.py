@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,12 +13,17 @@ from rollout import checks
 from rollout.calls.attachments import Attachments, Content
 from rollout.calls.seeds import Seeds, derive, sample_seed
 from rollout.errors import ContextLengthError
+from rollout.limits import MAX_CALL_TOKENS, MAX_NAME_LENGTH, MAX_SAMPLES
 from rollout.params import SamplingParams
-from rollout.text.chat.formatter import read_options
 from rollout.text.chat.messages import is_chat, read_chat
+from rollout.text.chat.options import read_options
+from rollout.text.chat.plain import is_null, length
 from rollout.text.chat.rewrites import Chat
 from rollout.text.chat.tools import Json, read_tools
 from rollout.text.decoding import StopWatcher
+from rollout.text.forks import lazy
+from rollout.text.parts import blame as blame
+from rollout.text.parts import count_prompts
 from rollout.text.tokenizer import Tokenizer
 from rollout.types import Ints, Prompt, Request, Routes, Sample, Scores
 
@@ -29,16 +32,7 @@ if TYPE_CHECKING:
     from rollout.start import Parts
 
 _READER_OPTIONS = ("rid", "lora_path", "image_data", "tools", "chat_template_kwargs")
-
-
-@contextmanager
-def blame(index: int) -> Iterator[None]:
-    """Name the prompt in any ValueError."""
-    try:
-        yield
-    except ValueError as error:
-        kind = ContextLengthError if isinstance(error, ContextLengthError) else ValueError
-        raise kind(f"prompt {index}: {error}") from error.__cause__
+_CHEAP_IDS = 1 << 20  # so many are read even where they cannot fit, since `tokenize` may be asked to count them
 
 
 class Intake:
@@ -62,8 +56,10 @@ class Intake:
 
     def rollout_request(self, prompts: Any, n: Any, options: Mapping[str, Any]) -> Request:
         self.need_generation()
-        count = _count(prompts)
-        n, options = checks.integer("n", n, 1), dict(options)
+        count = count_prompts(prompts)
+        n, options = checks.integer("n", n, 1, MAX_SAMPLES), dict(options)
+        _check_samples(count * n)
+        _check_tokens(_given_tokens(prompts, self.context) * n)
         budgets = checks.each("max_new_tokens", options.pop("max_new_tokens", None), count)
         seeds = checks.each("seed", pop_seed(options), count)
         places = _places(options.pop("prompt_indices", None), count)
@@ -72,9 +68,12 @@ class Intake:
         params = SamplingParams.parse(options, self.vocab_size)
 
         request, call_seed = Request(), self.seeds.next() if None in seeds else 0
+        tokens = 0
         for index, (given, place) in enumerate(zip(prompts, places, strict=True)):
             with blame(place):
                 content, names = read(index, given)
+                tokens += len(content.ids) * n
+                _check_tokens(tokens)
                 seed = call_seed if seeds[index] is None else checks.integer("seed", seeds[index])
                 prompt, adapter = self.prompt(content, params, names), content.adapter and content.adapter.name
                 prompt.origin = place, {"sampling": options, "lora_path": adapter, "image_data": list(content.sources)}
@@ -90,8 +89,11 @@ class Intake:
         self, prompt_ids: Any, completion_ids: Any, temperature: Any, lora_path: Any, image_data: Any
     ) -> Request:
         self.need_generation()
+        if checks.is_listing(prompt_ids):
+            count_prompts(prompt_ids)
         prompts = checks.listing("prompt_ids", prompt_ids)
         completions = checks.listing("completion_ids", completion_ids, len(prompts))
+        _check_tokens(_given_tokens([*prompts, *completions], self.context))
         read = self._reader({"lora_path": lora_path, "image_data": image_data}, len(prompts))
         # As in sampling, greedy logprobs are those of temperature 1.
         temperature = SamplingParams.parse({"temperature": temperature}, self.vocab_size).temperature or 1.0
@@ -115,8 +117,9 @@ class Intake:
             how = how if task == "score" else "a decoder without a head, or a language model with is_embedding=True"
             raise ValueError(f"this engine's model is there to {self._spec.task}; {task}() needs {how}")
         options, request = dict(options), Request()
-        read = self._reader(options, _count(prompts), {"add_generation_prompt": False})
+        read = self._reader(options, count_prompts(prompts), {"add_generation_prompt": False})
         checks.known("argument", options, _READER_OPTIONS)
+        _check_tokens(_given_tokens(prompts, self.context))
         # transformers' classifiers read the last token that is not padding, and a template may end with that token.
         padding = self._spec.text.pad_token_id if task == "score" and not self._spec.value_head else None
         for index, given in enumerate(prompts):
@@ -134,7 +137,7 @@ class Intake:
         checks.flag("add_special_tokens", add_special_tokens)
         tools, template_options = read_tools(tools), read_options(template_options)
         ids, parts = self.encode(prompt, tools, template_options, add_special_tokens=add_special_tokens)
-        if image_data is not None or any(source is not None for source in parts):
+        if not is_null(image_data) or any(source is not None for source in parts):
             ids = self.attachments().attach(ids, None, image_data, parts).ids
         return ids.tolist()
 
@@ -151,6 +154,8 @@ class Intake:
         def read(index: int, given: Any) -> tuple[Content, tuple[str, ...]]:
             ids, parts = self.encode(given, tools, template_options, template_defaults)
             names = () if rid is None else (checks.string("rid", rids[index]),)
+            if names and len(names[0]) > MAX_NAME_LENGTH:
+                raise ValueError(f"rid has {len(names[0])} characters, and the limit is {MAX_NAME_LENGTH}")
             return attachments.attach(ids, adapters[index], images[index], parts), names
 
         return read
@@ -162,6 +167,12 @@ class Intake:
         return self.token_ids("the tokenised prompt", ids)
 
     def token_ids(self, what: str, given: Any) -> Ints:
+        if checks.is_listing(given) and length(given) > max(self.context, _CHEAP_IDS):
+            raise ContextLengthError(
+                f"{what} has {length(given)} tokens, more than the context length of {self.context}"
+            )
+        if getattr(given, "ndim", 1) > 1:
+            raise ValueError(f"each token id of {what} must be an integer, not a row of {reprlib.repr(given)}")
         values = checks.listing(what, given)
         if not set(map(type, values)) <= {int}:
             values = [checks.integer(f"each token id of {what}", value) for value in values]
@@ -192,6 +203,7 @@ class Intake:
     def add_samples(self, request: Request, prompt: Prompt, budgets: Sequence[Any], seed: int) -> list[Sample]:
         """One sample for each budget of new tokens; None is what the context leaves."""
         params, room, first = prompt.params, self.context - len(prompt.ids), len(request.samples)
+        _check_samples(first + len(budgets))
         for k, given in enumerate(budgets):
             if given is None and not room:
                 raise ContextLengthError(
@@ -253,17 +265,26 @@ class Intake:
         none = np.zeros((0, len(mixture.layers), mixture.chosen), np.int16)
         return np.concatenate([none, *sample.routes.pieces])[: len(sample.prompt.ids) + len(sample.ids) - 1]
 
-    @cached_property
+    @lazy
     def _grammars(self) -> Grammars:
         from rollout.sampling.grammar import Grammars
 
         return Grammars(self.need_tokenizer("a constraint").inner, self.vocab_size, self._eos_ids)
 
 
-def _count(prompts: Any) -> int:
-    if not checks.is_listing(prompts):
-        raise ValueError(f"prompts must be a list of prompts, not {reprlib.repr(prompts)}; wrap a single one in []")
-    return len(prompts)
+def _check_samples(count: int) -> None:
+    if count > MAX_SAMPLES:
+        raise ValueError(f"the call has {count} samples, and the limit is {MAX_SAMPLES}")
+
+
+def _check_tokens(count: int) -> None:
+    if count > MAX_CALL_TOKENS:
+        raise ValueError(f"the call's samples have more than the limit of {MAX_CALL_TOKENS} tokens")
+
+
+def _given_tokens(prompts: Iterable[Any], most: int) -> int:
+    """Told by lengths alone. A prompt of more than `most` ids is refused by itself, with its index."""
+    return sum(min(length(prompt), most) for prompt in prompts if checks.is_listing(prompt))
 
 
 def _places(indices: Any, count: int) -> Sequence[int]:

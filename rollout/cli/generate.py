@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import hashlib
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from rollout.cli import flags
+from rollout.cli.images import image_sources, load_images, untouched_since
 from rollout.cli.output import Output, open_output
 from rollout.cli.prompts import TEMPLATE_OPTIONS, Job, check_options, digest, given_options, read_jobs
 from rollout.errors import OutOfMemoryError, SampleError
 from rollout.jsonl import parse_object
 from rollout.server.probes import plain_prompt
+from rollout.text.images import ImageReader
 
 if TYPE_CHECKING:
     from rollout.engine import RolloutEngine
@@ -32,6 +36,20 @@ _SAMPLING_FLAGS = {
 }
 _DETAILS = ("top_logprobs", "token_ids_logprobs", "entropies", "candidates")
 _SHOWN_FAILURES = 20
+_TOKENIZER_FILES = (
+    "tokenizer*.json",
+    "tokenizer.model",
+    "tokenization_*.py",
+    "*.tiktoken",
+    "tekken.json",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "*processor_config.json",
+)
+
+Sampler = Callable[[Job], Coroutine[Any, Any, dict[str, Any]]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,11 +70,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     model, options, sampling = flags.model_name(args), flags.engine_options(args), _sampling(args)
     jobs = read_jobs(args.input, sampling, args.chat)
-    settings = {**sampling, "chat": args.chat}
+    numerics = {name: bool(options.get(name)) for name in ("deterministic", "fp32_head")}
+    settings = {**sampling, "chat": args.chat, **numerics}
     with open_output(args.output, args.input, jobs) as output:
         output.check_settings(settings, unknown=("model", "context_length"))
+        from rollout.config import EngineOptions
         from rollout.engine import RolloutEngine
 
+        reader = EngineOptions.parse(options).image_reader
         with RolloutEngine(model, **options) as engine:
             if (task := engine.stats()["task"]) != "generate":
                 raise ValueError(f"{model} is loaded to {task}, and cannot generate: use the engine or rollout serve")
@@ -64,10 +85,15 @@ def run(args: argparse.Namespace) -> int:
             _check_flags(engine, sampling, None if truncates else context)
             _check_prompts(engine, jobs, args.input)
             settings["model"] = _fingerprint(engine, model, options)
+            settings["tokenizer"] = _tokenizer_fingerprint(engine.tokenizer)
             if truncates or "max_new_tokens" not in sampling:  # otherwise it changes only which lines fit
                 settings["context_length"] = context
+            output.check_settings(settings)
+            _forget_changed_images(jobs, output, reader)
             output.begin(settings)
-            return _complete(engine, jobs, output, args.output)
+            return _complete(
+                partial(_sample, engine, reader), engine.stats()["max_running_requests"], jobs, output, args.output
+            )
 
 
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:
@@ -121,7 +147,37 @@ def _fingerprint(engine: RolloutEngine, model: str, options: Mapping[str, Any]) 
     return digest([engine.weights_checksum(), config, text])
 
 
-def _complete(engine: RolloutEngine, jobs: Sequence[Job], output: Output, name: Path) -> int:
+def _tokenizer_fingerprint(tokenizer: Any) -> str | None:
+    """Merges, special tokens and the image processor's settings can change while the vocabulary stays."""
+    if tokenizer is None:
+        return None
+    files = sorted(path for pattern in _TOKENIZER_FILES for path in Path(tokenizer.name_or_path).glob(pattern))
+    return digest({path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()})
+
+
+def _forget_changed_images(jobs: Sequence[Job], output: Output, reader: ImageReader) -> None:
+    changed = 0
+    for job in filter(output.__contains__, jobs):
+        try:
+            sources = image_sources(job)
+        except ValueError:  # an earlier release may have answered what this one refuses
+            continue
+        if not sources:
+            continue
+        try:
+            images = load_images(job, reader).digest
+        except ValueError as error:
+            raise output.refusal(f"answers line {job.line}, whose images cannot be compared: {error}") from None
+        if output.images(job) is None and all(untouched_since(source, output.written_at) for source in sources):
+            output.stamp(job, images)
+        elif output.images(job) != images:
+            output.forget(job)
+            changed += 1
+    if changed:
+        print(f"The images of {changed} finished lines have changed, so those are run again.", file=sys.stderr)
+
+
+def _complete(sample: Sampler, rows: int, jobs: Sequence[Job], output: Output, name: Path) -> int:
     pending = [job for job in jobs if job not in output]
     kept, written, failed = len(jobs) - len(pending), 0, 0
 
@@ -142,7 +198,7 @@ def _complete(engine: RolloutEngine, jobs: Sequence[Job], output: Output, name: 
 
     try:
         with tqdm(total=len(jobs), initial=kept, unit="line", disable=None, smoothing=0) as bar:
-            asyncio.run(_sample_all(engine, pending, record))
+            asyncio.run(_sample_all(sample, rows, pending, record))
         output.rewrite()
     except BaseException:
         print(f"Stopped: {summary()} Repeat the command to go on.", file=sys.stderr)
@@ -153,17 +209,17 @@ def _complete(engine: RolloutEngine, jobs: Sequence[Job], output: Output, name: 
 
 
 async def _sample_all(
-    engine: RolloutEngine, jobs: Sequence[Job], record: Callable[[Job, Mapping[str, Any]], None]
+    sample: Sampler, rows: int, jobs: Sequence[Job], record: Callable[[Job, Mapping[str, Any]], None]
 ) -> None:
     # As many samples wait as run, so that no row stays empty while this thread tokenises or writes.
-    room, waiting = 2 * engine.stats()["max_running_requests"], deque(jobs)
+    room, waiting = 2 * rows, deque(jobs)
     running: dict[asyncio.Task[dict[str, Any]], Job] = {}
     ended: asyncio.Queue[asyncio.Task[dict[str, Any]]] = asyncio.Queue()
     try:
         while waiting or running:
             while waiting and room > 0:
                 job = waiting.popleft()
-                running[task := asyncio.create_task(_sample(engine, job))] = job
+                running[task := asyncio.create_task(sample(job))] = job
                 task.add_done_callback(ended.put_nowait)
                 room -= job.options["n"]
             job = running.pop(task := await ended.get())
@@ -175,12 +231,15 @@ async def _sample_all(
         await asyncio.gather(*running, return_exceptions=True)  # or asyncio logs an engine's failure once for each
 
 
-async def _sample(engine: RolloutEngine, job: Job) -> dict[str, Any]:
+async def _sample(engine: RolloutEngine, reader: ImageReader, job: Job) -> dict[str, Any]:
     if job.error is not None:
         return {"error": job.error}
+    prompt, options, images = job.prompt, {**job.options, "image_data": None}, {}
     try:
-        images = {"image_data": [job.options["image_data"]]} if "image_data" in job.options else {}
-        batch = await engine.async_rollout([job.prompt], **{**job.options, **images})
+        if image_sources(job):
+            loaded = await asyncio.to_thread(load_images, job, reader)
+            prompt, options["image_data"], images = loaded.prompt, [loaded.image_data], {"images": loaded.digest}
+        batch = await engine.async_rollout([prompt], **options)
     except (ValueError, SampleError, OutOfMemoryError) as error:
         return {"error": _reason(error)}
     columns = {
@@ -192,7 +251,7 @@ async def _sample(engine: RolloutEngine, job: Job) -> dict[str, Any]:
         "routed_experts": batch.routed_experts and [experts.tolist() for experts in batch.routed_experts],
     }
     samples = [{name: rows[k] for name, rows in columns.items() if rows is not None} for k in range(len(batch))]
-    return {"prompt_ids": batch.prompt_ids[0], "samples": samples}
+    return {"prompt_ids": batch.prompt_ids[0], "samples": samples, **images}
 
 
 def _reason(error: Exception) -> str:

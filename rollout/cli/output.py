@@ -15,11 +15,14 @@ from rollout.cli.prompts import Job
 from rollout.jsonl import encode_line
 
 _OPENING = b'{"rollout_id": "'  # tells a torn line of ours from the last line of somebody else's file
+# Settings that earlier releases did not record. They are compared with the lines that have them.
+_OPTIONAL = ("tokenizer", "deterministic", "fp32_head")
 
 
 class _Place(NamedTuple):
     offset: int
     line: int  # of the input, when this was written
+    images: str | None  # the digest of its images
 
 
 class Output:
@@ -30,6 +33,8 @@ class Output:
         self._jobs = {job.id: job for job in jobs}
         self._places: dict[str, _Place] = {}
         self._settings: dict[str, Any] | None = None
+        self._stamps: dict[str, str] = {}  # digests of images, for lines that have none yet
+        self.written_at = os.fstat(file.fileno()).st_mtime
 
     def __contains__(self, job: Job) -> bool:
         return job.id in self._places
@@ -49,29 +54,42 @@ class Output:
                     continue
                 record = None
             if not _is_ours(record):
-                raise self._refusal(f"has a line that rollout generate did not write (line {number})")
+                raise self.refusal(f"has a line that rollout generate did not write (line {number})")
             if "error" in record:
                 continue
             job = self._jobs.get(record["rollout_id"])
             if job is None:
-                raise self._refusal(f"came from other input: its line {number} answers no line of this one")
+                raise self.refusal(f"came from other input: its line {number} answers no line of this one")
             if job in self:
-                raise self._refusal(f"answers line {job.line} of the input twice")
+                raise self.refusal(f"answers line {job.line} of the input twice")
             self.check_settings(record["settings"])
-            self._settings, self._places[job.id] = record["settings"], _Place(offset, record["line"])
+            self._settings = {**(self._settings or {}), **record["settings"]}
+            self._places[job.id] = _Place(offset, record["line"], record.get("images"))
+
+    def images(self, job: Job) -> str | None:
+        """The digest of those that a finished line was shown."""
+        return self._places[job.id].images
+
+    def stamp(self, job: Job, images: str) -> None:
+        self._stamps[job.id] = images
+
+    def forget(self, job: Job) -> None:
+        del self._places[job.id]
 
     def check_settings(self, settings: Mapping[str, Any], *, unknown: Sequence[str] = ()) -> None:
         """Refuse to mix these with other settings. The `unknown` ones have to wait for the model."""
         theirs = settings if self._settings is None else self._settings
         for name in sorted({*theirs, *settings} - {*unknown}):
+            if name in _OPTIONAL and (name not in theirs or name not in settings):
+                continue
             if theirs.get(name) != settings.get(name):
-                if name == "model":
-                    raise self._refusal("came from another model (weights, dtype, configuration or tokenizer)")
+                if name in ("model", "tokenizer"):
+                    raise self.refusal("came from another model (weights, dtype, configuration or tokenizer)")
                 old, new = (json.dumps(side[name]) if name in side else "not set" for side in (theirs, settings))
-                raise self._refusal(f"came from other settings: {name} was {old:.80}, and is now {new:.80}")
+                raise self.refusal(f"came from other settings: {name} was {old:.80}, and is now {new:.80}")
 
     def begin(self, settings: dict[str, Any]) -> None:
-        self.check_settings(settings)
+        """With settings that have been checked."""
         self._settings = settings
         if self._file.seek(0, os.SEEK_END):
             self.rewrite()
@@ -81,7 +99,7 @@ class Output:
         offset = self._file.seek(0, os.SEEK_END)
         self._file.write(encode_line(record))
         self._file.flush()
-        self._places[job.id] = _Place(offset, job.line)
+        self._places[job.id] = _Place(offset, job.line, result.get("images"))
 
     def rewrite(self) -> None:
         """Put the known lines in the input's order. The file is replaced whole or not at all."""
@@ -95,7 +113,9 @@ class Output:
                 raw = self._file.readline()
                 if self._places[job.id].line != job.line or not (raw.startswith(_OPENING) and raw.endswith(b"}\n")):
                     raw = encode_line({**json.loads(raw), "line": job.line})
-                places[job.id] = _Place(file.tell(), job.line)
+                if job.id in self._stamps:
+                    raw = encode_line({**json.loads(raw), "images": self._stamps[job.id]})
+                places[job.id] = _Place(file.tell(), job.line, self._stamps.get(job.id, self.images(job)))
                 file.write(raw)
             file.flush()
             os.fsync(file.fileno())
@@ -109,7 +129,7 @@ class Output:
     def close(self) -> None:
         self._file.close()
 
-    def _refusal(self, problem: str) -> ValueError:
+    def refusal(self, problem: str) -> ValueError:
         return ValueError(f"{self._path} {problem}. It is unchanged: name another --output, or remove it to start over")
 
 

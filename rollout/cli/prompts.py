@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import json
 import logging
-import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -17,6 +16,9 @@ from typing import Any
 from rollout import checks
 from rollout.jsonl import read_lines
 from rollout.params import SamplingParams
+from rollout.text.chat.messages import is_chat
+from rollout.text.chat.options import read_options
+from rollout.text.chat.plain import from_json
 
 logger = logging.getLogger("rollout")
 
@@ -24,7 +26,6 @@ TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
 _READING_OPTIONS = (*TEMPLATE_OPTIONS, "lora_path", "image_data")  # a line may have these beside its prompt
 _PROMPT_FIELDS = ("prompt", "messages", "input_ids")
 _MOST_SAMPLES = 1 << 16
-_ROLE = re.compile("[a-z0-9_-]+")
 
 
 @dataclass
@@ -108,16 +109,14 @@ def _prompt(values: Mapping[str, Any], fields: tuple[str, ...]) -> Any:
     if len(present) > 1:
         raise ValueError(f"it has {' and '.join(map(repr, present))}; give one")
     name, prompt = present[0], values[present[0]]
-    if name in ("messages", "input_ids"):
-        kind, what = (dict, "chat messages") if name == "messages" else (int, "token ids")
-        if not isinstance(prompt, list) or any(type(item) is not kind for item in prompt):
-            raise ValueError(f"{name!r} must be a list of {what}, not {prompt!r:.40}")
+    if name == "messages":
+        prompt = from_json("'messages'", prompt) if isinstance(prompt, str) and prompt.startswith("[") else prompt
+        if prompt != [] and not is_chat(prompt):
+            raise ValueError(f"'messages' must be a list of chat messages, not {prompt!r:.40}")
+    if name == "input_ids" and (not isinstance(prompt, list) or any(type(item) is not int for item in prompt)):
+        raise ValueError(f"'input_ids' must be a list of token ids, not {prompt!r:.40}")
     if prompt in ("", []):  # once it is wrapped as a message, the engine cannot tell
         raise ValueError("the prompt is empty")
-    for message in prompt if isinstance(prompt, list) else ():
-        # A template would print "User" as it stands, or drop the message.
-        if isinstance(message, dict) and not _ROLE.fullmatch(role := str(message.get("role", "user"))):
-            raise ValueError(f"a role is one word in lower case, such as 'user', not {role!r:.40}")
     return prompt
 
 
@@ -134,8 +133,11 @@ def _options(values: Mapping[str, Any], job_id: str, sampling: Mapping[str, Any]
     options = dict(sampling)
     if "seed" in options:
         options["seed"] = int(digest([options["seed"], job_id]), 16)
-    if values.get("sampling_params") is not None:
-        options |= given_options(checks.mapping("sampling_params", values["sampling_params"]))
-    options |= given_options({name: values.get(name) for name in _READING_OPTIONS})
+    overrides = from_json("sampling_params", values.get("sampling_params"))
+    beside = {name: values.get(name) for name in _READING_OPTIONS}
+    for given in ({} if overrides is None else checks.mapping("sampling_params", overrides), beside):
+        # A line that sets one variable of the template leaves the others as the flag has them.
+        variables = read_options(options.get("chat_template_kwargs")) | read_options(given.get("chat_template_kwargs"))
+        options |= given_options({**given, "chat_template_kwargs": variables or None})
     check_options(options)
     return options

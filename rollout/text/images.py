@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from rollout import checks
+from rollout.limits import MAX_SAMPLES
 from rollout.text import fetch
+from rollout.text.chat.plain import is_null, length
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -42,10 +44,9 @@ class ImageReader:
 
     def read(self, source: Any) -> Image:
         """A new RGB image, fully loaded, with the pixels that transformers' `load_image` gives."""
-        if isinstance(source, Mapping):
-            source = _url_of(source)
+        source = image_source(source)
         if not _is_pil(source):
-            data = self._bytes(source)
+            data = self.encoded(source)
             # Pillow 11 fills an animated PNG's canvas as soon as it has read the header.
             for size in _png_sizes(data):
                 self._check_pixels(*size)
@@ -57,7 +58,9 @@ class ImageReader:
         if width * height > self.max_pixels:
             raise ValueError(f"the image has {width}x{height} pixels, but max_image_pixels is {self.max_pixels}")
 
-    def _bytes(self, source: Any) -> bytes:
+    def encoded(self, source: Any) -> bytes:
+        """The image's file."""
+        source = image_source(source)
         if isinstance(source, bytes | bytearray):
             fetch.check_size(len(source), self.max_bytes)
             return bytes(source)
@@ -65,20 +68,17 @@ class ImageReader:
             return self._file(os.fsdecode(source))
         if not isinstance(source, str) or not source:
             raise ValueError(f"an image must be a PIL image, bytes, base64, a path or a URL, not {source!r:.80}")
-        if source[:5].lower() == "data:":
-            header, _, text = source.partition(",")
-            if not header.lower().endswith(";base64"):
-                raise ValueError(f"an image's data URL must begin like 'data:image/png;base64,', not {source[:40]!r}")
-            return self._base64(text)
-        if re.match(r"(?i)https?://", source):
+        if is_url(source):
             return fetch.download(source, self.domains, self.max_bytes)
-        if local := re.match(r"(?i)file:(//localhost|//)?(?=/(?!/))", source):
-            return self._file(unquote(source[local.end() :]))
-        if re.match(r"[\w+.-]{1,20}://", source):
-            raise ValueError(f"an image's URL must begin with http://, https://, file:/// or data:, not {source:.40}")
-        if len(source) > _LONGEST_PATH or _BASE64.fullmatch(source):
+        if (path := file_of(source)) is not None:
+            guess = "is neither a URL nor an image in base64, and as a file it " if path == source else ""
+            return self._file(path, guess)
+        if source[:5].lower() != "data:":
             return self._base64(source)
-        return self._file(source, "is neither a URL nor an image in base64, and as a file it ")
+        header, _, text = source.partition(",")
+        if not header.lower().endswith(";base64"):
+            raise ValueError(f"an image's data URL must begin like 'data:image/png;base64,', not {source[:40]!r}")
+        return self._base64(text)
 
     def _base64(self, text: str) -> bytes:
         text = text.translate(dict.fromkeys(b" \t\r\n")).rstrip("=")
@@ -93,6 +93,40 @@ class ImageReader:
             return fetch.read_file(fetch.beneath(self.folder, path), self.max_bytes)
         except ValueError as error:
             raise ValueError(f"the image {path!r:.200} {guess}cannot be read: {error}") from None
+
+
+def is_url(source: str) -> bool:
+    return re.match(r"(?i)https?://", source) is not None
+
+
+def file_of(source: str) -> str | None:
+    """The path that a string other than a host's URL names. None if it holds the image itself."""
+    if source[:5].lower() == "data:":
+        return None
+    if local := re.match(r"(?i)file:(//localhost|//)?(?=/(?!/))", source):
+        return unquote(source[local.end() :])
+    if re.match(r"[\w+.-]{1,20}://", source):
+        raise ValueError(f"an image's URL must begin with http://, https://, file:/// or data:, not {source:.40}")
+    return None if len(source) > _LONGEST_PATH or _BASE64.fullmatch(source) else source
+
+
+def is_image_list(value: Any) -> bool:
+    """An array of numbers is pixels, and no list of images."""
+    holds_objects = not hasattr(value, "dtype") or getattr(value.dtype, "kind", None) in ("O", "U", "T")
+    if not checks.is_listing(value) or not holds_objects:
+        return False
+    if length(value) > MAX_SAMPLES:
+        raise ValueError(f"image_data has {length(value)} entries, and the limit is {MAX_SAMPLES}")
+    return True
+
+
+def image_list(image_data: Any) -> list[Any]:
+    """The images of one prompt, from one, a list of them, or a null."""
+    if not is_image_list(image_data):
+        return [] if is_null(image_data) else [image_data]
+    if len(image_data) > MAX_IMAGES:
+        raise ValueError(f"it has {len(image_data)} images, and the limit is {MAX_IMAGES}")
+    return list(image_data)
 
 
 def to_data_url(image: Any) -> str:
@@ -216,13 +250,17 @@ def split_part(part: Any, sources: list[Any]) -> Any:
     if len(keys) > 1 or (kind == "image_url" and not keys):
         raise ValueError(f"a part of type {kind!r} must hold one image, but has {' and '.join(keys) or 'none'}")
     source = part[keys[0]] if keys else None
-    sources.append(_url_of(source) if isinstance(source, Mapping) else source)
+    sources.append(image_source(source))
     return {"type": "image"}
 
 
-def _url_of(source: Mapping[Any, Any]) -> Any:
-    if source.keys() == {"bytes", "path"} and (source["bytes"] or source["path"]):  # an undecoded one of `datasets`
-        return source["bytes"] or source["path"]
+def image_source(source: Any) -> Any:
+    """Out of the dict in which OpenAI's clients or `datasets` put it."""
+    if not isinstance(source, Mapping):
+        return source
+    present = {key: value for key, value in source.items() if not is_null(value)}
+    if "bytes" in source and present and present.keys() <= {"bytes", "path"}:
+        return present.get("bytes", present.get("path"))
     if source.get("url") is None:
         keys = reprlib.repr(list(source))
         raise ValueError(f"an image that is a dict needs a 'url', or 'bytes' and 'path', but has the keys {keys}")

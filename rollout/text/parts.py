@@ -1,21 +1,48 @@
-"""A quick look at unchecked prompts, for the messages in parts that may hold images."""
+"""A quick look at the prompts of a call, before any is read. The client takes it too."""
 
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any
+
+from rollout import checks
+from rollout.errors import ContextLengthError
+from rollout.limits import MAX_SAMPLES
+from rollout.text.chat.messages import MAX_MESSAGES, is_chat
+from rollout.text.chat.plain import length
+
+
+@contextmanager
+def blame(index: int) -> Iterator[None]:
+    """Name the prompt in any ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        kind = ContextLengthError if isinstance(error, ContextLengthError) else ValueError
+        raise kind(f"prompt {index}: {error}") from error.__cause__
+
+
+def count_prompts(prompts: Any) -> int:
+    if hasattr(prompts, "columns"):
+        raise ValueError("prompts must be a list of prompts, not a table; give the column that holds them")
+    if not checks.is_listing(prompts):
+        raise ValueError(f"prompts must be a list of prompts, not {reprlib.repr(prompts)}; wrap a single one in []")
+    if length(prompts) > MAX_SAMPLES:
+        raise ValueError(f"the call has {length(prompts)} prompts, and the limit is {MAX_SAMPLES}")
+    return len(prompts)
 
 
 def may_hold_images(prompts: Any, image_data: Any) -> bool:
     """Reading or encoding an image is too slow for an event loop."""
-    return image_data is not None or (is_list(prompts) and any(map(has_parts, prompts)))
+    if image_data is not None:
+        return True
+    return checks.is_listing(prompts) and length(prompts) <= MAX_SAMPLES and any(map(_may_have_parts, prompts))
 
 
-def is_list(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+def _may_have_parts(prompt: Any) -> bool:
+    return is_chat(prompt) and not all(map(_is_only_text, islice(prompt, MAX_MESSAGES)))
 
 
-def has_parts(prompt: Any) -> bool:
-    return is_list(prompt) and len(prompt) > 0 and isinstance(prompt[0], Mapping) and any(map(is_in_parts, prompt))
-
-
-def is_in_parts(message: Any) -> bool:
-    return isinstance(message, Mapping) and isinstance(message.get("content"), list)
+def _is_only_text(message: Any) -> bool:
+    return isinstance(message, Mapping) and isinstance(message.get("content"), str | None)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,8 +11,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from rollout.errors import ContextLengthError
 from rollout.params import SamplingParams
-from rollout.text.chat.formatter import Formatter
+from rollout.text.chat.formatter import Formatter, apply_template
+from rollout.text.chat.plain import MAX_CHARACTERS
 from rollout.text.chat.rewrites import Chat
+from rollout.text.forks import PerProcess, lazy
 
 # Without one of these, transformers makes up an empty tokenizer from config.json.
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "*.tiktoken")
@@ -36,7 +36,7 @@ class Tokenizer:
     def __init__(self, tokenizer: Any, takes_parts: bool = False) -> None:
         self.inner, self._formatter = tokenizer, Formatter(tokenizer)
         # Encoding first sets padding and truncation on the shared Rust object, which one thread may do at a time.
-        self._encoding = threading.Lock()
+        self._encoder = PerProcess(tokenizer)
         # Stop strings decode at every token, where transformers' wrapper costs several times the work itself.
         self._plain = all(
             getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name, NotImplemented)
@@ -44,6 +44,10 @@ class Tokenizer:
         )
 
     def encode(self, text: str, context: int, *, add_special_tokens: bool = True) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise ContextLengthError(
+                f"it has {len(text)} characters: the limit is {MAX_CHARACTERS}, and the context length is {context}"
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -51,8 +55,9 @@ class Tokenizer:
         # A megabyte takes a second, so a text that cannot fit is refused by its beginning.
         if len(text) > 16 * max(context, 1024) and len(self.encode(text[: len(text) // 2], context)) > context + 64:
             raise ContextLengthError(f"it has more tokens than the context length of {context}")
-        with self._encoding:
-            ids: list[int] = self.inner(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+        lock, tokenizer = self._encoder.get()
+        with lock:
+            ids: list[int] = tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
         # Text that went through a chat template already has its BOS.
         bos = self.inner.bos_token
         doubled = add_special_tokens and bos and text.startswith(bos) and ids[:2] == [self.inner.bos_token_id] * 2
@@ -62,8 +67,9 @@ class Tokenizer:
         chat = self._formatter.fit(chat, options)
         ids = self.encode(self._formatter.render(chat, options), context, add_special_tokens=False)
         if self._formatter.encodes_itself(options):  # only now, when the text is known not to be far too long
-            with self._encoding:
-                return self._formatter.encode(chat, options)
+            lock, tokenizer = self._encoder.get()
+            with lock:
+                return list(apply_template(tokenizer, chat, options, tokenize=True, return_dict=False))
         return ids
 
     def decode(self, ids: Sequence[int], params: SamplingParams | None = None) -> str:
@@ -94,20 +100,20 @@ class Tokenizer:
                 mended += run
         return mended
 
-    @cached_property
+    @lazy
     def _size(self) -> int:
         return int(max(self.inner.get_vocab().values())) + 1
 
-    @cached_property
+    @lazy
     def _special_ids(self) -> set[int]:
         return {index for index, token in self.inner.added_tokens_decoder.items() if token.special}
 
-    @cached_property
+    @lazy
     def _byte_ids(self) -> list[int]:
         """The id of each byte; none unless the tokenizer has byte fallback."""
         ids = self.inner.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in range(256)])
         return ids if len(set(ids)) == 256 else []
 
-    @cached_property
+    @lazy
     def _bytes(self) -> dict[int, int]:
         return {token: byte for byte, token in enumerate(self._byte_ids)}

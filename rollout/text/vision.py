@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import threading
+import os
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollout.errors import StateError
+from rollout.text.forks import PerProcess, lazy
 from rollout.text.images import ImageReader
 from rollout.types import Images, Ints, Picture
 
@@ -27,21 +28,31 @@ class Vision:
         self._video_token = getattr(config, "video_token_id", None)
         self._merge: int | None = getattr(config.vision_config, "spatial_merge_size", None)
         self._load_processor, self._reader = load_processor, reader
-        self._lock = threading.Lock()  # of the processor's tokenizer
+        self._loaders: list[int] = []  # the process of each thread that is loading it
 
-    @cached_property
-    def _processor(self) -> Any:
+    @lazy
+    def _guarded(self) -> PerProcess:
         """Only now, so that text needs none of the libraries for images."""
+        if any(pid != os.getpid() for pid in self._loaders):  # its imports would wait for that thread without end
+            raise StateError("this process was forked while the image processor was loading: fork it again")
         try:
-            return self._load_processor()
+            self._loaders.append(os.getpid())
+            return PerProcess(self._load_processor())
         except Exception as error:
             raise ValueError(f"images need the model's processor, which cannot be loaded: {error}") from error
+        finally:
+            del self._loaders[-1:]
+
+    @property
+    def _processor(self) -> Any:
+        return self._guarded.get().value
 
     def process(self, source: Any) -> Processed:
-        image, processor = self._reader.read(source), self._processor
+        image = self._reader.read(source)
+        lock, processor = self._guarded.get()
         try:
             if self._merge is None:
-                with self._lock:
+                with lock:  # of the processor's tokenizer
                     text = str(processor.image_token)
                     inputs = dict(processor(text=text, images=[image], add_special_tokens=False, return_tensors="pt"))
                 ids, grid = inputs["input_ids"][0].numpy().astype(np.int32), None

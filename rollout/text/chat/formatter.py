@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import difflib
 import logging
+import weakref
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from rollout import checks
 from rollout.text.chat.fitting import Fitter
 from rollout.text.chat.messages import read_chat, with_images
-from rollout.text.chat.plain import Copier, from_json, is_null
+from rollout.text.chat.options import read_options
 from rollout.text.chat.rewrites import Chat
 from rollout.text.chat.tools import Json, read_tools
 from rollout.text.template import template_source, template_variables
@@ -20,38 +20,10 @@ logger = logging.getLogger("rollout")
 
 # Arguments of `apply_chat_template` that are no variables of the template.
 _ARGUMENTS = ("chat_template", "add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
-_ENCODING = (
-    "tokenize",
-    "padding",
-    "truncation",
-    "max_length",
-    "return_tensors",
-    "return_dict",
-    "return_assistant_tokens_mask",
-    "tokenizer_kwargs",
-    "add_special_tokens",
-)
 # Trainers and clients send these to every model, whether or not it reasons.
 _REASONING_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort", "preserve_thinking", "clear_thinking")
 _REMEMBERED = 64
-
-
-def read_options(given: Any) -> Json:
-    """`chat_template_kwargs`, without those that are null."""
-    given = from_json("chat_template_kwargs", given)
-    if is_null(given):
-        return {}
-    copied = Copier("chat_template_kwargs").copy(checks.mapping("chat_template_kwargs", given))
-    options = {name: value for name, value in copied.items() if value is not None}
-    for name in _ENCODING:
-        if options.pop(name, None):
-            raise ValueError(f"chat_template_kwargs cannot hold {name}: the engine tokenises the whole prompt itself")
-    for name in ("tools", "messages", "conversation"):
-        if name in options:
-            raise ValueError(f"chat_template_kwargs cannot hold {name}, which is an argument of its own")
-    for name in ("add_generation_prompt", "sanitize_control_tokens"):
-        checks.flag(name, options.get(name, False))
-    return options
+_formatters: weakref.WeakKeyDictionary[Any, Formatter] = weakref.WeakKeyDictionary()  # of `normalize_chat`
 
 
 class Formatter:
@@ -66,7 +38,7 @@ class Formatter:
         fitter = self._fitters.get(key)
         if fitter is None:
             if source is not None:
-                _check_variables(options, source)
+                _check_variables(options, source, self._tokenizer)
             if len(self._fitters) >= _REMEMBERED:
                 self._fitters.clear()
             fixed = options if source is None else {**options, "chat_template": source}
@@ -75,7 +47,7 @@ class Formatter:
 
     def render(self, chat: Chat, options: Json) -> str:
         options = {name: value for name, value in options.items() if name != "sanitize_control_tokens"}
-        return str(self._apply(chat, options, tokenize=False))
+        return str(apply_template(self._tokenizer, chat, options, tokenize=False))
 
     def encodes_itself(self, options: Json) -> bool:
         """Whether the ids of a chat are other than those of its text, where control tokens look like any word."""
@@ -83,18 +55,18 @@ class Formatter:
         in_code = not options.get("chat_template") and not getattr(self._tokenizer, "chat_template", None)
         return bool(options.get("sanitize_control_tokens", default)) or in_code
 
-    def encode(self, chat: Chat, options: Json) -> list[int]:
-        return list(self._apply(chat, options, tokenize=True, return_dict=False))
 
-    def _apply(self, chat: Chat, options: Json, **how: bool) -> Any:
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        try:
-            return self._tokenizer.apply_chat_template(chat.messages, tools=chat.tools, **how, **options)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ValueError(f"the chat template failed: {error!s:.500}") from error
+def apply_template(tokenizer: Any, chat: Chat, options: Json, **how: bool) -> Any:
+    options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+    try:
+        return tokenizer.apply_chat_template(chat.messages, tools=chat.tools, **how, **options)
+    except Exception as error:  # a template is a program, and may raise anything
+        raise ValueError(f"the chat template failed: {error!s:.500}") from error
 
 
-def _check_variables(options: Mapping[str, Any], source: str) -> None:
+def _check_variables(options: Mapping[str, Any], source: str, tokenizer: Any) -> None:
+    if options.get("sanitize_control_tokens") and not hasattr(tokenizer, "sanitize_control_tokens"):
+        raise ValueError("sanitize_control_tokens needs a newer transformers")
     for name in options:
         if name in _ARGUMENTS or name in template_variables(source):
             continue
@@ -111,5 +83,11 @@ def normalize_chat(
 ) -> tuple[list[Json], list[Json] | None]:
     """New messages and tools, as the engine would give them to this tokenizer's or processor's chat template."""
     read, images = read_chat(messages)
-    chat = Formatter(tokenizer).fit(Chat(read, read_tools(tools)), read_options(chat_template_kwargs))
+    chat = _formatter_of(tokenizer).fit(Chat(read, read_tools(tools)), read_options(chat_template_kwargs))
     return with_images(chat.messages, images), chat.tools
+
+
+def _formatter_of(tokenizer: Any) -> Formatter:
+    if tokenizer not in _formatters:
+        _formatters[tokenizer] = Formatter(weakref.proxy(tokenizer))
+    return _formatters[tokenizer]

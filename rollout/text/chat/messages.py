@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollout import checks
-from rollout.text.chat.plain import Copier, fields, from_json, is_null, is_record, items, without_nulls
+from rollout.text.chat.plain import Copier, fields, from_json, is_null, is_record, items, length, without_nulls
 from rollout.text.chat.tools import Json, function_of
 from rollout.text.images import MAX_IMAGES, PART_TYPES, check_message, split_part
 
@@ -24,7 +24,7 @@ def is_chat(prompt: Any) -> bool:
     """Looks no further than the first entry."""
     if isinstance(prompt, Mapping):
         return checks.is_listing(prompt.get("role"))
-    if not checks.is_listing(prompt) or not len(prompt):
+    if not checks.is_listing(prompt) or not length(prompt):
         return False
     if hasattr(prompt, "columns"):
         return True
@@ -71,6 +71,7 @@ def with_images(messages: list[Json], images: list[Any]) -> list[Json]:
 
 def _rows(columns: Mapping[Any, Any]) -> list[Json]:
     """`datasets` gives a Sequence of dicts as a dict of lists."""
+    Copier("the chat").count(sum(length(column) for column in columns.values() if checks.is_listing(column)))
     lists = [items(f"the chat's {name!r}", column, MAX_MESSAGES) for name, column in columns.items()]
     if len(set(map(len, lists))) > 1:
         raise ValueError("a chat that is a dict of lists needs them all of one length")
@@ -134,7 +135,7 @@ class _Reader:
         return content if isinstance(content, str | dict | list) else json.dumps(content)
 
     def _entries(self, result: Any) -> list[Any]:
-        self._copier.count(len(result))
+        self._copier.count(length(result))
         return items("its content", result, len(result))
 
     def _part(self, given: Any) -> Json:

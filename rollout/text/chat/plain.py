@@ -7,6 +7,7 @@ import enum
 import json
 import math
 import reprlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,6 +53,13 @@ def from_json(what: str, value: Any) -> Any:
         raise ValueError(f"{what} is a string, but not one of JSON: {reprlib.repr(value)}") from None
 
 
+def length(listing: Any) -> int:
+    try:
+        return len(listing)
+    except OverflowError:  # a range
+        return sys.maxsize
+
+
 def items(what: str, value: Any, limit: int) -> list[Any]:
     """The entries of a list, an array, a column or a JSON array. A null has none."""
     value = from_json(what, value)
@@ -59,8 +67,8 @@ def items(what: str, value: Any, limit: int) -> list[Any]:
         return []
     if not checks.is_listing(value):
         raise ValueError(f"{what} must be a list, not {reprlib.repr(value)}")
-    if len(value) > limit:
-        raise ValueError(f"{what} has {len(value)} entries, and the limit is {limit}")
+    if length(value) > limit:
+        raise ValueError(f"{what} has {length(value)} entries, and the limit is {limit}")
     if hasattr(value, "columns"):  # a DataFrame, which would give the names of its columns
         return list(value.to_dict("records"))
     return list(value)
@@ -97,11 +105,11 @@ class Copier:
             self.count(len(record))
             return {self._key(key): self.copy(item, depth + 1) for key, item in record.items()}
         if checks.is_listing(value):
-            self.count(len(value))
+            self.count(length(value))
             return [self.copy(item, depth + 1) for item in items(self._what, value, MAX_VALUES)]
         if hasattr(value, "isoformat"):  # Arrow reads a JSON string that looks like a date as one
             raise ValueError(f"{value!r} in {self._what} is no value of JSON; give it as the string that it was")
-        if hasattr(value, "item"):
+        if hasattr(value, "item") and not isinstance(value, type):
             return self.copy(value.item(), depth + 1)
         raise ValueError(f"{reprlib.repr(value)} in {self._what} is no value of JSON")
 

@@ -109,6 +109,8 @@ class Probes:
             return role
         # Templates that print any role as it stands would pass these on to a model that has never seen them.
         word = role.strip().lower()
+        if word != role and word in (*_ROLES, *RESULT_ROLES):
+            raise ValueError(f"a role is one word in lower case, such as {word!r}, not {role!r:.40}")
         close = difflib.get_close_matches(word[:40], _ROLES, n=1, cutoff=0.75) if word.isalpha() else []
         meant = _OTHER_NAMES.get(word, close[0] if close else None)
         if meant is None and word and any(_NO_ROLE in self._as_role(_NO_ROLE, like) for like in places):
