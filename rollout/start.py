@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rollout import checks, repeatability
+from rollout import repeatability
 from rollout.attention import choose_backend
 from rollout.calls.seeds import derive
 from rollout.config import EngineOptions
 from rollout.layout import place
 from rollout.loop import Loop
-from rollout.models.checkpoint import Checkpoint
+from rollout.models.checkpoint import Checkpoint, open_checkpoint
+from rollout.models.config import declared_eos_ids
 from rollout.models.families import DecoderSpec
 from rollout.models.loading import Load, read_adapter_folder, read_checkpoint, read_live_adapter
+from rollout.models.origin import Origin, Provenance
 from rollout.models.probe import probe
 from rollout.models.shared import SharedWeights
 from rollout.models.spec import ModelSpec, read_spec
@@ -37,7 +39,7 @@ from rollout.runner.cache import KVCache
 from rollout.runner.runner import Runner, attention_shape
 from rollout.scheduler.scheduler import Scheduler
 from rollout.step import Limits
-from rollout.text.opening import open_text
+from rollout.text.opening import TokenizerGuard, open_text
 from rollout.text.tokenizer import Tokenizer
 from rollout.text.vision import Vision
 from rollout.update import Update
@@ -61,6 +63,8 @@ class Parts(NamedTuple):
     vision: Vision | None
     eos_ids: tuple[int, ...]
     normalizes: bool  # embeddings have length one
+    origin: Origin
+    tokenizer_guard: TokenizerGuard
 
 
 def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers | None = None) -> Parts:
@@ -70,12 +74,12 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
     began, own = time.monotonic(), options if joined is None else replace(options, tp_size=1)
     source, normalizes = _open(model, options), None
     if isinstance(source, Checkpoint):
-        config, generation, origin = source.config, source.generation_config, str(source.folder)
-        stored = options.load_format != "dummy" or any(source.folder.glob("model*.safetensors"))
+        config, generation = source.config, source.generation_config
+        stored = options.load_format != "dummy" or source.has_weights
         names: Collection[str] = source.shapes if stored else ()
         normalizes = source.normalizes
     else:
-        reading, origin = source.read(), source.model.name_or_path
+        reading = source.read()
         config = {**source.model.config.to_dict(), "architectures": _architectures(source.model)}
         names = reading.tensors
         generation = {"eos_token_id": getattr(getattr(source.model, "generation_config", None), "eos_token_id", None)}
@@ -106,14 +110,13 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
     spec, limits = replace(spec, wide_head=options.fp32_head), _limits(options, spec, devices[0])
     if options.deterministic:
         repeatability.check_options(spec, options, backend, limits)
-    text, vision = open_text(tokenizer, origin, spec, options)
+    text, vision, guard = open_text(tokenizer, source, spec, options)
     adapters = [
         read_adapter_folder(name, options.hub.find_folder(path, weights=True))
         for name, path in options.lora_paths.items()
     ]
-    declared = {**config, **options.json_model_override_args}
-    declarations = declared, declared.get("text_config") or {}, generation
-    eos_ids = _eos_ids(*declarations, {} if text is None else {"eos_token_id": text.inner.eos_token_id})
+    spoken = {} if text is None else {"eos_token_id": text.inner.eos_token_id}
+    eos_ids = declared_eos_ids({**config, **options.json_model_override_args}, generation, spoken)
 
     size = len(devices) // options.dp_size
     layout = [devices[first : first + size] for first in range(0, len(devices), size)]
@@ -140,10 +143,13 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
                 verify(spec, copies[0], loop, context)
             if options.deterministic and devices[0].type == "cuda" and spec.task == "generate":
                 repeatability.check_device(loop, spec.vocab_size, context)
-            if isinstance(source, ModelSource) and copies[0].keeps_adapter_apart and source.read(OWN_ADAPTER).adapter:
-                adapters.append(read_live_adapter(OWN_ADAPTER, source))
+            origin = Origin(spec, copies[0], options.hub, options.json_model_override_args)
+            origin.note_load(_provenance(model, source, options), dummies=options.load_format == "dummy")
             for load in adapters:
+                origin.check_base(origin.find_base(load.manifest), readable=True)
                 _write(copies, load)
+            if isinstance(source, ModelSource) and copies[0].keeps_adapter_apart and source.read(OWN_ADAPTER).adapter:
+                _write(copies, read_live_adapter(OWN_ADAPTER, source))
         except BaseException as error:
             for team in followers:
                 team.end(error)
@@ -151,7 +157,7 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
             raise
     logger.info("Ready after %.1f s, with a context of %d tokens", time.monotonic() - began, context)
     drawable = tuple(token for token in eos_ids if token < spec.vocab_size)
-    return Parts(spec, copies, followers, loop, context, text, vision, drawable, normalizes is not False)
+    return Parts(spec, copies, followers, loop, context, text, vision, drawable, normalizes is not False, origin, guard)
 
 
 def _replica(
@@ -199,8 +205,7 @@ def _open(model: Any, options: EngineOptions) -> Checkpoint | ModelSource:
     if isinstance(model, str | os.PathLike):
         if options.share_weights:
             raise ValueError("share_weights needs a live model, not a folder or a hub name")
-        weights = options.load_format != "dummy"
-        return Checkpoint(options.hub.find_folder(model, weights=weights, revision=options.revision))
+        return open_checkpoint(options.hub, model, weights=options.load_format != "dummy", revision=options.revision)
     if not isinstance(model, torch.nn.Module):
         raise ValueError(f"model must be a hub name, a folder or a transformers model, not a {type(model).__name__}")
     if options.revision is not None:
@@ -208,6 +213,12 @@ def _open(model: Any, options: EngineOptions) -> Checkpoint | ModelSource:
     if options.share_weights and options.load_format == "dummy":
         raise ValueError("share_weights and load_format='dummy' cannot be combined")
     return ModelSource(model)
+
+
+def _provenance(model: Any, source: Checkpoint | ModelSource, options: EngineOptions) -> Provenance:
+    if isinstance(source, Checkpoint):
+        return Provenance.of_checkpoint(model, source)
+    return Provenance(source.model.name_or_path, merged=not options.share_weights and source.differs_from_base())
 
 
 def _limits(options: EngineOptions, spec: ModelSpec, device: torch.device) -> Limits:
@@ -226,16 +237,6 @@ def _limits(options: EngineOptions, spec: ModelSpec, device: torch.device) -> Li
         page_size=options.page_size or page_size,
         chunk=context if options.chunked_prefill_size == -1 else options.chunked_prefill_size or chunk,
     )
-
-
-def _eos_ids(*declarations: Mapping[str, Any]) -> list[int]:
-    """Every id that any of them calls EOS."""
-    ids = []
-    for declaration in declarations:
-        declared: Any = declaration.get("eos_token_id")
-        for token in declared if checks.is_listing(declared) else [] if declared is None else [declared]:
-            ids.append(checks.integer("the model's eos_token_id", token))
-    return [token for token in dict.fromkeys(ids) if token >= 0]
 
 
 def _check_sizes(spec: DecoderSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:

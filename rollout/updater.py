@@ -14,8 +14,10 @@ from rollout import checks
 from rollout.config import EngineOptions
 from rollout.control import Control
 from rollout.groups import Groups
-from rollout.models.checkpoint import Checkpoint
+from rollout.models.checkpoint import Checkpoint, open_checkpoint
+from rollout.models.config import declared_eos_ids
 from rollout.models.loading import Load, read_adapter, read_adapter_folder, read_checkpoint, read_live_adapter
+from rollout.models.origin import Provenance
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.start import Parts
 from rollout.update import Update, Versions, gather_tensors
@@ -27,7 +29,8 @@ from weight_sync.sources import ModelSource
 class Updater:
     def __init__(self, control: Control, parts: Parts, options: EngineOptions) -> None:
         self._control, self._weights, self._spec, self._options = control, parts.copies[0], parts.spec, options
-        self._followers = parts.followers
+        self._followers, self._state, self._origin = parts.followers, parts.loop.state, parts.origin
+        self._tokenizer_guard, self._eos_ids = parts.tokenizer_guard, parts.eos_ids
         self._same_config: Mapping[str, Any] | None = None  # the last that was found to describe the engine's model
         self._groups = [
             Groups(weights.device, options.dist_timeout, index * options.tp_size)
@@ -42,9 +45,13 @@ class Updater:
                 # A trainer's model may have come from a checkpoint with another head.
                 self._check_spec(self._read_spec({**manifest.config, "architectures": None}), "the sender's")
                 self._same_config = manifest.config
+            base = self._origin.find_base(manifest)  # before the turn, because it reads files
             with self._control.update(manifest, in_flight) as update:
+                self._origin.check_base(base, readable=not self._state.unwritten)
                 yield update
-                if not update.committed:  # as when its sender has died, which fails a series like any refusal
+                if update.committed:
+                    self._origin.note_push(manifest)
+                else:  # as when its sender has died, which fails a series like any refusal
                     self._control.fail_series("it was not committed")
 
     def fail(self, reason: Any, group_name: Any) -> None:
@@ -63,18 +70,21 @@ class Updater:
     def from_disk(self, path: str | os.PathLike[str], version: int | str | None, in_flight: str) -> int:
         Versions.check(version)
         checks.string("model_path", os.fspath(path) if isinstance(path, os.PathLike) else path)
-        checkpoint = Checkpoint(self._options.hub.find_folder(path, weights=True))
+        checkpoint = open_checkpoint(self._options.hub, path, weights=True)
         spec = self._read_spec(checkpoint.config)
-        if self._spec.decoder is None:
+        if self._spec.decoder is None or checkpoint.adapter is not None:
             self._check_spec(spec, str(path))  # before transformers tries to load it
         manifest, buckets = read_checkpoint(checkpoint, spec, self._weights)
         self._weights.check_manifest(manifest)
         self._check_spec(spec, str(path))
+        self._tokenizer_guard.check(checkpoint.folders)
+        self._check_eos(checkpoint)
         # Read twice, so that a bad value in the last file cannot cost the weights that are being served.
         sizes = {name: size for bucket in buckets() for name, size in self._weights.measure(bucket).items()}
-        return self._apply(Load(dataclasses.replace(manifest, magnitudes=sizes), buckets), version, in_flight)
+        load = Load(dataclasses.replace(manifest, magnitudes=sizes), buckets)
+        return self._apply(load, version, in_flight, Provenance.of_checkpoint(path, checkpoint))
 
-    def load_adapter(self, name: Any, source: Any, settings: Any, in_flight: str) -> None:
+    def load_adapter(self, name: Any, source: Any, settings: Any, in_flight: str, check_base: Any = True) -> None:
         checks.string("lora_name", name)
         if settings is not None:
             load = read_adapter(name, checks.mapping("config_dict", settings), dict(gather_tensors(source)))
@@ -83,13 +93,30 @@ class Updater:
         else:
             checks.string("lora_path", os.fspath(source) if isinstance(source, os.PathLike) else source)
             load = read_adapter_folder(name, self._options.hub.find_folder(source, weights=True))
+        if not checks.flag("check_base", check_base):
+            evidence = ("base", "beneath")
+            adapter = {key: value for key, value in (load.manifest.adapter or {}).items() if key not in evidence}
+            load = load._replace(manifest=dataclasses.replace(load.manifest, adapter=adapter))
         self._apply(load, None, in_flight)
 
-    def _apply(self, load: Load, version: int | str | None, in_flight: str) -> int:
+    def _apply(self, load: Load, version: int | str | None, in_flight: str, loaded: Provenance | None = None) -> int:
         with self.open(load.manifest, in_flight) as update:
             for bucket in load.buckets():
                 update.write(bucket)
-            return update.commit(version)
+            number = update.commit(version)
+            if loaded is not None:
+                self._origin.note_load(loaded)
+            return number
+
+    def _check_eos(self, checkpoint: Checkpoint) -> None:
+        config = {**checkpoint.config, **self._options.json_model_override_args}
+        declared = declared_eos_ids(config, checkpoint.generation_config)
+        missed = [token for token in declared if token < self._spec.vocab_size and token not in self._eos_ids]
+        if missed and self._spec.task == "generate":
+            raise ValueError(
+                f"the model in {checkpoint.folder} ends its samples with id {missed[0]}, at which the engine does not "
+                "stop, and an update changes only the weights: start an engine from that folder"
+            )
 
     def _read_spec(self, config: Mapping[str, Any]) -> ModelSpec:
         return read_spec(config, self._options.json_model_override_args, generic=self._spec.decoder is None)

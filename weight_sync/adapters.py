@@ -1,9 +1,10 @@
 """Reads PEFT's modules, following the branches that their own forward methods take."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from typing import Any
 
-from peft import PeftConfig, PeftMixedModel, PeftModel, PeftType
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PeftMixedModel, PeftModel, PeftType
 from peft.tuners import lora
 from peft.tuners.lora.variants import DoraEmbeddingVariant, DoraLinearVariant
 from peft.tuners.trainable_tokens import TrainableTokensLayer
@@ -12,6 +13,7 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 
 from weight_sync.merge import Edit, LowRank, LowRanks, Rows, Shift
+from weight_sync.plain_lora import check_alpha, find_variant
 from weight_sync.shards import Sharded, own_class
 
 Edits = dict[str, list[Edit]]
@@ -19,6 +21,18 @@ Find = Callable[[nn.Module, str], Any]  # a module's parameter, however it is sh
 
 # Matched exactly: a subclass (AdaLoRA's, a quantised one, a user's own) computes something else.
 _LAYERS = (lora.Linear, lora.Embedding, lora.ParamWrapper, TrainableTokensLayer)
+
+
+def make_config(settings: Mapping[str, Any]) -> PeftConfig:
+    """From the contents of an adapter_config.json. PEFT would pass over what its installed release does not know."""
+    check_alpha(settings)
+    kind = PEFT_TYPE_TO_CONFIG_MAPPING.get(settings.get("peft_type"))
+    if kind is None:
+        raise ValueError(f"the adapter's peft_type is {settings.get('peft_type')!r:.40}, which PEFT does not know")
+    known = {field.name for field in fields(kind) if field.init}
+    if (unknown := find_variant(settings, besides=known)) is not None:
+        raise ValueError(f"the adapter has {unknown}, which the installed PEFT does not know")
+    return kind(**{name: value for name, value in settings.items() if name in known})
 
 
 def delegate(module: nn.Module, where: str) -> nn.Module | None:

@@ -15,12 +15,14 @@ from torch import nn
 from weight_sync import survey
 from weight_sync.layout import Layout, find_model
 from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest, factor_names
-from weight_sync.merge import LowRank, Weight, inputs_of
-from weight_sync.plain_lora import check_settings
+from weight_sync.merge import LowRank, LowRanks, Weight, inputs_of
+from weight_sync.plain_lora import check_alpha, check_settings
 from weight_sync.shards import Gathers, Sharded, Stored, local
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+MERGED = "has_merged_adapter"  # set in the configuration that is sent with weights that have an adapter in them
 
 _PLAIN_TYPES = (nn.Parameter, torch.Tensor)
 _PLAIN_DTYPES = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
@@ -50,6 +52,16 @@ class ModelSource:
     def uses_peft(self) -> bool:
         return self._layout.uses_peft
 
+    @property
+    def embedding_name(self) -> str:
+        return self._layout.prefixes[self.model.get_input_embeddings()] + "weight"
+
+    def differs_from_base(self) -> bool:
+        """Whether LoRA is part of the weights that `read()` gives. A new adapter, whose B is zero, is not yet."""
+        edits = (edit for weight in self.read().adapted.values() for edit in weight.edits)
+        trained = (local(edit.b).any() for edit in edits if isinstance(edit, LowRank | LowRanks))
+        return _has_merged_in_place(self.model) or any(trained)
+
     def read(self, adapter: str | None = None) -> "Reading":
         """Moves no data, and needs no other rank. With `adapter`, LoRA is not merged but goes apart under that name."""
         model, layout = self.model, self._layout
@@ -70,8 +82,12 @@ class ModelSource:
         # A model reads its config only when it is built, so an edit counts only if it came with other tensors.
         if (built := (model, getattr(model.config, "vocab_size", None), len(tensors))) != self._config_of:
             self._config, self._config_of = json.loads(model.config.to_json_string(use_diff=False)), built
+        configs = getattr(model, "peft_config", {})
+        for name in {edit.adapter for weight in adapted.values() for edit in weight.edits} & configs.keys():
+            check_alpha(vars(configs[name]))
         apart = None if adapter is None else _set_apart(adapter, model, tensors, adapted)
-        reading = Reading(tensors, adapted, tied, layout.uses_peft, self._config, self._bucket_bytes, apart)
+        config = {**self._config, MERGED: True} if adapted else self._config
+        reading = Reading(tensors, adapted, tied, layout.uses_peft, config, self._bucket_bytes, apart)
         for name, stored in reading.inputs.items():
             _check_plain(name, stored)
         return reading
@@ -189,7 +205,7 @@ def _set_apart(
     """Move the active adapter's factors from `adapted` to `tensors`, and describe it."""
     active = {edit.adapter for weight in adapted.values() for edit in weight.edits}
     if not active and name == OWN_ADAPTER:
-        if any(vars(module).get("merged_adapters") for module in model.modules()):
+        if _has_merged_in_place(model):
             raise ValueError("the adapter is merged into weights that an engine shares: call unmerge_adapter() first")
         return None
     if len(active) != 1:
@@ -207,6 +223,10 @@ def _set_apart(
         scales[module] = float(edit.scale)
     adapted.clear()
     return {"name": name, "scales": scales}
+
+
+def _has_merged_in_place(model: nn.Module) -> bool:
+    return any(vars(module).get("merged_adapters") for module in model.modules())
 
 
 def _write(buckets: Iterator[Bucket], writers: Collection[Callable[[Bucket], None]]) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout import checks
 from rollout.errors import OutOfMemoryError
 from rollout.kernels.lora import MAX_PLANES, RANK, Place
+from rollout.models.lora_targets import read_targets
 from rollout.models.stack import Projection
 from rollout.types import Adapter
 from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest, factor_names
@@ -47,6 +47,7 @@ class Adapters:
         assert manifest.adapter is not None
         name, targets, rank = manifest.adapter["name"], {}, 0
         untouched = dict(self._modules)
+        chosen, left_out = read_targets(manifest.adapter.get("target_settings", {})), []
         for module, scale in manifest.adapter["scales"].items():
             if (known := own_name(f"{module}.weight").removesuffix(".weight")) not in self._modules:
                 raise ValueError(
@@ -55,6 +56,8 @@ class Adapters:
                 )
             if (found := untouched.pop(known, None)) is None:
                 raise ValueError(f"the adapter changes {known} twice, under different names")
+            if chosen is not None and not (chosen.includes(module) or chosen.includes(known)):
+                left_out.append(module)
             (place, part), (a, b) = found, factor_names(module)
             shapes = manifest.shapes.get(a), manifest.shapes.get(b)
             own = shapes[0][0] if shapes[0] else 0
@@ -65,9 +68,13 @@ class Adapters:
                 )
             targets.update({a: (place, part, None), b: (place, part, scale)})
             rank = max(rank, own)
-        ends = tuple(f".{end}" for end in checks.listing("the adapter's targets", manifest.adapter.get("targets", ())))
-        if lacking := [module for module in untouched if f".{module}".endswith(ends)]:
-            raise ValueError(f"the adapter lacks the tensors of {lacking[0]}, which its target_modules include")
+        if chosen is not None and (lacking := next(filter(chosen.includes, untouched), None)):
+            raise ValueError(f"the adapter lacks the tensors of {lacking}, which its target_modules include")
+        if left_out:
+            raise ValueError(
+                f"the adapter has tensors for {left_out[0]}, which its target_modules, exclude_modules or "
+                "layers_to_transform leave out, so PEFT would pass them over"
+            )
         count = -(-rank // RANK)
         others = sum(len(planes) for number, planes in self.planes.items() if number != self._number(name))
         if count + others > MAX_PLANES:

@@ -1,64 +1,42 @@
-"""A checkpoint in a folder, as named tensors."""
+"""What a folder or a hub name stands for: a model's plain tensors, and perhaps an adapter on top of them."""
 
 from __future__ import annotations
 
-import json
+import logging
+import os
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from rollout import checks
+from rollout.models.folder import ADAPTER_CONFIG, INDEX, SINGLE, VALUE_HEAD_FILE, ModelFolder, read_json
 from rollout.models.gptq import read_quantization
+from rollout.models.hub import Hub, local_folder
+
+logger = logging.getLogger("rollout")
 
 
-def read_json(path: Path, kind: type = dict) -> Any:
-    """An object, or a list of them."""
-    try:
-        values = json.loads(path.read_bytes())  # from bytes, the encoding and a byte-order mark are detected
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path} is not readable JSON: {error}") from error
-    if not isinstance(values, kind) or (isinstance(values, list) and not all(isinstance(v, dict) for v in values)):
-        raise ValueError(f"{path} must hold {'a JSON object' if kind is dict else 'a list of JSON objects'}")
-    return values
+class Checkpoint(ModelFolder):
+    def __init__(self, folder: Path, adapter: Path | None = None) -> None:
+        """`adapter` is a PEFT folder, whose adapter is part of the model."""
+        super().__init__(folder)
+        self.adapter = adapter
+        self._gptq = read_quantization(self.quantization)
 
-
-def open_tensors(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise ValueError(f"{path} is missing or is not a whole safetensors file: {error}") from error
-
-
-class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        if not (folder / "config.json").exists():
-            adapter = (folder / "adapter_config.json").exists()
-            hint = (
-                ": it is a PEFT adapter, so give it in lora_paths, or load it with PEFT and pass the model"
-                if adapter
-                else ""
-            )
-            raise ValueError(f"{folder} has no config.json{hint}")
-        self.config = read_json(folder / "config.json")
-        generation = folder / "generation_config.json"
-        self.generation_config = read_json(generation) if generation.exists() else {}
-        quantization = self.config.get("quantization_config")
-        if not quantization and (older := folder / "quantize_config.json").exists():
-            quantization = {"quant_method": "gptq", **read_json(older)}
-        self._gptq = read_quantization(quantization)
+    @property
+    def folders(self) -> list[Path]:
+        """Where a tokenizer and the like may be, in order of precedence."""
+        return [self.folder] if self.adapter in (None, self.folder) else [self.adapter, self.folder]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the plain model's tensors."""
-        stored = {name: shape for name, (_, shape) in self._tensors.items()}
-        return stored if self._gptq is None else self._gptq.shapes(stored)
+        return self.stored_shapes if self._gptq is None else self._gptq.shapes(self.stored_shapes)
 
     def read(self, name: str) -> torch.Tensor:
-        return self._stored(name) if self._gptq is None else self._gptq.read(name, self._stored)
+        return self.stored(name) if self._gptq is None else self._gptq.read(name, self.stored)
 
     @cached_property
     def normalizes(self) -> bool | None:
@@ -83,30 +61,47 @@ class Checkpoint:
                 )
         return "Normalize" in modules
 
-    def _stored(self, name: str) -> torch.Tensor:
-        tensor: torch.Tensor = self._tensors[name][0].get_tensor(name)
-        return tensor
+    def _paths(self) -> list[Path]:
+        with suppress(ValueError):  # an index that is not read may be broken
+            if self.weights_file == SINGLE and all((self.folder / name).exists() for name in self.shards(INDEX)):
+                logger.warning("%s holds weights twice. As transformers does, the engine reads %s", self.folder, SINGLE)
+        value_heads = [path for folder in self.folders for path in folder.glob(VALUE_HEAD_FILE)]  # LLaMA-Factory's
+        return [*super()._paths(), *value_heads[:1]]
 
-    @cached_property
-    def _tensors(self) -> dict[str, tuple[Any, tuple[int, ...]]]:
-        """Each tensor's open file and shape."""
-        tensors = {}
-        for path in (*self._files(), *self.folder.glob("value_head.safetensors")):  # LLaMA-Factory keeps that apart
-            file = open_tensors(path)
-            for name in file.keys():  # noqa: SIM118 (not a dict)
-                if name in tensors:
-                    raise ValueError(f"{self.folder} contradicts itself: {name} is in more than one file")
-                if not name.endswith("rotary_emb.inv_freq"):  # older checkpoints store what the configuration implies
-                    tensors[name] = file, tuple(file.get_slice(name).get_shape())
-        return tensors
 
-    def _files(self) -> list[Path]:
-        single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
-        if single.exists():  # transformers prefers it too
-            return [single]
-        if not index.exists():
-            raise ValueError(f"{self.folder} has neither {single.name} nor {index.name}; only safetensors are read")
-        places = read_json(index).get("weight_map")
-        if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
-            raise ValueError(f"{index} has no weight_map from tensor names to file names")
-        return [self.folder / name for name in sorted(set(places.values()))]
+def open_checkpoint(
+    hub: Hub, name: str | os.PathLike[str], *, weights: bool, revision: str | None = None
+) -> Checkpoint:
+    """Without `weights`, only the small files of a hub name are downloaded."""
+    folder = hub.find_folder(name, weights=weights, revision=revision)
+    adapter = folder if (folder / ADAPTER_CONFIG).exists() else None
+    # Only a local folder's own model is the base of its adapter. For a hub name, transformers fetches the one named.
+    if adapter is not None and not (local_folder(name) and (folder / "config.json").exists()):
+        name, revision = _base_of(adapter)
+        try:
+            folder = hub.find_folder(name, weights=weights, revision=None if local_folder(name) else revision)
+        except ValueError as error:
+            raise ValueError(f"{adapter} holds a PEFT adapter, whose base cannot be found: {error}") from error
+        if folder != adapter and (folder / ADAPTER_CONFIG).exists():
+            raise ValueError(
+                f"the base of the adapter in {adapter} is {name}, which has an adapter too: merge that one"
+            )
+    checkpoint = Checkpoint(folder, adapter)
+    if weights and not local_folder(name):  # its files may have other names than the usual ones
+        if "transformers_weights" in checkpoint.config:
+            hub.complete(name, folder, [checkpoint.weights_file], revision)
+        hub.complete(name, folder, checkpoint.file_names(), revision)
+    return checkpoint
+
+
+def _base_of(adapter: Path) -> tuple[str, str | None]:
+    """Its name and its revision."""
+    settings = read_json(adapter / ADAPTER_CONFIG)
+    name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    if not name:
+        raise ValueError(
+            f"{adapter} is not a whole model: it is a PEFT adapter that names no base, "
+            "so give it in lora_paths, or load it with PEFT and pass the model"
+        )
+    name = checks.string(f"base_model_name_or_path in {adapter / ADAPTER_CONFIG}", name)
+    return name, checks.string(f"revision in {adapter / ADAPTER_CONFIG}", revision) if revision else None

@@ -56,6 +56,16 @@ def material_settings(config: Any) -> dict[str, Any]:
     }
 
 
+def declared_eos_ids(config: Mapping[str, Any], *others: Mapping[str, Any]) -> list[int]:
+    """Every id that a model's configuration or any of the others calls EOS."""
+    ids = []
+    for declaration in (config, config.get("text_config") or {}, *others):
+        declared: Any = declaration.get("eos_token_id")
+        for token in declared if checks.is_listing(declared) else [] if declared is None else [declared]:
+            ids.append(checks.integer("the model's eos_token_id", token))
+    return [token for token in dict.fromkeys(ids) if token >= 0]
+
+
 def _merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """An override also replaces what the file spells in another way, or has derived from the old value."""
     merged = {**values, **overrides}

@@ -11,7 +11,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from rollout import checks
 from rollout.models.config import SIZES
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral")
+FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_moe", "mixtral")
 # Where each keeps its language model, and the family of that unless its own configuration says.
 VISION_FAMILIES = {
     "idefics3": ("model.text_model", None),
@@ -89,7 +89,7 @@ def read_decoder(whole: Any) -> DecoderSpec | None:
     """None if the model needs something that the decoder lacks."""
     prefix, family = VISION_FAMILIES.get(whole.model_type, ("model", None))
     config = whole.text_config if whole.model_type in VISION_FAMILIES else whole
-    if (family := family or config.model_type) not in FAMILIES:
+    if (family := family or config.model_type) not in FAMILIES or getattr(config, "is_heterogeneous", False):
         return None
     for name in (*SIZES, "num_key_value_heads", "max_position_embeddings"):
         checks.integer(f"the model's {name}", getattr(config, name), 1)
@@ -142,10 +142,11 @@ def _mixture(config: Any, family: str) -> Mixture | None:
 def _windows(config: Any, family: str) -> list[int | None]:
     count, window = config.num_hidden_layers, getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None)
-    if family not in ("qwen2", "qwen3") or config.model_type == "qwen3_vl_text":
+    if family not in ("ministral", "qwen2", "qwen3") or config.model_type == "qwen3_vl_text":
         windowed = family not in ("llama", "qwen3") and window is not None
         implied = ["sliding_attention" if windowed else "full_attention"] * count
-        if kinds not in (None, implied):
+        # Its forward pass takes no notice of layer_types, but transformers' cache would forget what lies further back.
+        if not windowed and kinds not in (None, implied):
             raise ValueError(f"layer_types contradicts a {family} model, whose layers are all alike")
         kinds = implied
     windows: list[int | None] = []

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,14 +22,35 @@ class Hub:
 
     def find_folder(self, name: str | os.PathLike[str], *, weights: bool, revision: str | None = None) -> Path:
         """A local folder as it is; a hub name after downloading it."""
-        path, name = Path(os.path.expanduser(name)), str(name)  # noqa: PTH111 (pathlib's raises for an unknown user)
-        if os.path.isdir(path):  # noqa: PTH112 (and this for a name that is too long)
+        name = str(name)
+        if (folder := local_folder(name)) is not None:
             if revision is not None:
                 raise ValueError(f"revision applies to a hub name, but {name!r} is a folder")
-            return path
-        if path.is_absolute() or os.path.exists(path) or name.startswith((".", "~")):  # noqa: PTH110
+            return folder
+        if os.path.exists(name) or name.startswith((os.sep, ".", "~")):  # noqa: PTH110 (pathlib's may raise)
             raise ValueError(f"{name!r} is not a folder")
-        patterns = [*_SMALL_FILES, *_WEIGHTS * weights, *["*.py"] * self.code]
+        return self._download(name, [*_SMALL_FILES, *_WEIGHTS * weights, *["*.py"] * self.code], revision)
+
+    def complete(self, name: str | os.PathLike[str], folder: Path, files: list[str], revision: str | None) -> None:
+        """Download those of a hub name's files that its folder lacks."""
+        if lacking := [glob.escape(file) for file in files if not (folder / file).exists()]:
+            self._download(str(name), lacking, revision)
+
+    def local_copies(self, name: str, revision: str | None = None) -> list[Path]:
+        """The folder of this name, or the revisions of a hub name that are on this machine. Nothing is downloaded."""
+        if (folder := local_folder(name)) is not None:
+            return [folder]
+        copies: list[Path] = []
+        for cache in dict.fromkeys(filter(None, (self.cache_dir, huggingface_hub.constants.HF_HUB_CACHE))):
+            with suppress(ValueError, OSError):  # it is no hub name
+                if revision is None:
+                    copies += sorted(Path(cache, f"models--{name.replace('/', '--')}", "snapshots").iterdir())
+                else:
+                    config = huggingface_hub.try_to_load_from_cache(name, "config.json", cache, revision)
+                    copies += [Path(config).parent] if isinstance(config, str) else []
+        return copies
+
+    def _download(self, name: str, patterns: list[str], revision: str | None) -> Path:
         download = huggingface_hub.snapshot_download
         if self.modelscope:
             try:
@@ -39,3 +62,8 @@ class Hub:
         except Exception as error:  # a hub's client raises its HTTP library's errors as well as its own
             hub = "ModelScope" if self.modelscope else "the hub"
             raise ValueError(f"{name!r} is not a folder, and could not be fetched from {hub}: {error}") from error
+
+
+def local_folder(name: str | os.PathLike[str]) -> Path | None:
+    path = os.path.expanduser(name)  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return Path(path) if os.path.isdir(path) else None  # noqa: PTH112 (and this for a name that is too long)

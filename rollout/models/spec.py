@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -79,15 +79,21 @@ class ModelSpec:
                 return str(name if isinstance(name, str) else name[0])
         raise ValueError(f"transformers has no {self.config.model_type} decoder that can {self.task}")
 
-    def difference(self, other: ModelSpec) -> str | None:
+    @property
+    def saved_class_name(self) -> str:
+        """Of the model as it was saved, with a head that the engine may have no use for."""
+        return replace(self, task=_task(self.config), value_head=False).class_name
+
+    def difference(self, other: ModelSpec, ignored: Collection[str] = ()) -> str | None:
         """A setting by which the same weights would be another function in the other model."""
         ours, theirs = self._settings(), other._settings()
         if (self.decoder is None) != (other.decoder is None) or ours.get("model_type") != theirs.get("model_type"):
             return "model_type"
         pads = {getattr(spec.text, "pad_token_id", None) for spec in (self, other)}
+        differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
         if len(pads) > 1 and self.task == "score" and not self.value_head:  # it decides which token a classifier reads
-            return "pad_token_id"
-        return next((name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)), None)
+            differing.insert(0, "pad_token_id")
+        return next((name for name in differing if name not in ignored), None)
 
     def _settings(self) -> dict[str, Any]:
         if self.decoder is None:

@@ -4,62 +4,159 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 
 from rollout.config import EngineOptions
-from rollout.models.checkpoint import read_json
+from rollout.models.checkpoint import Checkpoint
+from rollout.models.origin import readable_folders
 from rollout.models.spec import ModelSpec
-from rollout.text.tokenizer import Tokenizer, load_tokenizer
+from rollout.text.home import LiveTraits
+from rollout.text.saved import SavedTokenizers, files_digest, usage_difference, vocabulary_difference
+from rollout.text.tokenizer import Tokenizer
 from rollout.text.vision import Vision
+from weight_sync.sources import ModelSource
+
+_ASK = "pass the model's tokenizer as tokenizer=, or skip_tokenizer_init=True to use only token ids"
 
 
-def open_text(
-    given: Any, origin: str, spec: ModelSpec, options: EngineOptions
-) -> tuple[Tokenizer | None, Vision | None]:
-    """`given` is a tokenizer, a processor, a name or None. `origin` is the model's name, if it has one."""
+class TokenizerGuard:
+    """An update from disk leaves the engine's tokenizer, so the folder's must mean the same."""
+
+    def __init__(
+        self, tokenizer: Any, chosen: bool, folders: Sequence[Path], spec: ModelSpec, options: EngineOptions
+    ) -> None:
+        """If the user has `chosen` the tokenizer, it stands in for whichever is in the model's own `folders`."""
+        self._spec, self._options, self._chosen = spec, options, chosen
+        self._tokenizer, self._template = tokenizer, getattr(tokenizer, "chat_template", None)
+        self._accepted = None if tokenizer is None else files_digest(folders)
+
+    def check(self, folders: Sequence[Path]) -> None:
+        if self._tokenizer is None or (digest := files_digest(folders)) == self._accepted:
+            return
+        if (found := _saved_tokenizers(self._spec, self._options).first(folders)) is None:
+            return
+        (folder, theirs), ours = found, self._tokenizer
+        difference = vocabulary_difference(ours, theirs)
+        if difference is None and not self._chosen and ours.chat_template == self._template:
+            difference = usage_difference(ours, theirs)
+        if difference is not None:
+            raise ValueError(
+                f"the tokenizer in {folder} differs from the engine's in {difference}, and an update changes only "
+                "the weights: start an engine from that folder, or with its tokenizer"
+            )
+        self._accepted = digest
+
+
+class Text(NamedTuple):
+    tokenizer: Tokenizer | None
+    vision: Vision | None
+    guard: TokenizerGuard
+
+
+def open_text(given: Any, source: Checkpoint | ModelSource, spec: ModelSpec, options: EngineOptions) -> Text:
+    """`given` is a tokenizer, a processor, a name or None."""
     choices = {"tokenizer": given is not None, "tokenizer_path": options.tokenizer_path is not None}
     choices["skip_tokenizer_init"] = options.skip_tokenizer_init
     if sum(choices.values()) > 1:
         raise ValueError(f"{' and '.join(name for name, chosen in choices.items() if chosen)} cannot be combined")
     named = given if isinstance(given, str | os.PathLike) else options.tokenizer_path
     processor = given if hasattr(given, "image_processor") else None
-    inner, template = None, getattr(processor, "chat_template", None)
-    if given is not None and named is None:
-        inner = given if processor is None else processor.tokenizer
-        if not hasattr(inner, "added_tokens_decoder"):
-            raise ValueError(f"tokenizer must be a transformers tokenizer or processor, not a {type(given).__name__}")
-    elif not options.skip_tokenizer_init and (folder := _find(named, origin, options)) is not None:
-        inner = load_tokenizer(folder, options.trust_remote_code)
-        if inner is not None and (folder / "chat_template.json").exists():  # a processor's, which it prefers
-            inner.chat_template = read_json(folder / "chat_template.json").get("chat_template", inner.chat_template)
-    if inner is None and named is not None:
-        raise ValueError(f"{str(named)!r} holds no tokenizer")
-    if inner is not None and template not in (None, inner.chat_template):
-        inner = copy.copy(inner)  # the trainer's stays as it is
-        inner.chat_template = template
+    saved = _saved_tokenizers(spec, options)
+    own_folders = source.folders if isinstance(source, Checkpoint) else []
+    traits = LiveTraits(source) if isinstance(source, ModelSource) and source.model.name_or_path else None
+
+    folders, found = own_folders, None
+    if named is not None:
+        folders = [options.hub.find_folder(named, weights=False)]
+        if (found := saved.first(folders)) is None:
+            raise ValueError(f"{str(named)!r} holds no tokenizer")
+    elif given is None and not options.skip_tokenizer_init:
+        found = saved.first(folders) if traits is None else _find_for_live_model(traits, saved, options)
+    inner = None
+    if found is not None:
+        folders, inner = [found[0], *folders], found[1]
+    elif given is not None:
+        inner = _tokenizer_of(given, processor)
+    if inner is not None:
+        _check_ids(inner, spec)
 
     def load_processor() -> Any:
         if processor is not None:
             return processor
-        if (folder := _find(named, origin, options)) is None:
-            raise ValueError("the model has no folder; pass the processor as tokenizer=")
-        # Qwen's tokens follow from the grid, and its whole processor would need libraries for video.
-        by_grid = spec.decoder is not None and spec.decoder.rope_axes is not None
-        loader = transformers.AutoImageProcessor if by_grid else transformers.AutoProcessor
-        return loader.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+        homes = [folders] if folders or traits is None else traits.find_homes(options.hub)
+        return _load_processor([folder for home in homes for folder in home], spec, options)
 
-    vision = Vision(spec.config, load_processor, options.image_reader) if spec.sees_images else None
-    return None if inner is None else Tokenizer(inner, takes_parts=spec.sees_images), vision
+    return Text(
+        None if inner is None else Tokenizer(inner),
+        Vision(spec.config, load_processor, options.image_reader) if spec.sees_images else None,
+        TokenizerGuard(inner, any(choices.values()), own_folders, spec, options),
+    )
 
 
-def _find(named: Any, origin: str, options: EngineOptions) -> Path | None:
-    try:
-        return options.hub.find_folder(named or origin, weights=False) if named is not None or origin else None
-    except ValueError:
-        # A live model may have outlived its folder. It still takes token ids, and says so when it is given text.
-        if named is not None:
-            raise
+def _saved_tokenizers(spec: ModelSpec, options: EngineOptions) -> SavedTokenizers:
+    return SavedTokenizers(spec.text is not spec.config, options.trust_remote_code)
+
+
+def _tokenizer_of(given: Any, processor: Any) -> Any:
+    tokenizer = given if processor is None else processor.tokenizer
+    if not hasattr(tokenizer, "added_tokens_decoder"):
+        raise ValueError(f"tokenizer must be a transformers tokenizer or processor, not a {type(given).__name__}")
+    template = getattr(processor, "chat_template", None)
+    if template not in (None, tokenizer.chat_template):
+        tokenizer = copy.copy(tokenizer)  # the trainer's stays as it is
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def _find_for_live_model(traits: LiveTraits, saved: SavedTokenizers, options: EngineOptions) -> tuple[Path, Any] | None:
+    """None if no tokenizer was saved with it. The engine then takes token ids, and says so when it is given text."""
+    fitting, refusals = [], []
+    for home in traits.find_homes(options.hub):
+        if (found := saved.first(home)) is None:
+            continue
+        folder, tokenizer = found
+        signs = (traits.misfit(each, tokenizer) for each in readable_folders({home[0], folder}))
+        if (sign := next(filter(None, signs), None)) is None:
+            fitting.append(found)
+        else:
+            refusals.append(f"the tokenizer in {folder} may not be the model's, because {sign}: {_ASK}")
+    if not fitting:
+        if refusals:
+            raise ValueError(refusals[0])
         return None
+    (folder, tokenizer), *others = fitting
+    for other_folder, other in others:
+        for pair in () if other is tokenizer else ((tokenizer, other), (other, tokenizer)):
+            if (difference := vocabulary_difference(*pair) or usage_difference(*pair)) is not None:
+                raise ValueError(
+                    f"the model may have come from {folder} or from {other_folder}, "
+                    f"whose tokenizers differ in {difference}: {_ASK}"
+                )
+    return folder, tokenizer
+
+
+def _check_ids(tokenizer: Any, spec: ModelSpec) -> None:
+    """Some models lack a few of their tokenizer's added tokens, and a prompt with one of those is refused by itself."""
+    added = tokenizer.added_tokens_decoder
+    last = max((index for index in tokenizer.get_vocab().values() if index not in added), default=0)
+    if last >= spec.vocab_size:
+        raise ValueError(f"the tokenizer has ids up to {last}, and the model only {spec.vocab_size} tokens: {_ASK}")
+    if spec.task == "generate" and (tokenizer.eos_token_id or 0) >= spec.vocab_size:
+        raise ValueError(
+            f"the tokenizer's EOS has id {tokenizer.eos_token_id}, and the model only {spec.vocab_size} tokens, "
+            "so it could never draw that: call model.resize_token_embeddings(len(tokenizer)) first"
+        )
+
+
+def _load_processor(folders: Sequence[Path], spec: ModelSpec, options: EngineOptions) -> Any:
+    if not folders:
+        raise ValueError("the model has no folder; pass the processor as tokenizer=")
+    folder = next((each for each in folders if any(each.glob("*processor_config.json"))), folders[0])
+    # Qwen's tokens follow from the grid, and its whole processor would need libraries for video.
+    by_grid = spec.decoder is not None and spec.decoder.rope_axes is not None
+    loader = transformers.AutoImageProcessor if by_grid else transformers.AutoProcessor
+    return loader.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
