@@ -4,17 +4,32 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rollout.errors import OutOfMemoryError, StateError
+from rollout.limits import MAX_CALL_TOKENS, MAX_SAMPLES
 from rollout.results import Rollouts
 from rollout.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rollout.client.client import RolloutClient
     from rollout.engine import RolloutEngine
+    from rollout.text.chat.formatter import normalize_chat
 
-__all__ = ["OutOfMemoryError", "RolloutClient", "RolloutEngine", "Rollouts", "StateError"]
+__all__ = [
+    "MAX_CALL_TOKENS",
+    "MAX_SAMPLES",
+    "OutOfMemoryError",
+    "RolloutClient",
+    "RolloutEngine",
+    "Rollouts",
+    "StateError",
+    "normalize_chat",
+]
 
 # The engine brings torch and transformers, which take seconds to import.
-_LAZY = {"RolloutEngine": "rollout.engine", "RolloutClient": "rollout.client.client"}
+_LAZY = {
+    "RolloutEngine": "rollout.engine",
+    "RolloutClient": "rollout.client.client",
+    "normalize_chat": "rollout.text.chat.formatter",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,8 @@ import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from rollout.limits import MAX_CALL_TOKENS, MAX_LIST_LENGTH
+
 
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
@@ -36,9 +38,11 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def string(name: str, value: Any) -> str:
+def string(name: str, value: Any, longest: int | None = None) -> str:
     if not isinstance(value, str) or not value:
         raise ValueError(f"{name} must be a string that is not empty, not {reprlib.repr(value)}")
+    if longest is not None and len(value) > longest:
+        raise ValueError(f"{name} has {len(value)} characters, and the limit is {longest}")
     return value
 
 
@@ -61,11 +65,15 @@ def is_listing(value: Any) -> bool:
     return getattr(value, "ndim", 0) > 0
 
 
-def listing(name: str, value: Any, length: int | None = None) -> list[Any]:
-    if not is_listing(value):
+def listing(name: str, value: Any, length: int | None = None, *, most: int = MAX_LIST_LENGTH) -> list[Any]:
+    if not is_listing(value) or hasattr(value, "columns"):  # a DataFrame would give its column names
         raise ValueError(f"{name} must be a list, not {reprlib.repr(value)}")
     if length is not None and len(value) != length:
         raise ValueError(f"{name} has {len(value)} entries where {length} are needed")
+    if len(value) > most:
+        raise ValueError(f"{name} has {len(value)} entries, and the limit is {most}")
+    if (cells := math.prod(getattr(value, "shape", ()))) > MAX_CALL_TOKENS:  # a broadcast view takes no memory yet
+        raise ValueError(f"{name} has {cells} values, and the limit is {MAX_CALL_TOKENS}")
     return value.tolist() if hasattr(value, "tolist") else list(value)
 
 
@@ -77,5 +85,5 @@ def each(name: str, value: Any, count: int) -> list[Any]:
 def known(kind: str, names: Iterable[Any], allowed: Collection[str]) -> None:
     for name in names:
         if name not in allowed:
-            close = difflib.get_close_matches(str(name), allowed, n=1)
-            raise ValueError(f"unknown {kind} {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+            close = difflib.get_close_matches(str(name)[:200], allowed, n=1)
+            raise ValueError(f"unknown {kind} {name!r:.200}" + (f"; did you mean {close[0]!r}?" if close else ""))

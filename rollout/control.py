@@ -1,27 +1,43 @@
-"""The commands that change the engine's state. Each runs in the caller's thread, while no step is in flight."""
+"""The commands that change the engine's state. Each runs behind the shield, while no step is in flight."""
 
 from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
 from rollout import checks
 from rollout.errors import StateError
 from rollout.lifecycle import PAUSE_MODES, TAGS
+from rollout.limits import MAX_NAME_LENGTH
 from rollout.loop import Loop
 from rollout.models.shared import SharedWeights
 from rollout.models.weights import Weights, some
-from rollout.update import Series, Update, Versions, check_beneath
+from rollout.shield import POLL_SECONDS, Shield, check_interrupt
+from rollout.update import Series, ShieldedUpdate, Update, Versions, check_beneath
 from weight_sync.manifest import Manifest
 from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError
 
 logger = logging.getLogger("rollout")
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _command(method: Callable[Concatenate[Control, P], T]) -> Callable[Concatenate[Control, P], T]:
+    """It is carried out whole or not at all, whenever its caller is interrupted."""
+
+    @wraps(method)
+    def shielded(self: Control, /, *arguments: P.args, **options: P.kwargs) -> T:
+        self._loop.check_caller()
+        return self._shield.run(partial(method, self, *arguments, **options))
+
+    return shielded
 
 
 class Control:
@@ -34,8 +50,10 @@ class Control:
         self._updating = False
         self._base: str | None = None  # what the sender of the present weights calls them
         self._arrived: set[str] = set()  # in this pause, from senders that announce no manifest
+        self._changed_unseen = False  # shared weights have, and what was computed is not yet forgotten
         self._awake = 0
         self._awake_lock = threading.Lock()
+        self._shield = Shield(self._weights.device)
 
     @property
     def updating(self) -> bool:
@@ -48,15 +66,17 @@ class Control:
                 raise StateError("an update is already open in this thread: leave its block first")
             yield
 
+    @_command
     def pause(self, mode: str) -> None:
         checks.choice("mode", mode, PAUSE_MODES)
         with self._turn():
             self._state.paused = True
             if mode == "abort":
-                self._loop.abort(lambda _: True)
+                self._loop.abort_all()
             elif mode == "retract":
                 self._retract()
 
+    @_command
     def proceed(self) -> None:
         with self._turn():
             if self._state.unwritten and not self._loop.idle:
@@ -66,23 +86,52 @@ class Control:
             self._warn_of_missing(arrived, "between pause_generation and continue_generation")
 
     def before_call(self) -> None:
-        """An optimizer changes shared weights unseen, so a cached prefix may not outlive a call or an `awake` block."""
-        if isinstance(self._weights, SharedWeights) and (self._weights.look() or not self._awake):
-            self._forget_computed()
+        if self._loop.in_own_turn or isinstance(self._weights, SharedWeights):
+            self._catch_up()
+
+    @_command
+    def _catch_up(self) -> None:
+        """After all that this thread has set off, such as the end of an update that was interrupted."""
+        # An optimizer changes shared weights unseen, so a cached prefix may not outlive a call or an `awake` block.
+        if isinstance(self._weights, SharedWeights):
+            self._changed_unseen |= self._weights.look() or not self._awake
+            if self._changed_unseen:
+                self._forget_computed()
+                self._changed_unseen = False
+
+    @_command
+    def rest(self) -> None:
+        self._loop.rest()
+
+    @_command
+    def read_weights(self, read: Callable[[Weights], T]) -> T:
+        with self._loop.turn():
+            self._state.check_weights()
+            return read(self._weights)
+
+    def shut_down(self, close: Callable[[], object]) -> None:
+        if self._loop.takes_commands:
+            self._shield.run(close)
+            self._shield.close()
+        else:
+            close()
 
     def _forget_computed(self) -> None:
         with self._turn():
             self._change_weights(self.versions.current)
 
+    @_command
     def abort(self, rid: str | None, abort_all: bool, within: float) -> None:
         if not checks.flag("abort_all", abort_all) and not isinstance(rid, str):
             raise ValueError(f"abort_request needs a rid, which is a string, or abort_all=True; got {rid!r}")
         checks.number("within", within, 0, 3600)
         with self._turn():
-            if rid and within and not abort_all:
-                self._loop.abort_on_arrival(rid, within)
-            self._loop.abort(lambda sample: abort_all or rid in sample.names)
+            if abort_all:
+                self._loop.abort_all()
+            elif rid:
+                self._loop.abort(checks.string("rid", rid, MAX_NAME_LENGTH), within)
 
+    @_command
     def rename_version(self, version: int | str, abort_all: bool) -> int:
         if version is None:
             raise ValueError("new_version must be an integer or a string")
@@ -90,15 +139,17 @@ class Control:
         checks.flag("abort_all_requests", abort_all)
         with self._turn():
             if abort_all:
-                self._loop.abort(lambda _: True)
+                self._loop.abort_all()
             self._change_weights(self.versions.advance(version))
             return self.versions.current
 
+    @_command
     def flush(self) -> None:
         with self._turn():
             for scheduler in self._schedulers:
                 scheduler.pool.flush()
 
+    @_command
     def release(self, tags: Any, keep_weights: bool) -> int:
         tags = _parse_tags(tags)
         checks.flag("keep_weights", keep_weights)
@@ -129,6 +180,7 @@ class Control:
                 torch.cuda.empty_cache()  # our few temporaries, which another process could not get at
             return freed
 
+    @_command
     def resume(self, tags: Any) -> None:
         tags = _parse_tags(tags)
         with self._turn(), torch.inference_mode():
@@ -162,13 +214,21 @@ class Control:
                 undo.callback(weights.release, keep)
             undo.pop_all()
 
+    def awake(self) -> AbstractContextManager[None]:
+        self._loop.check_caller()
+        return self._shield.block(self._stay_awake(), lambda *_: None)
+
     @contextmanager
-    def awake(self) -> Iterator[None]:
-        with self._awake_lock:
+    def _stay_awake(self) -> Iterator[None]:
+        while not self._awake_lock.acquire(timeout=POLL_SECONDS):  # another block may be waiting to end
+            check_interrupt()
+        try:
             self.resume(None)
             if isinstance(self._weights, SharedWeights) and not self._awake:
                 self._forget_computed()
             self._awake += 1
+        finally:
+            self._awake_lock.release()
         try:
             yield
         finally:
@@ -177,6 +237,11 @@ class Control:
                 if not self._awake and not self._state.closed:
                     with self._turn(settled=True):
                         self.release(["kv_cache"], keep_weights=True)
+
+    def shielded(self, block: AbstractContextManager[Update]) -> AbstractContextManager[ShieldedUpdate]:
+        """For a block around `update`."""
+        self._loop.check_caller()
+        return self._shield.block(block, ShieldedUpdate)
 
     @contextmanager
     def update(self, manifest: Manifest, in_flight: str) -> Iterator[Update]:
@@ -229,6 +294,7 @@ class Control:
                         self._change_weights(self.versions.current)
                 return
 
+    @_command
     def unload_adapter(self, name: str) -> None:
         """After the running samples. Those that a pause or a release holds back fail, if they need it."""
         adapter = self._weights.adapters.find(checks.string("lora_name", name))
@@ -239,11 +305,13 @@ class Control:
                     weights.adapters.remove(name)
                 self._forget_planes()
 
+    @_command
     def begin(self) -> None:
         """What an earlier series wrote without reaching its end stays half written."""
         with self._turn():
             self._state.series = Series()
 
+    @_command
     def end(self, version: int | str | None) -> int:
         Versions.check(version)
         with self._turn():
@@ -298,7 +366,7 @@ class Control:
     def _disturb(self, in_flight: str) -> None:
         self._forget_planes()
         if in_flight == "abort":
-            self._loop.abort(lambda _: True, held=False)
+            self._loop.abort_all(held=False)
         elif in_flight == "retract":
             self._retract()
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -17,16 +17,18 @@ from rollout import checks
 from rollout.calls import waiting
 from rollout.calls.collect import collect, collect_pooled, collect_scores
 from rollout.calls.continuation import continuing_request
+from rollout.calls.cost import check_result_size, is_slow_to_build, is_slow_to_read
 from rollout.calls.generate import GenerateCall, Reply
 from rollout.calls.intake import Intake
 from rollout.calls.seeds import Seeds
 from rollout.config import EngineOptions
 from rollout.control import Control
+from rollout.limits import MAX_WEIGHT_VALUES
 from rollout.loop import Loop
+from rollout.models.weights import Weights
 from rollout.results import Rollouts
 from rollout.start import Parts, start
 from rollout.stats import snapshot
-from rollout.text.parts import may_hold_images
 from rollout.types import Progress, Request, Sample
 from rollout.update import check_sglang_options
 from rollout.updater import Updater
@@ -34,6 +36,8 @@ from weight_sync.manifest import Manifest
 from weight_sync.receiver import Update
 
 T = TypeVar("T")
+
+_SEEDED = {"seed": 0}  # stands for the options of a call that draws nothing
 
 
 class RolloutEngine:
@@ -67,7 +71,8 @@ class RolloutEngine:
         self._spec, self._weights, self._loop = parts.spec, parts.copies[0], parts.loop
         self._control = Control(self._loop, parts.copies)
         self._updater = Updater(self._control, parts, options)
-        self._close: Callable[[], object] = weakref.finalize(self, _close, self._updater, self._loop)
+        finalizer = weakref.finalize(self, _close, self._updater, self._loop)
+        self._close: Callable[[], object] = partial(self._control.shut_down, finalizer)
         self._intake = Intake(parts, Seeds(self._options.random_seed), truncate=self._options.allow_auto_truncate)
         self._normalizes = parts.normalizes
         pads = (getattr(self.tokenizer, "pad_token_id", None), *parts.eos_ids, 0)
@@ -89,39 +94,39 @@ class RolloutEngine:
     def rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
         """Draw `n` samples for each prompt: a string, a list of token ids or a list of chat messages."""
         request = self._intake.rollout_request(prompts, n, sampling)
-        waiting.wait(self._ready_loop(), request)
+        waiting.wait(self._loop_for(request), request)
         return self._collect(request.samples)
 
     async def async_rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
         make = partial(self._intake.rollout_request, prompts, n, sampling)
-        request = await _take_in(make, prompts, sampling.get("image_data"))
-        await waiting.async_wait(self._ready_loop(), request)
-        return self._collect(request.samples)
+        request = await self._take_in(make, prompts, {**sampling, "n": n}, sampling=sampling)
+        await waiting.async_wait(self._loop_for(request), request)
+        return await _build(request, self._collect, request.samples)
 
     def iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Iterator[Rollouts]:
         """As `rollout`, but yields each group when its last sample has ended. Its `prompt_indices` say which it is."""
         request = self._intake.rollout_request(prompts, n, sampling)
-        return waiting.stream(self._ready_loop(), request, self._collect, by_group=True)
+        return waiting.stream(self._loop_for(request), request, self._collect, by_group=True)
 
     async def async_iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> AsyncIterator[Rollouts]:
         make = partial(self._intake.rollout_request, prompts, n, sampling)
-        request = await _take_in(make, prompts, sampling.get("image_data"))
-        return await waiting.async_stream(self._ready_loop(), request, self._collect, by_group=True)
+        request = await self._take_in(make, prompts, {**sampling, "n": n}, sampling=sampling)
+        return await waiting.async_stream(self._loop_for(request), request, self._collect, by_group=True)
 
     def continue_rollout(
         self, batch: Rollouts, *, finish_groups: int | None = None, rid: str | None = None
     ) -> Rollouts:
         """A new batch, in which the aborted samples have gone on under the present weights. Other rows are the same."""
         request = continuing_request(self._intake, batch, finish_groups, rid)
-        waiting.wait(self._ready_loop(), request)
+        waiting.wait(self._loop_for(request), request)
         return batch.continued(self._collect(request.samples))
 
     async def async_continue_rollout(
         self, batch: Rollouts, *, finish_groups: int | None = None, rid: str | None = None
     ) -> Rollouts:
         request = await asyncio.to_thread(continuing_request, self._intake, batch, finish_groups, rid)
-        await waiting.async_wait(self._ready_loop(), request)
-        return batch.continued(self._collect(request.samples))
+        await waiting.async_wait(self._loop_for(request), request)
+        return batch.continued(await _build(request, self._collect, request.samples))
 
     def _collect(self, samples: Sequence[Sample]) -> Rollouts:
         return collect(samples, self._intake, self._pad_token_id)
@@ -138,8 +143,10 @@ class RolloutEngine:
         """SGLang's call: a dict for one sample, a list for several, and with `stream` an iterator of growing dicts."""
         call = GenerateCall(self._intake, self._control.versions, prompt, sampling_params, input_ids, options)
         if checks.flag("stream", stream):
-            return waiting.stream(self._ready_loop(), call.request, partial(self._chunk, call), coalesce=call.coalesce)
-        waiting.wait(self._ready_loop(), call.request)
+            return waiting.stream(
+                self._loop_for(call.request), call.request, partial(self._chunk, call), coalesce=call.coalesce
+            )
+        waiting.wait(self._loop_for(call.request), call.request)
         return call.replies()
 
     async def async_generate(
@@ -152,17 +159,24 @@ class RolloutEngine:
         **options: Any,
     ) -> Reply | list[Reply] | AsyncIterator[Reply]:
         make = partial(GenerateCall, self._intake, self._control.versions, prompt, sampling_params, input_ids, options)
-        call = await _take_in(make, None, options.get("image_data"))
+        call = await self._take_in(make, prompt, sampling_params, input_ids, options, sampling=sampling_params)
         if checks.flag("stream", stream):
             return await waiting.async_stream(
-                self._ready_loop(), call.request, partial(self._chunk, call), coalesce=call.coalesce
+                self._loop_for(call.request), call.request, partial(self._chunk, call), coalesce=call.coalesce
             )
-        await waiting.async_wait(self._ready_loop(), call.request)
-        return call.replies()
+        await waiting.async_wait(self._loop_for(call.request), call.request)
+        return await _build(call.request, call.replies)
 
-    def _ready_loop(self) -> Loop:
+    def _loop_for(self, request: Request) -> Loop:
+        check_result_size(request, self._spec.vocab_size)
         self._control.before_call()
         return self._loop
+
+    async def _take_in(self, make: Callable[[], T], *arguments: Any, sampling: Any = _SEEDED) -> T:
+        if not is_slow_to_read(*arguments):
+            return make()
+        self._loop.check_process()
+        return await asyncio.to_thread(self._intake.seeds.reserve(make, sampling))
 
     def _chunk(self, call: GenerateCall, progress: Progress) -> Reply | None:
         """A method, so that a stream keeps its engine alive."""
@@ -174,7 +188,7 @@ class RolloutEngine:
     ) -> list[list[float]]:  # fmt: skip
         """The logprob of each token of each completion, given its prompt."""
         request = self._intake.scoring_request(prompt_ids, completion_ids, temperature, lora_path, image_data)
-        waiting.wait(self._ready_loop(), request)
+        waiting.wait(self._loop_for(request), request)
         return collect_scores(request)
 
     async def async_logprobs(
@@ -182,9 +196,10 @@ class RolloutEngine:
         *, lora_path: Any = None, image_data: Any = None,
     ) -> list[list[float]]:  # fmt: skip
         arguments = prompt_ids, completion_ids, temperature, lora_path, image_data
-        request = await _take_in(partial(self._intake.scoring_request, *arguments), None, image_data)
-        await waiting.async_wait(self._ready_loop(), request)
-        return collect_scores(request)
+        make = partial(self._intake.scoring_request, *arguments)
+        request = await self._take_in(make, prompt_ids, completion_ids, {"image_data": image_data})
+        await waiting.async_wait(self._loop_for(request), request)
+        return await _build(request, collect_scores, request)
 
     # Scores and embeddings
 
@@ -200,19 +215,20 @@ class RolloutEngine:
         return collect_pooled(self._pool("encode", prompts, options), self._normalizes)
 
     async def async_encode(self, prompts: Sequence[Any], **options: Any) -> list[list[float]]:
-        return collect_pooled(await self._async_pool("encode", prompts, options), self._normalizes)
+        request = await self._async_pool("encode", prompts, options)
+        return await _build(request, collect_pooled, request, self._normalizes)
 
     def _pool(self, task: str, prompts: Any, options: Mapping[str, Any]) -> Request:
         request = self._intake.pooling_request(task, prompts, options)
-        waiting.wait(self._ready_loop(), request)
+        waiting.wait(self._loop_for(request), request)
         if self._spec.task != "generate":
-            self._loop.rest()
+            self._control.rest()
         return request
 
     async def _async_pool(self, task: str, prompts: Any, options: Mapping[str, Any]) -> Request:
         make = partial(self._intake.pooling_request, task, prompts, options)
-        request = await _take_in(make, prompts, options.get("image_data"))
-        await waiting.async_wait(self._ready_loop(), request)
+        request = await self._take_in(make, prompts, options)
+        await waiting.async_wait(self._loop_for(request), request)
         return request
 
     # Adapters
@@ -320,7 +336,7 @@ class RolloutEngine:
 
     def open_update(self, manifest: Manifest, in_flight: str = "wait") -> AbstractContextManager[Update]:
         """The receiving end of `WeightSync`."""
-        return cast("AbstractContextManager[Update]", self._updater.open(manifest, in_flight))
+        return self._updater.open(manifest, in_flight)
 
     @property
     def keeps_adapter_apart(self) -> bool:
@@ -329,17 +345,20 @@ class RolloutEngine:
 
     def weights_checksum(self) -> str:
         """SHA-256 of the names and bytes of the weights, in the engine's dtype."""
-        with self._loop.turn():
-            self._loop.state.check_weights()
-            return self._weights.checksum()
+        return self._control.read_weights(lambda weights: weights.checksum())
 
     def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
         """The leading rows of a tensor, as nested lists."""
         checks.string("name", name)
         checks.integer("truncate_size", truncate_size, 1)
-        with self._loop.turn():
-            self._loop.state.check_weights()
-            return torch.atleast_1d(self._weights.read(name))[:truncate_size].tolist()
+
+        def read(weights: Weights) -> torch.Tensor:
+            rows = torch.atleast_1d(weights.read(name))[:truncate_size]
+            if rows.numel() > MAX_WEIGHT_VALUES:
+                raise ValueError(f"that is {rows.numel()} values, over {MAX_WEIGHT_VALUES}: lower truncate_size")
+            return rows.to("cpu", copy=True)
+
+        return [row.tolist() for row in self._control.read_weights(read)]  # by rows, so that other threads get a turn
 
     # Control
 
@@ -379,6 +398,12 @@ class RolloutEngine:
         """Free everything. Calls that are still waiting raise StateError."""
         self._close()
 
+    def __reduce__(self) -> NoReturn:
+        """Its tensors span reserved addresses, which pickle would copy. And `datasets` caches by a pickle's hash."""
+        raise TypeError(
+            "a RolloutEngine cannot be pickled or copied: to call it from other processes, use RolloutClient.launch()"
+        )
+
     def __enter__(self) -> RolloutEngine:
         return self
 
@@ -386,8 +411,8 @@ class RolloutEngine:
         self.shutdown()
 
 
-async def _take_in(make: Callable[[], T], prompts: Any, image_data: Any) -> T:
-    return await asyncio.to_thread(make) if may_hold_images(prompts, image_data) else make()
+async def _build(request: Request, build: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.to_thread(build, *arguments) if is_slow_to_build(request) else build(*arguments)
 
 
 def _scores(request: Request) -> list[Any]:

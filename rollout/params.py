@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from functools import cached_property, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import regex as patterns
 
-from rollout import checks
+from rollout import checks, limits
+from rollout.text.patterns import compile_patterns
+from rollout.trial import check_cost
 
 LOGPROB_MODES = ("tempered", "raw", "sampled")
 CONSTRAINTS = ("regex", "json_schema", "ebnf")
@@ -55,6 +57,17 @@ class SamplingParams:
     no_stop_trim: bool = False
     stream_interval: int = 1
 
+    # Derived from the options. Not cached properties, which before Python 3.12 share a lock that a fork can copy.
+    constraint: tuple[str, str] | None = field(init=False, compare=False)  # the grammar's kind and its source
+    sorted_stops: list[str] = field(init=False, compare=False)
+    stop_patterns: list[patterns.Pattern[str]] = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        given = [(kind, getattr(self, kind)) for kind in CONSTRAINTS if getattr(self, kind)]
+        object.__setattr__(self, "constraint", given[0] if given else None)
+        object.__setattr__(self, "sorted_stops", sorted(self.stop))
+        object.__setattr__(self, "stop_patterns", _compiled(self.stop_regex) if self.stop_regex else [])
+
     @classmethod
     def parse(cls, options: Mapping[str, Any], vocab_size: int) -> SamplingParams:
         """None stands for an option's default."""
@@ -72,11 +85,6 @@ class SamplingParams:
             raise ValueError("custom_params was given without a custom_logit_processor to read it")
         return params
 
-    @cached_property
-    def constraint(self) -> tuple[str, str] | None:
-        """The grammar's kind and its source."""
-        return next(((kind, source) for kind in CONSTRAINTS if (source := getattr(self, kind))), None)
-
     @property
     def penalized(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
@@ -84,7 +92,7 @@ class SamplingParams:
 
 # Taken out by the callers, and listed here so that a misspelling of one gets a hint.
 _PER_SAMPLE = ("n", "max_new_tokens", "seed", "sampling_seed", "finish_groups", "prompt_indices")
-OPTION_NAMES = (*(option.name for option in fields(SamplingParams)), *_PER_SAMPLE)
+OPTION_NAMES = (*(option.name for option in fields(SamplingParams) if option.init), *_PER_SAMPLE)
 
 
 def _misplaced(name: str, _: Any) -> None:
@@ -92,9 +100,11 @@ def _misplaced(name: str, _: Any) -> None:
 
 
 def _parsers(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
-    def token_ids(name: str, value: Any) -> tuple[int, ...]:
-        ids = sorted(value) if isinstance(value, set | frozenset) else checks.listing(name, value)
-        return tuple(checks.integer(f"an id in {name}", token, 0, vocab_size - 1) for token in ids)
+    def token_ids(name: str, value: Any, most: int = limits.MAX_CHOSEN_IDS) -> tuple[int, ...]:
+        given = list(value) if isinstance(value, set | frozenset) else value
+        ids = checks.listing(name, given, most=most)
+        ids = [checks.integer(f"an id in {name}", token, 0, vocab_size - 1) for token in ids]
+        return tuple(ids if given is value else sorted(ids))
 
     def logit_bias(name: str, value: Any) -> dict[int, float]:
         bias = checks.mapping(name, value)
@@ -120,13 +130,13 @@ def _parsers(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
         "repetition_penalty": partial(checks.number, low=0, high=2, above=True),
         "logit_bias": logit_bias,
         "min_new_tokens": partial(checks.integer, low=0),
-        "stop": _strings,
-        "stop_regex": _stop_patterns,
-        "stop_token_ids": token_ids,
+        "stop": partial(_stops, most=limits.MAX_STOP_STRINGS),
+        "stop_regex": partial(_stops, most=limits.MAX_STOP_PATTERNS),
+        "stop_token_ids": partial(token_ids, most=limits.MAX_STOP_IDS),
         "ignore_eos": checks.flag,
-        "regex": checks.string,
+        "regex": _grammar,
         "json_schema": _json_schema,
-        "ebnf": checks.string,
+        "ebnf": _grammar,
         "custom_logit_processor": _callable,
         "custom_params": checks.mapping,
         "logprob_mode": partial(checks.choice, choices=LOGPROB_MODES),
@@ -147,30 +157,36 @@ def _temperature(name: str, value: Any) -> float:
     return 0.0 if temperature < _GREEDY_BELOW else temperature
 
 
-def _strings(name: str, value: Any) -> tuple[str, ...]:
-    values = [value] if isinstance(value, str) else checks.listing(name, value)
-    return tuple(checks.string(name, text) for text in values)
+def _stops(name: str, value: Any, most: int) -> tuple[str, ...]:
+    values = [value] if isinstance(value, str) else checks.listing(name, value, most=most)
+    return tuple(checks.string(name, text, limits.MAX_STOP_LENGTH) for text in values)
 
 
-def _stop_patterns(name: str, value: Any) -> tuple[str, ...]:
-    sources = _strings(name, value)
-    for source in sources:
-        try:
-            pattern = patterns.compile(source)
-        except (patterns.error, RecursionError) as error:
-            raise ValueError(f"{name} {source!r} is not a valid regular expression: {error}") from None
-        if pattern.match(""):
-            raise ValueError(f"{name} {source!r} matches the empty text, so every sample would stop at once")
-    return sources
+@lru_cache(maxsize=16)
+def _compiled(sources: tuple[str, ...]) -> list[patterns.Pattern[str]]:
+    check_cost("stop_regex", compile_patterns, sources)
+    return compile_patterns(sources)
+
+
+def _grammar(name: str, value: Any) -> str:
+    return checks.string(name, value, limits.MAX_GRAMMAR_LENGTH)
 
 
 def _json_schema(name: str, value: Any) -> str:
     if not isinstance(value, Mapping):
-        return checks.string(name, value)
+        return _grammar(name, value)
+    pieces, length = [], 0
     try:
-        return json.dumps(value)
-    except TypeError as error:
+        for piece in json.JSONEncoder().iterencode(value):  # by pieces: a few shared dicts can spell gigabytes
+            pieces.append(piece)
+            length += len(piece)
+            if length > limits.MAX_GRAMMAR_LENGTH:
+                break
+    except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not JSON: {error}") from None
+    if length > limits.MAX_GRAMMAR_LENGTH:
+        raise ValueError(f"{name} has more than the limit of {limits.MAX_GRAMMAR_LENGTH} characters")
+    return "".join(pieces)
 
 
 def _callable(name: str, value: Any) -> Any:

@@ -38,7 +38,7 @@ class Replica:
     def drop_cancelled(self) -> None:
         if self.cancelled:
             cancelled, self.cancelled = self.cancelled, set()
-            self.scheduler.abort(lambda sample: sample.request in cancelled)
+            self.scheduler.abort([sample for request in cancelled for sample in request.samples])
 
     def free_memory(self) -> None:
         """While the scheduler is idle: give up KV and workspace, which the next step maps again."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
+
+from rollout.text.forks import lazy
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +48,7 @@ class Rollouts:
     def __repr__(self) -> str:
         return f"Rollouts({len(self)} samples, {sum(map(len, self.completion_ids))} tokens)"
 
-    @cached_property
+    @lazy
     def texts(self) -> list[str]:
         """Decoded when first read."""
         if self._decode is None:

@@ -20,6 +20,7 @@ def snapshot(parts: Parts, control: Control, options: EngineOptions) -> dict[str
     replicas = [*map(_counts, parts.loop.replicas, parts.copies)]
     total = _sum(replicas)
     total["pages"]["size"] = runner.cache.page_size
+    mixture, scorer = None if spec.decoder is None else spec.decoder.mixture, weights.scorer
     return {
         "state": state.name,
         "paused": state.paused,
@@ -41,6 +42,8 @@ def snapshot(parts: Parts, control: Control, options: EngineOptions) -> dict[str
         "tied_weights": weights.tied_names,
         "fp32_weights": weights.wide_names,
         "vocab_size": spec.vocab_size,
+        "routed_experts_per_token": 0 if mixture is None else len(mixture.layers) * mixture.chosen,
+        "pooled_size": spec.text.hidden_size if spec.task == "encode" else 0 if scorer is None else len(scorer.weight),
         "device": str(runner.device),
         "deterministic": options.deterministic,
         "tp_size": options.tp_size,

@@ -10,12 +10,13 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntFlag
-from functools import cached_property
+from hashlib import blake2b
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.limits import MAX_CALL_LOGPROBS
 from rollout.params import SamplingParams
 
 Ints = NDArray[np.int32]
@@ -129,8 +130,10 @@ class Prompt:
     origin: tuple[int, Mapping[str, Any]] | None = None  # in a rollout: its index, and what it takes to go on with it
     needs: int = field(init=False)
     marks: Marks = field(init=False)
+    family: int = field(init=False)  # above 0, and equal for equal tokens; drafts come from the samples of a family
 
     def __post_init__(self) -> None:
+        self.family = zlib.crc32(self.ids.tobytes()) >> 1 or 1
         self.marks = () if self.adapter is None else ((0, b"adapter %d" % self.adapter.number),)
         if self.images is not None:
             self.marks += tuple((int(picture.places[0]), picture.key) for picture in self.images.pictures)
@@ -152,14 +155,13 @@ class Prompt:
             needs |= Needs.ATTENDANCE.value
         self.needs = needs | Needs.ROUTES.value * params.return_routed_experts
 
+    def salt(self, cache_salt: str) -> None:
+        """Share cached prefixes only with the prompts that have the same salt."""
+        self.marks += ((0, b"salt %b" % blake2b(cache_salt.encode(errors="surrogatepass")).digest()),)
+
     @property
     def adapter_number(self) -> int:
         return 0 if self.adapter is None else self.adapter.number
-
-    @cached_property
-    def family(self) -> int:
-        """Above 0, and equal for equal tokens. Drafts come from the samples of a family."""
-        return zlib.crc32(self.ids.tobytes()) >> 1 or 1
 
     @property
     def rope_shift(self) -> int:
@@ -256,6 +258,8 @@ class Request:
     def __init__(self) -> None:
         self.samples: list[Sample] = []
         self.finished = 0
+        self._ended = False  # not `future.done()`, which takes a lock that an interrupted caller may have kept
+        self.extra_logprobs = 0  # top logprobs, chosen logprobs and candidates so far
         self.listener: Callable[[Progress], None] | None = None
         self.on_group: Callable[[list[Sample]], None] | None = None  # when the last of a prompt's samples has ended
         self.on_enough: Callable[[Request], None] | None = None  # asks for the rest to be aborted
@@ -275,6 +279,14 @@ class Request:
             self._groups.setdefault(sample.prompt, []).append(sample)
         self._unfinished.update(sample.prompt for sample in self.samples)
 
+    def count_details(self, details: Details) -> None:
+        self.extra_logprobs += len(details.top) + len(details.chosen) + len(details.candidates or ())
+        if self.extra_logprobs > MAX_CALL_LOGPROBS:
+            raise ValueError(
+                f"the call has passed the limit of {MAX_CALL_LOGPROBS} top logprobs, chosen logprobs and candidates: "
+                "ask for fewer, or divide it"
+            )
+
     def report(self, sample: Sample) -> None:
         if self.listener is not None:
             text = None if sample.stop_text is None else sample.stop_text.settled
@@ -283,9 +295,10 @@ class Request:
     def finish(self, sample: Sample, finish: Finish) -> None:
         assert sample.finish is None, "a sample finishes once"
         sample.finish, sample.finished_at = finish, time.monotonic()
+        sample.grammar = None  # its state can be large
         with self.lock:
             self.finished += 1
-            if self.future.done():
+            if self._ended:
                 return
             if last := self.finished == len(self.samples):
                 self._end()
@@ -307,6 +320,7 @@ class Request:
                     self.on_enough(self)
 
     def _end(self) -> None:
+        self._ended = True
         if (on_end := self.on_end) is not None:
             on_end(self)
 
@@ -315,6 +329,6 @@ class Request:
 
     def fail(self, error: BaseException) -> None:
         with self.lock:
-            if not self.future.done():
+            if not self._ended:
                 self._end()
                 self.future.set_exception(error)

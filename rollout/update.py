@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from rollout import checks
 from rollout.errors import StateError
+from rollout.limits import MAX_NAME_LENGTH
 from rollout.models.weights import Weights, some
 from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest
 from weight_sync.receiver import is_version_number
@@ -29,7 +31,7 @@ class Versions:
     @staticmethod
     def check(version: Any) -> None:
         if isinstance(version, str):
-            checks.string("the weight version", version)
+            checks.string("the weight version", version, MAX_NAME_LENGTH)
         elif version is not None:
             checks.integer("the weight version", version, 0, 10**18 - 1)
 
@@ -135,6 +137,19 @@ class Update:
                 if self._manifest.full:
                     copy.forget_value_head()
                 self.touched = True  # even if the next copy has no room for a head
+
+
+class ShieldedUpdate:
+    """An update as its sender sees it. `run` carries out a call behind the shield."""
+
+    def __init__(self, update: Update, run: Callable[[Callable[[], Any]], Any]) -> None:
+        self._update, self._run = update, run
+
+    def write(self, bucket: Bucket) -> None:
+        self._run(partial(self._update.write, bucket))
+
+    def commit(self, version: int | str | None = None) -> int:
+        return int(self._run(partial(self._update.commit, version)))
 
 
 def check_beneath(adapter: Mapping[str, Any], weights: Weights, unwritten: set[str]) -> None:

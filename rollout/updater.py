@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from rollout.models.loading import Load, read_adapter, read_adapter_folder, read
 from rollout.models.origin import Provenance
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.start import Parts
-from rollout.update import Update, Versions, gather_tensors
+from rollout.update import ShieldedUpdate, Update, Versions, gather_tensors
 from weight_sync.deadline import finish, spawn
 from weight_sync.manifest import Manifest
 from weight_sync.sources import ModelSource
@@ -37,8 +37,11 @@ class Updater:
             for index, weights in enumerate(parts.copies)
         ]
 
+    def open(self, manifest: Manifest, in_flight: str) -> AbstractContextManager[ShieldedUpdate]:
+        return self._control.shielded(self._open(manifest, in_flight))
+
     @contextmanager
-    def open(self, manifest: Manifest, in_flight: str) -> Iterator[Update]:
+    def _open(self, manifest: Manifest, in_flight: str) -> Iterator[Update]:
         with self._control.noting_refusals():
             self._weights.check_manifest(manifest)
             if manifest.config is not None and manifest.config != self._same_config:

@@ -3,7 +3,7 @@
 # Shared by all prompts, or a list with one for each.
 PER_PROMPT = (
     "return_logprob", "logprob_start_len", "top_logprobs_num", "custom_logit_processor", "lora_path",
-    "return_routed_experts",
+    "return_routed_experts", "routed_experts_start_len", "cache_salt",
 )  # fmt: skip
 _SUPPORTED = (
     *PER_PROMPT,

@@ -13,14 +13,17 @@ from rollout.calls.arguments import ARGUMENTS, PER_PROMPT, UNSUPPORTED
 from rollout.calls.attachments import Content
 from rollout.calls.intake import Intake, blame, pop_seed
 from rollout.calls.seeds import derive
+from rollout.limits import MAX_CALL_TOKENS, MAX_NAME_LENGTH, MAX_SAMPLES
 from rollout.params import SamplingParams
 from rollout.text.decoding import GrowingText, final_text
-from rollout.types import Details, Progress, Request, Sample, Scores
+from rollout.text.images import is_image_list
+from rollout.types import Details, Progress, Prompt, Request, Sample, Scores
 from rollout.update import Versions
 
 Reply = dict[str, Any]
 
 _DEFAULT_NEW_TOKENS = 128
+_SAMPLING_ARGUMENTS = ("top_logprobs_num", "token_ids_logprob", "custom_logit_processor", "return_routed_experts")
 
 
 class GenerateCall:
@@ -31,6 +34,8 @@ class GenerateCall:
         self._started = time.monotonic()
         self.request = Request()
         self._with_logprobs: set[Sample] = set()
+        self._first_routes: dict[Prompt, int] = {}  # the token from which a reply has the routed experts
+        self._parsed: dict[tuple[int, ...], SamplingParams] = {}  # by the ids of what they were made of
         self._texts: dict[Sample, tuple[GrowingText, int]] = {}  # of streams, with the tokens they have seen
         self._sent: dict[Sample, tuple[int, int]] = {}  # of streams: the tokens and characters of the last chunk
 
@@ -53,12 +58,15 @@ class GenerateCall:
         columns["names"] = _names(options.get("rid"), batched, len(prompts))
         images, attachments = _images(options.get("image_data"), batched, len(prompts)), intake.attachments()
         self._call_seed: int | None = None
-        sizes = set()
+        sizes, tokens = set(), 0
         for index, given in enumerate(prompts):
             with blame(index):
                 ids = intake.token_ids("input_ids", given) if text is None else intake.text_ids(_text(given))
                 content = attachments.attach(ids, columns["lora_path"][index], images[index])
                 sizes.add(self._add(index, content, {name: column[index] for name, column in columns.items()}))
+            checks.integer("the number of samples", len(prompts) * max(sizes), 0, MAX_SAMPLES)
+            tokens += len(content.ids)
+            checks.integer("the number of tokens in the prompts", tokens, 0, MAX_CALL_TOKENS)
         if len(sizes) > 1:
             raise ValueError("n must be the same for every prompt of a batch")
         self._single = not batched and sizes == {1}
@@ -67,7 +75,7 @@ class GenerateCall:
         ids = content.ids
         options = checks.mapping("sampling_params", {} if given["sampling"] is None else given["sampling"])
         n = options.pop("n", None)
-        n = 1 if n is None else checks.integer("n", n, 1)
+        n = 1 if n is None else checks.integer("n", n, 1, MAX_SAMPLES)
         room = self._intake.context - len(ids)
         # Only an explicit number is too long for the context; None asks for all that it leaves.
         budget = options.pop("max_new_tokens", _DEFAULT_NEW_TOKENS if room >= _DEFAULT_NEW_TOKENS else None)
@@ -75,10 +83,7 @@ class GenerateCall:
         if seed is None:
             self._call_seed = self._call_seed or self._intake.seeds.next()
             seed = derive(self._call_seed, index)
-        for name in ("top_logprobs_num", "token_ids_logprob", "custom_logit_processor", "return_routed_experts"):
-            if given[name] is not None:
-                options[name] = given[name]
-        params = SamplingParams.parse(options, self._intake.vocab_size)
+        params = self._params(options, given)
 
         with_logprobs = given["return_logprob"] is not None and checks.flag("return_logprob", given["return_logprob"])
         start = -1 if given["logprob_start_len"] is None else given["logprob_start_len"]
@@ -87,11 +92,25 @@ class GenerateCall:
             raise ValueError("logprob_start_len, top_logprobs_num and token_ids_logprob need return_logprob=True")
 
         prompt = self._intake.prompt(content, params, given["names"], Scores(start) if start >= 0 else None)
+        if given["cache_salt"] not in (None, ""):
+            prompt.salt(checks.string("cache_salt", given["cache_salt"], MAX_NAME_LENGTH))
         samples = self._intake.add_samples(self.request, prompt, [budget] * n, checks.integer("seed", seed))
+        if given["routed_experts_start_len"] is not None:
+            end = len(ids) + samples[0].max_new_tokens
+            first = checks.integer("routed_experts_start_len", given["routed_experts_start_len"], 0, end)
+            self._first_routes[prompt] = first
         for sample in samples:
             sample.rid = given["names"][0] if n == 1 and given["names"] else uuid.uuid4().hex
         self._with_logprobs.update(samples if with_logprobs else ())
         return n
+
+    def _params(self, options: dict[str, Any], given: Mapping[str, Any]) -> SamplingParams:
+        """Options that a batch shares are parsed once."""
+        key = tuple(id(given[name]) for name in ("sampling", *_SAMPLING_ARGUMENTS))
+        if key not in self._parsed:
+            options |= {name: given[name] for name in _SAMPLING_ARGUMENTS if given[name] is not None}
+            self._parsed[key] = SamplingParams.parse(options, self._intake.vocab_size)
+        return self._parsed[key]
 
     def replies(self) -> Reply | list[Reply]:
         replies = [self._reply(Progress(s, len(s.ids), None, s.finish)) for s in self.request.samples]
@@ -129,6 +148,7 @@ class GenerateCall:
         if progress.finish is not None:
             meta["e2e_latency"] = sample.finished_at - self._started
             if (experts := self._intake.routed_experts(sample)) is not None:
+                experts = experts[self._first_routes.get(sample.prompt, 0) :]
                 meta["routed_experts"] = base64.b64encode(experts.astype("<i4").tobytes()).decode()
         if sample in self._with_logprobs:
             meta.update(self._logprobs(sample, first, count))
@@ -145,7 +165,7 @@ class GenerateCall:
             return final_text(tokenizer, sample)
         if progress.settled_text is not None:
             return progress.settled_text
-        growing, seen = self._texts.get(sample) or (GrowingText(tokenizer, sample.prompt.params), 0)
+        growing, seen = self._texts.get(sample) or (GrowingText(tokenizer, sample.prompt.params, sample.prompt.ids), 0)
         growing.extend(sample.ids[seen : progress.tokens])
         self._texts[sample] = growing, progress.tokens
         return growing.text
@@ -183,9 +203,11 @@ def _prompts(text: Any, input_ids: Any) -> tuple[bool, list[Any]]:
     if (text is None) == (input_ids is None):
         raise ValueError("give either prompt or input_ids")
     if text is not None:
-        return (True, checks.listing("prompt", text)) if checks.is_listing(text) else (False, [text])
+        return (True, checks.listing("prompt", text, most=MAX_SAMPLES)) if checks.is_listing(text) else (False, [text])
     values = checks.listing("input_ids", input_ids)
-    return (True, values) if values and checks.is_listing(values[0]) else (False, [values])
+    if values and checks.is_listing(values[0]):
+        return True, checks.listing("input_ids", values, most=MAX_SAMPLES)
+    return False, [values]
 
 
 def _text(given: Any) -> str:
@@ -198,9 +220,7 @@ def _images(given: Any, batched: bool, count: int) -> list[Any]:
     """For each prompt. One prompt takes a list as its own; in a batch, a single image is for all."""
     if not is_given(given):
         return [None] * count
-    return (
-        checks.listing("image_data", given, count) if batched and isinstance(given, list | tuple) else [given] * count
-    )
+    return checks.listing("image_data", given, count) if batched and is_image_list(given) else [given] * count
 
 
 def _id_lists(given: Any, count: int) -> list[Any]:
@@ -214,9 +234,9 @@ def _names(rid: Any, batched: bool, count: int) -> list[tuple[str, ...]]:
     if rid is None:
         return [()] * count
     if not checks.is_listing(rid):
-        checks.string("rid", rid)
+        checks.string("rid", rid, MAX_NAME_LENGTH)
         return [(f"{rid}_{index}", rid) for index in range(count)] if batched else [(rid,)]
-    rids = [checks.string("rid", name) for name in checks.listing("rid", rid, count)]
+    rids = [checks.string("rid", name, MAX_NAME_LENGTH) for name in checks.listing("rid", rid, count)]
     if len(set(rids)) < count:
         raise ValueError("rid holds a duplicate")
     return [(name,) for name in rids]

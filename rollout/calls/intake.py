@@ -20,10 +20,10 @@ from rollout.text.chat.options import read_options
 from rollout.text.chat.plain import is_null, length
 from rollout.text.chat.rewrites import Chat
 from rollout.text.chat.tools import Json, read_tools
-from rollout.text.decoding import StopWatcher
 from rollout.text.forks import lazy
 from rollout.text.parts import blame as blame
 from rollout.text.parts import count_prompts
+from rollout.text.stops import StopWatcher
 from rollout.text.tokenizer import Tokenizer
 from rollout.types import Ints, Prompt, Request, Routes, Sample, Scores
 
@@ -40,8 +40,10 @@ class Intake:
         self.tokenizer, self.vocab_size, self.context = parts.tokenizer, parts.spec.vocab_size, parts.context
         self._spec, self._vision, self._adapters = parts.spec, parts.vision, parts.copies[0].adapters
         self.seeds, self._eos_ids, self._truncate = seeds, parts.eos_ids, truncate
+        self._check_process = parts.loop.check_process
 
     def need_generation(self) -> None:
+        self._check_process()  # before the seeds' lock
         if self._spec.task != "generate":
             raise ValueError(f"this engine's model cannot generate or give logprobs: call {self._spec.task}()")
 
@@ -223,7 +225,7 @@ class Intake:
             if (constraint := params.constraint) is not None:
                 sample.grammar = self._grammars.matcher(*constraint)
             if params.stop or params.stop_regex:
-                sample.stop_text = StopWatcher(self.need_tokenizer("a stop string"), params)
+                sample.stop_text = StopWatcher(self.need_tokenizer("a stop string"), params, prompt.ids)
             if params.return_routed_experts:
                 sample.routes = Routes()
             request.samples.append(sample)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import secrets
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import blake2b
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed
 
 from rollout import checks
+
+T = TypeVar("T")
 
 _SAMPLE_STRIDE = 0x9E3779B97F4A7C15  # SGLang's, so that its clients can replay one sample of a group
 
@@ -30,6 +32,14 @@ def rank() -> int:
     return int(os.environ.get("RANK") or 0)
 
 
+def _lacks_seed(sampling: Any) -> bool:
+    """Of unchecked options: one dict, or one for each prompt."""
+    if isinstance(sampling, list | tuple):
+        return any(not isinstance(each, Mapping) or _lacks_seed(each) for each in sampling)
+    given = [sampling.get(name) for name in ("seed", "sampling_seed")] if isinstance(sampling, Mapping) else []
+    return all(seed is None or (isinstance(seed, list | tuple) and None in seed) for seed in given)
+
+
 class Seeds:
     """A new seed for each call that brings none."""
 
@@ -39,8 +49,24 @@ class Seeds:
         self.random_seed = secrets.randbits(63) if random_seed is None else random_seed
         self._calls = 0
         self._lock = threading.Lock()
+        self._reserved = threading.local()
+
+    def reserve(self, call: Callable[[], T], sampling: Any) -> Callable[[], T]:
+        """For a call that is read on another thread: it takes its seed now, so that threads cannot change the order."""
+        seed = self.next() if _lacks_seed(sampling) else None
+
+        def with_seed() -> T:
+            self._reserved.seed = seed
+            try:
+                return call()
+            finally:
+                self._reserved.seed = None
+
+        return with_seed
 
     def next(self) -> int:
+        if (reserved := getattr(self._reserved, "seed", None)) is not None:
+            return int(reserved)
         with self._lock:
             self._calls += 1
             return derive(self.random_seed, rank() if self._owner is None else self._owner, self._calls)

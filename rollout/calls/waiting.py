@@ -6,7 +6,6 @@ import asyncio
 import queue
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent import futures
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -52,18 +51,26 @@ def _bar(request: Request) -> Iterator[float | None]:
 
 
 def wait(loop: Loop, request: Request) -> None:
+    # Not on the future, whose lock an interrupt could leave held against the engine's thread.
+    ended: queue.SimpleQueue[None] = queue.SimpleQueue()
+    request.future.add_done_callback(lambda _: ended.put(None))
     with _running(loop, request):
         loop.submit(request)
         for seconds in _bar(request):
-            if futures.wait([request.future], seconds).done:
+            with suppress(queue.Empty):
+                ended.get(timeout=seconds)
                 break
     request.future.result()
 
 
 async def async_wait(loop: Loop, request: Request) -> None:
-    with _running(loop, request):
-        loop.submit(request)
-        await asyncio.wrap_future(request.future)
+    ended = asyncio.wrap_future(request.future)  # before the engine's thread knows the future, as in `wait`
+    try:
+        with _running(loop, request):
+            loop.submit(request)
+            await ended
+    finally:
+        ended.cancel()
 
 
 def _take(events: queue.SimpleQueue[Any] | asyncio.Queue[Any], first: Any, coalesce: bool) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import sys
 import tempfile
+from contextlib import suppress
 
 import psutil
 import torch
@@ -13,6 +14,7 @@ from rollout.memory.region import Region
 
 # Without it Linux counts the addresses as memory, and refuses to fork. Python names the flag only from 3.13.
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+_WIPE_ON_FORK = 18  # Linux's advice, which Python does not name
 
 
 class HostRegion(Region):
@@ -22,6 +24,9 @@ class HostRegion(Region):
         super().__init__(device, name)
         self.capacity = psutil.virtual_memory().total // self.granularity * self.granularity
         self._mapping = mmap.mmap(-1, self.capacity, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        # A forked worker would keep the old contents of every page that is rewritten or released afterwards.
+        with suppress(OSError):
+            self._mapping.madvise(_WIPE_ON_FORK)
         self._bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)
 
     def available(self, wanted: int = 0) -> int:

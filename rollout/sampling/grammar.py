@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import llguidance
-import llguidance.hf
 from llguidance import LLMatcher
+
+from rollout.limits import MAX_GRAMMAR_OPTIONALS, MAX_SCHEMA_REFERENCES
+from rollout.trial import check_cost
 
 # With free whitespace, a weak model can fill its whole budget with it.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -17,8 +20,16 @@ JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_se
 class Matcher:
     """One sample's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, eos_ids: Sequence[int]) -> None:
-        self._matcher, self._eos_ids = matcher, eos_ids
+    def __init__(self, compiled: LLMatcher, eos_ids: Sequence[int]) -> None:
+        self._compiled, self._eos_ids = compiled, eos_ids
+        self._copy: LLMatcher | None = None
+
+    @property
+    def _matcher(self) -> LLMatcher:
+        """Copied at the first use, so that a sample that waits takes no memory for it."""
+        if self._copy is None:
+            self._copy = self._compiled.deep_copy()
+        return self._copy
 
     def allowed(self) -> bytes:
         mask = bytearray(self._matcher.compute_bitmask())
@@ -38,7 +49,7 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(f"the constraint cannot be followed any further: {self._matcher.get_error()}")
+            raise ValueError(f"the constraint cannot be followed any further: {self._matcher.get_error():.2000}")
 
 
 class _Vocabulary:
@@ -51,8 +62,10 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Sequence[int]) -> None:
+        from llguidance import hf  # which imports transformers, too slowly for a trial's process
+
         known = set(tokenizer.get_vocab().values())
-        self._own = llguidance.hf.from_tokenizer(tokenizer, n_vocab=max(known) + 1, slices=[])
+        self._own = hf.from_tokenizer(tokenizer, n_vocab=max(known) + 1, slices=[])
         known -= {*eos_ids, *(index for index, token in tokenizer.added_tokens_decoder.items() if token.special)}
         self.eos_token_id = eos_ids[0]
         # A token without bytes is never allowed.
@@ -82,18 +95,36 @@ class Grammars:
         self._compiled = lru_cache(maxsize=256)(self._compile)
 
     def matcher(self, kind: str, source: str) -> Matcher:
-        return Matcher(self._compiled(kind, source).deep_copy(), self._eos_ids)
+        return Matcher(self._compiled(kind, source), self._eos_ids)
 
     def _compile(self, kind: str, source: str) -> LLMatcher:
-        try:
-            if kind == "json_schema":
-                grammar = LLMatcher.grammar_from_json_schema(source, defaults=JSON_STYLE)
-            else:
-                grammar = llguidance.grammar_from("regex" if kind == "regex" else "gbnf", source)
-        except Exception as error:  # the EBNF reader raises plain exceptions
-            raise ValueError(f"{kind} is not valid: {error}") from error
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()  # some faults show only here
-        if matcher.is_error():
-            raise ValueError(f"{kind} is not valid: {matcher.get_error()}")
-        return matcher
+        _check_size(kind, source)
+        check_cost(kind, compile_grammar, kind, source)
+        return compile_grammar(kind, source, self._tokenizer)
+
+
+def _check_size(kind: str, source: str) -> None:
+    optionals = sum(map(source.count, ("?", "*", "{0", "{,", "(|", "|)")))
+    if optionals > MAX_GRAMMAR_OPTIONALS:
+        raise ValueError(f"{kind} has {optionals} optional parts, and the limit is {MAX_GRAMMAR_OPTIONALS}")
+    references = len(set(re.findall(r'"\$ref"\s*:\s*"([^"]*)"', source)))
+    if references > MAX_SCHEMA_REFERENCES:
+        raise ValueError(f"{kind} refers to {references} definitions, and the limit is {MAX_SCHEMA_REFERENCES}")
+
+
+def compile_grammar(kind: str, source: str, tokenizer: llguidance.LLTokenizer | None = None) -> LLMatcher:
+    """By default over single bytes, which is enough for a trial."""
+    try:
+        if kind == "json_schema":
+            grammar = LLMatcher.grammar_from_json_schema(source, defaults=JSON_STYLE)
+        else:
+            grammar = llguidance.grammar_from("regex" if kind == "regex" else "gbnf", source)
+    except MemoryError:
+        raise
+    except Exception as error:  # the EBNF reader raises plain exceptions
+        raise ValueError(f"{kind} is not valid: {error!s:.2000}") from error
+    matcher = LLMatcher(tokenizer or llguidance.LLTokenizer("byte"), grammar, log_level=0)
+    matcher.compute_bitmask()  # some faults show only here
+    if matcher.is_error():
+        raise ValueError(f"{kind} is not valid: {matcher.get_error():.2000}")
+    return matcher

@@ -6,7 +6,7 @@ that runs dry can still take it over.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from rollout.scheduler.queue import WaitingQueue, group_name, groups_of
 from rollout.scheduler.scheduler import Scheduler
@@ -39,10 +39,9 @@ class Dispatcher:
             group = queue.head if queue is self._promised[scheduler] else queue.tail
             scheduler.waiting.add([queue.pop(group) for _ in range(len(group.samples))])
 
-    def abort(self, chosen: Callable[[Sample], bool]) -> None:
+    def abort(self, samples: Sequence[Sample]) -> None:
         for queue in self._promised.values():
-            for sample in queue.remove(chosen):
-                sample.request.abort(sample)
+            queue.abort(samples)
 
     def _load(self, scheduler: Scheduler) -> int:
         return scheduler.load + len(self._promised[scheduler])
@@ -67,5 +66,5 @@ class Dispatcher:
         # The owner will come to it soon, so it moves only if that evens the loads and loses no cached prefix.
         if self._load(taker) + len(queue.tail.samples) >= self._load(owner):
             return None
-        keys = taker.prefix_keys(queue.tail.samples[0])
+        keys = taker.prefix_keys(queue.tail.first)
         return queue if len(taker.pool.index.match(keys)) >= len(owner.pool.index.match(keys)) else None

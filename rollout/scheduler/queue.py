@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -16,8 +16,12 @@ class Group:
 
     name: Hashable
     tokens: Ints
-    samples: deque[Sample] = field(default_factory=deque)
+    samples: OrderedDict[Sample, None] = field(default_factory=OrderedDict)
     keys: list[bytes] = field(default_factory=list)  # of its full pages, once they were needed
+
+    @property
+    def first(self) -> Sample:
+        return next(iter(self.samples))
 
 
 def groups_of(request: Request) -> Iterator[list[Sample]]:
@@ -36,11 +40,11 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         self._groups: OrderedDict[Hashable, Group] = OrderedDict()
-        self._count = 0
+        self._group_of: dict[Sample, Group] = {}
         self.tokens = 0  # of the groups, each counted once
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._group_of)
 
     def __iter__(self) -> Iterator[Sample]:
         return (sample for group in self._groups.values() for sample in group.samples)
@@ -61,30 +65,29 @@ class WaitingQueue:
         if (group := self._groups.get(name := group_name(samples[0]))) is None:
             group = self._groups[name] = Group(name, samples[0].tokens())
             self.tokens += len(group.tokens)
+        for sample in samples:
+            group.samples[sample] = None
+            self._group_of[sample] = group
         if front:
             self._groups.move_to_end(name, last=False)
-            group.samples.extendleft(reversed(samples))
-        else:
-            group.samples.extend(samples)
-        self._count += len(samples)
+            for sample in reversed(samples):
+                group.samples.move_to_end(sample, last=False)
 
     def pop(self, group: Group) -> Sample:
-        sample = group.samples.popleft()
-        self._count -= 1
-        self._drop_if_empty(group)
+        sample = group.first
+        self._take_out(sample)
         return sample
 
-    def remove(self, chosen: Callable[[Sample], bool]) -> list[Sample]:
-        removed: list[Sample] = []
-        for group in list(self._groups.values()):
-            samples, group.samples = group.samples, deque()
-            for sample in samples:
-                (removed if chosen(sample) else group.samples).append(sample)
-            self._drop_if_empty(group)
-        self._count -= len(removed)
-        return removed
+    def abort(self, samples: Iterable[Sample]) -> None:
+        """End those of them that wait here."""
+        for sample in samples:
+            if sample in self._group_of:
+                self._take_out(sample)
+                sample.request.abort(sample)
 
-    def _drop_if_empty(self, group: Group) -> None:
+    def _take_out(self, sample: Sample) -> None:
+        group = self._group_of.pop(sample)
+        del group.samples[sample]
         if not group.samples:
             del self._groups[group.name]
             self.tokens -= len(group.tokens)

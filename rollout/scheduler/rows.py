@@ -20,6 +20,7 @@ class Rows:
         self._page_size = limits.page_size
         self._free = list(range(limits.rows))
         self.samples: list[Sample | None] = [None] * limits.rows
+        self.row_of: dict[Sample, int] = {}
         # The keys of a row's first pages; None if its pages may not enter the prefix cache.
         self.keys: list[list[bytes] | None] = [None] * limits.rows
 
@@ -59,6 +60,7 @@ class Rows:
         for index, (row, sample) in enumerate(zip(rows, samples, strict=True)):
             prompt, length = sample.prompt, len(sample.prompt.ids)
             self.samples[row], self.keys[row], self.open[row] = sample, keys, True
+            self.row_of[sample] = row
             self.needs[row] = prompt.needs if sample.request.listener is None else prompt.needs | Needs.ATTENDANCE
             self.adapter[row] = prompt.adapter_number
             self.final[row] = length + sample.max_new_tokens - 1
@@ -73,6 +75,7 @@ class Rows:
     def vacate(self, row: int) -> None:
         """The only place where a row and its pages are given up. No step in flight may name the row."""
         self._pool.release(self.held(row))
+        del self.row_of[self.sample(row)]
         self.samples[row] = self.keys[row] = None
         self.first_page[row] = self.end_page[row] = 0
         heapq.heappush(self._free, row)

@@ -6,7 +6,7 @@ counts as written, and a row that has finished may still be named by later plans
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -176,18 +176,18 @@ class Scheduler:
                 self._finish_as_device_says(row, int(result.status[draw]))
         self._vacate_closed()
 
-    def abort(self, chosen: Callable[[Sample], bool]) -> None:
-        """End the chosen samples with the tokens they have."""
-        for row in np.flatnonzero(self._rows.open).tolist():
-            if chosen(self._rows.sample(row)):
+    def abort(self, samples: Sequence[Sample]) -> None:
+        """End those of them that are here, with the tokens they have."""
+        for sample in samples:
+            row = self._rows.row_of.get(sample)
+            if row is not None and self._rows.open[row]:
                 self._finish(row, Finish("abort"))
-        for sample in self.waiting.remove(chosen):
-            sample.request.abort(sample)
+        self.waiting.abort(samples)
         self._vacate_closed()
 
     def fail(self, request: Request, error: BaseException) -> None:
         request.fail(error)
-        self.abort(lambda sample: sample.request is request)
+        self.abort(request.samples)
 
     def retract(self) -> None:
         """Send every running sample back to the queue, to be recomputed when its turn comes."""
@@ -293,7 +293,7 @@ class Scheduler:
         while self.waiting and self._rows.free:
             group, size = self.waiting.head, self._limits.page_size
             if self._prefix_cache:
-                group.keys = page_keys(group.tokens, size, group.samples[0].prompt.marks, group.keys)
+                group.keys = page_keys(group.tokens, size, group.first.prompt.marks, group.keys)
             cached = np.array(self.pool.index.match(group.keys[: _reusable(group) // size]), np.int32)
             self.pool.hold(cached)
             fresh = -(-len(group.tokens) // size) - len(cached)
@@ -307,7 +307,7 @@ class Scheduler:
             self.pool.release(cached)
             if self._occupied:
                 return False
-            self.fail(group.samples[0].request, self.pool.store.shortage(len(cached) + fresh))
+            self.fail(group.first.request, self.pool.store.shortage(len(cached) + fresh))
         return False
 
     def _fork(self, filled: _Filling, prefill: _Prefill) -> None:
@@ -383,6 +383,8 @@ class Scheduler:
             logprobs = [details.logprob]
         for token, logprob in zip(tokens, logprobs, strict=True):
             try:
+                if details is not None:
+                    sample.request.count_details(details)
                 finish = sample.accept(token, logprob)
             except Exception as error:  # from this request's grammar or tokenizer: the others go on
                 self.fail(sample.request, error)
@@ -453,7 +455,7 @@ class Scheduler:
 
 def _reusable(group: Group) -> int:
     """How many of a group's tokens may come from the prefix cache. The last is always computed, for its logits."""
-    first = group.samples[0]
+    first = group.first
     limits = len(group.tokens) - 1, _unscored_from(first), None if first.routes is None else first.routes.count
     return min(limit for limit in limits if limit is not None)
 

@@ -1,10 +1,17 @@
 """Stop ids, stop strings and stop patterns."""
 
+import random
+
 import pytest
 from support import assert_matches, random_prompts, tiny_model
 from tiny_tokenizers import EOS, TURN, byte_level, ids_of, saying, sentencepiece
 
 MODEL = tiny_model()
+
+
+def continuation(tokenizer, text):
+    """Without the space that SentencePiece puts before a whole text."""
+    return ids_of(tokenizer, "<|turn|>" + text)[1:]
 
 
 @pytest.fixture(params=[byte_level, sentencepiece])
@@ -58,7 +65,7 @@ def test_a_stop_at_the_last_allowed_token_is_a_stop(make_engine, stop):
     ids=str,
 )
 def test_special_tokens_in_the_text(engine, options, text):
-    ids = ids_of(engine.tokenizer, "a<|turn|>b</s>")
+    ids = continuation(engine.tokenizer, "a<|turn|>b</s>")
     assert engine.rollout([[1]], **saying(ids), **options).texts == [text]
 
 
@@ -87,7 +94,7 @@ CASES = {
 
 @pytest.mark.parametrize(("script", "options", "said", "text", "matched"), CASES.values(), ids=CASES)
 def test_only_the_text_is_trimmed_and_a_stream_never_leaks(engine, script, options, said, text, matched):
-    script, said = ids_of(engine.tokenizer, script), ids_of(engine.tokenizer, said)
+    script, said = continuation(engine.tokenizer, script), continuation(engine.tokenizer, said)
     if "min_new_tokens" in options:
         options = {**options, "min_new_tokens": len(said)}
     chunks = list(engine.generate("x", {**saying(script), **options}, stream=True, return_logprob=True))
@@ -133,8 +140,34 @@ def test_tokens_drawn_past_a_stop_string_are_taken_back(engine):
 
 
 def test_a_pattern_that_backtracks_without_end_fails_its_own_call(make_engine, monkeypatch):
-    monkeypatch.setattr("rollout.text.decoding._SEARCH_SECONDS", 0.01)
+    monkeypatch.setattr("rollout.text.stops._SEARCH_SECONDS", 0.01)
     engine = make_engine(tiny_model(), byte_level())
     with pytest.raises(ValueError, match="stop_regex took over"):
         engine.rollout([[5]], stop_regex=r"(a|a?)+(a|a?)+\1\2\d", **saying(ids_of(engine.tokenizer, "a" * 200)))
     assert len(engine.rollout([[5]], max_new_tokens=1)) == 1
+
+
+@pytest.mark.parametrize("prompt", ["the cat", "日本", "the cat<|turn|>"])
+def test_a_completion_keeps_its_leading_space(engine, prompt):
+    said = saying(continuation(engine.tokenizer, " sat the"))
+    assert engine.generate(prompt, said)["text"] == " sat the"
+    assert engine.rollout([prompt], **said).texts == [" sat the"]
+    assert [chunk["text"] for chunk in engine.generate(prompt, said, stream=True)] == [" sat", " sat the"]
+    for stop in {"stop": " sat"}, {"stop_regex": " s.t"}:
+        reply = engine.generate(prompt, {**said, **stop})
+        assert (reply["text"], len(reply["output_ids"]), reply["meta_info"]["finish_reason"]["type"]) == ("", 1, "stop")
+
+
+def test_a_prompt_that_ends_inside_a_character_leaves_the_text_alone(engine):
+    prompt = continuation(engine.tokenizer, "a😀")[:-1]
+    assert engine.rollout([prompt], **saying(continuation(engine.tokenizer, " sat"))).texts == [" sat"]
+
+
+def test_many_stop_strings_agree_with_a_plain_search(make_engine):
+    engine, chance = make_engine(MODEL, byte_level()), random.Random(0)
+    for _ in range(20):
+        stops = ["".join(chance.choices("xyz", k=chance.randint(5, 9))) for _ in range(40)]
+        text = "".join(chance.choices("xyz", k=40))
+        end = next((end for end in range(41) if text[:end].endswith(tuple(stops))), None)
+        kept = text if end is None else text[: end - max(len(stop) for stop in stops if text[:end].endswith(stop))]
+        assert engine.rollout([[1]], stop=stops, **saying(ids_of(engine.tokenizer, text))).texts == [kept]

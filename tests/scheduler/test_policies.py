@@ -106,7 +106,7 @@ def test_a_group_outlives_a_leader_that_is_aborted_during_its_prefill(lead):
     leader, *others = host.add(tokens(40), n=3, scored_from=2).samples
     for _ in range(3):
         host.step()
-    host.scheduler.abort(lambda sample: sample is leader)
+    host.scheduler.abort([leader])
     host.finish()
     assert [sample.finish.reason for sample in (leader, *others)] == ["abort", "length", "length"]
     assert len(leader.prompt.scores.details) == 37

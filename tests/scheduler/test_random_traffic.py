@@ -76,7 +76,7 @@ class Traffic:
         unfinished = [sample for request in self.requests for sample in request.samples if sample.finish is None]
         chosen = {sample for sample in unfinished if self.random.random() < 0.3}
         self.aborted |= chosen
-        self.host.scheduler.abort(chosen.__contains__)
+        self.host.scheduler.abort(list(chosen))
 
     def check(self, request):
         assert request.finished == len(request.samples)
