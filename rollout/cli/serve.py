@@ -19,6 +19,8 @@ from rollout.server.settings import Limits, Settings
 from rollout.server.sockets import listen
 
 KEY_VARIABLE = "ROLLOUT_API_KEY"
+_SERVER_PACKAGES = ("fastapi", "uvicorn", "httptools", "prometheus_client")
+_CUMEM_VARIABLE = "NCCL_CUMEM_ENABLE"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--incremental-streaming-output", action="store_true", help="/generate streams deltas")
     add("--file-storage-path", type=_optional, metavar="FOLDER", help="of /v1/files; default: ./rollout_storage")
     add("--watchdog-timeout", type=float, default=300, metavar="SECONDS", help="/health fails after so long a stall")
+    add("--weight-version", type=_optional, metavar="VERSION", help="the number or label of the first weights")
+    add("--max-loaded-loras", type=_count, metavar="N", help="beyond it, the adapter used longest ago is unloaded")
+    add("--max-lora-rank", type=_count, metavar="N", help="refuse adapters of a higher rank")
     for limit in dataclasses.fields(Limits):
         summary = f"{limit.metadata['what']}; default: %(default)s"
         add(flags.flag(limit.name), type=int, default=limit.default, metavar="N", help=summary)
@@ -53,9 +58,13 @@ def run(args: argparse.Namespace) -> int:
         follow_owner(args.owner_pid, args.temporary_storage)
     model = flags.model_name(args)
     sglang_flags.settle(args)
+    sets_cumem = _CUMEM_VARIABLE not in os.environ
+    if args.socket_fd is None:  # a launched server has its trainer's environment
+        # Trainers on this machine must agree. slime, verl and AReaL turn it off, because SGLang's server does.
+        os.environ.setdefault(_CUMEM_VARIABLE, "0")
     if args.node_rank:
         return _run_node(args)
-    if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
+    if missing := [name for name in _SERVER_PACKAGES if find_spec(name) is None]:
         raise ValueError(f'the server needs {", ".join(missing)}: install the extra, with pip install ".[server]"')
     key = os.environ.get(KEY_VARIABLE) or None if args.api_key is None else args.api_key
     if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() and key):
@@ -91,6 +100,10 @@ def run(args: argparse.Namespace) -> int:
             enable_memory_saver=bool(args.enable_memory_saver),
             enable_return_routed_experts=bool(args.enable_return_routed_experts),
             expects_gptq=args.quantization in sglang_flags.GPTQ,
+            weight_version=args.weight_version or None,
+            max_loaded_loras=args.max_loaded_loras,
+            max_lora_rank=args.max_lora_rank,
+            sets_cumem=sets_cumem,
             limits=Limits(**{limit.name: getattr(args, limit.name) for limit in dataclasses.fields(Limits)}),
         )
         from rollout.server.process import serve
@@ -113,6 +126,12 @@ def _run_node(args: argparse.Namespace) -> int:
 def _optional(value: str) -> str | None:
     """Launch scripts print an option that is not set as None. As a key, it is what clients without one send."""
     return None if value == "None" else value
+
+
+def _count(value: str) -> int | None:
+    if value != "None" and not (value.isdecimal() and int(value)):
+        raise argparse.ArgumentTypeError(f"{value!r} is not a whole number from 1 on")
+    return None if value == "None" else int(value)
 
 
 def _origin(value: str) -> str:

@@ -41,7 +41,7 @@ _TUNING_VALUES = _names("""
     detokenizer_worker_num gc_warning_threshold_secs grammar_backend
     hicache_io_backend hicache_mem_layout hicache_ratio hicache_size hicache_write_policy load_balance_method
     log_level_http log_requests_format log_requests_level log_stats_interval lora_backend lora_eviction_policy
-    max_loaded_loras max_lora_chunk_size max_lora_rank max_loras_per_batch max_prefill_num_token max_prefill_tokens
+    max_lora_chunk_size max_loras_per_batch max_prefill_num_token max_prefill_tokens
     mm_attention_backend model_loader_extra_config moe_a2a_backend moe_runner_backend nccl_port
     num_continuous_decode_steps otlp_traces_endpoint piecewise_cuda_graph_max_tokens prefill_attention_backend
     prefill_decode_interval prefill_max_requests radix_eviction_policy retraction_policy sampling_backend
@@ -78,7 +78,6 @@ _NEUTRAL_VALUES = {
     "speculative_accept_threshold_acc": ["1", "1.0"],
     "speculative_accept_threshold_single": ["1", "1.0"],
     "tokenizer_mode": ["auto"],
-    "weight_version": ["default"],
 }
 _ALIASES = {
     "ep_size": ["--ep", "--expert-parallel-size"],

@@ -57,24 +57,36 @@ class Child:
         if "file_storage_path" not in options:
             self._folder = options["temporary_storage"] = Path(tempfile.gettempdir(), f"rollout-{uuid.uuid4().hex}")
 
-        # The port is taken here and handed over, so that servers that start together cannot clash.
-        with listen(options.setdefault("host", "127.0.0.1"), options.pop("port", 0)) as listener:
-            host, port = listener.getsockname()[:2]
-            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-            self.url = url_of(host, port)
-            options.update(model_path=os.fspath(model), socket_fd=listener.fileno(), owner_pid=os.getpid())
-            # Not `-m rollout`, which would run any rollout.py in the working directory.
-            start = "import sys; sys.path.append(sys.path.pop(0)); import rollout.__main__"
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", start, "serve", *(word for pair in options.items() for word in _words(*pair))],
-                stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,  # Ctrl-C is the owner's, who may catch it and go on
-            )  # fmt: skip
-        self._owner = os.getpid()
+        options.setdefault("host", "127.0.0.1")
+        port = options.pop("port", 0)
+        options.update(model_path=os.fspath(model), owner_pid=os.getpid())
+        self._flags = [word for pair in options.items() for word in _words(*pair)]
+        self._environment, self._owner = environment, os.getpid()
         self._seen_running = float("-inf")
         self._tail: deque[str] = deque(maxlen=40)
         self._reader = threading.Thread(target=self._relay, name="rollout-server-log", daemon=True)
+        self._started = False
+
+        # The port is taken here and handed over, so that servers that start together cannot clash.
+        self._listener = listen(options["host"], port)
+        host, port = self._listener.getsockname()[:2]
+        self.url = url_of({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+    def start(self) -> None:
+        """Apart from the constructor, so that there is an object to stop whenever the caller is interrupted."""
+        # Not `-m rollout`, which would run any rollout.py in the working directory.
+        start = "import sys; sys.path.append(sys.path.pop(0)); import rollout.__main__"
+        with self._listener as listener:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", start, "serve", f"--socket-fd={listener.fileno()}", *self._flags],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=self._environment,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,  # Ctrl-C is the owner's, who may catch it and go on
+            )
+            self._started = True
         self._reader.start()
 
     def _relay(self) -> None:
@@ -106,17 +118,20 @@ class Child:
             raise (RefusedError if code == BAD_INPUT else RuntimeError)(self.last_words())
 
     def stop(self) -> None:
-        if self._owner != os.getpid():  # a forked child of the owner has no say
+        self._listener.close()
+        if not self._started or self._owner != os.getpid():  # a forked child of the owner has no say
             return
         self.process.terminate()
         try:
             self.process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+            with suppress(subprocess.TimeoutExpired):  # Ctrl-C can leave Popen's own lock held, and then no wait ends
+                self.process.wait(_STOP_SECONDS)
         if self._folder is not None:  # a server that was killed has left it
             shutil.rmtree(self._folder, ignore_errors=True)
-        if threading.current_thread() is not self._reader:  # the garbage collector calls from any thread
+        # The garbage collector calls from any thread.
+        if self._reader.is_alive() and threading.current_thread() is not self._reader:
             self._reader.join(2)
 
 

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import os
-import threading
 import time
 import weakref
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing, contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from rollout import checks
 from rollout.calls.arguments import ARGUMENTS
 from rollout.client.child import Child
-from rollout.client.connection import Connection
-from rollout.client.images import async_pack, pack
+from rollout.client.connection import SHUT_DOWN, Connection
+from rollout.client.images import async_pack, pack, pack_template_options
 from rollout.errors import StateError
 from rollout.results import Rollouts
 from rollout.server.wire import Remainder, from_wire, to_wire
@@ -27,6 +25,8 @@ if TYPE_CHECKING:
     import torch
 
 Reply = dict[str, Any]
+
+_NOT_ASKED = object()
 
 
 class RolloutClient:
@@ -38,8 +38,8 @@ class RolloutClient:
             raise ValueError(f"url must be like http://host:port, not {url!r}")
         self.url = url.rstrip("/").removesuffix("/v1")
         self.api_key = api_key
-        self._lock = threading.Lock()
-        self._connections: list[Connection] = []  # the last is this process's
+        self._tokenizer: Any = _NOT_ASKED
+        self._connections: dict[int, Connection] = {}  # by process id
         self._children: list[Child] = []  # the server, if this client launched it
         self._close = weakref.finalize(self, _close, self._connections, self._children)
 
@@ -55,6 +55,7 @@ class RolloutClient:
         client = cls(child.url, child.api_key)
         client._children.append(child)
         try:
+            child.start()
             while not client._is_up():
                 child.check_running()
                 if deadline is not None and time.monotonic() > deadline:
@@ -74,12 +75,15 @@ class RolloutClient:
     @property
     def _http(self) -> Connection:
         if not self._close.alive:
-            raise StateError("the client is shut down; create a new one")
-        with self._lock:
-            if not self._connections or self._connections[-1].process != os.getpid():
-                children = self._children  # not self, which the connection's thread would keep alive
-                self._connections.append(Connection(self.url, self.api_key, lambda: _last_words(children)))
-            return self._connections[-1]
+            raise StateError(SHUT_DOWN)
+        process = os.getpid()
+        if process not in self._connections:
+            children = self._children  # not self, which the connection's thread would keep alive
+            new = Connection(self.url, self.api_key, lambda: _last_words(children))
+            # No lock, which a fork could copy while it is held. Of threads that get here together, one wins.
+            if self._connections.setdefault(process, new) is not new or not self._close.alive:
+                new.close()
+        return self._connections[process]
 
     def _post(self, path: str, **body: Any) -> Any:
         return self._http.call("POST", path, body).json
@@ -91,14 +95,22 @@ class RolloutClient:
         return f"RolloutClient({self.url!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy reaches the same server, and does not own it."""
-        return type(self), (self.url, self.api_key)
+        """A copy reaches the same server, and does not own it.
+
+        No two pickles are alike. `datasets` takes one as a key to its cache, and the server's weights are not in it.
+        """
+        return type(self), (self.url, self.api_key), {"_pickle_id": os.urandom(16)}
 
     # Text
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any | None:
         """A copy of the server's, with its chat template."""
+        if self._tokenizer is _NOT_ASKED:  # `cached_property` would hold a lock, before Python 3.12
+            self._tokenizer = self._fetch_tokenizer()
+        return self._tokenizer
+
+    def _fetch_tokenizer(self) -> Any | None:
         if (sent := self._http.call("GET", "/tokenizer").json) is None:
             return None
         from tokenizers import Tokenizer
@@ -113,30 +125,35 @@ class RolloutClient:
 
     def tokenize(
         self, prompt: Any, *, tools: Any = None, chat_template_kwargs: Mapping[str, Any] | None = None,
-        image_data: Any = None,
+        image_data: Any = None, add_special_tokens: bool = True,
     ) -> list[int]:  # fmt: skip
         [prompt], image_data = pack([prompt], image_data)
-        options = {"tools": tools, "chat_template_kwargs": chat_template_kwargs, "image_data": image_data}
-        return list(self._post("/tokenize", prompt=prompt, **options)["tokens"])
+        if checks.is_listing(prompt) and any(isinstance(entry, str) for entry in prompt[:1]):  # a batch, to the route
+            raise ValueError("tokenize takes one prompt: a string, a list of token ids or a list of chat messages")
+        options: Reply = {"tools": tools, "chat_template_kwargs": chat_template_kwargs, "image_data": image_data}
+        options["add_special_tokens"] = checks.flag("add_special_tokens", add_special_tokens)
+        return list(self._post("/tokenize", prompt=prompt, **pack_template_options(options))["tokens"])
 
     # Generating
 
     def rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
         prompts, sampling["image_data"] = pack(prompts, sampling.get("image_data"))
-        return from_wire(self._post("/rollout", prompts=prompts, n=n, sampling=sampling))
+        return from_wire(self._post("/rollout", prompts=prompts, n=n, sampling=pack_template_options(sampling)))
 
     async def async_rollout(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Rollouts:
         prompts, sampling["image_data"] = await async_pack(prompts, sampling.get("image_data"))
-        return from_wire(await self._async_post("/rollout", prompts=prompts, n=n, sampling=sampling))
+        return from_wire(
+            await self._async_post("/rollout", prompts=prompts, n=n, sampling=pack_template_options(sampling))
+        )
 
     def iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Iterator[Rollouts]:
         prompts, sampling["image_data"] = pack(prompts, sampling.get("image_data"))
-        body = {"prompts": prompts, "n": n, "sampling": sampling}
+        body = {"prompts": prompts, "n": n, "sampling": pack_template_options(sampling)}
         return self._http.stream("/iter_rollouts", body, keep=self, read=from_wire)
 
     async def async_iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> AsyncIterator[Rollouts]:
         prompts, sampling["image_data"] = await async_pack(prompts, sampling.get("image_data"))
-        body = {"prompts": prompts, "n": n, "sampling": sampling}
+        body = {"prompts": prompts, "n": n, "sampling": pack_template_options(sampling)}
         return await self._http.async_stream("/iter_rollouts", body, keep=self, read=from_wire)
 
     def continue_rollout(
@@ -227,11 +244,11 @@ class RolloutClient:
 
     def _pool(self, path: str, prompts: Any, options: dict[str, Any]) -> list[Any]:
         prompts, options["image_data"] = pack(prompts, options.get("image_data"))
-        return list(self._post(path, prompts=prompts, options=options))
+        return list(self._post(path, prompts=prompts, options=pack_template_options(options)))
 
     async def _async_pool(self, path: str, prompts: Any, options: dict[str, Any]) -> list[Any]:
         prompts, options["image_data"] = await async_pack(prompts, options.get("image_data"))
-        return list(await self._async_post(path, prompts=prompts, options=options))
+        return list(await self._async_post(path, prompts=prompts, options=pack_template_options(options)))
 
     # Adapters
 
@@ -267,13 +284,17 @@ class RolloutClient:
     @contextmanager
     def awake(self) -> Iterator[None]:
         """The server counts the blocks of all its clients, and releases the KV cache when the last ends."""
-        with closing(self._http.stream("/awake")) as events:
+        http = self._http
+        events = http.stream("/awake")
+        try:
             hold = next(events)["hold"]
             try:
                 yield
             finally:
-                if self._close.alive:
-                    self._http.call("DELETE", f"/holds/{hold}")
+                if self._close.alive and http.process == os.getpid():  # a forked child leaves its parent's block open
+                    http.call("DELETE", f"/holds/{hold}")
+        finally:
+            events.close()
 
     # Weights
 
@@ -376,7 +397,8 @@ class RolloutClient:
 
     def shutdown(self) -> None:
         """Close the connections, and stop the server if this client launched it."""
-        self._close()
+        self._close.detach()
+        _close(self._connections, self._children)  # every time, because the last may have been interrupted
 
     def __enter__(self) -> RolloutClient:
         return self
@@ -426,8 +448,10 @@ def _last_words(children: list[Child]) -> str:
     return "".join(f": {words}" for child in children if (words := child.last_words()))
 
 
-def _close(connections: list[Connection], children: list[Child]) -> None:
-    for connection in connections:
-        connection.close()
-    for child in children:
-        child.stop()
+def _close(connections: dict[int, Connection], children: list[Child]) -> None:
+    try:
+        for connection in connections.copy().values():
+            connection.close()
+    finally:
+        for child in children:
+            child.stop()

@@ -7,14 +7,16 @@ import errno
 import io
 import json
 import os
+import queue
 import reprlib
 import socket
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 import aiohttp
 
@@ -26,6 +28,7 @@ T = TypeVar("T")
 # No limit on a reply's time: a paused server answers when it is continued.
 _PATIENT = aiohttp.ClientTimeout(total=None, sock_connect=60)
 _BRIEF = aiohttp.ClientTimeout(total=1)  # for /health, which a launch asks until its own deadline
+SHUT_DOWN = "the client is shut down; create a new one"
 _REPORTED = "reported_by_server"
 _ERRORS: dict[str, type[Exception]] = {
     "invalid_request_error": ValueError,
@@ -68,7 +71,43 @@ def _close_inherited_sockets() -> None:
 os.register_at_fork(after_in_child=_close_inherited_sockets)
 
 
+@dataclass(eq=False)
+class _Job:
+    work: Callable[[], Coroutine[Any, Any, Any]]
+    wake_caller: Callable[[], object]
+    task: asyncio.Task[Any] | None = None
+
+
+class _Stream:
+    """It exists before its response does, so a caller that is interrupted at any point has something to close."""
+
+    def __init__(self, request: Callable[[], Awaitable[aiohttp.ClientResponse]]) -> None:
+        self._request, self._pending = request, bytearray()
+        self._response: aiohttp.ClientResponse | None = None
+
+    async def open(self) -> None:
+        self._response = await self._request()
+
+    async def read(self) -> list[bytearray] | None:
+        """The events that have arrived whole; None after the last."""
+        assert self._response is not None
+        if not (data := await self._response.content.readany()):
+            return None
+        searched = max(len(self._pending) - 1, 0)
+        self._pending += data
+        if self._pending.find(b"\n\n", searched) < 0:  # a long event comes in many pieces
+            return []
+        *events, self._pending = self._pending.split(b"\n\n")
+        return [event.removeprefix(b"data: ") for event in events if event != b"data: [DONE]"]
+
+    def close(self) -> None:
+        if self._response is not None:
+            self._response.close()
+
+
 class Connection:
+    """Callers take no lock, not even that of a `Future`: Ctrl-C or a fork could leave it held, and stop our thread."""
+
     def __init__(self, url: str, api_key: str | None, explain: Callable[[], str]) -> None:
         """`explain` says what is known of why the server cannot be reached."""
         self._url, self._explain, self.process = url, explain, os.getpid()
@@ -76,28 +115,26 @@ class Connection:
         if api_key is not None:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._session: aiohttp.ClientSession | None = None
-        self._lock, self._closed = threading.RLock(), False
+        self._jobs: set[_Job] = set()  # for which a caller waits
+        self._closed = False
         self._loop, self._closing = _Loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="rollout-client", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         """Calls that are still waiting raise StateError."""
-        if self.process != os.getpid():  # before the lock, which a fork may have copied while it was held
+        if self.process != os.getpid():
             return
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-            self._loop.call_soon_threadsafe(self._closing.set)
+        self._closed = True
+        self._soon(self._closing.set)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def call(self, method: str, path: str, body: Any = None) -> Answer:
-        return self._wait(self._fetch(method, path, _encode(body)))
+        return self._wait(partial(self._fetch, method, path, _encode(body)))
 
     async def async_call(self, method: str, path: str, body: Any = None) -> Answer:
-        return await self._await(self._fetch(method, path, _encode(body)))
+        return await self._await(partial(self._fetch, method, path, _encode(body)))
 
     def stream(
         self, path: str, body: Any = None, keep: object = None, read: Callable[[Any], Any] = dict
@@ -105,12 +142,14 @@ class Connection:
         """The request starts now, and ends when the iterator is closed or dropped. Until then, `keep` stays alive."""
 
         def follow(_: object) -> Generator[Any, None, None]:
-            response = self._wait(self._open("POST", path, _encode(body)))
-            with self._closing_response(response):
+            stream = _Stream(partial(self._open, "POST", path, _encode(body)))
+            try:
+                self._wait(stream.open)
                 yield None  # taken below: only a started generator cleans up when it is dropped
-                pending = bytearray()
-                while (events := self._wait(_read_events(response, pending))) is not None:
+                while (events := self._wait(stream.read)) is not None:
                     yield from map(read, map(_event, events))
+            finally:
+                self._soon(stream.close)
 
         followed = follow(keep)
         next(followed)
@@ -120,61 +159,67 @@ class Connection:
         self, path: str, body: Any = None, keep: object = None, read: Callable[[Any], Any] = dict
     ) -> AsyncGenerator[Any, None]:
         async def follow(_: object) -> AsyncGenerator[Any, None]:
-            response = await self._await(self._open("POST", path, _encode(body)))
-            with self._closing_response(response):
+            stream = _Stream(partial(self._open, "POST", path, _encode(body)))
+            try:
+                await self._await(stream.open)
                 yield None  # as in `stream`
-                pending = bytearray()
-                while (events := await self._await(_read_events(response, pending))) is not None:
+                while (events := await self._await(stream.read)) is not None:
                     for event in events:
                         yield read(_event(event))
+            finally:
+                self._soon(stream.close)
 
         followed = follow(keep)
         await anext(followed)
         return followed
 
-    @contextmanager
-    def _closing_response(self, response: aiohttp.ClientResponse) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            with suppress(RuntimeError):  # our loop has closed, and the response with it
-                self._loop.call_soon_threadsafe(response.close)
-
-    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
-        with self._started(work) as future:
-            return future.result()
-
-    async def _await(self, work: Coroutine[Any, Any, T]) -> T:
-        with self._started(work) as future:
-            return await asyncio.wrap_future(future)
-
-    @contextmanager
-    def _started(self, work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
+    def _wait(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """However the caller stops waiting, the connection closes, and the server aborts the request."""
-        shut = StateError("the client is shut down; create a new one")
-        if self.process != os.getpid():
-            work.close()
-            raise StateError("the stream was opened before this process was forked; start one in this process")
-        with self._lock:
-            if self._closed:
-                work.close()
-                raise shut
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        ended: queue.SimpleQueue[None] = queue.SimpleQueue()
+        job = _Job(work, partial(ended.put, None))
         try:
-            yield future
-        except (CancelledError, asyncio.CancelledError):
-            if self._closed:
-                raise shut from None
+            self._start(job)
+            ended.get()
+        except BaseException:
+            self._soon(partial(self._cancel, job))
             raise
+        return cast("T", self._result(job))
+
+    async def _await(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        ended, callers_loop = asyncio.Event(), asyncio.get_running_loop()
+        job = _Job(work, partial(callers_loop.call_soon_threadsafe, ended.set))
+        try:
+            self._start(job)
+            await ended.wait()
+        except BaseException:
+            self._soon(partial(self._cancel, job))
+            raise
+        return cast("T", self._result(job))
+
+    def _start(self, job: _Job) -> None:
+        if self.process != os.getpid():
+            raise StateError("the stream was opened before this process was forked; start one in this process")
+        self._jobs.add(job)  # first: either our thread finds it there as it ends, or this one finds us closed
+        if self._closed:
+            raise StateError(SHUT_DOWN)
+        self._soon(partial(self._begin, job))
+
+    def _soon(self, callback: Callable[[], None]) -> None:
+        if self.process == os.getpid():
+            with suppress(RuntimeError):  # our loop has closed, and every response with it
+                self._loop.call_soon_threadsafe(callback)
+
+    def _result(self, job: _Job) -> Any:
+        if job.task is None or job.task.cancelled():
+            raise StateError(SHUT_DOWN)
+        try:
+            return job.task.result()
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
             if _REPORTED in vars(error):  # the server's own TimeoutError
                 raise
             if self._closed:
-                raise shut from None
+                raise StateError(SHUT_DOWN) from None
             raise ConnectionError(self._describe(error)) from None
-        finally:
-            with suppress(RuntimeError):
-                future.cancel()
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, OSError) and error.errno == errno.EMFILE:
@@ -198,6 +243,26 @@ class Connection:
 
         self._loop.run_until_complete(until_closed())
         self._loop.close()
+        for job in self._jobs.copy():
+            self._end(job)
+
+    def _begin(self, job: _Job) -> None:
+        if not self._closed:
+            job.task = self._loop.create_task(job.work())
+            job.task.add_done_callback(lambda _: self._end(job))
+
+    def _end(self, job: _Job) -> None:
+        self._jobs.discard(job)
+        if job.task is not None and not job.task.cancelled():
+            job.task.exception()  # or asyncio would log one whose caller has left
+        with suppress(RuntimeError):  # the caller's event loop has closed
+            job.wake_caller()
+
+    def _cancel(self, job: _Job) -> None:
+        if job.task is None:
+            self._jobs.discard(job)
+        else:
+            job.task.cancel()
 
     async def _open(self, method: str, path: str, data: bytes | None) -> aiohttp.ClientResponse:
         if self._session is None:
@@ -223,19 +288,6 @@ class Connection:
     async def _fetch(self, method: str, path: str, data: bytes | None) -> Answer:
         async with await self._open(method, path, data) as response:
             return Answer(await response.read(), response.headers)
-
-
-async def _read_events(response: aiohttp.ClientResponse, pending: bytearray) -> list[bytearray] | None:
-    """Those that have arrived whole; None after the last."""
-    if not (data := await response.content.readany()):
-        return None
-    searched = max(len(pending) - 1, 0)
-    pending += data
-    if pending.find(b"\n\n", searched) < 0:  # a long event comes in many pieces
-        return []
-    *events, rest = pending.split(b"\n\n")
-    pending[:] = rest
-    return [event.removeprefix(b"data: ") for event in events if event != b"data: [DONE]"]
 
 
 def _event(data: bytearray) -> Any:
@@ -272,6 +324,6 @@ def _plain(value: Any) -> Any:
     if callable(value):
         raise ValueError(
             f"{reprlib.repr(value)} is code, which a server does not take: name a logit processor that was registered "
-            "with --logit-processors, and give tools as JSON schemas"
+            "with --logit-processors"
         )
     raise TypeError(f"{reprlib.repr(value)} is a {type(value).__name__}")

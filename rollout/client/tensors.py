@@ -31,7 +31,7 @@ def send_tensors(
     try:
         check_sglang_options(load_format, flush_cache)
         return _send(channel, named_tensors, version, in_flight)
-    except Exception as error:
+    except BaseException as error:
         # The server may not have seen this call at all, and end_weight_update() would commit the others without it.
         with suppress(Exception):
             report = spawn(channel.call, "POST", "/weight_sync/failures", {"reason": ascii(error)[:500]})

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 import rollout
 from rollout.server.openai import routes as openai
 from rollout.server.openai.batches import Batches
-from rollout.server.routes import adapters, control, generation, info, rollouts, scoring, sync, weights
+from rollout.server.routes import adapters, control, generation, info, labels, rollouts, scoring, sync, tokens, weights
 from rollout.server.service import Service
 from rollout.server.transport import error_reply
 
@@ -23,6 +23,6 @@ def create_app(service: Service, batches: Batches) -> FastAPI:
     )  # fmt: skip
     app.state.service, app.state.batches = service, batches
     app.add_exception_handler(HTTPException, lambda _, error: error_reply(error))
-    for part in (generation, rollouts, scoring, control, weights, adapters, sync, info, openai):
+    for part in (generation, rollouts, scoring, labels, tokens, control, weights, adapters, sync, info, openai):
         app.include_router(part.router)
     return app

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
 import hmac
 import ipaddress
+import time
+from contextlib import suppress
 
 from fastapi import HTTPException, Response
+from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollout.server.errors import BusyError
-from rollout.server.settings import Settings
-from rollout.server.transport import error_reply, reply
+from rollout.server.settings import Limits, Settings
+from rollout.server.transport import error_reply
+
+_LINGER_SECONDS = 10
 
 
 class Gate:
@@ -23,26 +29,19 @@ class Gate:
         self.absence = "starting"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
-
-        async def metered() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            self._check_size(received)
-            return message
-
-        await self._choose(scope["path"], Headers(scope=scope))(scope, metered, send)
+        headers = Headers(scope=scope)
+        exchange = _Exchange(self._settings.limits, headers, receive, send)
+        await self._choose(scope["path"], headers)(scope, exchange.receive, exchange.send)
 
     def _choose(self, path: str, headers: Headers) -> ASGIApp | Response:
         key = self._settings.api_key
         if key is not None and path != "/health":
             scheme, _, token = headers.get("authorization", "").partition(" ")
             if not (hmac.compare_digest(token.encode(), key.encode()) and scheme.lower() == "bearer"):
-                return reply({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
+                return JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
         try:
             self._refuse_web_pages(headers)
-            self._check_size(int(headers.get("content-length", 0)))
+            _check_size(self._settings.limits, int(headers.get("content-length", 0)))
         except HTTPException as error:
             return error_reply(error)
         return self.app or error_reply(BusyError(f"the server is {self.absence}"))
@@ -60,11 +59,52 @@ class Gate:
                 403, "the Host is not this machine; behind a proxy, use --api-key or --allow-no-api-key"
             )
 
-    def _check_size(self, size: int) -> None:
+
+class _Exchange:
+    """Holds a request's body to its limits of size and time."""
+
+    def __init__(self, limits: Limits, headers: Headers, receive: Receive, send: Send) -> None:
+        self._limits, self._receive, self._send = limits, receive, send
+        self._arriving = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
+        self._received, self._waited, self._hanging_up = 0, 0.0, False
+
+    async def receive(self) -> Message:
+        if not self._arriving:  # what comes next is the client's leaving
+            return await self._receive()
+        start, seconds = time.monotonic(), self._limits.max_body_seconds
         try:
-            self._settings.limits.check("max_body_bytes", size)
-        except ValueError as error:
-            raise HTTPException(413, str(error)) from None
+            message = await asyncio.wait_for(self._receive(), seconds - self._waited)
+        except asyncio.TimeoutError:
+            raise HTTPException(408, f"the body did not arrive within {seconds} s (--max-body-seconds)") from None
+        self._waited += time.monotonic() - start
+        self._arriving = message.get("more_body", False)
+        self._received += len(message.get("body", b""))
+        _check_size(self._limits, self._received)
+        return message
+
+    async def send(self, message: Message) -> None:
+        """A refusal that comes before the body's end closes the connection, or an endless body would go on."""
+        if message["type"] == "http.response.start" and message["status"] >= 400 and self._arriving:
+            self._hanging_up = True
+            message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
+        elif self._hanging_up and not message.get("more_body"):
+            # Most clients read nothing until they have sent everything, and would see only a broken pipe.
+            await self._send({**message, "more_body": True})
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._discard_body(), _LINGER_SECONDS)
+            message = {"type": "http.response.body"}
+        await self._send(message)
+
+    async def _discard_body(self) -> None:
+        while (await self._receive()).get("more_body"):
+            pass
+
+
+def _check_size(limits: Limits, size: int) -> None:
+    try:
+        limits.check("max_body_bytes", size)
+    except ValueError as error:
+        raise HTTPException(413, str(error)) from None
 
 
 def _is_local(host: str, names: tuple[str, ...]) -> bool:

@@ -14,12 +14,13 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from rollout.server.errors import NotFoundError
+from rollout.server.errors import BusyError, NotFoundError
 from rollout.server.transport import EventStream
 from weight_sync.deadline import spawn
 
 T = TypeVar("T")
 _LEAVE_SECONDS = 3
+_MOST_HOLDS = 4096  # each has a thread
 _GONE = "there is no such hold: it has ended or timed out, or its connection was lost"
 
 
@@ -100,6 +101,8 @@ class Holds:
         """
 
         async def events() -> AsyncGenerator[Any, None]:
+            if len(self._open) >= _MOST_HOLDS:
+                raise BusyError(f"{_MOST_HOLDS} blocks, links and pushes are open, which is the most; try again later")
             name, hold = secrets.token_hex(16), Hold(interrupt)
             self._open[name] = hold
             try:

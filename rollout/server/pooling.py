@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,9 +11,12 @@ from rollout import checks
 from rollout.calls.intake import blame
 from rollout.engine import RolloutEngine
 from rollout.server.service import Service
+from rollout.server.threads import off_loop
 from rollout.text.parts import may_hold_images
 
 Task = Literal["score", "encode"]
+
+_FEW_PROMPTS = 8
 
 
 async def pool(
@@ -27,15 +28,16 @@ async def pool(
         if task != "encode":
             raise ValueError("dimensions applies to embeddings, and not to scores")
         checks.integer("dimensions", dimensions, 1)
-    service.admit(len(prompts))
-    read = partial(_tokenize, engine, prompts, image_data)
-    if may_hold_images(prompts, image_data):
-        ids = await asyncio.to_thread(read)
-    else:
-        prompts = ids = read()
+    await service.async_admit(len(prompts), [{"pooled": True, "lora_path": options.get("lora_path")}])
+    has_images = await off_loop(may_hold_images, prompts, image_data)
+    # Items that share a query are many times the size of their body.
+    ids = await off_loop(_tokenize, engine, prompts, image_data, large=has_images or len(prompts) > _FEW_PROMPTS)
+    prompts = prompts if has_images else ids
     values = await (engine.async_score if task == "score" else engine.async_encode)(prompts, **options)
     rows = [row if isinstance(row, list) else [row] for row in values]
-    return rows if dimensions is None else [_shortened(row, dimensions) for row in rows], [*map(len, ids)]
+    if dimensions is not None:
+        rows = await off_loop(lambda: [_shortened(row, dimensions) for row in rows], large=len(rows) > _FEW_PROMPTS)
+    return rows, [*map(len, ids)]
 
 
 def _tokenize(engine: RolloutEngine, prompts: list[Any], image_data: Any) -> list[list[int]]:

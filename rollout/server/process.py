@@ -17,11 +17,13 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from rollout.errors import ClosedError
 from rollout.server.gate import Gate
 from rollout.server.openai.storage import Storage
 from rollout.server.processors import import_processor
+from rollout.server.readers import Readers
 from rollout.server.settings import Settings
 from rollout.server.sockets import BACKLOG
 from rollout.text.template import read_template
@@ -29,6 +31,7 @@ from rollout.text.template import read_template
 logger = logging.getLogger("rollout")
 
 _FAREWELL_SECONDS = 1
+_MOST_HEAD_BYTES = 1 << 16
 
 
 def serve(settings: Settings, listener: socket.socket) -> None:
@@ -36,10 +39,10 @@ def serve(settings: Settings, listener: socket.socket) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     _allow_many_connections()
     template = None if settings.chat_template is None else read_template(settings.chat_template)
-    gate = Gate(settings)
+    gate, readers = Gate(settings), Readers()
     with ExitStack() as stack:
         storage = stack.enter_context(closing(Storage(settings.file_storage_path, settings.temporary_storage)))
-        http = stack.enter_context(_speaking_http(gate, settings, listener))
+        http = stack.enter_context(_speaking_http(gate, readers, settings, listener))
         logger.info("Loading %s; %s answers 503 until it is ready", settings.model_path, settings.url)
         # Only now, because importing torch takes seconds.
         processors = {name: import_processor(path) for name, path in settings.logit_processors.items()}
@@ -49,7 +52,7 @@ def serve(settings: Settings, listener: socket.socket) -> None:
         from rollout.server.startup import warm_engine
 
         engine = stack.enter_context(warm_engine(settings, template))
-        service = Service(engine, settings, processors)
+        service = Service(engine, settings, processors, readers)
         stack.callback(service.holds.drop_all)
         batches = stack.enter_context(closing(Batches(service, storage)))
         app = create_app(service, batches)
@@ -77,7 +80,35 @@ def _wait(until: Callable[[], bool]) -> None:
         time.sleep(0.5)
 
 
+class _Protocol(HttpToolsProtocol):
+    """httptools keeps a path or a header of any length, and does so before the key is looked at."""
+
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > _MOST_HEAD_BYTES:
+            self.transport.abort()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, readers: Readers) -> None:
+        super().__init__(config)
+        self._readers = readers
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(self._readers)
+        await super().startup(sockets)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The engine has answered its calls by now. The rest, such as holds, end as if their clients had left."""
 
@@ -90,18 +121,21 @@ class _Server(uvicorn.Server):
 
 
 @contextmanager
-def _speaking_http(gate: Gate, settings: Settings, listener: socket.socket) -> Iterator[threading.Thread]:
+def _speaking_http(
+    gate: Gate, readers: Readers, settings: Settings, listener: socket.socket
+) -> Iterator[threading.Thread]:
     app: ASGIApp = gate
     if settings.allowed_origins:
         app = CORSMiddleware(gate, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"])
     debug = logger.isEnabledFor(logging.DEBUG)
     config = uvicorn.Config(
-        app, lifespan="off", ws="none", backlog=BACKLOG, timeout_graceful_shutdown=_FAREWELL_SECONDS + 2,
+        app, http=_Protocol, lifespan="off", ws="none", backlog=BACKLOG,
+        timeout_graceful_shutdown=_FAREWELL_SECONDS + 2,
         log_config=None, log_level="info" if debug else "error", access_log=debug,
         # Clients pool connections across a training step, and lose a request if we close one just as they reuse it.
         timeout_keep_alive=3600,
     )  # fmt: skip
-    server = _Server(config)
+    server = _Server(config, readers)
     thread = threading.Thread(target=server.run, args=([listener],), name="rollout-http", daemon=True)
     thread.start()
     try:

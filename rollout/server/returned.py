@@ -1,19 +1,25 @@
 """A batch that comes back to be continued. The engine trusts the form of a `Rollouts`, so that is checked here."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, Strict, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, Strict, field_validator
 
 from rollout import checks
+from rollout.errors import ContextLengthError
 from rollout.results import Rollouts
 from rollout.server.service import Service
-from rollout.server.transport import Unchecked
+from rollout.server.transport import ListOf, Unchecked
 from rollout.server.wire import from_wire, group_sizes
 
+T = TypeVar("T")
 Count = Annotated[int, Field(ge=1)]
 Number = float | None  # a reply has null for what is not finite
-Pairs = list[Annotated[tuple[int, Number], Strict(False)]]  # which JSON has as lists
+Pairs = ListOf[Annotated[tuple[int, Number], Strict(False)]]  # which JSON has as lists
+# pydantic holds the GIL but for calls into Python, so there is one for each row.
+Rows = ListOf[Annotated[ListOf[T], AfterValidator(lambda row: row)]]
+
+_MOST_SAMPLING_TEXT = 1 << 24
 
 _ASKED_FOR_BY = {
     "top_logprobs": "top_logprobs_num", "token_ids_logprobs": "token_ids_logprob", "entropies": "return_entropy",
@@ -26,7 +32,7 @@ class _Exact(BaseModel):
 
 
 class Experts(_Exact):
-    shape: Annotated[list[Annotated[int, Field(ge=0, lt=1 << 31)]], Field(min_length=3, max_length=3)]
+    shape: Annotated[ListOf[Annotated[int, Field(ge=0, lt=1 << 31)]], Field(min_length=3, max_length=3)]
     data: str
 
 
@@ -36,7 +42,7 @@ class Remainder(_Exact):
     max_new_tokens: Unchecked[int] = 0
     sampling: dict[str, Any] = {}
     lora_path: str | None = None
-    image_data: list[str | dict[str, Any]] | None = None
+    image_data: ListOf[str | dict[str, Any]] | None = None
 
     @field_validator("sampling", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod
@@ -50,34 +56,46 @@ class Remainder(_Exact):
 class Returned(_Exact):
     """What /rollout has replied, or some of its rows."""
 
-    prompt_ids: list[list[int]]
-    n: Count | list[Count] = 1
-    completion_ids: list[list[int]]
-    logprobs: list[list[FiniteFloat]]
-    weight_versions: list[list[int]]
-    seeds: list[int]
-    finish_reasons: list[str]
-    prompt_indices: list[int]
-    remainders: list[Remainder | None] | None = None
-    top_logprobs: list[list[Pairs]] | None = None
-    token_ids_logprobs: list[list[Pairs]] | None = None
-    entropies: list[list[Number]] | None = None
-    candidates: list[list[list[int]]] | None = None
-    routed_experts: list[Experts] | None = None
-    texts: list[str] | None = None
+    prompt_ids: Rows[int]
+    n: Count | ListOf[Count] = 1
+    completion_ids: Rows[int]
+    logprobs: Rows[FiniteFloat]
+    weight_versions: Rows[int]
+    seeds: ListOf[int]
+    finish_reasons: ListOf[str]
+    prompt_indices: ListOf[int]
+    remainders: ListOf[Remainder | None] | None = None
+    top_logprobs: Rows[Pairs] | None = None
+    token_ids_logprobs: Rows[Pairs] | None = None
+    entropies: Rows[Number] | None = None
+    candidates: Rows[ListOf[int]] | None = None
+    routed_experts: ListOf[Experts] | None = None
+    texts: ListOf[str] | None = None
     pad_token_id: int = 0
 
-    def admit(self, service: Service) -> Rollouts:
+    @field_validator("remainders", mode="before")
+    @classmethod
+    def _limit_texts(cls, given: Any) -> Any:
+        """JSON inside a string has met none of the limits on a body's values."""
+        texts = [each.get("sampling") for each in given if isinstance(each, dict)] if isinstance(given, list) else []
+        if sum(len(text) for text in texts if isinstance(text, str)) > _MOST_SAMPLING_TEXT:
+            raise ValueError(f"the remainders' sampling is over the server's limit of {_MOST_SAMPLING_TEXT} characters")
+        return given
+
+    def checked(self, service: Service) -> Rollouts:
         """The limits come first, because `n` multiplies what a small body holds."""
         sizes = checks.listing("n", group_sizes(self.n, len(self.prompt_ids)), len(self.prompt_ids))
         service.settings.limits.check("max_n", max(sizes, default=0))
         rows, remainders = sum(sizes), [each for each in self.remainders or () if each is not None]
-        service.admit(rows, [each.sampling for each in remainders])
+        budgets = {"max_new_tokens": [each.max_new_tokens for each in remainders], "rows_have_prompts": True}
+        prompt_tokens = sum(size * len(ids) for size, ids in zip(sizes, self.prompt_ids, strict=True))
+        service.measure(rows, [budgets, *(each.sampling for each in remainders)], prompt_tokens)
         longest, context = max(map(len, self.prompt_ids), default=0), service.engine.stats()["context_length"]
         if longest > context:
-            raise ValueError(f"a prompt has {longest} tokens, more than the context length of {context}")
+            raise ContextLengthError(f"a prompt has {longest} tokens, more than the context length of {context}")
 
-        values = self.model_dump(exclude={"remainders"})
+        values = dict(self)
+        values["routed_experts"] = self.routed_experts and [*map(dict, self.routed_experts)]
         values["remainders"] = self.remainders and [each and _read(each, service) for each in self.remainders]
         for name, column in values.items():
             if isinstance(column, list) and name not in ("prompt_ids", "n"):

@@ -11,16 +11,28 @@ from fastapi import Depends, Request
 
 from rollout import checks
 from rollout.engine import RolloutEngine
+from rollout.server.bodies import Bodies
 from rollout.server.errors import BusyError, NotFoundError
 from rollout.server.health import Health
 from rollout.server.holds import Holds
+from rollout.server.lora_limits import LoraLimits
 from rollout.server.metrics import Metrics
+from rollout.server.nccl import CuMem
 from rollout.server.processors import Processor
+from rollout.server.readers import Readers, unread_samples
+from rollout.server.reply_size import Demands
 from rollout.server.settings import Settings
+from rollout.server.threads import off_loop
 
 
 class Service:
-    def __init__(self, engine: RolloutEngine, settings: Settings, processors: Mapping[str, Processor]) -> None:
+    def __init__(
+        self,
+        engine: RolloutEngine,
+        settings: Settings,
+        processors: Mapping[str, Processor],
+        readers: Readers | None = None,
+    ) -> None:
         self.engine, self.settings, self._processors = engine, settings, processors
         self.model_path = settings.model_path  # where the weights were last read from
         self.id = uuid.uuid4().hex  # tells a restarted server from the one before
@@ -28,22 +40,44 @@ class Service:
         self.health = Health(engine, settings.watchdog_timeout)
         self.metrics = Metrics(engine)
         self.holds = Holds()
+        self._readers, self._model_facts = readers or Readers(), engine.stats()
+        self.bodies = Bodies(settings.limits, self._model_facts["context_length"])
+        self.lora_limits = LoraLimits(engine, settings)
+        self.cumem = CuMem(free=settings.sets_cumem and self._model_facts["tp_size"] == 1)
 
-    def admit(self, prompts: int, sampling: Iterable[Any] = ()) -> None:
+    def admit(self, prompts: int, sampling: Iterable[Any] = (), prompt_tokens: int = 0) -> None:
         """Apply the limits to a request with these dicts of options. Values of a wrong type are left to the engine.
 
         Hand the request to the engine before anything else can run, or a whole burst passes before the queue grows.
         """
-        limits, n = self.settings.limits, 1
-        for options in (options for options in sampling if isinstance(options, Mapping)):
-            n = max(n, _largest(options.get("n")))
-            limits.check("max_logprobs", _largest(options.get("top_logprobs_num")))
-            if isinstance(ids := options.get("token_ids_logprob"), list):
-                limits.check("max_logprobs", max([len(each) for each in ids if isinstance(each, list)] or [len(ids)]))
-        limits.check("max_n", n)
-        limits.check("max_batch_size", prompts * n)
-        if (waiting := self.engine.stats()["waiting"]) >= limits.max_queued_requests:
+        self.enqueue(self.measure(prompts, sampling, prompt_tokens))
+
+    async def async_admit(self, prompts: int, sampling: Iterable[Any] = (), prompt_tokens: int = 0) -> None:
+        """The same, for options that may be too many to look through on the event loop."""
+        self.enqueue(await off_loop(self.measure, prompts, sampling, prompt_tokens))
+
+    def measure(self, prompts: int, sampling: Iterable[Any] = (), prompt_tokens: int = 0) -> int:
+        """The limits on a request by itself. Returns its count of samples."""
+        limits = self.settings.limits
+        limits.check("max_batch_size", prompts)
+        demands = Demands(sampling)
+        limits.check("max_logprobs", max(demands.top_logprobs, demands.chosen_logprobs))
+        limits.check("max_n", demands.n)
+        limits.check("max_batch_size", prompts * demands.n)
+        try:
+            limits.check("max_reply_bytes", demands.reply_bytes(prompts, prompt_tokens, self._model_facts))
+        except ValueError as error:
+            raise ValueError(
+                f"the reply may grow too large; ask for fewer samples, tokens or logprobs: {error}"
+            ) from None
+        self.lora_limits.note_use(demands.adapters())
+        return prompts * demands.n
+
+    def enqueue(self, samples: int) -> None:
+        waiting = self.engine.stats()["waiting"] + self._readers.samples
+        if waiting >= self.settings.limits.max_queued_requests:
             raise BusyError(f"the queue is full, with {waiting} samples (--max-queued-requests); try again later")
+        unread_samples.set(samples)
 
     def with_processors(self, options: Any) -> Any:
         """The options, with the logit processor that they name in place of its name. Lists are taken entry by entry."""
@@ -80,14 +114,22 @@ class Service:
             raise ValueError(f"model names the adapter {adapter!r}, but lora_path names {lora_path!r:.80}")
         return adapter
 
+    def adapter_of_routed_request(self, model: Any, lora_path: Any) -> Any:
+        """On SGLang's own routes, `model` is for a router, and may be any name. That of an adapter must not be lost."""
+        if not isinstance(model, str):
+            return lora_path
+        try:
+            adapter = self.choose_adapter(model)
+        except NotFoundError:
+            return lora_path
+        if adapter is not None and lora_path not in (None, adapter):
+            raise ValueError(f"model names the adapter {adapter!r}, but lora_path names {lora_path!r:.80}")
+        return adapter or lora_path
+
 
 def check_template_options(options: Any) -> None:
     if "chat_template" in checks.mapping("chat_template_kwargs", options or {}):
         raise ValueError("a chat_template is code, which the server does not take; launch it with --chat-template")
-
-
-def _largest(value: Any) -> int:
-    return max((each for each in (value if isinstance(value, list) else [value]) if isinstance(each, int)), default=0)
 
 
 async def _service(request: Request) -> Service:

@@ -19,10 +19,14 @@ class Limits:
     """Far above what RL clients send. They turn a mistake into a quick error, instead of a server out of memory."""
 
     max_body_bytes: int = _limit(256 << 20, "bytes in a request or an uploaded file")
+    max_body_values: int = _limit(40_000_000, "JSON values in a request")
+    max_body_seconds: int = _limit(300, "seconds of waiting for a request's body")
+    max_reply_bytes: int = _limit(2 << 30, "bytes in a reply")
     max_batch_size: int = _limit(65536, "samples in a request")
     max_n: int = _limit(4096, "samples of one prompt")
     max_logprobs: int = _limit(1024, "extra logprobs at one position")
     max_queued_requests: int = _limit(131072, "samples that may wait before new requests are turned away")
+    max_queued_bytes: int = _limit(8 << 30, "bytes of memory that large requests may hold together")
 
     def __post_init__(self) -> None:
         for limit in fields(self):
@@ -55,6 +59,10 @@ class Settings:
     enable_memory_saver: bool  # only reported: slime compares it with what it asked for
     enable_return_routed_experts: bool  # likewise, once the model has shown that it can
     expects_gptq: bool
+    weight_version: str | None  # of the weights that it starts with
+    max_loaded_loras: int | None
+    max_lora_rank: int | None
+    sets_cumem: bool  # whether NCCL_CUMEM_ENABLE is the server's to choose, and not the user's
     limits: Limits
 
     @property

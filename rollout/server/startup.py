@@ -23,6 +23,8 @@ def warm_engine(settings: Settings, template: str | None) -> Iterator[RolloutEng
             if engine.tokenizer is None:
                 raise ValueError("--chat-template needs a tokenizer, and the engine has none")
             engine.tokenizer.chat_template = template
+        if settings.weight_version is not None:
+            engine.update_weight_version(settings.weight_version)
         with engine.awake():
             asyncio.run(probe(engine))
             if settings.enable_return_routed_experts:

@@ -1,15 +1,29 @@
 """Blocking calls from the event loop. Apart from `transport`, which must load before torch does."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from rollout.server.readers import large_request
 from weight_sync.deadline import spawn
 
 T = TypeVar("T")
 
+_THREADS_A_COMMAND = 64
+_slots: defaultdict[str, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, _THREADS_A_COMMAND))
+
 
 async def in_thread(work: Callable[..., T], *args: Any, **options: Any) -> T:
-    """A thread for each call: in a pool, calls that wait for the engine could crowd out one that would end them."""
-    return await asyncio.wrap_future(spawn(partial(work, *args, **options)))
+    """For a command. In a pool, calls that wait for the engine could crowd out one that would end them.
+
+    So each call has a thread of its own, and a burst of one command waits only behind itself.
+    """
+    async with _slots[getattr(work, "__qualname__", "")]:
+        return await asyncio.wrap_future(spawn(partial(work, *args, **options)))
+
+
+async def off_loop(work: Callable[..., T], *args: Any, large: bool = False) -> T:
+    """For work that grows with the request or its reply. A small one is not worth a thread."""
+    return await asyncio.to_thread(work, *args) if large or large_request.get() else work(*args)

@@ -3,69 +3,102 @@
 from __future__ import annotations
 
 import asyncio
-import logging
+import time
+import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
-from functools import lru_cache
 from typing import Annotated, Any, TypeVar
 
-import pydantic_core
-from fastapi import HTTPException, Request, Response
+from fastapi import Request, Response, params
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, SkipValidation, model_validator
+from pydantic import Field, SkipValidation
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from rollout.server.errors import describe
-
-logger = logging.getLogger("rollout")
+from rollout.server.json_writer import is_small, pieces, to_json
+from rollout.server.readers import large_request
 
 T = TypeVar("T")
 # A type for the OpenAPI document alone. The engine checks the value, so its errors read the same in any caller.
 Unchecked = Annotated[T, SkipValidation]
+# A plain list makes an error for each bad item, and a union of lists does so for each branch that does not fit.
+ListOf = Annotated[list[T], Field(fail_fast=True)]
 
-
-class Body(BaseModel):
-    """The body of a native route. SGLang ignores keys that it does not know, and its clients rely on that."""
-
-    model_config = ConfigDict(extra="allow", protected_namespaces=())
-
-    @model_validator(mode="after")
-    def _note_unknown(self) -> Body:
-        unknown = [key for key, value in (self.model_extra or {}).items() if not self.check_unknown(key, value)]
-        for key in unknown[:16]:
-            _warn_once(type(self).__name__, key[:80])
-        return self
-
-    @classmethod
-    def check_unknown(cls, key: str, value: Any) -> bool:
-        """Raise if a key that is no field must not be ignored. True if it needs no warning either."""
-        return False
-
-
-@lru_cache(maxsize=1024)
-def _warn_once(body: str, key: str) -> None:
-    logger.warning("Ignoring the unknown key %r in %s requests", key, body)
+_LARGE_BODY_BYTES = 1 << 14  # which take some milliseconds to tokenise
+_STREAM_SLICE_SECONDS = 0.002
 
 
 def reply(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     """Made here because FastAPI would walk every token of the content in Python."""
-    return Response(pydantic_core.to_json(content, inf_nan_mode="null"), status, headers, "application/json")
+    return _JsonReply(content, status, headers)
 
 
 def error_reply(error: Exception) -> Response:
     status, body = describe(error)
-    return reply(body, status, {"Retry-After": "1"} if status == 503 else getattr(error, "headers", None))
+    headers = {"Retry-After": "1"} if status == 503 else getattr(error, "headers", None)
+    return Response(to_json(body), status, headers, "application/json")
 
 
-class _JsonRequest(Request):
-    async def json(self) -> Any:
+class _JsonReply(Response):
+    def __init__(self, content: Any, status: int, headers: dict[str, str] | None) -> None:
+        super().__init__(None, status, headers, "application/json")
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            return pydantic_core.from_json((await self.body()).removeprefix(b"\xef\xbb\xbf"))
+            parts = await _serialise(self._content, scope)
         except ValueError as error:
-            reason = "it is nested more than 200 levels deep" if "recursion limit" in str(error) else error
-            raise HTTPException(400, f"the body is not JSON in UTF-8 that the server reads: {reason}") from None
+            await error_reply(error)(scope, receive, send)
+            return
+        finally:
+            self._content = None  # a slow reader keeps only the bytes
+        self.headers["content-length"] = str(sum(map(len, parts)))
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await _send_parts(send, parts, more=False)
+
+
+async def _serialise(content: Any, scope: Scope) -> list[bytes]:
+    limits = scope["app"].state.service.settings.limits
+
+    def in_pieces() -> list[bytes]:
+        parts, size = [], 0
+        for part in pieces(content):
+            parts.append(part)
+            size += len(part)
+            limits.check("max_reply_bytes", size)
+        return parts
+
+    if not is_small(content):
+        return await asyncio.to_thread(in_pieces)
+    whole = to_json(content)
+    if scope["method"] != "GET":  # however low the limit, the server can say how it is
+        limits.check("max_reply_bytes", len(whole))
+    return [whole]
+
+
+async def _send_parts(send: Send, parts: list[bytes], more: bool) -> None:
+    """Each is freed once the client has taken it."""
+    parts.reverse()
+    while parts:
+        await send({"type": "http.response.body", "body": parts.pop(), "more_body": more or bool(parts)})
+        if parts:
+            await asyncio.sleep(0)
+
+
+class _ParsedRequest(Request):
+    """Hands FastAPI a body that has been read."""
+
+    value: Any
+    length: int
+
+    async def body(self) -> bytes:
+        return b"parsed" if self.length else b""
+
+    async def json(self) -> Any:
+        return self.value
 
 
 class Route(APIRoute):
@@ -73,17 +106,28 @@ class Route(APIRoute):
         handler = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            headers = MutableHeaders(scope=request.scope)
-            if not headers.get("content-type", "").startswith("multipart/"):
-                headers["content-type"] = "application/json"  # `curl -d` calls its JSON a form
             try:
-                return await handler(_JsonRequest(request.scope, request.receive))
-            except ClientDisconnect:
-                return Response(status_code=499)
+                return await handler(await self._read_json(request))
             except Exception as error:
-                return error_reply(error)
+                answer = Response(status_code=499) if isinstance(error, ClientDisconnect) else error_reply(error)
+                traceback.clear_frames(error.__traceback__)  # which would keep the body until the next collection
+                return answer
 
         return handle
+
+    async def _read_json(self, request: Request) -> Request:
+        if self.body_field is None or isinstance(self.body_field.field_info, params.Form):
+            return request
+        MutableHeaders(scope=request.scope)["content-type"] = "application/json"  # `curl -d` calls its JSON a form
+        parsed = _ParsedRequest(request.scope, request.receive)
+        parsed.value, parsed.length = await request.app.state.service.bodies.read(request.stream())
+        large_request.set(parsed.length > _LARGE_BODY_BYTES)
+        if large_request.get() and parsed.value is not None:
+            # FastAPI would do this on the event loop. It lets a model's instance pass as it is.
+            parsed.value, faults = await asyncio.to_thread(self.body_field.validate, parsed.value, loc=("body",))
+            if faults:
+                raise RequestValidationError(faults)
+        return parsed
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
@@ -114,17 +158,24 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            await while_connected(receive, self._pump(send))
+            await while_connected(receive, self._pump(scope, send))
 
-    async def _pump(self, send: Send) -> None:
-        async def emit(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more})
+    async def _pump(self, scope: Scope, send: Send) -> None:
+        async def emit(parts: list[bytes], more: bool = True) -> None:
+            parts[0] = b"data: " + parts[0]
+            parts[-1] += b"\n\n"
+            await _send_parts(send, parts, more)
 
         async with aclosing(self._events):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            rested = time.monotonic()
             try:
                 async for event in self._events:
-                    await emit(pydantic_core.to_json(event, inf_nan_mode="null"))
+                    await emit(await _serialise(event, scope))
+                    # With events waiting and a fast reader, nothing above gives way to other requests.
+                    if time.monotonic() > rested + _STREAM_SLICE_SECONDS:
+                        await asyncio.sleep(0)
+                        rested = time.monotonic()
             except Exception as error:
-                await emit(pydantic_core.to_json({"error": describe(error)[1]["error"]}))
-        await emit(b"[DONE]", more=False)
+                await emit([to_json({"error": describe(error)[1]["error"]})])
+        await emit([b"[DONE]"], more=False)

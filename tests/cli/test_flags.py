@@ -122,7 +122,7 @@ def test_flags_that_disagree_on_the_gpus(line, message):
     [
         ("--quantization fp8", "--quantization None"),
         ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype auto"),
-        ("--reasoning-parser qwen3", "--reasoning-parser None"),
+        ("--completion-template star_coder", "--completion-template None"),
         ('--preferred-sampling-params {"top_k":5}', "--preferred-sampling-params {}"),
         ("--pp-size 2", "--pipeline-parallel-size 1"),
         ("--enable-dp-attention", ""),

@@ -6,30 +6,26 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Response
 
-from rollout.engine import RolloutEngine
 from rollout.server.errors import describe
+from rollout.server.keys import Body
 from rollout.server.routes.weights import tensors_for
 from rollout.server.service import Served, Service
 from rollout.server.threads import in_thread
-from rollout.server.transport import Body, Route, Unchecked, reply
+from rollout.server.transport import ListOf, Route, Unchecked, reply
 from rollout.update import gather_tensors
 
 router = APIRouter(route_class=Route)
 
 
 class Adapter(Body):
-    lora_name: Unchecked[str]
+    harmless = ("lora_id", "upsert", "lora_path", "pinned")  # the name says which, and a load always replaces it
 
-    @classmethod
-    def check_unknown(cls, key: str, value: Any) -> bool:
-        if key in ("added_tokens_config", "expected_checksums") and value:
-            raise ValueError(f"{key} is not supported")
-        # No adapter is ever evicted, and loading one always replaces that of the same name.
-        return key in ("pinned", "upsert") or value is None
+    lora_name: Unchecked[str]
 
 
 class LoadAdapter(Adapter):
     in_flight: Unchecked[Literal["wait", "abort", "retract", "in_place"]] = "wait"
+    pinned: bool | None = False
 
 
 class AdapterFromDisk(LoadAdapter):
@@ -38,14 +34,19 @@ class AdapterFromDisk(LoadAdapter):
 
 @router.post("/load_lora_adapter")
 async def load_lora_adapter(body: AdapterFromDisk, service: Served) -> Response:
-    load = service.engine.load_lora_adapter
-    return await _change(service, load, body.lora_name, body.lora_path, in_flight=body.in_flight)
+    return await _change(service, _load_from_disk, service, body)
+
+
+def _load_from_disk(service: Service, body: AdapterFromDisk) -> None:
+    service.lora_limits.check_folder(body.lora_path)
+    with service.lora_limits.loading(body.lora_name, bool(body.pinned)):
+        service.engine.load_lora_adapter(body.lora_name, body.lora_path, in_flight=body.in_flight)
 
 
 class AdapterFromTensors(LoadAdapter):
     config_dict: Unchecked[dict[str, Any]]
-    serialized_named_tensors: list[str] | None = None
-    serialized_tensors: str | list[str] | None = None  # its older name
+    serialized_named_tensors: ListOf[str] | None = None
+    serialized_tensors: str | ListOf[str] | None = None  # its older name
     load_format: Unchecked[Literal["flattened_bucket"] | None] = None
 
     def payloads(self) -> list[str]:
@@ -57,14 +58,17 @@ class AdapterFromTensors(LoadAdapter):
 
 @router.post("/load_lora_adapter_from_tensors")
 async def load_lora_adapter_from_tensors(body: AdapterFromTensors, service: Served) -> Response:
-    return await _change(service, _load_from_payload, service.engine, body)
+    return await _change(service, _load_from_payload, service, body)
 
 
-def _load_from_payload(engine: RolloutEngine, body: AdapterFromTensors) -> None:
+def _load_from_payload(service: Service, body: AdapterFromTensors) -> None:
     """The sender frees its memory when it has the reply, so no view of it may outlive this call."""
+    engine = service.engine
+    service.lora_limits.check_config(body.config_dict)
     try:
         tensors = dict(gather_tensors(tensors_for(engine, body.payloads(), body.load_format)))
-        engine.load_lora_adapter_from_tensors(body.lora_name, tensors, body.config_dict, in_flight=body.in_flight)
+        with service.lora_limits.loading(body.lora_name, bool(body.pinned)):
+            engine.load_lora_adapter_from_tensors(body.lora_name, tensors, body.config_dict, in_flight=body.in_flight)
     except Exception as error:
         tensors = {}
         traceback.clear_frames(error.__traceback__)

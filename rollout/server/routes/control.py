@@ -7,13 +7,17 @@ from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
+from pydantic import Field
 
 from rollout.errors import StateError
+from rollout.server.keys import Body
 from rollout.server.service import Served, Service
 from rollout.server.threads import in_thread
-from rollout.server.transport import Body, Route, Unchecked, reply
+from rollout.server.transport import Route, Unchecked, reply
 
 router = APIRouter(route_class=Route)
+
+Seconds = Annotated[float, Query(ge=0, le=3600)]
 
 
 class Pause(Body):
@@ -27,7 +31,7 @@ async def pause_generation(service: Served, body: Pause | None = None) -> Respon
 
 
 @router.post("/continue_generation")
-async def continue_generation(service: Served) -> Response:
+async def continue_generation(service: Served, body: Body | None = None) -> Response:
     await in_thread(service.engine.continue_generation)
     return reply({"message": "Generation goes on.", "status": "ok"})
 
@@ -44,11 +48,21 @@ async def abort_request(body: Abort, service: Served) -> Response:
     return Response()
 
 
-@router.get("/flush_cache", name="flush_cache_by_get")
+class Flush(Body):
+    timeout: Annotated[float, Field(ge=0, le=3600)] | None = None
+    force: bool | None = None
+
+
 @router.post("/flush_cache")
-async def flush_cache(
-    service: Served, timeout: Annotated[float, Query(ge=0, le=3600)] = 0, force: bool = False
+async def flush_cache_by_post(
+    service: Served, body: Flush | None = None, timeout: Seconds = 0, force: bool = False
 ) -> Response:
+    body = body or Flush()
+    return await flush_cache(service, body.timeout or timeout, body.force or force)
+
+
+@router.get("/flush_cache")
+async def flush_cache(service: Served, timeout: Seconds = 0, force: bool = False) -> Response:
     """The engine could flush at any time, but SGLang's clients repeat this call to learn when it has run dry."""
     deadline = time.monotonic() + timeout
     async with service.health.without_probes():

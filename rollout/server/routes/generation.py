@@ -1,10 +1,10 @@
-"""SGLang's /generate, and the engine's own calls for logprobs and token ids."""
+"""SGLang's /generate, and the engine's own call for logprobs."""
 
-import asyncio
 import base64
+import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import partial
+from functools import cache
 from itertools import accumulate, chain
 from typing import Any
 
@@ -13,10 +13,11 @@ from fastapi import APIRouter, Request, Response
 
 from rollout import checks
 from rollout.calls.generate import Reply, is_given
-from rollout.params import OPTION_NAMES
-from rollout.server.service import Served, check_template_options
-from rollout.server.transport import Body, EventStream, Route, Unchecked, reply, while_connected
-from rollout.text.parts import may_hold_images
+from rollout.server.keys import Body, OwnBody
+from rollout.server.reply_size import count_tokens
+from rollout.server.service import Served, Service
+from rollout.server.threads import off_loop
+from rollout.server.transport import EventStream, Route, Unchecked, reply, while_connected
 
 router = APIRouter(route_class=Route)
 
@@ -24,19 +25,7 @@ Ids = list[int]
 Prompt = str | Ids | list[dict[str, Any]]
 Images = str | list[str | list[str] | None] | None
 
-_REFUSED = (
-    "audio_data", "video_data", "input_embeds", "positional_embed_overrides", "lora_id", "session_params",
-    "structural_tag",
-)  # fmt: skip
-
-
-def refuse_if_asked(key: str, value: Any, *others: str) -> bool:
-    """Unknown keys are ignored, but not those that ask for another result. Whether this is such a key."""
-    refused = key in (*_REFUSED, *others) or key.startswith("return_")  # each release of SGLang has more of these
-    if refused and is_given(value):
-        hint = ": the engine reads only text and images" if key in ("audio_data", "video_data") else ""
-        raise ValueError(f"{key} is not supported{hint}")
-    return refused
+_DEFAULT_BUDGET = {"max_new_tokens": 128}
 
 
 class Generate(Body):
@@ -57,52 +46,93 @@ class Generate(Body):
     stream: Unchecked[bool | None] = None
     incremental: Unchecked[bool | None] = None
     coalesce: Unchecked[bool | None] = None
-
-    @classmethod
-    def check_unknown(cls, key: str, value: Any) -> bool:
-        if key in OPTION_NAMES and is_given(value):
-            raise ValueError(f"{key} belongs in sampling_params")
-        return refuse_if_asked(key, value)
+    routed_experts_start_len: Unchecked[int | Ids | None] = None
+    cache_salt: Unchecked[str | list[str | None] | None] = None
+    extra_key: Unchecked[str | list[str | None] | None] = None
+    model: Unchecked[str | None] = None
 
 
 @router.put("/generate", name="generate_by_put")
 @router.post("/generate")
 async def generate(body: Generate, request: Request, service: Served) -> Response:
-    options = {name: getattr(body, name) for name in Generate.model_fields}
-    text, ids, sampling = (options.pop(name) for name in ("text", "input_ids", "sampling_params"))
-    stream = checks.flag("stream", options.pop("stream") or False)
-    if (text is None) == (ids is None):
-        raise ValueError("give either text or input_ids")
-    if is_given(named := options.pop("lora_request")):  # LLaMA-Factory's way to say it
-        if is_given(body.lora_path):
-            raise ValueError("lora_request and lora_path are the same option; give one")
-        options["lora_path"] = checks.listing("lora_request", named, 1)[0]
-    elif not is_given(body.lora_path):
-        options["lora_path"] = None
-    if body.incremental is None:
-        options["incremental"] = service.settings.incremental_streaming_output
-    if body.coalesce is None:
-        options["coalesce"] = True
-    if not body.return_logprob and body.logprob_start_len == 0:  # the default of SGLang's older clients
-        options["logprob_start_len"] = None
-
-    given = ids if text is None else text
-    batched = isinstance(given, list) and (text is not None or any(isinstance(entry, list) for entry in given[:1]))
-    each = sampling if isinstance(sampling, list) else [sampling]
-    packing = any([_ask_for_top_p_ids(entry) for entry in each])  # noqa: C419 (each entry is rewritten)
+    call = await off_loop(_Call, body, service)
 
     async def draw() -> Any:
-        service.admit(len(given) if batched else 1, [options, *each])
-        return await service.engine.async_generate(
-            text, service.with_processors(sampling), ids, stream=stream, **service.with_processors(options)
-        )
+        service.enqueue(call.samples)
+        return await service.engine.async_generate(body.text, call.sampling, body.input_ids, **call.options)
 
-    if stream:
-        return EventStream(_for_slime(await draw(), packing))
+    if call.options["stream"]:
+        return EventStream(_for_slime(await draw(), call.packing))
     result = await while_connected(request.receive, draw())
-    for entry in (result if isinstance(result, list) else [result]) if packing else ():
-        _pack_top_p_ids(entry)
+    if call.packing:
+        await off_loop(list, map(_pack_top_p_ids, result if isinstance(result, list) else [result]), large=True)
     return reply(result)
+
+
+class _Call:
+    """A body as the engine's arguments, within the server's limits."""
+
+    def __init__(self, body: Generate, service: Service) -> None:
+        if (body.text is None) == (body.input_ids is None):
+            raise ValueError("give either text or input_ids")
+        given = body.input_ids if body.text is None else body.text
+        batched = isinstance(given, list) and (body.text is not None or any(type(each) is list for each in given[:1]))
+        prompts = given if batched else [given]
+        service.settings.limits.check("max_batch_size", len(prompts))
+
+        options = {name: getattr(body, name) for name in _PASSED_ON}
+        options["stream"] = checks.flag("stream", body.stream or False)
+        options["lora_path"] = _adapter(body, service)
+        options["cache_salt"] = _salt(body, len(prompts))
+        if body.incremental is None:
+            options["incremental"] = service.settings.incremental_streaming_output
+        if body.coalesce is None:
+            options["coalesce"] = True
+        if not body.return_logprob and body.logprob_start_len == 0:  # the default of SGLang's older clients
+            options["logprob_start_len"] = None
+
+        each = body.sampling_params if isinstance(body.sampling_params, list) else [body.sampling_params]
+        self.packing = any([_ask_for_top_p_ids(entry) for entry in each])  # noqa: C419 (each entry is rewritten)
+        budgets = [{**_DEFAULT_BUDGET, **entry} if isinstance(entry, dict) else _DEFAULT_BUDGET for entry in each]
+        self.samples = service.measure(len(prompts), [options, *budgets], count_tokens(prompts))
+        self.sampling = service.with_processors(body.sampling_params)
+        self.options = service.with_processors({name: value for name, value in options.items() if value is not None})
+
+
+_PASSED_ON = Generate.model_fields.keys() - {
+    "text",
+    "input_ids",
+    "sampling_params",
+    "lora_request",
+    "extra_key",
+    "model",
+}
+
+
+def _adapter(body: Generate, service: Service) -> Any:
+    chosen: Any = body.lora_path if is_given(body.lora_path) else None
+    if is_given(body.lora_request):  # LLaMA-Factory's way to say it
+        if chosen is not None:
+            raise ValueError("lora_request and lora_path are the same option; give one")
+        chosen = checks.listing("lora_request", body.lora_request, 1)[0]
+    return service.adapter_of_routed_request(body.model, chosen)
+
+
+def _salt(body: Generate, prompts: int) -> Any:
+    """SGLang has two keys that divide the prefix cache. Requests share it only if they agree in both."""
+    if not (is_given(body.cache_salt) or is_given(body.extra_key)):
+        return None
+    salts, keys = (checks.each(name, getattr(body, name), prompts) for name in ("cache_salt", "extra_key"))
+    for name, values in (("cache_salt", salts), ("extra_key", keys)):
+        for value in values:
+            if value not in (None, ""):
+                checks.string(name, value)
+
+    @cache  # one that all prompts share may be long
+    def joined(salt: str | None, key: str | None) -> str | None:
+        return json.dumps([salt, key]) if salt and key else salt or key or None
+
+    return [*map(joined, salts, keys)]
 
 
 def _ask_for_top_p_ids(sampling: Any) -> bool:
@@ -136,48 +166,21 @@ async def _for_slime(chunks: AsyncGenerator[Reply, None], packing: bool) -> Asyn
             yield _pack_top_p_ids(chunk) if packing else chunk
 
 
-class Logprobs(Body):
+class Logprobs(OwnBody):
     prompt_ids: Unchecked[list[Ids]]
     completion_ids: Unchecked[list[Ids]]
     temperature: Unchecked[float] = 1.0
     lora_path: Unchecked[str | list[str | None] | None] = None
     image_data: Unchecked[Images] = None
 
-    @classmethod
-    def check_unknown(cls, key: str, value: Any) -> bool:
-        return refuse_if_asked(key, value, "lora_request")
-
 
 @router.post("/logprobs")
 async def logprobs(body: Logprobs, request: Request, service: Served) -> Response:
     async def score() -> list[list[float]]:
-        service.admit(len(body.prompt_ids) if isinstance(body.prompt_ids, list) else 0)
+        count = len(body.prompt_ids) if isinstance(body.prompt_ids, list) else 0
+        await service.async_admit(count, [{"lora_path": body.lora_path}])
         return await service.engine.async_logprobs(
             body.prompt_ids, body.completion_ids, body.temperature, lora_path=body.lora_path, image_data=body.image_data
         )
 
     return reply(await while_connected(request.receive, score()))
-
-
-class Tokenize(Body):
-    prompt: Unchecked[Prompt]
-    tools: Unchecked[list[dict[str, Any]] | None] = None
-    chat_template_kwargs: Unchecked[dict[str, Any] | None] = None
-    image_data: Unchecked[Images] = None
-    model: str | None = None
-
-    @classmethod
-    def check_unknown(cls, key: str, value: Any) -> bool:
-        if (key, value) != ("add_special_tokens", True):
-            raise ValueError(f"{key} is not supported")
-        return True
-
-
-@router.post("/tokenize")
-async def tokenize(body: Tokenize, service: Served) -> Response:
-    service.choose_adapter(body.model)
-    check_template_options(body.chat_template_kwargs)
-    options = {name: getattr(body, name) for name in ("tools", "chat_template_kwargs", "image_data")}
-    read = partial(service.engine.tokenize, body.prompt, **options)
-    ids = await asyncio.to_thread(read) if may_hold_images([body.prompt], body.image_data) else read()
-    return reply({"tokens": ids, "count": len(ids), "max_model_len": service.engine.stats()["context_length"]})

@@ -50,7 +50,7 @@ async def server_info(service: Served) -> Response:
     # Named one by one, so that a new setting is never published by accident.
     public = (
         "served_model_name", "host", "port", "incremental_streaming_output", "enable_memory_saver",
-        "enable_return_routed_experts",
+        "enable_return_routed_experts", "max_loaded_loras", "max_lora_rank",
     )  # fmt: skip
     return reply({
         **dataclasses.asdict(EngineOptions()),

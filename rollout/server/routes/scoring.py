@@ -9,10 +9,12 @@ from fastapi import APIRouter, Request, Response
 
 from rollout import checks
 from rollout.calls.generate import is_given
+from rollout.server.keys import Body, OwnBody
 from rollout.server.pooling import Task, pool
-from rollout.server.routes.generation import Ids, Images, Prompt, refuse_if_asked
+from rollout.server.routes.generation import Ids, Images, Prompt
 from rollout.server.service import Served, Service, check_template_options
-from rollout.server.transport import Body, Route, Unchecked, reply, while_connected
+from rollout.server.threads import off_loop
+from rollout.server.transport import Route, Unchecked, reply, while_connected
 
 router = APIRouter(route_class=Route)
 
@@ -21,6 +23,8 @@ _FORMS = {"text": (str, "a string"), "input_ids": (int, "a list of token ids"), 
 
 
 class Embed(Body):
+    harmless = ("sampling_params",)  # SGLang has it for its own use
+
     text: Unchecked[str | list[str] | None] = None
     input_ids: Unchecked[Ids | list[Ids] | None] = None
     conv: Unchecked[Chat | list[Chat] | None] = None
@@ -28,10 +32,7 @@ class Embed(Body):
     lora_path: Unchecked[str | list[str | None] | None] = None
     dimensions: Unchecked[int | None] = None
     rid: Unchecked[str | list[str] | None] = None
-
-    @classmethod
-    def check_unknown(cls, key: str, value: Any) -> bool:
-        return refuse_if_asked(key, value, "is_cross_encoder_request", "tools", "chat_template_kwargs", "lora_request")
+    model: Unchecked[str | None] = None
 
     def prompts(self) -> tuple[bool, list[Any]]:
         """Whether it is a batch, and its prompts."""
@@ -66,11 +67,13 @@ async def classify(body: Embed, request: Request, service: Served) -> Response:
 
 
 async def _answer(task: Task, body: Embed, request: Request, service: Service) -> Response:
-    (batched, prompts), started = body.prompts(), time.monotonic()
-    images: Any = body.image_data if is_given(body.image_data) else None
+    started = time.monotonic()
+    batched, prompts = await off_loop(body.prompts)
+    adapter = service.adapter_of_routed_request(body.model, body.lora_path)
+    images: Any = body.image_data if await off_loop(is_given, body.image_data) else None
     if images is not None and not (batched and isinstance(images, list)):
         images = [images] * len(prompts)
-    work = pool(service, task, prompts, body.dimensions, rid=body.rid, lora_path=body.lora_path, image_data=images)
+    work = pool(service, task, prompts, body.dimensions, rid=body.rid, lora_path=adapter, image_data=images)
     rows, counts = await while_connected(request.receive, work)
 
     rids = checks.each("rid", body.rid, len(prompts))
@@ -81,20 +84,19 @@ async def _answer(task: Task, body: Embed, request: Request, service: Service) -
         "weight_version": service.engine.stats()["weight_label"],
         "e2e_latency": time.monotonic() - started,
     }
-    replies = [
-        {"embedding": row, "meta_info": {"id": rid or uuid.uuid4().hex, "prompt_tokens": count, **shared}}
-        for row, count, rid in zip(rows, counts, rids, strict=True)
-    ]
+
+    def describe(row: list[float], count: int, rid: str | None) -> dict[str, Any]:
+        return {"embedding": row, "meta_info": {"id": rid or uuid.uuid4().hex, "prompt_tokens": count, **shared}}
+
+    replies = await off_loop(lambda: [*map(describe, rows, counts, rids)])
     return reply(replies if batched else replies[0])
 
 
-class Pool(Body):
+class Pool(OwnBody):
+    hint = "the options of score() and encode() belong in options"
+
     prompts: Unchecked[list[Prompt]]
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
-
-    @classmethod
-    def check_unknown(cls, key: str, value: Any) -> bool:
-        raise ValueError(f"unknown key {key!r}; the options of score() and encode() belong in options")
 
 
 @router.post("/score")
@@ -113,7 +115,8 @@ async def _call(method: Callable[..., Awaitable[Any]], body: Pool, request: Requ
     check_template_options(body.options.get("chat_template_kwargs"))
 
     async def compute() -> Any:
-        service.admit(len(body.prompts) if isinstance(body.prompts, list) else 0)
+        count = len(body.prompts) if isinstance(body.prompts, list) else 0
+        await service.async_admit(count, [{"pooled": True, "lora_path": body.options.get("lora_path")}])
         return await method(body.prompts, **body.options)
 
     return reply(await while_connected(request.receive, compute()))

@@ -12,9 +12,10 @@ from pydantic import BaseModel, Field
 
 from rollout.server.errors import NotFoundError
 from rollout.server.holds import Hold
+from rollout.server.keys import Body
 from rollout.server.service import Served, Service
-from rollout.server.threads import in_thread
-from rollout.server.transport import Body, Route, Unchecked, reply
+from rollout.server.threads import in_thread, off_loop
+from rollout.server.transport import ListOf, Route, Unchecked, reply
 from weight_sync import staging
 from weight_sync.broadcast import Group
 from weight_sync.inbox import BroadcastInbox, HandleInbox, Inbox, receive
@@ -42,6 +43,7 @@ async def describe(request: Request, service: Served) -> Response:
         "tied": stats["tied_weights"],
         "gpu": staging.gpu_name(_device(service)),
         "machine": staging.machine_name(),
+        "cumem": service.cumem.enabled,
         "links": service.holds.names(_INBOXES),
         "sender_address": request.client and request.client.host.removeprefix("::ffff:"),
     })  # fmt: skip
@@ -61,6 +63,7 @@ class Broadcast(BaseModel):
     rank: int = Field(ge=1)
     size: int = Field(le=1 << 20)
     timeout: Seconds
+    cumem: bool = True  # the sender's NCCL_CUMEM_ENABLE
 
 
 class OpenLink(Body):
@@ -87,6 +90,8 @@ async def open_link(body: OpenLink, service: Served) -> Response:
         return service.holds.open(_opened(link, device), lambda inbox: {"bell": inbox.bell is not None})
     if link.rank >= link.size:
         raise ValueError(f"a group of {link.size} has no rank {link.rank}")
+    if link.kind == "nccl":
+        service.cumem.settle(link.cumem)
     group = Group(link.kind, device, link.timeout)
     return service.holds.open(_joined(link, group), interrupt=group.close)
 
@@ -118,6 +123,9 @@ def _push(service: Service, manifest: Manifest, in_flight: str, seconds: float) 
     with ExitStack() as timing:
         timing.enter_context(service.metrics.timing("sync", "push"))
         with ExitStack() as stack:
+            if name := (manifest.adapter or {}).get("name"):
+                service.lora_limits.check_manifest(manifest)
+                stack.enter_context(service.lora_limits.loading(name))
             with suppress(MissingBaseError):
                 update = stack.enter_context(engine.open_update(manifest, in_flight))
                 stats = engine.stats()
@@ -135,7 +143,8 @@ async def open_update(body: OpenUpdate, service: Served) -> Response:
     def opened(push: _Push | None) -> dict[str, Any]:
         return {"base_missing": push is None, "version": service.engine.weight_version}
 
-    push = _push(service, Manifest.from_json(body.manifest), body.in_flight, body.timeout)
+    manifest = await off_loop(Manifest.from_json, body.manifest)
+    push = _push(service, manifest, body.in_flight, body.timeout)
     return service.holds.open(push, opened, body.timeout)
 
 
@@ -149,7 +158,7 @@ def _find(service: Service, name: str, kind: Any) -> Hold:
 class Load(Body):
     link: str
     slot: Literal[0, 1]
-    names: list[str]
+    names: ListOf[str]
 
 
 @router.post("/updates/{name}/buckets")

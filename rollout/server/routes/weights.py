@@ -5,12 +5,14 @@ from typing import Any, Literal
 
 import torch
 from fastapi import APIRouter, Response
+from pydantic import model_validator
 
 from rollout import checks
 from rollout.engine import RolloutEngine
+from rollout.server.keys import Body
 from rollout.server.service import Served
 from rollout.server.threads import in_thread
-from rollout.server.transport import Body, Route, Unchecked, reply
+from rollout.server.transport import ListOf, Route, Unchecked, reply
 from weight_sync.manifest import Bucket
 from weight_sync.payloads import read_payload
 
@@ -18,6 +20,8 @@ router = APIRouter(route_class=Route)
 
 
 class Update(Body):
+    harmless = ("abort_all_request",)  # AReaL has sent it so, with generation paused, and SGLang ignores it
+
     weight_version: Unchecked[str | int | None] = None
     abort_all_requests: bool | None = False
     in_flight: Unchecked[Literal["wait", "abort", "retract", "in_place"]] = "wait"
@@ -26,6 +30,12 @@ class Update(Body):
     @property
     def mode(self) -> str:
         return "abort" if self.abort_all_requests else self.in_flight
+
+    @model_validator(mode="after")
+    def _check_mode(self) -> "Update":
+        if self.abort_all_requests and self.in_flight not in ("wait", "abort"):
+            raise ValueError(f"abort_all_requests cannot be combined with in_flight={self.in_flight!r:.40}")
+        return self
 
 
 class UpdateFromDisk(Update):
@@ -48,7 +58,7 @@ async def update_weights_from_disk(body: UpdateFromDisk, service: Served) -> Res
 
 
 class UpdateFromTensor(Update):
-    serialized_named_tensors: list[str]
+    serialized_named_tensors: ListOf[str]
     load_format: Unchecked[Literal["flattened_bucket"] | None] = None
 
 
@@ -96,6 +106,8 @@ class InitGroup(Group):
 
 @router.post("/init_weights_update_group")
 async def init_weights_update_group(body: InitGroup, service: Served) -> Response:
+    if body.backend == "nccl":
+        service.cumem.settle()
     await in_thread(
         service.engine.init_weights_update_group, **{name: getattr(body, name) for name in InitGroup.model_fields}
     )
@@ -135,7 +147,7 @@ async def destroy_weights_update_group(service: Served, body: Group | None = Non
 
 
 @router.post("/begin_weight_update")
-async def begin_weight_update(service: Served) -> Response:
+async def begin_weight_update(service: Served, body: Body | None = None) -> Response:
     await in_thread(service.engine.begin_weight_update)
     return reply({"success": True, "message": "The update has begun."})
 
