@@ -23,6 +23,7 @@ from rollout.loop import Loop
 from rollout.models.checkpoint import Checkpoint, open_checkpoint
 from rollout.models.config import declared_eos_ids
 from rollout.models.families import DecoderSpec
+from rollout.models.live import check_rope, read_live_config
 from rollout.models.loading import Load, read_adapter_folder, read_checkpoint, read_live_adapter
 from rollout.models.origin import Origin, Provenance
 from rollout.models.probe import probe
@@ -49,7 +50,6 @@ from weight_sync.sources import ModelSource
 
 logger = logging.getLogger("rollout")
 
-_OWN_CODE = "the checkpoint brings its own model code, which the engine cannot run"
 _TOKEN_TABLE_CELLS = 1 << 27  # a very long context gets fewer rows by default, not a table of gigabytes
 
 
@@ -80,11 +80,8 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
         normalizes = source.normalizes
     else:
         reading = source.read()
-        config = {**source.model.config.to_dict(), "architectures": _architectures(source.model)}
+        config, generation = read_live_config(source.model)
         names = reading.tensors
-        generation = {"eos_token_id": getattr(getattr(source.model, "generation_config", None), "eos_token_id", None)}
-    if options.trust_remote_code and any(key.startswith("AutoModel") for key in config.get("auto_map") or ()):
-        raise ValueError(_OWN_CODE)
     spec = read_spec(
         config, options.json_model_override_args, generic=options.model_impl == "transformers",
         pooling=options.is_embedding or normalizes is not None, value_head=VALUE_NAMES[0] in names,
@@ -95,6 +92,7 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
         # Most CPUs emulate 16-bit arithmetic, at a fraction of the speed.
         dtype = options.pick_dtype(spec.dtype if devices[0].type == "cuda" else None)
     else:
+        check_rope(source.model, config)
         devices = place(own, reading.device)
         if options.share_weights and options.device is None and options.devices is None:
             devices = [reading.device]
@@ -115,8 +113,8 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
         read_adapter_folder(name, options.hub.find_folder(path, weights=True))
         for name, path in options.lora_paths.items()
     ]
-    spoken = {} if text is None else {"eos_token_id": text.inner.eos_token_id}
-    eos_ids = declared_eos_ids({**config, **options.json_model_override_args}, generation, spoken)
+    tokenizers_eos = {} if text is None else {"eos_token_id": text.inner.eos_token_id}
+    eos_ids = declared_eos_ids({**config, **options.json_model_override_args}, generation, tokenizers_eos)
 
     size = len(devices) // options.dp_size
     layout = [devices[first : first + size] for first in range(0, len(devices), size)]
@@ -144,7 +142,7 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
             if options.deterministic and devices[0].type == "cuda" and spec.task == "generate":
                 repeatability.check_device(loop, spec.vocab_size, context)
             origin = Origin(spec, copies[0], options.hub, options.json_model_override_args)
-            origin.note_load(_provenance(model, source, options), dummies=options.load_format == "dummy")
+            origin.note_load(_provenance(source, options), dummies=options.load_format == "dummy")
             for load in adapters:
                 origin.check_base(origin.find_base(load.manifest), readable=True)
                 _write(copies, load)
@@ -193,14 +191,6 @@ def _speculation(spec: ModelSpec, device: torch.device, backend: str, options: E
     return "off" if options.speculation == "auto" and not (known and options.tp_size == 1) else options.speculation
 
 
-def _architectures(model: torch.nn.Module) -> list[str]:
-    """Its configuration may be that of a checkpoint with another head, and trainers put classes of theirs in front."""
-    packages = {kind.__name__: kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    if "transformers_modules" in packages.values():  # where trust_remote_code puts a checkpoint's classes
-        raise ValueError(_OWN_CODE)
-    return [next(name for name, package in packages.items() if package == "transformers")]
-
-
 def _open(model: Any, options: EngineOptions) -> Checkpoint | ModelSource:
     if isinstance(model, str | os.PathLike):
         if options.share_weights:
@@ -215,9 +205,9 @@ def _open(model: Any, options: EngineOptions) -> Checkpoint | ModelSource:
     return ModelSource(model)
 
 
-def _provenance(model: Any, source: Checkpoint | ModelSource, options: EngineOptions) -> Provenance:
+def _provenance(source: Checkpoint | ModelSource, options: EngineOptions) -> Provenance:
     if isinstance(source, Checkpoint):
-        return Provenance.of_checkpoint(model, source)
+        return Provenance.of_checkpoint(source)
     return Provenance(source.model.name_or_path, merged=not options.share_weights and source.differs_from_base())
 
 

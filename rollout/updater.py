@@ -31,6 +31,7 @@ class Updater:
         self._control, self._weights, self._spec, self._options = control, parts.copies[0], parts.spec, options
         self._followers, self._state, self._origin = parts.followers, parts.loop.state, parts.origin
         self._tokenizer_guard, self._eos_ids = parts.tokenizer_guard, parts.eos_ids
+        self._normalizes = parts.normalizes
         self._same_config: Mapping[str, Any] | None = None  # the last that was found to describe the engine's model
         self._groups = [
             Groups(weights.device, options.dist_timeout, index * options.tp_size)
@@ -82,10 +83,12 @@ class Updater:
         self._check_spec(spec, str(path))
         self._tokenizer_guard.check(checkpoint.folders)
         self._check_eos(checkpoint)
+        if self._spec.task == "encode" and checkpoint.normalizes not in (None, self._normalizes):
+            raise ValueError(f"{path} is another model than the engine's: only one of them normalises its embeddings")
         # Read twice, so that a bad value in the last file cannot cost the weights that are being served.
         sizes = {name: size for bucket in buckets() for name, size in self._weights.measure(bucket).items()}
         load = Load(dataclasses.replace(manifest, magnitudes=sizes), buckets)
-        return self._apply(load, version, in_flight, Provenance.of_checkpoint(path, checkpoint))
+        return self._apply(load, version, in_flight, Provenance.of_checkpoint(checkpoint))
 
     def load_adapter(self, name: Any, source: Any, settings: Any, in_flight: str, check_base: Any = True) -> None:
         checks.string("lora_name", name)

@@ -221,6 +221,8 @@ def _set_apart(
         module = key.removesuffix(".weight")
         tensors.update(zip(factor_names(module), (edit.a, edit.b), strict=True))
         scales[module] = float(edit.scale)
+    if name != OWN_ADAPTER and not any(scales.values()):
+        raise ValueError(f"adapter {min(active)!r} has a scale of 0 in every module, so it would change nothing")
     adapted.clear()
     return {"name": name, "scales": scales}
 

@@ -17,12 +17,14 @@ from rollout.models.hub import Hub, local_folder
 
 logger = logging.getLogger("rollout")
 
+OWN_CODE = "the checkpoint brings its own model code, which the engine cannot run"
+
 
 class Checkpoint(ModelFolder):
-    def __init__(self, folder: Path, adapter: Path | None = None) -> None:
-        """`adapter` is a PEFT folder, whose adapter is part of the model."""
+    def __init__(self, folder: Path, adapter: Path | None = None, name: str | None = None) -> None:
+        """`adapter` is a PEFT folder, whose adapter is part of the model. `name` is what the user calls the whole."""
         super().__init__(folder)
-        self.adapter = adapter
+        self.adapter, self.name = adapter, name or str(folder)
         self._gptq = read_quantization(self.quantization)
 
     @property
@@ -73,7 +75,7 @@ def open_checkpoint(
     hub: Hub, name: str | os.PathLike[str], *, weights: bool, revision: str | None = None
 ) -> Checkpoint:
     """Without `weights`, only the small files of a hub name are downloaded."""
-    folder = hub.find_folder(name, weights=weights, revision=revision)
+    given, folder = str(name), hub.find_folder(name, weights=weights, revision=revision)
     adapter = folder if (folder / ADAPTER_CONFIG).exists() else None
     # Only a local folder's own model is the base of its adapter. For a hub name, transformers fetches the one named.
     if adapter is not None and not (local_folder(name) and (folder / "config.json").exists()):
@@ -86,7 +88,9 @@ def open_checkpoint(
             raise ValueError(
                 f"the base of the adapter in {adapter} is {name}, which has an adapter too: merge that one"
             )
-    checkpoint = Checkpoint(folder, adapter)
+    checkpoint = Checkpoint(folder, adapter, given)
+    if hub.code and any(key.startswith("AutoModel") for key in checkpoint.config.get("auto_map") or ()):
+        raise ValueError(OWN_CODE)
     if weights and not local_folder(name):  # its files may have other names than the usual ones
         if "transformers_weights" in checkpoint.config:
             hub.complete(name, folder, [checkpoint.weights_file], revision)

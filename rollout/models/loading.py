@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -25,6 +26,8 @@ from weight_sync.manifest import VALUE_HEAD, Bucket, Manifest, factor_names
 from weight_sync.plain_lora import check_settings
 from weight_sync.sources import ModelSource
 from weight_sync.survey import magnitudes
+
+logger = logging.getLogger("rollout")
 
 _BUCKET_BYTES = 1 << 28
 
@@ -112,7 +115,11 @@ def read_adapter_folder(name: str, folder: Path) -> Load:
     check_settings(settings)  # first, because other methods save other files
     if (folder / VALUE_HEAD_FILE).exists():
         raise ValueError(f"{folder} has a {VALUE_HEAD_FILE}, which a resident adapter cannot have")
-    return read_adapter(name, settings, read_tensors(folder / "adapter_model.safetensors"))
+    tensors = read_tensors(folder / "adapter_model.safetensors")
+    load = read_adapter(name, settings, tensors)
+    if not any(tensor.any() for key, tensor in tensors.items() if ".lora_B." in key):
+        logger.warning("The adapter in %s changes nothing: its B is zero, as before any training", folder)
+    return load
 
 
 def read_adapter(name: str, settings: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> Load:
@@ -136,9 +143,11 @@ def read_adapter(name: str, settings: Mapping[str, Any], tensors: Mapping[str, t
         scales[module] = alphas.of(module) / (math.sqrt(rank) if stabilized else rank)
     if len(owners := owners - {None}) > 1:
         raise ValueError(f"the tensors are those of several adapters: {some(owners)}")
-    magnitudes(factors)  # to refuse what is not a finite float
+    sizes = magnitudes(factors)  # which also refuses what is not a finite float
     if not scales:
         raise ValueError("the adapter holds no tensors")
+    if not any(sizes.values()):  # even a new adapter has one factor that is not
+        raise ValueError("all the adapter's tensors are zero, so it would change nothing")
     if not any(scales.values()):
         raise ValueError("the adapter's alpha_pattern gives every module an alpha of 0, so it would change nothing")
     shapes = {key: tuple(tensor.shape) for key, tensor in factors.items()}

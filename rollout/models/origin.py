@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,7 +28,7 @@ Sample = dict[str, list[float]]  # the leading values of each tensor
 
 _SAMPLED = 16
 ROUNDING = torch.finfo(torch.bfloat16).eps  # either side may once have been kept in the coarsest dtype
-_LEFT_TO_TRAINERS = ("vocab_size", "pad_token_id")
+_LEFT_TO_TRAINERS = ("vocab_size", "pad_token_id", "max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,8 @@ class Provenance:
     quantized: bool = False
 
     @classmethod
-    def of_checkpoint(cls, name: str | os.PathLike[str], checkpoint: Checkpoint) -> Provenance:
-        return cls(str(name), merged=checkpoint.adapter is not None, quantized=checkpoint.quantization is not None)
+    def of_checkpoint(cls, checkpoint: Checkpoint) -> Provenance:
+        return cls(checkpoint.name, merged=checkpoint.adapter is not None, quantized=bool(checkpoint.quantization))
 
 
 @dataclass

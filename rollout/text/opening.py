@@ -71,7 +71,8 @@ def open_text(given: Any, source: Checkpoint | ModelSource, spec: ModelSpec, opt
 
     folders, found = own_folders, None
     if named is not None:
-        folders = [options.hub.find_folder(named, weights=False)]
+        if not (isinstance(source, Checkpoint) and str(named) == source.name):  # which has the model's revision
+            folders = [options.hub.find_folder(named, weights=False)]
         if (found := saved.first(folders)) is None:
             raise ValueError(f"{str(named)!r} holds no tokenizer")
     elif given is None and not options.skip_tokenizer_init:

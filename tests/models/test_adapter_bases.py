@@ -223,6 +223,17 @@ def test_settings_under_which_peft_computes_something_else(make_engine):
             engine.load_lora_adapter_from_tensors("x", tensors, settings | changes)
 
 
+def test_adapters_that_are_nothing(make_engine, tmp_path, caplog):
+    engine, (tensors, settings) = make_engine(A), as_tensors(adapted(A))
+    with pytest.raises(ValueError, match="tensors are zero"):
+        engine.load_lora_adapter_from_tensors("x", {name: 0 * each for name, each in tensors.items()}, settings)
+    with pytest.raises(ValueError, match="scale of 0"):
+        engine.load_lora_adapter("x", adapted(A, alpha_pattern={".*": 0}))
+    new = peft.get_peft_model(copy.deepcopy(A), peft.LoraConfig(target_modules=["q_proj"]))
+    engine.load_lora_adapter("x", save(tmp_path, new))
+    assert "changes nothing" in caplog.text
+
+
 def test_a_live_adapter_with_an_alpha_of_zero(make_engine):
     model, engine = adapted(A, lora_alpha=0), make_engine(A)
     for way_in in make_engine, lambda given: engine.load_lora_adapter("x", given), lambda m: WeightSync(m, engine):

@@ -221,6 +221,23 @@ def test_mistral_with_layer_types(assert_as_transformers, make_engine, tmp_path)
     assert vector == pytest.approx((hidden / hidden.norm()).tolist(), abs=1e-4)
 
 
+def test_a_live_model_whose_rope_settings_were_changed_too_late(make_engine):
+    model = tiny_model()
+    make_engine(model.half())
+    model.config.rope_parameters["rope_theta"] = 500.0
+    with pytest.raises(ValueError, match="RoPE settings"):
+        make_engine(model)
+
+
+def test_an_update_does_not_pass_over_code_or_pooling(make_engine, tmp_path):
+    (save(tmp_path, A) / "modules.json").write_text('[{"type": "sentence_transformers.models.Transformer"}]')
+    with pytest.raises(ValueError, match="normalises"):
+        make_engine(B, is_embedding=True).update_weights_from_disk(tmp_path)
+    edit_json(tmp_path / "config.json", auto_map={"AutoModelForCausalLM": "own.Model"})
+    with pytest.raises(ValueError, match="own model code"):
+        make_engine(B, trust_remote_code=True).update_weights_from_disk(tmp_path)
+
+
 def test_an_update_brings_no_eos_at_which_the_engine_would_go_on(make_engine, tmp_path):
     engine = make_engine(save(tmp_path / "first", A))
     folder = save(tmp_path / "second", B)

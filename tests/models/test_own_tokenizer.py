@@ -98,6 +98,7 @@ def test_a_model_of_another_revision(make_engine, tmp_path, monkeypatch):
     hub = HubCache(tmp_path, monkeypatch)
     hub.add("org/model", A, byte_level())
     hub.add("org/model", B, extended(), revision="v2")
+    assert len(make_engine("org/model", revision="v2", tokenizer_path="org/model").tokenizer) == SIZE + 1
     assert len(make_engine(load("org/model")).tokenizer) == SIZE
     assert len(make_engine(load("org/model", revision="v2")).tokenizer) == SIZE + 1
     assert len(make_engine(trained(load("org/model", revision="v2"))).tokenizer) == SIZE + 1
