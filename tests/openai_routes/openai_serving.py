@@ -71,12 +71,13 @@ class Threaded(NamedTuple):
 
 
 @contextmanager
-def on_a_thread(model, tokenizer=None, *, storage=None, name="tiny", path="tiny", **options):
+def on_a_thread(model, tokenizer=None, *, storage=None, name="tiny", path="tiny", flags=None, **options):
     with ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         port = listener.getsockname()[1]
         given = {"model_path": path, "served_model_name": name, "host": "127.0.0.1", "port": port, "limits": Limits()}
+        given.update(flags or {})
         settings = Settings(**{field.name: given.get(field.name) for field in dataclasses.fields(Settings)})
         stored = stack.enter_context(closing(Storage(storage and str(storage))))
         engine = stack.enter_context(RolloutEngine(model, tokenizer, device="cpu", **serving.ENGINE_OPTIONS, **options))

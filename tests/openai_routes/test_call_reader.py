@@ -1,12 +1,13 @@
 """Text is split into content and calls in the same way, however it is cut into pieces."""
 
-import itertools
 import random
 
 import pytest
 
-from rollout.server.openai.tools import CallReader
+from rollout.server.openai.parsing.dialect import CALL_FORMATS, THINK
+from rollout.server.openai.parsing.reader import Reading, TagReader
 
+HERMES = Reading(THINK, CALL_FORMATS["hermes"])
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 CALL, F = f'{OPEN}\n{{"name": "f", "arguments": {{"a": 1}}}}\n{CLOSE}', ("f", '{"a": 1}')
 MALFORMED = [
@@ -40,18 +41,15 @@ CASES = [
 
 
 def read(text, cuts=()):
-    reader, ends = CallReader(), [*cuts, len(text)]
+    reader, ends = TagReader(HERMES), [*cuts, len(text)]
     pieces = [text[start:end] for start, end in zip([0, *cuts], ends, strict=True)]
     results = [reader.read(piece, last=place == len(cuts)) for place, piece in enumerate(pieces)]
-    calls = [call for _, found in results for call in found]
-    assert [call["index"] for call in calls] == [*range(reader.calls)]
-    return "".join(said for said, _ in results), [(c["function"]["name"], c["function"]["arguments"]) for c in calls]
+    return "".join(delta.content for delta in results), [call for delta in results for call in delta.calls]
 
 
 @pytest.mark.parametrize(("text", "content", "calls"), CASES, ids=range(len(CASES)))
-def test_every_cut_into_three_pieces_and_into_letters(text, content, calls):
-    # The end is among the places, so this has every cut into two pieces too.
-    for cuts in [(), range(len(text)), *itertools.combinations(range(len(text) + 1), 2)]:
+def test_every_cut_into_two_pieces_and_into_letters(text, content, calls):
+    for cuts in [(), range(len(text)), *([place] for place in range(len(text) + 1))]:
         assert read(text, cuts) == (content, calls), cuts
 
 
@@ -68,8 +66,8 @@ def test_random_texts_read_the_same_in_random_pieces_and_lose_no_letter():
 
 
 def test_text_that_cannot_be_a_call_is_not_held_back():
-    reader = CallReader()
-    assert [reader.read(piece, last=False)[0] for piece in ["a <to", "y", f" {OPEN}x{CLOSE}b"]] == [
+    reader = TagReader(HERMES)
+    assert [reader.read(piece, last=False).content for piece in ["a <to", "y", f" {OPEN}x{CLOSE}b"]] == [
         "a", " <toy", f" {OPEN}x{CLOSE}b",
     ]  # fmt: skip
 

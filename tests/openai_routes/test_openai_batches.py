@@ -14,7 +14,7 @@ from openai_serving import CHAT, SLOW_LINE, ended, has_finished, line, on_a_thre
 from serving import until
 
 from rollout.errors import OutOfMemoryError
-from rollout.server.openai import batches
+from rollout.server.openai import batch_lines, batches
 
 CLEAN = [line("a", echo=True), line("b", "one\u2028two\x85", echo=True), line("日本", "日本", echo=True)]
 
@@ -28,6 +28,7 @@ def shared(saved, tmp_path_factory):
 @pytest.fixture
 def served(shared, saved, monkeypatch):
     monkeypatch.setattr(batches, "_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(batch_lines, "RETRY_SECONDS", 0.02)
     serving.reset(shared.engine, saved[0])
     return shared
 
@@ -150,6 +151,7 @@ def test_a_bad_line_fails_alone_with_its_number(client):
         "Infinity": line("huge", top_p=0.5).replace("0.5", "1e999"),
         "'custom_id' holds": line("HALF").replace("HALF", "\\ud800"),
         "'prompt' holds": line("half", "HALF").replace("HALF", "\\udc00"),
+        "seed beside its body": '{"custom_id": "beside", "seed": 1, "body": {"prompt": "a"}}',
         "nested": '{"a": ' + "[" * 5000,
     }  # fmt: skip
     batch = ended(client, submit(client, [line("first"), "", *bad.values(), line("last")]))

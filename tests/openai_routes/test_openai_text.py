@@ -339,7 +339,8 @@ def test_a_field_that_we_lack_is_refused_by_name(client, create, name, value):
 @pytest.mark.parametrize(
     ("create", "fields", "message"),
     [
-        (complete, {"add_special_tokens": False}, "add_special_tokens is not supported"),
+        (chat, {"add_special_tokens": True}, "add_special_tokens is not supported"),
+        (chat, {"stream_options": {"include_usge": True}}, "include_usge"),
         (complete, {"prompt": []}, "the prompt is empty"),
         (complete, {"prompt": ["a", ""]}, "prompt 1: the prompt is empty"),
         (complete, {"prompt": [[1], [VOCAB]]}, "prompt 1: .* outside the vocabulary"),
@@ -365,8 +366,8 @@ def test_a_field_that_we_lack_is_refused_by_name(client, create, name, value):
         (chat, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "video or audio"),
         (chat, {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "neither text nor an image"),
         (chat, {"lora_path": "a"}, "there is no adapter 'a'"),
-        (chat, {"messages": [{"role": "assistant", "content": "", "function_call": {"name": "f"}}]}, "function_call"),
-        (chat, {"messages": [{"role": "assistant", "content": "", "tool_calls": "f"}]}, "tool_calls must be a list"),
+        (chat, {"messages": [{"role": "assistant", "content": "", "function_call": {"name": "f"}}]}, "would drop"),
+        (chat, {"messages": [{"role": "assistant", "content": "", "tool_calls": "f"}]}, "tool_calls"),
         (chat, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "--chat-template"),
         (chat, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}, "input_ids": [1]}, "--chat-template"),
         (chat, {"response_format": {"type": "structural_tag", "format": {}}}, "structural_tag"),

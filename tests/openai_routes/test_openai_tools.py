@@ -129,7 +129,7 @@ def test_tool_choice_none_neither_offers_nor_parses(served):
         ({"parallel_tool_calls": False}, ["", "a <tool> b", f"So:\n{CALL}", BAD_CALL], [f"{NOW}\n{NOW}", NOW + NOW]),
         (
             {"tools": [STRICT, TOOLS[1]]},
-            ["", "日本", f"<think>a\n{CALL}\n{block('now', {'a': 1})} b"],
+            ["", "日本", f"<think>a</think>\n{CALL}\n{block('now', {'a': 1})} b"],
             [BAD_CALL, f"a{BAD_CALL}", f"{NOW}\n{BAD_CALL}", block("other", {}), "a<tool_call>"],
         ),
         ({"response_format": FORMAT}, ['{"warm": true}', f"{CALL}\n{NOW}"], ["a", '{"warm": 1}', f"a{CALL}"]),
@@ -166,12 +166,10 @@ def test_a_random_model_makes_a_forced_call_in_the_tokens_that_it_would_be_train
         assert choice.token_ids == [*ids_of(served.engine.tokenizer, text), EOS]
 
 
-def test_other_special_tokens_stay_out_of_the_content_where_they_can(served, tags):
-    content = ask(served, f"a<|turn|>b{CALL}").choices[0].message.content
-    assert content == ("a<|turn|>b" if tags == "special" else "ab")
-    if tags == "special":
-        with pytest.raises(openai.BadRequestError, match="skip_special_tokens would hide"):
-            ask(served, CALL, {"skip_special_tokens": True})
+@pytest.mark.parametrize(("skip", "content"), [(None, "ab"), (True, "ab"), (False, "a<|turn|>b")])
+def test_other_special_tokens_stay_out_of_the_content(served, skip, content):
+    reply = ask(served, f"a<|turn|>b{CALL}", {"skip_special_tokens": skip})
+    assert facts(reply.choices[0]) == (content, [("weather", GOOD)], "tool_calls")
 
 
 def test_only_a_strict_schema_must_be_enforceable(served):
@@ -191,8 +189,11 @@ def test_only_a_strict_schema_must_be_enforceable(served):
         ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, "'other', which is not among"),
         ({"tool_choice": "any"}, "tool_choice"),
         ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {}}}, "tool_choice"),
-        ({"tools": [TOOLS[0], {"type": "function", "function": {}}]}, r"tools\.1\.function\.name"),
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, r"tools\.0"),
+        ({"tools": [TOOLS[0], {"type": "function", "function": {}}]}, "tool 1"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tool 0"),
+        ({"tools": [{"type": "web_search", "name": "f"}]}, r"tools\.0\.type"),
+        ({"tools": [TOOLS[0], tool("weather")]}, "two different functions named 'weather'"),
+        ({"tools": [TOOLS[1]] * 5000}, "4096"),
         ({"tool_choice": "required", "regex": "a"}, "regex and ebnf cannot be combined"),
         ({"json_schema": "{"}, "json_schema must be a JSON object"),
         ({"ebnf": "root ::= nothing"}, "ebnf is not valid"),

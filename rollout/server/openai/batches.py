@@ -7,18 +7,17 @@ import logging
 import threading
 import time
 import uuid
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from rollout.errors import AbortedError, ClosedError, OutOfMemoryError, StateError
-from rollout.jsonl import Line, encode_line, read_lines
+from rollout.errors import ClosedError
+from rollout.jsonl import Line
 from rollout.server.errors import BusyError, describe
-from rollout.server.openai.chat import Chat
-from rollout.server.openai.completions import Completion
-from rollout.server.openai.embeddings import embed
-from rollout.server.openai.exchange import Exchange, Json
-from rollout.server.openai.schema import BatchRequest, ChatRequest, CompletionRequest, EmbeddingRequest
-from rollout.server.openai.storage import Records, Storage
+from rollout.server.openai.batch_lines import LineRunner, Result, read_batch
+from rollout.server.openai.exchange import Json
+from rollout.server.openai.schema import BatchRequest
+from rollout.server.openai.storage import DiskError, Records, Storage
 from rollout.server.service import Service
 
 logger = logging.getLogger("rollout")
@@ -26,8 +25,6 @@ logger = logging.getLogger("rollout")
 RUNNING = "in_progress"
 _LOOK_SECONDS = 0.1  # how soon a cancellation or a shutdown is noticed
 _RETRY_SECONDS = 1.0
-
-Result = tuple[int, bool, bytes]  # a line's number, whether it failed, and its line of output
 
 
 class Batches:
@@ -37,6 +34,10 @@ class Batches:
             "model": service.settings.served_model_name,
             "model_path": _resolved(service.settings.model_path),
         }
+        # What is true of a batch, but cannot be stored while the disk is full.
+        self._endings: dict[str, Json] = {}
+        self._disk_error: str | None = None
+        self._engine_error: str | None = None
         self._wanted, self._closed = threading.Event(), False
         storage.on_open = self._wanted.set  # the default folder may become ours only later, with batches in it
         self._wanted.set()
@@ -68,120 +69,152 @@ class Batches:
         self._wanted.set()
         return batch
 
+    def get(self, name: str) -> Json:
+        with self.storage.transaction() as records:
+            return self._present(records.get("batches", name))
+
+    def all(self) -> list[Json]:
+        """The oldest first."""
+        with self.storage.transaction() as records:
+            return [*map(self._present, records.all("batches"))]
+
     def cancel(self, name: str) -> Json:
         """The lines that have finished are kept."""
+        self._end(name, "cancelled")
+        batch = self.get(name)
+        if batch["status"] != "cancelled":
+            raise ValueError(f"the batch is {batch['status']}, so it cannot be cancelled")
+        return batch
+
+    def _present(self, batch: Json) -> Json:
+        """The stored record, with what could not be stored. One that cannot run now says why."""
+        if batch["status"] != RUNNING:
+            return batch
+        if ending := self._endings.get(batch["id"]):
+            unfiled = _errors("storage_error", "its finished lines get their files when the storage can be written")
+            earlier = ending["errors"]["data"] if ending["errors"] else []
+            return {**batch, **ending, "errors": {**unfiled, "data": [*earlier, *unfiled["data"]]}}
+        if not self._is_ours(batch):
+            reason = f"it waits for a server of {batch['model_path']}, named {batch['model']}"
+            return {**batch, "errors": _errors("model_not_served", reason)}
+        if self._engine_error is not None:
+            return {**batch, "errors": _errors("engine_error", f"it waits for a new server: {self._engine_error}")}
+        if self._disk_error is not None:
+            reason = f"it waits, and goes on when there is room: {self._disk_error}"
+            return {**batch, "errors": _errors("storage_error", reason)}
+        return batch
+
+    def _is_ours(self, batch: Json) -> bool:
+        return self._model.items() <= batch.items()
+
+    def _end(self, name: str, status: str, errors: Json | None = None) -> None:
+        """It takes effect at once, whether or not it can be stored. A batch that has ended stays as it is."""
         with self.storage.transaction() as records:
-            batch = records.get("batches", name)
-            if batch["status"] not in (RUNNING, "cancelled"):
-                raise ValueError(f"the batch is {batch['status']}, so it cannot be cancelled")
-            return _conclude(records, batch, "cancelled") if batch["status"] == RUNNING else batch
+            if records.get("batches", name)["status"] == RUNNING:
+                self._endings.setdefault(name, _ending(status, errors))
+        self._store_endings()
+        self._wanted.set()
+
+    def _store_endings(self) -> None:
+        """As far as that is possible now."""
+        for name, ending in list(self._endings.items()):
+            with suppress(BusyError):
+                with self.storage.transaction() as records:
+                    batch = records.get("batches", name)
+                    if batch["status"] == RUNNING:
+                        _conclude(records, batch, ending)
+                self._endings.pop(name, None)
 
     def _lines(self, file: str) -> list[Line]:
-        return read_lines(b"".join(self.storage.read(file)), f"the file {file}")
+        return read_batch(b"".join(self.storage.read(file)), f"the file {file}")
 
     def _work(self) -> None:
-        retry = None
         while True:
-            self._wanted.wait(retry)
+            self._wanted.wait(_RETRY_SECONDS if self._endings or self._disk_error else None)
             self._wanted.clear()
             if self._closed:
                 return
-            waiting, retry = [], None
             try:
-                with self.storage.transaction() as records:
-                    waiting = [batch for batch in records.all("batches") if batch["status"] == RUNNING]
-                for batch in waiting:
-                    if self._model.items() <= batch.items():
-                        asyncio.run(self._run(batch))
-                    else:
-                        logger.warning("%(id)s waits for a server of %(model_path)s, named %(model)s", batch)
-            except ClosedError:
-                return
-            except Exception as error:  # the disk may have room again, later
+                self._store_endings()
+                for batch in self.all():
+                    if batch["status"] == RUNNING and self._engine_error is None:
+                        self._attempt(batch)
+                self._disk_error = None
+            except DiskError as error:
+                self._wait_for_disk(error)
+            except Exception as error:  # the folder is another server's, or cannot be read
                 logger.warning("Batches cannot run: %s", error, exc_info=not isinstance(error, BusyError))
-                retry = 10 if waiting else None
+
+    def _attempt(self, batch: Json) -> None:
+        if not self._is_ours(batch):
+            logger.warning("%(id)s waits for a server of %(model_path)s, named %(model)s", batch)
+            return
+        try:
+            asyncio.run(self._run(batch))
+        except ClosedError as error:
+            self._engine_error = str(error)
+        except DiskError:
+            raise
+        except Exception as error:  # it would fail again, and hold up the batches behind it
+            self._end(batch["id"], "failed", _errors("server_error", describe(error)[1]["message"]))
+
+    def _wait_for_disk(self, error: DiskError) -> None:
+        if self._disk_error is None:
+            logger.warning("Batches wait: %s", error)
+        self._disk_error = str(error)
 
     async def _run(self, batch: Json) -> None:
         name, window = batch["id"], self._service.engine.stats()["max_running_requests"]
+        if self._closed or self.get(name)["status"] != RUNNING:
+            return
         with self.storage.transaction() as records:
-            if self._closed or records.get("batches", name)["status"] != RUNNING:
-                return
             finished = records.finished_lines(name)
         try:
             lines = self._lines(batch["input_file_id"])
         except ValueError as error:  # the release that took the file read it otherwise, or it has just been deleted
-            with self.storage.transaction() as records:
-                if (batch := records.get("batches", name))["status"] == RUNNING:
-                    errors = {"object": "list", "data": [{"code": "invalid_file", "message": str(error)}]}
-                    _conclude(records, {**batch, "errors": errors}, "failed")
+            self._end(name, "failed", _errors("invalid_file", str(error)))
             return
-        first_uses = {_custom_id(line): line.number for line in reversed(lines)}
+        runner = LineRunner(self._service, batch["endpoint"], lines)
         todo, running = (line for line in lines if line.number not in finished), set[asyncio.Task[Result]]()
-        while not self._closed:
-            for line in islice(todo, window - len(running)):
-                running.add(asyncio.create_task(self._answer(line, batch["endpoint"], first_uses)))
+        while True:
+            running |= {asyncio.create_task(runner.answer(line)) for line in islice(todo, window - len(running))}
             done: set[asyncio.Task[Result]] = set()
             if running:
                 done, running = await asyncio.wait(running, timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-            with self.storage.transaction() as records:
-                batch = records.get("batches", name)
-                if batch["status"] != RUNNING:
-                    return
-                counts = batch["request_counts"]
-                for number, failed, data in (task.result() for task in done if not task.exception()):
-                    records.add_result(name, number, failed, data)
-                    counts["failed" if failed else "completed"] += 1
-                if not (done or running):
-                    _conclude(records, batch, "completed")
-                    return
-                if done:
-                    records.put("batches", batch)
+            results = [task.result() for task in done if not task.exception()]
+            if not await self._keep(name, results, is_last=not (done or running)):
+                return
             for task in done:
                 task.result()
 
-    async def _answer(self, line: Line, endpoint: str, first_uses: dict[str | None, int]) -> Result:
-        custom_id = _custom_id(line)
-        try:
-            request = line.parse()
-            if custom_id is None:
-                raise ValueError("it needs a custom_id, which is a string")
-            if first_uses[custom_id] != line.number:
-                raise ValueError(f"its custom_id was already used in line {first_uses[custom_id]}")
-            if (request.get("method", "POST"), request.get("url", endpoint)) != ("POST", endpoint):
-                raise ValueError(f"its method and url must be POST and {endpoint}, the batch's endpoint")
-            if not isinstance(body := request.get("body"), dict) or body.get("stream"):
-                raise ValueError("it needs a body, which is an object and does not ask for a stream")
-            reply = await self._generate(endpoint, body)
-            response = {"status_code": 200, "request_id": reply["id"], "body": reply}
-            return line.number, False, _output(custom_id, response, None)
-        except ClosedError:
-            raise
-        except Exception as failure:
-            fields = describe(failure)[1]
-            error = {"code": fields["type"], "message": f"line {line.number}: {fields['message']}", "line": line.number}
-            return line.number, True, _output(custom_id, None, error)
-
-    async def _generate(self, endpoint: str, body: Json) -> Json:
-        """A trainer's pauses, releases and use of memory are not the line's fault, so it is tried again after them."""
+    async def _keep(self, name: str, results: list[Result], is_last: bool) -> bool:
+        """Whether the batch goes on. While the disk is full, the results wait here, and no new line starts."""
         while True:
             try:
-                if endpoint == "/v1/embeddings":
-                    return await embed(self._service, EmbeddingRequest.model_validate(body))
-                exchange: Exchange
-                if endpoint == "/v1/completions":
-                    exchange = Completion(self._service, CompletionRequest.model_validate(body))
-                else:
-                    exchange = Chat(self._service, ChatRequest.model_validate(body))
-                reply = await exchange.whole()
-                if all(choice["finish_reason"] != "abort" for choice in reply["choices"]):
-                    return reply
-            except ClosedError:
-                raise
-            except (AbortedError, StateError, BusyError, OutOfMemoryError):
-                pass
+                goes_on = self._store(name, results, is_last)
+                if self._disk_error is not None:
+                    self._disk_error = None
+                    self._store_endings()
+                return goes_on and not self._closed
+            except DiskError as error:
+                self._wait_for_disk(error)
+            if self._closed:
+                return False
             await asyncio.sleep(_RETRY_SECONDS)
-            while self._service.engine.stats()["state"].startswith(("released", "weights")):  # noqa: ASYNC110
-                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _store(self, name: str, results: list[Result], is_last: bool) -> bool:
+        with self.storage.transaction() as records:
+            batch = records.get("batches", name)
+            if batch["status"] != RUNNING or name in self._endings:
+                return False
+            for number, failed, data in results:
+                records.add_result(name, number, failed, data)
+                batch["request_counts"]["failed" if failed else "completed"] += 1
+            if is_last:
+                _conclude(records, batch, _ending("completed"))
+            elif results:
+                records.put("batches", batch)
+        return not is_last
 
 
 def _resolved(model: str) -> str:
@@ -190,24 +223,19 @@ def _resolved(model: str) -> str:
     return str(folder.resolve()) if folder.is_dir() else model
 
 
-def _output(custom_id: str | None, response: Json | None, error: Json | None) -> bytes:
-    name = f"batch_req_{uuid.uuid4().hex}"
-    return encode_line({"id": name, "custom_id": custom_id, "response": response, "error": error})
+def _errors(code: str, message: str) -> Json:
+    return {"object": "list", "data": [{"code": code, "message": message}]}
 
 
-def _custom_id(line: Line) -> str | None:
-    try:
-        name = line.parse().get("custom_id")
-    except ValueError:
-        return None
-    return name if isinstance(name, str) else None
+def _ending(status: str, errors: Json | None = None) -> Json:
+    return {"status": status, f"{status}_at": int(time.time()), "errors": errors}
 
 
-def _conclude(records: Records, batch: Json, status: str) -> Json:
+def _conclude(records: Records, batch: Json, ending: Json) -> None:
     name = batch["id"]
     for kind, count in (("output", "completed"), ("error", "failed")):
         if batch["request_counts"][count]:
             file = records.add_file(f"{name}_{kind}.jsonl", "batch_output", records.results(name, kind == "error"))
             batch[f"{kind}_file_id"] = file["id"]
     records.delete_results(name)
-    return records.put("batches", {**batch, "status": status, f"{status}_at": int(time.time())})
+    records.put("batches", {**batch, **ending})

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import json
-from collections import defaultdict
-from contextlib import suppress
 from typing import Any
 
 from rollout.calls.generate import Reply
+from rollout.server.openai.context import check_length
+from rollout.server.openai.effort import with_effort
 from rollout.server.openai.exchange import Exchange, Json
+from rollout.server.openai.message import Messages, check_calls_are_known, plan_reading
+from rollout.server.openai.parsing.calls import DeepSeekV31
+from rollout.server.openai.parsing.dialect import Dialect, dialect_of
 from rollout.server.openai.schema import ChatRequest, StreamOptions
-from rollout.server.openai.tools import CallReader, call_grammar, offered_functions, special_tags
+from rollout.server.openai.tools import offered_functions, promises_of, with_tools_in_system_message
 from rollout.server.service import Service, check_template_options
-from rollout.text.images import split_images
+from rollout.text.chat.messages import read_chat
+from rollout.text.chat.rewrites import Chat as Conversation
+from rollout.text.chat.rewrites import join_text_parts
+from rollout.text.chat.tools import read_tools
 
 
 class Chat(Exchange):
@@ -30,21 +35,58 @@ class Chat(Exchange):
             raise ValueError("top_logprobs needs logprobs: true")
         if body.logprobs:
             self.options.update(return_logprob=True, top_logprobs_num=body.top_logprobs)
+        check_template_options(body.chat_template_kwargs)
+        if body.input_ids is not None and body.reasoning_effort is not None:
+            raise ValueError("reasoning_effort is not supported with input_ids, which are the whole prompt")
+        check_length(service, [body.input_ids])
 
-        self._readers: defaultdict[int, CallReader] | None = None
-        if functions := offered_functions(body):
-            if self.tokenizer is None:
-                raise ValueError("tools need a tokenizer, and the server has none")
-            self._readers, tags = defaultdict(CallReader), special_tags(self.tokenizer)
-            if tags and self.sampling.setdefault("skip_special_tokens", False):
-                raise ValueError("skip_special_tokens would hide the calls of tools, whose tags are special tokens")
-            if grammar := call_grammar(body, functions, self.sampling, tags):
-                self.sampling.update(ebnf=grammar, json_schema=None)
-        messages, self._images = split_images(body.messages or [])
+        # The prompt has one placeholder for each image, which the engine spells out.
+        messages, self._images = read_chat(body.messages or [])
+        messages = join_text_parts(Conversation(messages)).messages
         if not all(isinstance(source, str) for source in self._images):
             raise ValueError("each image part of a message needs its image as a string, such as a data URL")
         self.options["image_data"] = self._images or None
-        self.prompts = [self._prompt(service, messages)]
+        if body.input_ids is None and not messages:
+            raise ValueError("messages must hold at least one message")
+        self._messages: Messages | None = None
+        if self.tokenizer is None:
+            self._prepare_ids(messages)
+        else:
+            self._prepare_text(messages)
+
+    def _prepare_ids(self, messages: list[Json]) -> None:
+        body = self._body
+        functions = offered_functions(body)
+        promises_of(body, functions, None)  # for its checks
+        if functions:
+            raise ValueError("tools need a tokenizer, and the server has none")
+        self.prompts = [self._service.engine.tokenize(messages if body.input_ids is None else body.input_ids)]
+
+    def _prepare_text(self, messages: list[Json]) -> None:
+        body, settings = self._body, self._service.settings
+        dialect = dialect_of(self.tokenizer, settings.tool_call_parser, settings.reasoning_parser)
+        functions = offered_functions(body)
+        promises = promises_of(body, functions, self.sampling.get("json_schema"))
+        if functions:
+            check_calls_are_known(self.tokenizer, dialect, promises)
+        flags = {name: getattr(body, name) for name in ("add_generation_prompt", "continue_final_message")}
+        options = {**(body.chat_template_kwargs or {}), **{k: v for k, v in flags.items() if v is not None}}
+        if body.input_ids is None:
+            self.prompts = [self._render(dialect, messages, body.tools if functions else None, options)]
+        else:
+            self.prompts = [self._service.engine.tokenize(body.input_ids)]
+        check_length(self._service, self.prompts)
+        prefilled = body.input_ids is not None or bool(options.get("continue_final_message"))
+        position = dialect.position(self.prompts[0], prefilled=prefilled)
+        reading = plan_reading(body, settings, dialect, functions, promises, position)
+        self._messages = Messages(self.tokenizer, reading, promises, self.sampling)
+
+    def _render(self, dialect: Dialect, messages: list[Json], tools: list[Json] | None, options: Json) -> list[int]:
+        if self._body.reasoning_effort is not None:
+            options = with_effort(dialect, options, self._body.reasoning_effort)
+        if tools and isinstance(dialect.calls, DeepSeekV31) and not dialect.shows_tools:
+            messages, tools = with_tools_in_system_message(messages, read_tools(tools) or [], dialect.calls), None
+        return self._service.engine.tokenize(messages, tools=tools, chat_template_kwargs=options)
 
     async def _generate(self, **streaming: Any) -> Any:
         body = self._body
@@ -62,43 +104,30 @@ class Chat(Exchange):
             reason = reason.splitlines()[0]
             raise ValueError(f"a schema in tools or response_format cannot be enforced: {reason}") from None
 
-    def _prompt(self, service: Service, messages: list[Json]) -> list[int]:
-        """With one placeholder for each image, so that none is read on the event loop."""
-        body = self._body
-        check_template_options(body.chat_template_kwargs)
-        if body.input_ids is not None:
-            return service.engine.tokenize(body.input_ids)
-        if not messages:
-            raise ValueError("messages must hold at least one message")
-        flags = {name: getattr(body, name) for name in ("add_generation_prompt", "continue_final_message")}
-        options = {**(body.chat_template_kwargs or {}), **{k: v for k, v in flags.items() if v is not None}}
-        # As in SGLang, a model that may not call tools is not told of them.
-        tools = None if body.tool_choice == "none" else body.tools or None
-        return service.engine.tokenize([*map(_for_template, messages)], tools=tools, chat_template_kwargs=options)
-
     def describe_prompt(self) -> Json:
         return {"prompt_token_ids": self.prompts[0]} if self._body.return_token_ids else {}
 
     def opening(self) -> Json:
         """The `openai` package's stream helper needs the choices in order, and can count a first logprob twice."""
-        return {"delta": {"role": "assistant", "content": "" if self._readers is None else None}, "logprobs": None}
+        return {"delta": {"role": "assistant", "content": None if self._may_call else ""}, "logprobs": None}
+
+    @property
+    def _may_call(self) -> bool:
+        return bool(self._body.tools) and self._body.tool_choice != "none"
 
     def content(self, index: int, reply: Reply, streaming: bool) -> Json:
-        meta = reply["meta_info"]
+        meta, finish = reply["meta_info"], reply["meta_info"]["finish_reason"]
         fields: Json = {"logprobs": {"content": self._logprobs(meta), "refusal": None} if self._body.logprobs else None}
-        text, finish = reply.get("text", ""), meta["finish_reason"]
-        calls: list[Json] = []
-        if self._readers is not None:
-            reader = self._readers[index]
-            text, calls = reader.read(text, last=finish is not None)
-            if reader.calls and finish and finish["type"] == "stop":
-                fields["finish_reason"] = "tool_calls"
-            if not text and (reader.calls or finish is None):  # a message that is only calls has no content
-                text = None
-        if not streaming:
-            calls = [{key: value for key, value in call.items() if key != "index"} for call in calls]
-        said = {"content": text, "tool_calls": calls} if calls else {"content": text}
-        return {**fields, "delta": said} if streaming else {**fields, "message": {"role": "assistant", **said}}
+        said, has_calls = ({"content": ""}, False) if self._messages is None else self._messages.read(index, reply)
+        if has_calls and finish and finish["type"] == "stop":
+            fields["finish_reason"] = "tool_calls"
+        if not said["content"] and (has_calls or (self._may_call and finish is None)):
+            said["content"] = None  # a message that is only calls has no content
+        if streaming:
+            return {**fields, "delta": said}
+        for call in said.get("tool_calls", ()):
+            del call["index"]
+        return {**fields, "message": {"role": "assistant", **said}}
 
     def _logprobs(self, meta: Json) -> list[Json]:
         drawn = meta["output_token_logprobs"]
@@ -110,39 +139,3 @@ class Chat(Exchange):
 
     def _token(self, entry: list[Any]) -> Json:
         return {"token": self.spell(entry[1]), "logprob": entry[0], "bytes": list(self.piece(entry[1]))}
-
-
-def _for_template(message: Json) -> Json:
-    """OpenAI's spelling of a message, as chat templates expect it."""
-    message = {key: value for key, value in message.items() if value is not None}
-    if message.get("role") == "developer":
-        message["role"] = "system"
-    if message.get("role") == "assistant":
-        message.setdefault("content", "")
-    for name in ("function_call", "audio"):
-        if name in message:
-            raise ValueError(f"a message has {name}, which is not supported")
-    parts = message.get("content")
-    if isinstance(parts, list):
-        texts = [part for part in parts if part != {"type": "image"}]
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in texts):
-            raise ValueError("a message has a part that holds neither text nor an image")
-        if len(texts) == len(parts):
-            message["content"] = "\n".join(part["text"] for part in parts)
-        elif any("type" not in part for part in texts):  # a template would drop it
-            raise ValueError("each part of a message with an image needs a type")
-    elif isinstance(parts, dict):
-        raise ValueError("a message's content must be a string or a list of parts")
-    # Some templates take the key alone for a call.
-    if not isinstance(calls := message.pop("tool_calls", []), list):
-        raise ValueError("a message's tool_calls must be a list")
-    if calls:
-        message["tool_calls"] = [*map(_with_parsed_arguments, calls)]
-    return message
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """Templates print the arguments as JSON, so a string would be quoted twice."""
-    with suppress(TypeError, KeyError, ValueError, RecursionError):
-        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
-    return call

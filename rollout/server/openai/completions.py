@@ -8,6 +8,7 @@ from typing import Any
 
 from rollout.calls.generate import Reply
 from rollout.calls.intake import blame
+from rollout.server.openai.context import check_length
 from rollout.server.openai.exchange import Exchange, Json
 from rollout.server.openai.schema import CompletionRequest, as_batch
 from rollout.server.service import Service
@@ -41,9 +42,11 @@ class Completion(Exchange):
         self._body = body
         self._given = as_batch(body.prompt)
         service.admit(len(self._given))
+        check_length(service, self._given)
+        special = body.add_special_tokens is not False
         for index, given in enumerate(self._given):
             with blame(index):
-                self.prompts.append(service.engine.tokenize(given))
+                self.prompts.append(service.engine.tokenize(given, add_special_tokens=special))
         if body.logprobs is not None:
             start = 0 if body.echo else -1
             self.options.update(return_logprob=True, top_logprobs_num=body.logprobs, logprob_start_len=start)

@@ -7,6 +7,7 @@ import uuid
 
 import numpy as np
 
+from rollout.server.openai.context import check_length, openai_wording
 from rollout.server.openai.exchange import Json
 from rollout.server.openai.schema import EmbeddingRequest, as_batch
 from rollout.server.pooling import pool
@@ -16,7 +17,11 @@ from rollout.server.service import Service
 async def embed(service: Service, body: EmbeddingRequest) -> Json:
     adapter = service.choose_adapter(body.model, body.lora_path)
     body.refuse_other_fields()
-    rows, counts = await pool(service, "encode", as_batch(body.input), body.dimensions, rid=body.rid, lora_path=adapter)
+    inputs = as_batch(body.input)
+    service.admit(len(inputs))
+    check_length(service, inputs)
+    with openai_wording(service):
+        rows, counts = await pool(service, "encode", inputs, body.dimensions, rid=body.rid, lora_path=adapter)
     vectors = map(_packed, rows) if body.encoding_format == "base64" else rows
     return {
         "id": f"embd-{uuid.uuid4().hex}",

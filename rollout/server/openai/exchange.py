@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -10,6 +11,7 @@ from contextlib import aclosing
 from typing import Any, ClassVar
 
 from rollout.calls.generate import Reply
+from rollout.server.openai.context import openai_wording
 from rollout.server.openai.schema import Shared
 from rollout.server.service import Service
 from rollout.text.pieces import piece_bytes
@@ -37,6 +39,12 @@ class Exchange(ABC):
         if self.tokenizer is None and not body.return_token_ids:
             raise ValueError("the server has no tokenizer, so it cannot return text: pass return_token_ids")
 
+    @classmethod
+    async def prepare(cls, service: Service, body: Any) -> Exchange:
+        """Templates, tokenizers and grammars take their time, so this leaves the event loop."""
+        with openai_wording(service):
+            return await asyncio.to_thread(cls, service, body)
+
     @abstractmethod
     def content(self, index: int, reply: Reply, streaming: bool) -> Json:
         """The fields of a choice that differ between the routes. In a stream, `reply` holds only what is new."""
@@ -62,7 +70,9 @@ class Exchange(ABC):
 
     async def whole(self) -> Json:
         result = await self._generate()
-        replies = result if isinstance(result, list) else [result]
+        return await asyncio.to_thread(self._reply, result if isinstance(result, list) else [result])
+
+    def _reply(self, replies: list[Reply]) -> Json:
         choices = [self._choice(index, reply, streaming=False) for index, reply in enumerate(replies)]
         return {**self._envelope(self.reply_object, choices), "usage": self._usage(), **self.describe_prompt()}
 
@@ -75,7 +85,8 @@ class Exchange(ABC):
         service.admit(len(self.prompts), [self.sampling, self.options])
         ids = self.prompts[0] if len(self.prompts) == 1 else self.prompts
         sampling = service.with_processors(self.sampling)
-        return await service.engine.async_generate(None, sampling, ids, **streaming, **self.options)
+        with openai_wording(service, self.prompts, self.sampling["max_new_tokens"]):
+            return await service.engine.async_generate(None, sampling, ids, **streaming, **self.options)
 
     async def _chunks(self, replies: AsyncGenerator[Reply, None]) -> AsyncGenerator[Json, None]:
         asked, once = self._shared.stream_options, self.describe_prompt()
@@ -88,7 +99,7 @@ class Exchange(ABC):
 
         async with aclosing(replies):
             if (opening := self.opening()) is not None:
-                empty = dict.fromkeys(["finish_reason", "matched_stop", "weight_version"])
+                empty = dict.fromkeys(["finish_reason", "matched_stop", "weight_version", "weight_versions"])
                 for index in range(len(self.prompts) * self.n):
                     yield chunk({"index": index, **empty, **opening, **self._ids(index, None)})
             async for reply in replies:
@@ -108,6 +119,7 @@ class Exchange(ABC):
             "finish_reason": finish.get("type"),
             "matched_stop": finish.get("matched"),
             "weight_version": meta["weight_version"],
+            "weight_versions": meta["weight_versions"],
             **self.content(index, reply, streaming),
             **self._ids(index, reply["output_ids"]),
         }

@@ -5,14 +5,15 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Form, Query, Request, Response, UploadFile
 from fastapi.responses import StreamingResponse
 
-from rollout.jsonl import read_lines
+from rollout.limits import MAX_NAME_LENGTH
 from rollout.server.errors import NotFoundError
+from rollout.server.openai.batch_lines import read_batch
 from rollout.server.openai.batches import RUNNING, Batches
 from rollout.server.openai.chat import Chat
 from rollout.server.openai.completions import Completion
 from rollout.server.openai.embeddings import embed
 from rollout.server.openai.exchange import Exchange, Json
-from rollout.server.openai.schema import BatchRequest, ChatRequest, CompletionRequest, EmbeddingRequest
+from rollout.server.openai.schema import BatchRequest, ChatRequest, CompletionRequest, EmbeddingRequest, Shared
 from rollout.server.service import Served, Service
 from rollout.server.transport import EventStream, Route, reply, while_connected
 
@@ -36,20 +37,21 @@ async def get_model(name: str, service: Served) -> Response:
     return reply(_model(service, service.choose_adapter(name)))
 
 
-async def _respond(exchange: Exchange, stream: bool | None, request: Request) -> Response:
-    if stream:
+async def _respond(kind: type[Exchange], service: Service, body: Shared, request: Request) -> Response:
+    exchange = await kind.prepare(service, body)
+    if body.stream:
         return EventStream(await exchange.stream())
     return reply(await while_connected(request.receive, exchange.whole()))
 
 
 @router.post("/completions")
 async def complete(body: CompletionRequest, request: Request, service: Served) -> Response:
-    return await _respond(Completion(service, body), body.stream, request)
+    return await _respond(Completion, service, body, request)
 
 
 @router.post("/chat/completions")
 async def chat(body: ChatRequest, request: Request, service: Served) -> Response:
-    return await _respond(Chat(service, body), body.stream, request)
+    return await _respond(Chat, service, body, request)
 
 
 @router.post("/embeddings")
@@ -90,8 +92,10 @@ def upload_file(
     if expiry is not None:
         raise ValueError("expires_after is not supported: a file stays until it is deleted")
     data, name = file.file.read(), (file.filename or "file").encode(errors="replace").decode()
+    if len(name) > MAX_NAME_LENGTH:
+        raise ValueError(f"the file's name is over the limit of {MAX_NAME_LENGTH} characters")
     if purpose == "batch":
-        read_lines(data, name)
+        read_batch(data, name)
     with batches.storage.transaction(create=True) as records:
         file_record = records.add_file(name, purpose, [data])
     return reply(file_record)
@@ -127,7 +131,7 @@ def download_file(name: str, batches: Stored) -> Response:
 def delete_file(name: str, batches: Stored) -> Response:
     with batches.storage.transaction() as records:
         records.get("files", name)
-        for batch in records.all("batches"):
+        for batch in batches.all():
             if (batch["input_file_id"], batch["status"]) == (name, RUNNING):
                 raise ValueError(f"the file is the input of {batch['id']}, which has not finished: cancel that first")
         records.delete_file(name)
@@ -141,14 +145,12 @@ def create_batch(body: BatchRequest, batches: Stored) -> Response:
 
 @router.get("/batches")
 def list_batches(batches: Stored, after: str | None = None, limit: Limit = 20) -> Response:
-    with batches.storage.transaction() as records:
-        return _page(records.all("batches")[::-1], after, limit)
+    return _page(batches.all()[::-1], after, limit)
 
 
 @router.get("/batches/{name}")
 def get_batch(name: str, batches: Stored) -> Response:
-    with batches.storage.transaction() as records:
-        return reply(records.get("batches", name))
+    return reply(batches.get(name))
 
 
 @router.post("/batches/{name}/cancel")

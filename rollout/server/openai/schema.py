@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from rollout.limits import MAX_NAME_LENGTH
+from rollout.text.chat.tools import MAX_TOOLS
 
 # Fields that do not bear on the result.
 _HARMLESS = {
@@ -16,7 +19,7 @@ _HARMLESS = {
 _NEUTRAL = {
     "best_of": 1, "echo": False, "function_call": "none", "tool_choice": "none", "verbosity": "medium",
     "do_sample": True, "use_beam_search": False, "early_stopping": False, "length_penalty": 1,
-    "include_stop_str_in_output": False,
+    "include_stop_str_in_output": False, "routed_experts_start_len": 0, "use_audio_in_video": False,
 }  # fmt: skip
 _COUNTS = (
     "n",
@@ -70,6 +73,9 @@ class ResponseFormat(_Strict):
 
 
 class StreamOptions(_Strict):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    include_obfuscation: bool | None = None  # padding for OpenAI's own network
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -161,12 +167,13 @@ class Shared(Sampling, ModelRequest):
 
 
 class CompletionRequest(Shared):
-    neutral: ClassVar[dict[str, Any]] = {**_NEUTRAL, "add_special_tokens": True}
+    neutral: ClassVar[dict[str, Any]] = _NEUTRAL
 
     prompt: str | list[int] | list[str] | list[list[int]]
     max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0)
     echo: bool | None = None
+    add_special_tokens: bool | None = None
     best_of: int | None = None
 
     @field_validator("logprobs", mode="before")
@@ -185,6 +192,26 @@ class Function(_Strict):
 class Tool(_Strict):
     type: Literal["function"] = "function"
     function: Function
+    strict: bool | None = None  # where OpenAI's other API has it
+
+
+class FunctionName(_Strict):
+    name: str
+
+
+class NamedChoice(_Strict):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class AllowedTools(_Strict):
+    mode: Literal["auto", "required"]
+    tools: list[NamedChoice] = Field(min_length=1, max_length=MAX_TOOLS)
+
+
+class AllowedToolsChoice(_Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class ChatRequest(Shared):
@@ -197,12 +224,23 @@ class ChatRequest(Shared):
     top_logprobs: int | None = Field(None, ge=0)
     # Kept as they came, because the template prints them, in their order of keys.
     tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    reasoning_effort: str | int | float | None = None
+    separate_reasoning: bool | None = None
+    stream_reasoning: bool | None = None
     modalities: list[Literal["text"]] | None = None
+
+    @field_validator("reasoning_effort", "separate_reasoning", "stream_reasoning", mode="before")
+    @classmethod
+    def _read_empty_as_absent(cls, value: Any) -> Any:
+        return None if value in ("", []) else value
+
+
+_Label = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
 
 
 class BatchRequest(_Strict):
@@ -211,4 +249,4 @@ class BatchRequest(_Strict):
     input_file_id: str
     endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]
     completion_window: Literal["24h"] = "24h"
-    metadata: dict[str, str] | None = None
+    metadata: dict[_Label, _Label] | None = Field(None, max_length=256)

@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,6 +32,10 @@ COMMIT;
 """
 _DEFAULT_FOLDER, _DATABASE = "rollout_storage", "storage.sqlite3"
 _CHUNK_BYTES = 1 << 20
+
+
+class DiskError(BusyError):
+    """The disk is full, or cannot be written for another reason that may pass."""
 
 
 class Storage:
@@ -68,8 +72,9 @@ class Storage:
             try:
                 with self._database or self._open() as database:
                     yield Records(database)
-            except sqlite3.DatabaseError as error:  # a full disk, or damage
-                raise BusyError(f"the storage folder {self.folder} cannot be used: {error}") from error
+            except sqlite3.DatabaseError as error:
+                kind = DiskError if isinstance(error, sqlite3.OperationalError) else BusyError  # the other is damage
+                raise kind(f"the storage folder {self.folder} cannot be used: {error}") from error
 
     def read(self, file: str) -> Iterator[bytes]:
         """Chunk by chunk, so that a slow download holds nobody up."""
@@ -85,6 +90,8 @@ class Storage:
         database = None
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):  # it holds prompts and results, and the folder may be open to others
+                (self.folder / _DATABASE).touch(0o600, exist_ok=False)
             database = sqlite3.connect(self.folder / _DATABASE, timeout=0, check_same_thread=False)
             # The lock is kept from here on, and goes with the process however that ends.
             database.executescript("PRAGMA locking_mode = EXCLUSIVE")

@@ -1,0 +1,47 @@
+"""A request that is too long, in the words by which agent libraries know to shorten their history."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from rollout.errors import ContextLengthError
+from rollout.server.service import Service
+
+
+def check_length(service: Service, prompts: Sequence[object]) -> None:
+    """Of those that are token ids, before anything walks them."""
+    context = service.engine.stats()["context_length"]
+    for index, prompt in enumerate(prompts):
+        if isinstance(prompt, list) and len(prompt) > context:
+            with openai_wording(service, [prompt]):
+                excess = f"it has {len(prompt)} tokens, more than the context length of {context}"
+                raise ContextLengthError(f"prompt {index}: {excess}")
+
+
+@contextmanager
+def openai_wording(
+    service: Service, prompts: Sequence[list[int]] = (), max_tokens: int | None = None
+) -> Iterator[None]:
+    try:
+        yield
+    except ContextLengthError as error:
+        if isinstance(error, _WordedError):
+            raise
+        context, read = service.engine.stats()["context_length"], max(map(len, prompts), default=0)
+        if read >= context:
+            excess = f"your messages resulted in {read} tokens"
+        elif max_tokens and read + max_tokens > context:
+            excess = (
+                f"you requested {read + max_tokens} tokens ({read} in the messages, {max_tokens} in the completion)"
+            )
+        else:  # a text far too long to count, or images
+            excess = "your request needs more"
+        raise _WordedError(
+            f"This model's maximum context length is {context} tokens. However, {excess}. "
+            f"Please reduce the length of the messages or completion. ({error})"
+        ) from None
+
+
+class _WordedError(ContextLengthError):
+    pass

@@ -1,0 +1,151 @@
+"""From the text of a chat's choices to their messages, and the sampling options that this needs."""
+
+from __future__ import annotations
+
+import secrets
+import string
+from typing import Any
+
+from rollout.calls.generate import Reply
+from rollout.server.openai.exchange import Json
+from rollout.server.openai.parsing.dialect import THINK, Dialect, reader_for
+from rollout.server.openai.parsing.grammar import Promises, reply_grammar
+from rollout.server.openai.parsing.lark import Lark
+from rollout.server.openai.parsing.reader import Delta, Reader, Reading
+from rollout.server.openai.parsing.specials import SpecialFilter, special_names
+from rollout.server.openai.parsing.templated import TemplatedReader, describes_calls
+from rollout.server.openai.schema import ChatRequest, Function
+from rollout.server.settings import Settings
+
+
+def check_calls_are_known(tokenizer: Any, dialect: Dialect, promises: Promises | None) -> None:
+    if dialect.calls is not None:
+        return
+    if not describes_calls(tokenizer):
+        raise ValueError(
+            "tools are not supported for this model, since its chat template shows no known format of calls; "
+            "launch the server with --tool-call-parser"
+        )
+    if promises is not None:
+        raise ValueError(
+            "this model's calls can be read but not enforced, so its tools cannot be combined with strict, "
+            "parallel_tool_calls=false, response_format, or a tool_choice other than 'auto'"
+        )
+
+
+def plan_reading(
+    body: ChatRequest,
+    settings: Settings,
+    dialect: Dialect,
+    functions: dict[str, Function],
+    promises: Promises | None,
+    position: tuple[bool, bool],
+) -> Reading:
+    opened, resumed = position
+    separate = body.separate_reasoning
+    if separate is None:
+        # By default <think> stays in the content, which templates take back as it is. It would spoil JSON, though.
+        asked = settings.reasoning_parser is not None or body.reasoning_effort not in (None, "none")
+        separate = asked or dialect.reasoning != THINK or (opened and promises is not None and promises.rigid)
+    if opened and separate and (body.regex or body.ebnf):
+        raise ValueError(
+            "regex and ebnf would constrain the reasoning that the prompt has opened; "
+            "turn reasoning off, or pass separate_reasoning: false and allow for it"
+        )
+    return Reading(
+        reasoning=dialect.reasoning,
+        calls=dialect.calls if functions else None,
+        functions={name: function.parameters or {} for name, function in functions.items()},
+        opened=opened,
+        resumed=resumed,
+        separate=separate,
+        stream_reasoning=body.stream_reasoning is not False,
+        json_answer=promises is not None and promises.answer is not None,
+    )
+
+
+class Messages:
+    """Of one request. It changes `sampling`, so that the markers show and the promises are kept."""
+
+    def __init__(self, tokenizer: Any, reading: Reading, promises: Promises | None, sampling: Json) -> None:
+        self._tokenizer, self._reading = tokenizer, reading
+        self.parses = reading.separate or bool(reading.functions)
+        self._templated = bool(reading.functions) and reading.calls is None
+        self._choices: dict[int, _Choice] = {}
+
+        names = special_names(tokenizer)
+        tags = {*reading.reasoning.tags, *(() if reading.calls is None else reading.calls.tags)}
+        stops = () if reading.calls is None else reading.calls.stops
+        stops = tuple(dict.fromkeys([*reading.reasoning.stops, *stops]))
+        self._stop_at(stops, sampling)
+        if promises is not None:
+            special = {name: token for token, name in names.items() if name in tags or name in stops}
+            self._constrain(Lark(special), promises, sampling)
+
+        self._hidden: dict[int, str] = {}
+        has_special_tags = self._templated or not tags.isdisjoint(names.values())
+        skips = sampling.get("skip_special_tokens")
+        if has_special_tags and skips is not False and (self.parses or skips is None):
+            sampling["skip_special_tokens"] = False
+            sampling.setdefault("spaces_between_special_tokens", False)
+            if not self._templated:  # any of them may be a marker of its template
+                self._hidden = {token: name for token, name in names.items() if name not in tags}
+
+    def _stop_at(self, stops: tuple[str, ...], sampling: Json) -> None:
+        """A checkpoint need not count them as EOS, and the model would go on to make up the tool's result."""
+        for stop in stops:
+            token = self._tokenizer.convert_tokens_to_ids(stop)
+            if token is not None and token != self._tokenizer.unk_token_id:
+                sampling["stop_token_ids"] = [*sampling.get("stop_token_ids", []), token]
+            elif not sampling.get("ignore_eos"):
+                given = sampling.get("stop", [])
+                sampling["stop"] = [*([given] if isinstance(given, str) else given), stop]
+
+    def _constrain(self, lark: Lark, promises: Promises, sampling: Json) -> None:
+        reading = self._reading
+        if not (promises.signatures or reading.opened or reading.separate):
+            return  # the engine's own json_schema will do
+        for name in ("regex", "ebnf"):
+            if name in sampling:
+                other = "tool calls that are forced, strict or single" if promises.signatures else "a JSON schema"
+                raise ValueError(f"regex and ebnf cannot be combined with {other}")
+        sampling.update(ebnf=reply_grammar(lark, reading, promises), json_schema=None)
+
+    def read(self, index: int, reply: Reply) -> tuple[Json, bool]:
+        """What is new in a choice's message, and whether the message has any call."""
+        if index not in self._choices:
+            self._choices[index] = _Choice(self._reader(), SpecialFilter(self._hidden))
+        choice = self._choices[index]
+        return choice.read(reply), choice.calls > 0
+
+    def _reader(self) -> Reader | TemplatedReader | None:
+        if self._templated:
+            return TemplatedReader(self._reading, self._tokenizer)
+        return reader_for(self._reading) if self.parses else None
+
+
+class _Choice:
+    def __init__(self, reader: Reader | TemplatedReader | None, specials: SpecialFilter) -> None:
+        self._reader, self._specials = reader, specials
+        self.calls = 0
+
+    def read(self, reply: Reply) -> Json:
+        finish = reply["meta_info"]["finish_reason"]
+        last = finish is not None
+        text = self._specials.read(reply["text"], reply["output_ids"], last)
+        delta = Delta("", text, [])
+        if self._reader is not None:
+            delta = self._reader.read(text, last=last, cut=last and finish["type"] != "stop")
+        fields: Json = {"content": delta.content}
+        if delta.reasoning:
+            fields["reasoning_content"] = delta.reasoning
+        for call in delta.calls:
+            made = {"index": self.calls, "id": _call_id(), "type": "function", "function": call._asdict()}
+            fields.setdefault("tool_calls", []).append(made)
+            self.calls += 1
+        return fields
+
+
+def _call_id() -> str:
+    """Nine letters and digits, since Mistral's templates take no other."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -1,0 +1,151 @@
+"""A grammar takes what the model was trained to write, and whatever it takes is read as the calls that it promises."""
+
+import random
+from dataclasses import replace
+from functools import cache
+
+import jsonschema
+import numpy as np
+import pytest
+from families import ASKED, CALLS, FAMILIES, FUNCTIONS, MARKERS, TEMPLATES, read, tokenizer_with, written
+from tiny_tokenizers import EOS, ids_of
+
+from rollout.sampling.grammar import Grammars
+from rollout.server.openai.parsing.arguments import Signature
+from rollout.server.openai.parsing.dialect import dialect_of
+from rollout.server.openai.parsing.grammar import Promises, reply_grammar
+from rollout.server.openai.parsing.lark import Lark
+from rollout.server.openai.parsing.reader import Reading
+from rollout.server.openai.parsing.specials import special_names
+
+TREE = {"type": "object", "properties": {"in": {"$ref": "#/$defs/Tree"}}, "additionalProperties": False}
+STRICT = {
+    "type": "object",
+    "properties": {
+        "unit": {"$ref": "#/$defs/Unit"},
+        "u": {"type": "integer", "minimum": 3, "maximum": 7},
+        "note": {"anyOf": [{"type": "string", "minLength": 1, "maxLength": 3}, {"type": "null"}]},
+        "flags": {"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2},
+        "tree": {"$ref": "#/$defs/Tree"},
+        "kind": {"const": "1"},
+    },
+    "required": ["u", "kind"],
+    "additionalProperties": False,
+    "$defs": {"Unit": {"type": "string", "enum": ["°C", "K", "12"]}, "Tree": TREE},
+}
+SCHEMAS = {"f": STRICT, "f2": {"additionalProperties": False}}
+ANSWER = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"], "additionalProperties": False}
+
+
+class Model:
+    def __init__(self, markers):
+        self.tokenizer = tokenizer_with(markers)
+        self._grammars = Grammars(self.tokenizer, len(self.tokenizer), [EOS])
+        self._special = {name: token for token, name in special_names(self.tokenizer).items() if name in MARKERS}
+
+    def reading(self, template, functions):
+        self.tokenizer.chat_template = TEMPLATES[template]
+        dialect = dialect_of(self.tokenizer, None, None)
+        prompt = self.tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, return_dict=False)
+        return Reading(dialect.reasoning, dialect.calls, functions, *dialect.position(prompt, prefilled=False))
+
+    def matcher(self, reading, promises):
+        return self._grammars.matcher("ebnf", reply_grammar(Lark(self._special), reading, promises))
+
+    def takes(self, reading, promises, text):
+        matcher = self.matcher(reading, promises)
+        try:
+            for token in ids_of(self.tokenizer, text):
+                matcher.accept(token)
+            return EOS in allowed(matcher)
+        except ValueError:
+            return False
+
+    def draw(self, reading, promises, start, chance):
+        matcher, ids = self.matcher(reading, promises), ids_of(self.tokenizer, start)
+        for token in ids:
+            matcher.accept(token)
+        while (token := int(chance.choice(allowed(matcher)))) != EOS:
+            matcher.accept(token)
+            ids.append(token)
+        stops = (*reading.reasoning.stops, *reading.calls.stops)
+        text = self.tokenizer.decode(ids)
+        return next((text.removesuffix(stop) for stop in stops if text.endswith(stop)), text)
+
+
+def allowed(matcher):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.allowed(), np.uint8), bitorder="little"))
+
+
+model_with = cache(Model)
+each_family = pytest.mark.parametrize("template", FAMILIES)
+each_kind = pytest.mark.parametrize("markers", ["special", "added", "text"])
+
+
+def signatures(functions, strict):
+    return [Signature(name, schema, strict) for name, schema in functions.items()]
+
+
+@each_kind
+@each_family
+def test_what_each_promise_allows(template, markers):
+    model = model_with(markers)
+    reading = model.reading(template, FUNCTIONS)
+    thinks = template not in ("llama3_1", "old_mistral", "deepseekv3_v5")
+
+    def say(calls, content=""):
+        text = written(model.tokenizer, calls, content, "Hm <tool_call> x" if thinks else None)
+        if markers == "special":  # free text holds no special token
+            text = text.replace("<tool_call> x", "x").replace('"<think>', '"')
+        return text.replace(', "id": "abcdefgh0"', "").replace(', "id": "abcdefgh1"', "").replace("False", "false")
+
+    one, now, prose = say(CALLS[:1]), say(CALLS[1:]), say([], "No need.")
+    wrong, unknown = say([(CALLS[0][0], {"count": "x", "digits": "1"})]), say([("other", {})])
+    incomplete, answer = say([(CALLS[0][0], {"count": 1})]), say([], '{"a": true}')
+    two = [] if template in ("llama3_1", "gptoss") else [say(CALLS)]
+    strict, free = signatures(FUNCTIONS, True), signatures({name: {} for name in FUNCTIONS}, False)
+    cases = [
+        (Promises(strict, forced=True), [one, now, *two], [prose, wrong, unknown, incomplete]),
+        (Promises(strict[:1], forced=True, single=True), [one], [now, *two]),
+        (Promises(strict), [one, prose, answer, *two], [wrong, unknown, incomplete]),
+        (Promises(free, single=True), [one, now, prose, wrong], [unknown, *two]),
+        (Promises(answer=ANSWER), [answer], [prose, one]),
+    ]
+    if template != "llama3_1":
+        cases.append((Promises(free, answer=ANSWER), [answer, one, *two], [prose]))
+    for promises, taken, refused in cases:
+        assert [text for text in taken if not model.takes(reading, promises, text)] == [], promises
+        assert [text for text in refused if model.takes(reading, promises, text)] == [], promises
+
+
+@pytest.mark.parametrize("markers", ["special", "text"])
+@each_family
+def test_any_text_of_a_strict_grammar_is_read_as_calls_that_fit(template, markers):
+    model, chance = model_with(markers), random.Random(0)
+    reading = replace(model.reading(template, SCHEMAS), separate=False)
+    promises, keys = Promises(signatures(SCHEMAS, True), forced=True), set()
+    for _ in range(12):
+        text = model.draw(reading, promises, "Hm</think>" if reading.opened else "", chance)
+        _, content, calls = read(replace(reading, separate=True), text)
+        assert (bool(calls), content) == (True, ""), text
+        for name, arguments in calls:
+            jsonschema.validate(arguments, SCHEMAS[name])
+            keys.update(arguments)
+    assert len(keys) > 2
+
+
+@pytest.mark.parametrize("template", ["qwen3_5_think", "glm4_7", "deepseekv4_1_flash", "gemma4_v5"])
+def test_only_a_strict_schema_must_be_enforceable(template):
+    model = model_with("special")
+    schema = {"properties": {"a": {"type": "string", "pattern": "^a"}}}
+    reading = model.reading(template, {"f": schema})
+    text = written(model.tokenizer, [("f", {"a": "b"})])
+    assert model.takes(reading, Promises([Signature("f", schema, False)], forced=True), text)
+    for name, parameters, message in [
+        ("f", schema, "pattern in the schema of 'f' cannot be enforced"),
+        ("f", {"properties": {"a": {"$ref": "#/properties/a"}}}, "refers to itself"),
+        ("f", {"properties": {"a": {"$ref": "other.json"}}}, "points to no part"),
+        ("a b", {}, "cannot spell the name 'a b'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.matcher(reading, Promises([Signature(name, parameters, True)]))
