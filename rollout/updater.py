@@ -38,11 +38,14 @@ class Updater:
             for index, weights in enumerate(parts.copies)
         ]
 
-    def open(self, manifest: Manifest, in_flight: str) -> AbstractContextManager[ShieldedUpdate]:
-        return self._control.shielded(self._open(manifest, in_flight))
+    def open(
+        self, manifest: Manifest, in_flight: str, loaded: Provenance | None = None
+    ) -> AbstractContextManager[ShieldedUpdate]:
+        """If it is `loaded` from a checkpoint, that becomes the model with which adapters are compared."""
+        return self._control.shielded(self._open(manifest, in_flight, loaded))
 
     @contextmanager
-    def _open(self, manifest: Manifest, in_flight: str) -> Iterator[Update]:
+    def _open(self, manifest: Manifest, in_flight: str, loaded: Provenance | None) -> Iterator[Update]:
         with self._control.noting_refusals():
             self._weights.check_manifest(manifest)
             if manifest.config is not None and manifest.config != self._same_config:
@@ -53,10 +56,12 @@ class Updater:
             with self._control.update(manifest, in_flight) as update:
                 self._origin.check_base(base, readable=not self._state.unwritten)
                 yield update
-                if update.committed:
-                    self._origin.note_push(manifest)
-                else:  # as when its sender has died, which fails a series like any refusal
+                if not update.committed:  # as when its sender has died, which fails a series like any refusal
                     self._control.fail_series("it was not committed")
+                elif loaded is None:
+                    self._origin.note_push(manifest)
+                else:
+                    self._origin.note_load(loaded)
 
     def fail(self, reason: Any, group_name: Any) -> None:
         self._control.fail_series(checks.string("reason", reason)[:500])
@@ -106,13 +111,10 @@ class Updater:
         self._apply(load, None, in_flight)
 
     def _apply(self, load: Load, version: int | str | None, in_flight: str, loaded: Provenance | None = None) -> int:
-        with self.open(load.manifest, in_flight) as update:
+        with self.open(load.manifest, in_flight, loaded) as update:
             for bucket in load.buckets():
                 update.write(bucket)
-            number = update.commit(version)
-            if loaded is not None:
-                self._origin.note_load(loaded)
-            return number
+            return update.commit(version)
 
     def _check_eos(self, checkpoint: Checkpoint) -> None:
         config = {**checkpoint.config, **self._options.json_model_override_args}

@@ -29,6 +29,9 @@ def make_config(settings: Mapping[str, Any]) -> PeftConfig:
     kind = PEFT_TYPE_TO_CONFIG_MAPPING.get(settings.get("peft_type"))
     if kind is None:
         raise ValueError(f"the adapter's peft_type is {settings.get('peft_type')!r:.40}, which PEFT does not know")
+    for name, kinds in ("r", int), ("lora_alpha", int | float), ("lora_dropout", int | float):
+        if not isinstance(settings.get(name, 1), kinds):  # PEFT's own error would not name the setting
+            raise ValueError(f"the adapter's {name} cannot be {settings[name]!r:.40}")
     known = {field.name for field in fields(kind) if field.init}
     if (unknown := find_variant(settings, besides=known)) is not None:
         raise ValueError(f"the adapter has {unknown}, which the installed PEFT does not know")

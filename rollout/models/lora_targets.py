@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import regex
 
 from rollout import checks
+from rollout.trial import check_cost
 
 TARGET_KEYS = ("target_modules", "exclude_modules", "layers_to_transform")
+
+_MAX_PATTERNS, _MAX_PATTERN_LENGTH = 4096, 1 << 16
+_MATCH_SECONDS = 2.0  # of one pattern, over all modules
 
 Matcher = Callable[[str], bool]
 
@@ -48,7 +53,10 @@ class ModuleSetting:
     def __init__(self, settings: Mapping[str, Any], usual: str, patterns: str) -> None:
         self._usual = checks.number(f"the adapter's {usual}", settings.get(usual), 0, 1e9, above=True)
         self._others: list[tuple[Matcher, float]] = []
-        for pattern, value in checks.mapping(patterns, settings.get(patterns) or {}).items():
+        given = checks.mapping(patterns, settings.get(patterns) or {})
+        if len(given) > _MAX_PATTERNS:
+            raise ValueError(f"the adapter's {patterns} has {len(given)} patterns, and may have {_MAX_PATTERNS}")
+        for pattern, value in given.items():
             number = checks.number(f"{patterns}[{pattern!r:.80}]", value, 0, 1e9, above=usual == "r")
             self._others.append((_matcher(patterns, rf"(.*\.)?({pattern})"), number))
 
@@ -61,16 +69,35 @@ def _matcher(setting: str, choice: Any) -> Matcher:
     if not isinstance(choice, str):
         ends = tuple(f".{end}" for end in checks.listing(f"the adapter's {setting}", choice))
         return lambda module: f".{module}".endswith(ends)
-    refusal = f"{choice!r:.80} in {setting} cannot be matched"
-    try:
-        pattern = regex.compile(choice)
-    except (regex.error, RecursionError) as error:
-        raise ValueError(f"{refusal}: {error}") from None
+    return _Pattern(setting, choice)
 
-    def matches(module: str) -> bool:
+
+class _Pattern:
+    """It may have come in a request, so what it costs is bounded."""
+
+    def __init__(self, setting: str, source: str) -> None:
+        self._refusal, self._seconds_left = f"{source!r:.80} in {setting} cannot be matched", _MATCH_SECONDS
+        if len(source) > _MAX_PATTERN_LENGTH:
+            raise ValueError(f"{self._refusal}: it has more than {_MAX_PATTERN_LENGTH} characters")
+        if "{" in source:  # counted repeats are written out
+            check_cost(f"the adapter's {setting}", compile_pattern, source)
         try:
-            return pattern.fullmatch(module, timeout=1) is not None
-        except TimeoutError as error:
-            raise ValueError(f"{refusal}: {error}") from None
+            self._pattern = compile_pattern(source)
+        except ValueError as error:
+            raise ValueError(f"{self._refusal}: {error}") from None
 
-    return matches
+    def __call__(self, module: str) -> bool:
+        began = time.thread_time()
+        try:
+            match = self._pattern.fullmatch(module, timeout=max(self._seconds_left, 0))
+        except TimeoutError as error:
+            raise ValueError(f"{self._refusal}: {error}") from None
+        self._seconds_left -= time.thread_time() - began
+        return match is not None
+
+
+def compile_pattern(source: str) -> regex.Pattern[str]:
+    try:
+        return regex.compile(source, cache_pattern=False)
+    except (regex.error, RecursionError, OverflowError, KeyError) as error:
+        raise ValueError(str(error)) from None

@@ -111,6 +111,6 @@ def _language_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _ids(name: str, *configs: Mapping[str, Any]) -> set[int]:
     """All that any of them gives for this setting."""
-    values = [each.get(name) for config in configs for each in (config, _language_settings(config))]
+    values: list[Any] = [each.get(name) for config in configs for each in (config, _language_settings(config))]
     listed = [value if checks.is_listing(value) else [value] for value in values]
     return {token for tokens in listed for token in tokens if isinstance(token, int)}

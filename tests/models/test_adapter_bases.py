@@ -71,6 +71,27 @@ def test_another_base_is_refused_by_every_way_in(make_engine, tmp_path, model, f
     assert gap(engine, adapted(other), "x") < 1e-4
 
 
+def test_a_server_compares_the_base_too(server, saved, tmp_path):
+    own, other = (adapted(load(each.folder)) for each in saved)
+    with pytest.raises(ValueError, match="another base"):
+        server.load_lora_adapter("x", str(save(tmp_path, other)))
+    with pytest.raises(ValueError, match="another base"):
+        server.load_lora_adapter_from_tensors("x", *as_tensors(other))
+    server.load_lora_adapter_from_tensors("x", *as_tensors(own))
+    assert gap(server, own, "x") < 1e-4
+    server.unload_lora_adapter("x")
+
+
+def test_a_quantised_model_is_compared_by_its_embedding(make_engine, tmp_path, folder):
+    quantized = save(tmp_path / "quantized", nudged(A))  # whose matrices are only near the base's
+    edit_json(quantized / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
+    assert make_engine(quantized, lora_paths={"x": folder}).stats()["adapters"] == ["x"]
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(quantized))
+    assert make_engine(A, lora_paths={"x": folder}).stats()["adapters"] == ["x"]
+    with pytest.raises(ValueError, match="another base"):
+        make_engine(B, lora_paths={"x": folder})
+
+
 def test_a_base_in_the_hubs_cache_is_compared(make_engine, tmp_path, monkeypatch):
     hub = HubCache(tmp_path, monkeypatch)
     hub.add("org/base", A)
@@ -213,6 +234,8 @@ def test_settings_under_which_peft_computes_something_else(make_engine):
         ({"target_modules": "all-linear"}, "lacks .*k_proj"),
         ({"target_modules": ".*(q|k|down)_proj"}, "lacks .*k_proj"),
         ({"target_modules": "("}, "cannot be matched"),
+        ({"target_modules": "((a{1000}){1000}){1000}"}, "too complex"),
+        ({"rank_pattern": dict.fromkeys(map(str, range(5000)), 8)}, "may have 4096"),
         ({"target_modules": 3}, "target_modules"),
         ({"kasa_config": {"beta": 0.1}}, "kasa_config"),
         ({"future_config": {"size": 2}}, "future_config"),

@@ -134,6 +134,7 @@ def test_a_faulty_adapter_beside_weights(assert_refused, tmp_path, monkeypatch):
         ({"target_modules": ["q_proj", "down_proj", "k_proj"]}, "finds no .*k_proj"),
         ({"use_future_variant": True}, "use_future_variant"),
         ({"peft_type": "FUTURE"}, "FUTURE"),
+        ({"r": "8"}, "r cannot be '8'"),
         ({"r": 4}, "cannot load"),
     ]:
         edit_json(save(tmp_path, A, model) / "adapter_config.json", **changes)
