@@ -18,7 +18,7 @@ from urllib.parse import unquote
 from rollout import checks
 from rollout.limits import MAX_SAMPLES
 from rollout.text import fetch
-from rollout.text.chat.plain import is_null, length
+from rollout.text.chat.plain import holds_objects, is_null, length
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -112,8 +112,7 @@ def file_of(source: str) -> str | None:
 
 def is_image_list(value: Any) -> bool:
     """An array of numbers is pixels, and no list of images."""
-    holds_objects = not hasattr(value, "dtype") or getattr(value.dtype, "kind", None) in ("O", "U", "T")
-    if not checks.is_listing(value) or not holds_objects:
+    if not holds_objects(value):
         return False
     if length(value) > MAX_SAMPLES:
         raise ValueError(f"image_data has {length(value)} entries, and the limit is {MAX_SAMPLES}")
@@ -222,7 +221,7 @@ def check_message(message: Mapping[Any, Any]) -> None:
             raise ValueError(f"a message has the key {key!r}, but images go in its content, as parts of type 'image'")
     content = message.get("content")
     kind = content.get("type") if isinstance(content, Mapping) and message.get("role") != "tool" else None
-    if kind in PART_TYPES:
+    if isinstance(kind, str) and kind in PART_TYPES:
         raise ValueError("a message's content is a single part, and must be a list of parts")
 
 
@@ -246,6 +245,8 @@ def split_part(part: Any, sources: list[Any]) -> Any:
         return part
     if kind not in ("image", "image_url"):
         raise ValueError(f"a message has a part of type {kind!r:.80}; the types are 'text', 'image' and 'image_url'")
+    if part.get("index") == len(sources):  # some datasets count their images, here in the order that they have anyway
+        del part["index"]
     _check_options(part, ("type", "uuid", "cache_control", *keys))  # hints for caches do not change the result
     if len(keys) > 1 or (kind == "image_url" and not keys):
         raise ValueError(f"a part of type {kind!r} must hold one image, but has {' and '.join(keys) or 'none'}")

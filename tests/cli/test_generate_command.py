@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import vision_models
+from safetensors.torch import save_file
 from serving import with_adapter
 from support import reference_logprobs, tiny_model
 from tiny_tokenizers import byte_level
@@ -388,3 +389,96 @@ def test_routed_experts_are_written_on_request(generate, tmp_path):
 
 def test_a_model_that_cannot_generate_is_one_error(generate):
     generate.assert_refused("is loaded to encode, and cannot generate", "--is-embedding")
+
+
+def test_a_changed_image_gets_a_new_answer(generate, calls, tmp_path):
+    model, processor = vision_models.tiny_vision_model("idefics3"), vision_models.tiny_processor("idefics3")
+    generate.model, paths = tmp_path / "model", [tmp_path / f"{name}.png" for name in "abc"]
+    model.save_pretrained(generate.model)
+    processor.save_pretrained(generate.model)
+    for path in paths:
+        vision_models.picture(20, 12).save(path)
+    part = {"type": "image_url", "image_url": {"url": paths[0].as_uri()}}
+    beside = [{"prompt": "w5", "image_data": str(path)} for path in paths[1:]]
+    generate.write([{"messages": [{"role": "user", "content": [part]}]}, *beside])
+
+    def answers():
+        calls.clear()
+        assert generate("--chat") == 0
+        return [record["samples"] for record in generate.records()]
+
+    first = answers()
+    paths[2].touch()
+    assert (answers(), len(calls)) == (first, 0)
+    for path in paths[:2]:
+        vision_models.picture(20, 12, seed=1).save(path)
+    second = answers()
+    assert [new == old for new, old in zip(second, first, strict=True)] == [False, False, True]
+    assert len(calls) == 2
+
+    # Lines from before there were digests count as long as their files are older than the output.
+    records = [{key: value for key, value in record.items() if key != "images"} for record in generate.records()]
+    time.sleep(0.02)
+    generate.output.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    vision_models.picture(20, 12).save(paths[1])
+    assert (answers()[::2], len(calls)) == (second[::2], 1)
+    assert all("images" in record for record in generate.records())
+
+    paths[2].rename(tmp_path / "elsewhere.png")
+    generate.assert_refused("answers line 3, whose images cannot be compared", "--chat")
+    processor.image_processor.image_mean = [0.1, 0.1, 0.1]
+    processor.save_pretrained(generate.model)
+    generate.assert_refused("came from another model", "--chat")
+
+
+def test_a_tokenizer_that_changed_in_place_and_other_numerics_are_refused(generate, tmp_path):
+    generate.model = shutil.copytree(generate.model, tmp_path / "model")
+    assert generate() == 0
+    generate.assert_refused("deterministic was false, and is now true", "--deterministic")
+    generate.assert_refused("fp32_head was false, and is now true", "--fp32-head")
+    file = generate.model / "tokenizer.json"
+    stored = json.loads(file.read_text("utf-8"))
+    stored["model"]["merges"].pop(0)
+    file.write_text(json.dumps(stored))
+    generate.assert_refused("came from another model")
+
+
+def test_lines_from_a_table_keep_the_flags_variables(generate):
+    padded = [{**CHAT[0], "tool_calls": None}]
+    generate.write(
+        [
+            {"messages": json.dumps(padded), "tools": "[]", "chat_template_kwargs": {"opening": None}},
+            {"messages": {"role": ["user"], "content": ["the cat"]}, "sampling_params": '{"n": 1}'},
+            {"messages": padded, "chat_template_kwargs": {"bos_token": "!"}},
+        ]
+    )
+    assert generate("--sampling-params", '{"chat_template_kwargs": {"opening": "So"}}') == 0
+    texts = [byte_level().decode(record["prompt_ids"]) for record in generate.records()]
+    assert texts == [f"{bos}<|turn|>user\nthe cat<|turn|>assistant\nSo" for bos in ("<s>", "<s>", "!")]
+    assert list(map(len, generate.tokens())) == [2, 1, 2]
+
+
+def save_fixed_model(folder):
+    """The same bytes under any version of torch and transformers."""
+    shape = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
+    byte_level().save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", **shape, **heads}))
+    weights = {
+        name: ((torch.arange(tensor.numel()) * 7919 % 251 - 125) / 256).view(tensor.shape)
+        for name, tensor in tiny_model().state_dict().items()
+    }
+    save_file(weights, folder / "model.safetensors")
+
+
+def test_the_output_of_the_first_release_goes_on(generate, calls, tmp_path):
+    """The file has the answers to the first four prompts."""
+    generate.model, stored = tmp_path / "model", Path(__file__).with_name("first_release_output.jsonl").read_bytes()
+    save_fixed_model(generate.model)
+    generate.output.write_bytes(stored)
+    for _ in range(2):
+        assert generate() == 0
+        assert calls == [line["prompt"] for line in PROMPTS[4:]]
+        assert generate.output.read_bytes().startswith(stored)
+        assert [record["input"] for record in generate.records()] == PROMPTS
+    generate.assert_refused("deterministic was false", "--deterministic")

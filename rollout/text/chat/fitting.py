@@ -27,6 +27,7 @@ _REPAIRS: tuple[Rewrite, ...] = (
 # Under these, some families keep calls, results or tools in a message.
 _FAMILY_KEYS = ("tool_call", "toolCalls", "function_calls", "tool_responses", "tools", "functions")
 _REMEMBERED = 4096
+_SHORT = 64  # messages. A longer chat is not rendered with every combination of repairs
 
 
 class Fitter:
@@ -34,33 +35,37 @@ class Fitter:
 
     def __init__(self, render: Callable[[Chat], str], source: str | None) -> None:
         """`source` is None for a tokenizer that formats chats in code."""
-        self._render, self._probes = render, Probes(render)
+        self._render = render
+        self._probes = {with_tools: Probes(render, with_tools) for with_tools in (False, True)}
         self._words = None if source is None else frozenset(re.findall(r"\w+", source))
         self._plans: dict[bytes, Sequence[Rewrite]] = {}
 
     def fit(self, chat: Chat) -> Chat:
         skeleton = Skeleton(chat, self._reads)
-        self._check_keys(chat)
         key = hashlib.sha256(ascii(skeleton.chat).encode()).digest()
         plan = self._plans.get(key)
         if plan is None:
-            plan = self._probes.rewrites_for(skeleton.chat)
+            probes = self._probes[bool(chat.tools)]
+            plan = probes.rewrites_for(skeleton.chat)
             repairs = self._search(skeleton, _apply(plan, skeleton.chat))
             if repairs is None:
-                return self._checked(skeleton, _apply(plan, chat))
+                if any("tool_calls" in message for message in chat.messages) and not probes.shows_calls():
+                    raise ValueError("the chat has tool_calls, and the chat template has no place for them")
+                return self._checked(skeleton, rewrites.fill_content(_apply(plan, chat)))
+            self._check_family_keys(_apply([*plan, *repairs], chat))
             if len(self._plans) >= _REMEMBERED:
                 self._plans.clear()
             plan = self._plans[key] = [*plan, *repairs]
         return _apply(plan, chat)
 
     def _reads(self, key: Any) -> bool:
-        return self._words is None or key in self._words
+        return self._words is None or key in self._words or key in _FAMILY_KEYS
 
-    def _check_keys(self, chat: Chat) -> None:
-        for index, message in enumerate(chat.messages):
-            for key in _FAMILY_KEYS:
-                if message.get(key) and not self._reads(key):
-                    raise ValueError(f"the chat template would drop {key!r} of message {index}")
+    def _check_family_keys(self, chat: Chat) -> None:
+        for key in _FAMILY_KEYS:
+            holders = [index for index, message in enumerate(chat.messages) if message.get(key)]
+            if holders and self._render(chat) == self._render(rewrites.drop_key(key, chat)):
+                raise ValueError(f"the chat template would drop {key!r} of message {holders[0]}")
 
     def _search(self, skeleton: Skeleton, chat: Chat) -> Sequence[Rewrite] | None:
         """The repairs under which nothing is lost. None if the template raises whatever is tried."""
@@ -70,7 +75,7 @@ class Fitter:
             if faults is None:
                 continue
             if not faults:
-                return repairs
+                return self._needed(repairs, skeleton, chat)
             # This is no repair like the others, since a template that raises at a system message has had its say.
             folded = rewrites.fold_system_messages(repaired)
             if faults[0].startswith("drop the content of message 0") and self._faults(skeleton, folded) == []:
@@ -80,6 +85,13 @@ class Fitter:
         if fewest is not None:
             raise ValueError(f"the chat template would {fewest[0]}")
         return None
+
+    def _needed(self, repairs: Sequence[Rewrite], skeleton: Skeleton, chat: Chat) -> Sequence[Rewrite]:
+        for repair in tuple(repairs):
+            others = [other for other in repairs if other is not repair]
+            if others and self._faults(skeleton, _apply(others, chat)) == []:
+                repairs = others
+        return repairs
 
     def _faults(self, skeleton: Skeleton, chat: Chat) -> list[str] | None:
         try:
@@ -99,8 +111,11 @@ class Fitter:
 
 def _candidates(chat: Chat) -> Iterator[tuple[Sequence[Rewrite], Chat]]:
     yield (), chat
-    useful = [repair for repair in _REPAIRS if repair(chat) != chat]
+    split = rewrites.split_calls(rewrites.split_content_from_calls(chat))  # which makes turns without content
+    useful = [repair for repair in _REPAIRS if repair(chat) != chat or repair(split) != split]
     for size in range(1, len(useful) + 1):
+        if len(chat.messages) > _SHORT and 1 < size < len(useful) - 1:
+            continue
         for repairs in combinations(useful, size):
             yield repairs, _apply(repairs, chat)
 

@@ -5,10 +5,21 @@ from __future__ import annotations
 import json
 import reprlib
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from rollout import checks
-from rollout.text.chat.plain import Copier, fields, from_json, is_null, is_record, items, length, without_nulls
+from rollout.text.chat.plain import (
+    Copier,
+    fields,
+    from_json,
+    holds_objects,
+    is_null,
+    is_record,
+    items,
+    length,
+    unpadded,
+)
 from rollout.text.chat.tools import Json, function_of
 from rollout.text.images import MAX_IMAGES, PART_TYPES, check_message, split_part
 
@@ -17,6 +28,7 @@ MAX_PARTS = 10_000  # of one message
 MAX_CALLS = 1024  # of one message
 
 RESULT_ROLES = ("tool", "ipython", "function", "observation", "environment")
+_SILENT_ROLES = ("system", "developer", "user", *RESULT_ROLES)  # that make no calls
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -24,7 +36,7 @@ def is_chat(prompt: Any) -> bool:
     """Looks no further than the first entry."""
     if isinstance(prompt, Mapping):
         return checks.is_listing(prompt.get("role"))
-    if not checks.is_listing(prompt) or not length(prompt):
+    if not holds_objects(prompt) or not length(prompt):
         return False
     if hasattr(prompt, "columns"):
         return True
@@ -34,24 +46,22 @@ def is_chat(prompt: Any) -> bool:
 
 def is_parts(content: Any) -> bool:
     """Of a message that has been read. Any other list is data that a tool returned."""
-    return isinstance(content, list) and any(
-        isinstance(part, dict) and part.get("type") in ("text", "image") for part in content
-    )
+    first = content[0] if isinstance(content, list) and content else None
+    return isinstance(first, dict) and first.get("type") in ("text", "image")
 
 
 def read_chat(given: Any) -> tuple[list[Json], list[Any]]:
     """New messages with {"type": "image"} for each image, and the images in order: None where a part has none."""
     reader = _Reader()
-    rows = _rows(given) if isinstance(given, Mapping) else items("the chat", given, MAX_MESSAGES)
     messages = []
-    for index, row in enumerate(rows):
+    for index, row in enumerate(items("the chat", given, MAX_MESSAGES)):
         try:
             messages.append(reader.message(row))
         except ValueError as error:
             raise type(error)(f"message {index}: {error}") from None
     if reader.padded:
-        for call in (call for message in messages for call in message.get("tool_calls", ())):
-            function_of(call)["arguments"] = without_nulls(function_of(call)["arguments"])
+        for message in messages:
+            _unpad(message, from_pandas=hasattr(given, "dtype"))
     return messages, reader.images
 
 
@@ -69,13 +79,11 @@ def with_images(messages: list[Json], images: list[Any]) -> list[Json]:
     ]
 
 
-def _rows(columns: Mapping[Any, Any]) -> list[Json]:
-    """`datasets` gives a Sequence of dicts as a dict of lists."""
-    Copier("the chat").count(sum(length(column) for column in columns.values() if checks.is_listing(column)))
-    lists = [items(f"the chat's {name!r}", column, MAX_MESSAGES) for name, column in columns.items()]
-    if len(set(map(len, lists))) > 1:
-        raise ValueError("a chat that is a dict of lists needs them all of one length")
-    return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
+def _unpad(message: Json, from_pandas: bool) -> None:
+    for function in map(function_of, message.get("tool_calls", ())):
+        function["arguments"] = unpadded(function["arguments"], from_pandas)
+    if message["role"] in RESULT_ROLES:
+        message["content"] = unpadded(message.get("content"), from_pandas)
 
 
 def _is_row(value: Any) -> bool:
@@ -101,13 +109,16 @@ class _Reader:
         check_message(record)
         if "audio" in record:
             raise ValueError("it has audio, which is not supported")
-        if record["role"] != "assistant" and "tool_calls" in fields(given):
+        if record["role"] != "assistant" and fields(given).get("tool_calls", ()) is None:
             self.padded = True
 
         content, calls = record.pop("content", None), self._calls(record)
-        message = self._copier.copy(record)
+        message = self._copier.copy(record, strict=False)  # a row of a table may have columns of any type
+        message |= {key: str(message[key]) for key in ("name", "tool_call_id") if key in message}
+        if calls and message["role"] in _SILENT_ROLES:
+            raise ValueError(f"it has tool_calls, but its role is {message['role']!r} and not 'assistant'")
         if content is not None:
-            message["content"] = self._content(content, message["role"])
+            message["content"] = self._content(content, message)
         if refusal := message.pop("refusal", None):
             message["content"] = _followed_by(message.get("content"), refusal)
         if calls:
@@ -124,19 +135,27 @@ class _Reader:
         self._copier.count(len(record))
         return {key: value for key, value in record.items() if not is_null(value)}
 
-    def _content(self, given: Any, role: str) -> Any:
-        if checks.is_listing(given):
-            entries = items("its content", given, MAX_PARTS) if role not in RESULT_ROLES else self._entries(given)
-            if role not in RESULT_ROLES or any(map(_is_part, entries)):
-                return [*map(self._part, entries)] or ""
+    def _content(self, given: Any, message: Json) -> Any:
+        if message["role"] in RESULT_ROLES:
+            return self._result(given)
+        if checks.is_listing(given) or (isinstance(given, Mapping) and checks.is_listing(given.get("type"))):
+            parts = items("its content", given, MAX_PARTS)
+            if parts and message["role"] == "assistant" and _type_of(parts[0]) == "thinking":
+                if any(map(message.get, REASONING_KEYS)):
+                    raise ValueError("it has reasoning both as a part and beside its content; give one")
+                message["thinking"] = self._copier.copy(fields(parts.pop(0)).get("thinking"))
+            return [*map(self._part, parts)] or ""
         content = self._copier.copy(given)
-        if role not in RESULT_ROLES and not isinstance(content, str | dict):
-            raise _not_a_message({"role": role, "content": given})
-        return content if isinstance(content, str | dict | list) else json.dumps(content)
+        if not isinstance(content, str | dict):
+            raise _not_a_message({**message, "content": given})
+        return content
 
-    def _entries(self, result: Any) -> list[Any]:
-        self._copier.count(length(result))
-        return items("its content", result, len(result))
+    def _result(self, given: Any) -> Any:
+        """Parts, or whatever data the tool returned."""
+        if holds_objects(given) and any(_type_of(entry) in PART_TYPES for entry in islice(given, MAX_PARTS)):
+            return [*map(self._part, items("its content", given, MAX_PARTS))]
+        data = self._copier.copy(given)
+        return data if isinstance(data, str | dict | list) else json.dumps(data)
 
     def _part(self, given: Any) -> Json:
         if isinstance(given, str):
@@ -162,7 +181,7 @@ class _Reader:
     def _call(self, given: Any) -> Json:
         call = self._copier.copy(from_json("a call", given))
         if isinstance(call, dict):
-            call = {key: value for key, value in call.items() if value is not None}
+            call = {key: str(value) if key == "id" else value for key, value in call.items() if value is not None}
         function = function_of(call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
             raise ValueError(f"each of its tool_calls needs a function with a name, unlike {reprlib.repr(given)}")
@@ -194,11 +213,9 @@ def parsed_arguments(arguments: Any) -> Json | None:
     return parsed if isinstance(parsed, dict) else None
 
 
-def _is_part(entry: Any) -> bool:
-    if not is_record(entry):
-        return False
-    present = {key: value for key, value in fields(entry).items() if not is_null(value)}
-    return isinstance(kind := present.get("type"), str) and kind in PART_TYPES
+def _type_of(part: Any) -> str | None:
+    kind = fields(part).get("type") if is_record(part) else None
+    return kind if isinstance(kind, str) else None
 
 
 def _followed_by(content: Any, text: str) -> Any:

@@ -17,6 +17,7 @@ from rollout.errors import ContextLengthError
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000  # in one chat, or in one list of tools
 MAX_CHARACTERS = 1 << 26
+_OBJECTS = ("O", "U", "T")  # NumPy's kinds of objects and strings
 
 
 def is_null(value: Any) -> bool:
@@ -60,11 +61,18 @@ def length(listing: Any) -> int:
         return sys.maxsize
 
 
+def holds_objects(value: Any) -> bool:
+    """Whether it is a list of any kind, but no array or tensor of numbers."""
+    return checks.is_listing(value) and (not hasattr(value, "dtype") or getattr(value.dtype, "kind", None) in _OBJECTS)
+
+
 def items(what: str, value: Any, limit: int) -> list[Any]:
-    """The entries of a list, an array, a column or a JSON array. A null has none."""
+    """The entries of a list, an array, a column or a JSON array, or the rows of a table. A null has none."""
     value = from_json(what, value)
     if is_null(value):
         return []
+    if isinstance(value, Mapping) and value and all(map(checks.is_listing, value.values())):
+        return _rows(what, value, limit)
     if not checks.is_listing(value):
         raise ValueError(f"{what} must be a list, not {reprlib.repr(value)}")
     if length(value) > limit:
@@ -72,6 +80,15 @@ def items(what: str, value: Any, limit: int) -> list[Any]:
     if hasattr(value, "columns"):  # a DataFrame, which would give the names of its columns
         return list(value.to_dict("records"))
     return list(value)
+
+
+def _rows(what: str, columns: Mapping[Any, Any], limit: int) -> list[dict[Any, Any]]:
+    """`datasets` gives a Sequence of dicts as a dict of lists."""
+    Copier(what).count(sum(map(length, columns.values())))
+    lists = [items(what, column, limit) for column in columns.values()]
+    if len(set(map(len, lists))) > 1:
+        raise ValueError(f"{what} is a dict of lists, which must all have one length")
+    return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
 
 
 class Copier:
@@ -85,8 +102,8 @@ class Copier:
         if self._values > MAX_VALUES:
             raise ValueError(f"there are more than {MAX_VALUES} values in {self._what}")
 
-    def copy(self, value: Any, depth: int = 0) -> Any:
-        """Made of JSON's types only."""
+    def copy(self, value: Any, depth: int = 0, *, strict: bool = True) -> Any:
+        """Made of JSON's types only. Any other value is refused if `strict`, and otherwise becomes its string."""
         if isinstance(value, enum.Enum):
             value = value.value
         if isinstance(value, str):
@@ -103,15 +120,15 @@ class Copier:
         if is_record(value):
             record = fields(value)
             self.count(len(record))
-            return {self._key(key): self.copy(item, depth + 1) for key, item in record.items()}
+            return {self._key(key): self.copy(item, depth + 1, strict=strict) for key, item in record.items()}
         if checks.is_listing(value):
             self.count(length(value))
-            return [self.copy(item, depth + 1) for item in items(self._what, value, MAX_VALUES)]
-        if hasattr(value, "isoformat"):  # Arrow reads a JSON string that looks like a date as one
-            raise ValueError(f"{value!r} in {self._what} is no value of JSON; give it as the string that it was")
-        if hasattr(value, "item") and not isinstance(value, type):
-            return self.copy(value.item(), depth + 1)
-        raise ValueError(f"{reprlib.repr(value)} in {self._what} is no value of JSON")
+            return [self.copy(item, depth + 1, strict=strict) for item in items(self._what, value, MAX_VALUES)]
+        if getattr(value, "ndim", None) == 0:  # a scalar of NumPy's or torch's
+            return self.copy(value.item(), depth + 1, strict=strict)
+        if not strict:
+            return self.copy(str(value))
+        raise ValueError(f"{reprlib.repr(value)} in {self._what} is no value of JSON; give it as a string")
 
     def _key(self, key: Any) -> Any:
         if key is not None and not isinstance(key, str | int | float):
@@ -119,8 +136,10 @@ class Copier:
         return self.copy(key)
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives each struct of a column the keys of all the others, with None."""
+def unpadded(value: Any, from_pandas: bool) -> Any:
+    """Arrow gives each struct of a column the keys of all the others, with None. pandas then makes integers floats."""
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [*map(without_nulls, value)] if isinstance(value, list) else value
+        return {key: unpadded(item, from_pandas) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [unpadded(item, from_pandas) for item in value]
+    return int(value) if from_pandas and isinstance(value, float) and value.is_integer() else value

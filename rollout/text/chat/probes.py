@@ -25,14 +25,17 @@ _CONTENTS: dict[str, Any] = {
     "dict": {KEY: marker(0)},
     "list": [{KEY: marker(0)}],
 }
+_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "text"}}, "required": ["a"]}
+_TOOL = {"type": "function", "function": {"name": "name", "description": "text", "parameters": _SCHEMA}}
 _REMEMBERED = 1024
 
 
 class Probes:
     """Where no form works, the given one stays: the template may only dislike the small chat."""
 
-    def __init__(self, render: Callable[[Chat], str]) -> None:
-        self._render = render
+    def __init__(self, render: Callable[[Chat], str], with_tools: bool) -> None:
+        """A template for tools may fail without any."""
+        self._render, self._tools = render, [_TOOL] if with_tools else None
         self._texts: dict[str, str] = {}
 
     def rewrites_for(self, chat: Chat) -> list[Rewrite]:
@@ -60,7 +63,7 @@ class Probes:
         text = self._texts.get(key)
         if text is None:
             try:
-                text = self._render(Chat(messages, tools))
+                text = self._render(Chat(messages, tools or self._tools))
             except Exception:
                 text = ""
             if len(self._texts) >= _REMEMBERED:
@@ -152,9 +155,12 @@ class Probes:
         for chat in (Chat([question, turn]), rewrites.null_empty_content(Chat([question, turn]))):
             result = {"role": "tool", "name": "name", "tool_call_id": _ID, "content": "result"}
             for text in (self._text(chat.messages), self._text([*chat.messages, result])):
-                if _shows(text, (2, 3)) and "{'" not in text.partition("question")[2]:
+                if _shows(text, (2, 3)) and f"'name': '{marker(2)}'" not in text:
                     return text
         return ""
+
+    def shows_calls(self) -> bool:
+        return bool(self._as_call(self._call_writer()(_call({KEY: marker(3)}))))
 
     def _call_writer(self) -> Callable[[Json], Json]:
         arguments = {KEY: marker(3)}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 from rollout.text.chat.messages import REASONING_KEYS, RESULT_ROLES, is_parts, parsed_arguments
@@ -151,23 +152,23 @@ def with_fields(entry: Json, **changes: Any) -> Json:
 def answered_calls(messages: list[Json]) -> dict[int, tuple[int, int]]:
     """For the index of each result, that of the message with its call, and the call's place in that message."""
     answers: dict[int, tuple[int, int]] = {}
-    turn, waiting = 0, dict[int, Json]()
+    turn, answered = 0, set[int]()
+    places: defaultdict[tuple[str, str | None], deque[int]] = defaultdict(deque)  # by what a result may name them
     for index, message in enumerate(messages):
         if "tool_calls" in message:
-            turn, waiting = index, dict(enumerate(message["tool_calls"]))
+            turn, answered, places = index, set(), defaultdict(deque)
+            for place, call in enumerate(message["tool_calls"]):
+                for key in (("id", call.get("id")), ("name", function_of(call)["name"]), ("name", None)):
+                    places[key].append(place)
         elif message["role"] in RESULT_ROLES:
-            place = next((place for place, call in waiting.items() if _may_answer(message, call)), None)
-            if place is not None:
-                answers[index] = turn, place
-                del waiting[place]
+            by_id = "tool_call_id" in message and ("id", None) not in places
+            waiting = places["id", message["tool_call_id"]] if by_id else places["name", message.get("name")]
+            while waiting and waiting[0] in answered:
+                waiting.popleft()
+            if waiting:
+                answers[index] = turn, waiting[0]
+                answered.add(waiting[0])
     return answers
-
-
-def _may_answer(result: Json, call: Json) -> bool:
-    if "tool_call_id" in result and "id" in call:
-        return bool(result["tool_call_id"] == call["id"])
-    name = function_of(call)["name"]
-    return bool(result.get("name", name) == name)
 
 
 def name_results(chat: Chat) -> Chat:
@@ -179,12 +180,12 @@ def name_results(chat: Chat) -> Chat:
 
 def renumber_calls(chat: Chat) -> Chat:
     """Ids of nine letters and digits, which suit the strictest rule. They stay the same as the chat grows."""
-    answers, taken = answered_calls(chat.messages), set[str]()
+    answers, taken, numbers = answered_calls(chat.messages), set[str](), count()
 
     def renumbered(call: Json) -> Json:
-        given, number = str(call.get("id")), len(taken)
+        given = call.get("id", "")
         while given in taken or not re.fullmatch("[A-Za-z0-9]{9}", given):
-            given, number = f"call{number:05x}", number + 1
+            given = f"call{next(numbers):05x}"
         taken.add(given)
         return {**call, "id": given}
 
@@ -239,6 +240,10 @@ def complete_tools(chat: Chat) -> Chat:
         return with_fields(tool, description=function.get("description", ""), parameters=parameters)
 
     return chat.each_tool(complete)
+
+
+def drop_key(key: str, chat: Chat) -> Chat:
+    return chat.each(lambda message: _without(message, key))
 
 
 def _without(record: Json, *keys: str) -> Json:

@@ -127,4 +127,4 @@ class Skeleton:
 
     def _tool(self, tool: Json) -> Json:
         name = function_of(tool)["name"]
-        return with_fields(tool, name=marker(self._mark(f"the tool {name!r:.80}: it has no place for them", name)))
+        return with_fields(tool, name=marker(self._mark(f"the tools: it has no place for them ({name!r:.80})", name)))

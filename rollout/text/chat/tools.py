@@ -6,7 +6,7 @@ import inspect
 import reprlib
 from typing import Any
 
-from rollout.text.chat.plain import Copier, from_json, items, without_nulls
+from rollout.text.chat.plain import Copier, from_json, items, unpadded
 
 Json = dict[str, Any]
 
@@ -26,7 +26,7 @@ def read_tools(given: Any) -> list[Json] | None:
     copier = Copier("the tools")
     tools = [_read_tool(index, tool, copier) for index, tool in enumerate(items("tools", given, MAX_TOOLS))]
     if any(_is_padded(function_of(tool).get(key)) for tool in tools for key in SCHEMA_KEYS):
-        tools = without_nulls(tools)
+        tools = unpadded(tools, from_pandas=hasattr(given, "dtype"))
     return tools or None
 
 
