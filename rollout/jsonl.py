@@ -14,6 +14,7 @@ _OTHER_FORMATS = {
     b"PAR1": "a Parquet file",
 }
 _DEEPEST = 100  # far enough from Python's recursion limit that whatever is read can be written again
+_GLANCE = 1 << 20  # characters that tell a file's layout. Parsing holds up every other thread
 
 
 class Line(NamedTuple):
@@ -74,11 +75,12 @@ def _not_json_lines(name: str, problem: str) -> ValueError:
 
 def _other_layout(lines: list[Line]) -> str | None:
     first = lines[0].text
-    if first.startswith("{") and _first_value_end(first):
+    if first.startswith("{") and (len(first) > _GLANCE or _first_value_end(first)):
         return None
     text = "\n".join(line.text for line in lines)
-    end = _first_value_end(text)
-    if first == "[" or (first.startswith("[") and (end > len(first) or end == len(text))):
+    end = _first_value_end(text[:_GLANCE])
+    is_unfinished = not end and len(text) > _GLANCE
+    if first == "[" or (first.startswith("[") and (end > len(first) or end == len(text) or is_unfinished)):
         return "is a JSON array (jq -c '.[]' converts it)"
     if end > len(first):
         return "has objects that span several lines (jq -c . converts it)"

@@ -155,9 +155,7 @@ class Intake:
 
         def read(index: int, given: Any) -> tuple[Content, tuple[str, ...]]:
             ids, parts = self.encode(given, tools, template_options, template_defaults)
-            names = () if rid is None else (checks.string("rid", rids[index]),)
-            if names and len(names[0]) > MAX_NAME_LENGTH:
-                raise ValueError(f"rid has {len(names[0])} characters, and the limit is {MAX_NAME_LENGTH}")
+            names = () if rid is None else (checks.string("rid", rids[index], MAX_NAME_LENGTH),)
             return attachments.attach(ids, adapters[index], images[index], parts), names
 
         return read

@@ -138,10 +138,10 @@ def _check_prompts(engine: RolloutEngine, jobs: Sequence[Job], name: Path) -> No
 def _fingerprint(engine: RolloutEngine, model: str, options: Mapping[str, Any]) -> str:
     """Of the model and not of its name: a folder may be moved, and a trainer may save new weights into it."""
     from rollout.config import EngineOptions
-    from rollout.models.checkpoint import Checkpoint
+    from rollout.models.checkpoint import open_checkpoint
 
     parsed, tokenizer = EngineOptions.parse(options), engine.tokenizer
-    checkpoint = Checkpoint(parsed.hub.find_folder(model, weights=False, revision=parsed.revision))
+    checkpoint = open_checkpoint(parsed.hub, model, weights=False, revision=parsed.revision)
     config = {**checkpoint.config, **parsed.json_model_override_args}, checkpoint.generation_config
     text = None if tokenizer is None else (tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token_id)
     return digest([engine.weights_checksum(), config, text])

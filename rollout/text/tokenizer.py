@@ -33,7 +33,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any | None:
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: Any, takes_parts: bool = False) -> None:
+    def __init__(self, tokenizer: Any) -> None:
         self.inner, self._formatter = tokenizer, Formatter(tokenizer)
         # Encoding first sets padding and truncation on the shared Rust object, which one thread may do at a time.
         self._encoder = PerProcess(tokenizer)

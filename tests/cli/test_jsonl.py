@@ -85,3 +85,9 @@ def test_a_written_line_is_one_line_to_any_reader():
     [line] = encode_line(OBJECTS[0]).decode().splitlines()
     assert json.loads(line) == OBJECTS[0]
     assert "café" in line
+
+
+@pytest.mark.parametrize("separator", [b",", b",\n"])
+def test_a_large_array_is_told_by_its_beginning(separator):
+    with pytest.raises(ValueError, match="is a JSON array"):
+        read_lines(b"[" + separator.join([b'{"prompt": "a"}'] * 100_000) + b"]", "big")

@@ -39,8 +39,9 @@ def test_call_ids_are_renumbered_where_a_template_wants_nine_characters(ids):
     assert ids[1] != "abcDEF123" or second == ids[1]
 
 
-def test_calls_without_ids_get_them():
-    assert Renderer(NINE)([ASK, calling(call("tide", {})), say("tool", "high")]).count("<call00000>") == 2
+def test_calls_without_ids_get_them_and_have_the_name_first():
+    text = Renderer(NINE)([ASK, calling({"function": {"arguments": "{}", "name": "tide"}}), say("tool", "high")])
+    assert text == 'user:Tide?assistant:{"name": "tide", "arguments": {}}<call00000>tool:high<call00000>'
 
 
 def test_a_system_message_that_would_be_lost_opens_the_users():

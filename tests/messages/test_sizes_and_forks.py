@@ -2,6 +2,7 @@ import os
 import resource
 import signal
 import threading
+from contextlib import contextmanager
 from functools import reduce
 
 import numpy as np
@@ -24,14 +25,13 @@ ASK = say("user", "the cat")
 
 
 def in_child(work, seconds=30):
-    """The repr of what `work` returns or raises in a forked child, which has a cap on its time and memory."""
+    """The repr of what `work` returns or raises in a forked child, which has a cap on its time."""
     ours, theirs = os.pipe()
     if not (pid := os.fork()):
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(seconds)
             torch.set_num_threads(1)  # as in a DataLoader's worker
-            resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 << 30),) * 2)
             os.write(theirs, repr(work()).encode())
         except BaseException as error:
             os.write(theirs, repr(error).encode()[:1000])
@@ -44,6 +44,17 @@ def in_child(work, seconds=30):
     return answer
 
 
+@contextmanager
+def memory_cap(size):
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.mark.timeout(120)
 def test_what_is_too_large_is_refused_before_it_is_made(make_engine):
     engine, circular = make_engine(tiny_model(), byte_level()), dict(ASK)
     circular["reply_to"] = circular
@@ -55,14 +66,14 @@ def test_what_is_too_large_is_refused_before_it_is_made(make_engine):
         (lambda: engine.rollout(range(10**12)), "prompts, and the limit"),
         (lambda: engine.rollout(range(10**30)), "prompts, and the limit"),
         (lambda: engine.logprobs(range(10**12), range(10**12)), "prompts, and the limit"),
-        (lambda: engine.rollout([range(10**12)]), "ContextLengthError('prompt 0: the prompt has 1000000000000 tokens"),
+        (lambda: engine.rollout([range(10**12)]), "prompt 0: the prompt has 1000000000000 tokens"),
         (lambda: engine.rollout([np.broadcast_to(1, 10**12)]), "more than the context length of 512"),
         (lambda: engine.rollout([np.broadcast_to(1, (2, 10**12))]), "must be an integer"),
         (lambda: engine.logprobs([[1]], [range(10**12)]), "the completion has 1000000000000 tokens"),
         (lambda: engine.rollout([[1]], rid="a" * (MAX_NAME_LENGTH + 1)), "rid has 4097 characters"),
         (lambda: engine.rollout([[1]], image_data=[range(10**12)]), "entries, and the limit"),
-        (lambda: engine.tokenize("a" * 70_000_000), "ContextLengthError"),
-        (lambda: engine.tokenize([say("user", "a" * 10**7)] * 1000), "ContextLengthError"),
+        (lambda: engine.tokenize("a" * 70_000_000), "70000000 characters: the limit"),
+        (lambda: engine.tokenize([say("user", "a" * 10**7)] * 1000), "more than 67108864 characters"),
         (lambda: engine.tokenize([ASK] * (MAX_MESSAGES + 1)), "the limit is 10000"),
         (lambda: engine.tokenize([say("user", parts("") * (MAX_PARTS + 1))]), "the limit is 10000"),
         (lambda: engine.tokenize([say("user", parts("") * MAX_PARTS)] * MAX_MESSAGES), "more than 1000000 values"),
@@ -75,7 +86,8 @@ def test_what_is_too_large_is_refused_before_it_is_made(make_engine):
         (lambda: engine.tokenize([say("tool", range(10**12))]), "more than 1000000 values"),
         (lambda: engine.tokenize([ASK], chat_template_kwargs={"opening": doubled}), "more than 1000000 values"),
     ]:
-        assert cause in in_child(work)
+        with memory_cap(1 << 30), pytest.raises(ValueError, match=cause):
+            work()
 
 
 def test_the_tokens_of_a_call_are_limited(make_engine, monkeypatch):

@@ -188,6 +188,7 @@ class _Reader:
         if function is not call:
             # OpenAI's `parse` helpers add the second.
             function = {key: item for key, item in function.items() if item is not None and key != "parsed_arguments"}
+            function = {"name": function["name"], **function}  # as models write it, and unlike OpenAI's dumps
             call = {**call, "function": function, "type": call.get("type", "function")}
         for key in ("parameters", "args", "input"):  # as Llama, LangChain and Anthropic name them
             if key in function:
