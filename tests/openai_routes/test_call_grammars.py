@@ -41,7 +41,7 @@ class Model:
     def __init__(self, markers):
         self.tokenizer = tokenizer_with(markers)
         self._grammars = Grammars(self.tokenizer, len(self.tokenizer), [EOS])
-        self._special = {name: token for token, name in special_names(self.tokenizer).items() if name in MARKERS}
+        self.special = {name: token for token, name in special_names(self.tokenizer).items() if name in MARKERS}
 
     def reading(self, template, functions):
         self.tokenizer.chat_template = TEMPLATES[template]
@@ -50,7 +50,7 @@ class Model:
         return Reading(dialect.reasoning, dialect.calls, functions, *dialect.position(prompt, prefilled=False))
 
     def matcher(self, reading, promises):
-        return self._grammars.matcher("ebnf", reply_grammar(Lark(self._special), reading, promises))
+        return self._grammars.matcher("ebnf", reply_grammar(Lark(self.special), reading, promises))
 
     def takes(self, reading, promises, text):
         matcher = self.matcher(reading, promises)
@@ -149,3 +149,27 @@ def test_only_a_strict_schema_must_be_enforceable(template):
     ]:
         with pytest.raises(ValueError, match=message):
             model.matcher(reading, Promises([Signature(name, parameters, True)]))
+
+
+@pytest.mark.parametrize("template", ["qwen3_5_think", "gemma4_v5"])
+def test_a_small_schema_cannot_ask_for_endless_work(template):
+    chain = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(3000)}
+    properties = {f"a{key}": {"$ref": "#/$defs/0", "title": str(key)} for key in range(3000)}
+    schema = {"properties": properties, "$defs": {**chain, "3000": {"type": "string"}}}
+    reading = model_with("special").reading(template, {"f": schema})
+    with pytest.raises(ValueError, match="need a grammar of more than"):
+        reply_grammar(Lark({}), reading, Promises([Signature("f", schema, True)]))
+
+
+@pytest.mark.parametrize(("template", "stop"), [("gptoss", "<|call|>"), ("gemma4_v5", "<|tool_response>")])
+def test_the_token_that_hands_over_may_be_an_eos(template, stop):
+    model = model_with("special")
+    reading, tokenizer = model.reading(template, FUNCTIONS), model.tokenizer
+    ids = ids_of(tokenizer, written(tokenizer, CALLS[1:]))
+    grammar = reply_grammar(Lark(model.special), reading, Promises(signatures(FUNCTIONS, True), forced=True))
+    for eos_ids in ([ids[-1], EOS], [EOS, ids[-1]]):
+        matcher = Grammars(tokenizer, len(tokenizer), eos_ids).matcher("ebnf", grammar)
+        for token in ids:
+            assert token in allowed(matcher)
+            ended = matcher.accept(token)
+        assert (tokenizer.decode(ids[-1:]), ended) == (stop, True)

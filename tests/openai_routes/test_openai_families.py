@@ -175,6 +175,7 @@ def test_allowed_tools_are_all_shown_but_only_they_can_be_called(special):
         ("glm5_3", "max", "Effort: Max"),
         ("mistral_medium_3_5", "high", '"reasoning_effort": "high"'),
         ("deepseekv4_1_flash", 7, "Effort: 7 "),
+        ("deepseekv3_v5", "high", "<｜Assistant｜><think>"),
         ("qwen3", "none", "<think>\n\n</think>"),
     ],
 )

@@ -32,7 +32,7 @@ def with_effort(dialect: Dialect, options: dict[str, Any], effort: str | float) 
         raise ValueError(f"reasoning_effort must be 'low', 'medium' or 'high' for this model, not {effort!r}")
     # A template that raises gives its own reason later. One may also take all that it does not know for its default.
     shown = prompt(**wanted)
-    is_default = shown is not None and shown == prompt(**switches, reasoning_effort=_NO_EFFORT)
+    is_default = shown is not None and shown == prompt() == prompt(reasoning_effort=_NO_EFFORT)
     if is_default and f"effort: {effort}" not in str(shown).lower():
         hint = "; only 'none' has an effect, which turns reasoning off" if switches else ""
         raise ValueError(f"reasoning_effort is not supported as {effort!r} by this model's chat template{hint}")

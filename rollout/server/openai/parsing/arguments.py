@@ -86,9 +86,10 @@ def _choices(signature: Signature, branch: Schema) -> list[Any] | None:
 def keyed_arguments(lark: Lark, signature: Signature, member: Callable[[str, Any], str]) -> str:
     """A tag for each argument, in the schema's order. `member` takes a terminal for the key, and the value's schema."""
     forms = []
-    for branch in branches(signature.parameters, signature.parameters):
+    for branch in branches(signature.parameters, signature.parameters, lark.spend):
         words = []
         for key, schema, required in _members(signature, branch):
+            branches(schema, signature.parameters, lark.spend)
             if not key or set(key) & set('<>"\n'):
                 signature.refuse(f"the key {key!r}")
             words.append(lark.rule(member(quoted(key), schema)) + ("" if required else "?"))
@@ -135,11 +136,13 @@ class GemmaArguments:
 
     def _value(self, schema: Any, depth: int) -> str:
         key = json.dumps(schema)
+        self._lark.spend(len(key))
         if key not in self._rules:
             if depth > _DEEPEST:
                 raise ValueError(f"a schema in tools is nested more than {_DEEPEST} deep")
             name = self._rules[key] = self._lark.reserve()
-            forms = [form for each in branches(schema, self._signature.parameters) for form in self._forms(each, depth)]
+            found = branches(schema, self._signature.parameters, self._lark.spend)
+            forms = [form for branch in found for form in self._forms(branch, depth)]
             if not forms:
                 self._signature.refuse("a value without any choice")
             self._lark.define(name, " | ".join(forms))

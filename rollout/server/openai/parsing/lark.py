@@ -6,13 +6,14 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
+from rollout.limits import MAX_GRAMMAR_LENGTH
 from rollout.sampling.grammar import JSON_STYLE
-from rollout.server.openai.parsing.schemas import Schema
+from rollout.server.openai.parsing.schemas import Schema, resolve, without_definitions
 
 ANY = "ANY"  # any text, which no special token is
 NEWLINES = r"/\n{0,2}/"  # few, or a weak model could fill its budget with them
 
-_MOST_CHARACTERS = 1 << 21
+_REFERENCE = re.compile(r'"\$ref": ("(?:[^"\\]|\\.)*")')
 
 
 def either(expressions: Iterable[str]) -> str:
@@ -41,10 +42,14 @@ class Lark:
         self._reserved += 1
         return f"value_{self._reserved}"
 
+    def spend(self, characters: int) -> None:
+        """Work counts even where it adds no line, because references let a small schema ask for any amount."""
+        self._size += characters
+        if self._size > MAX_GRAMMAR_LENGTH:
+            raise ValueError(f"the schemas in tools need a grammar of more than {MAX_GRAMMAR_LENGTH} characters")
+
     def define(self, name: str, expression: str) -> None:
-        self._size += len(expression)
-        if self._size > _MOST_CHARACTERS:
-            raise ValueError(f"the schemas in tools need a grammar of more than {_MOST_CHARACTERS} characters")
+        self.spend(len(expression))
         self._lines.append(f"{name}: {expression}")
 
     def rule(self, expression: str) -> str:
@@ -54,10 +59,11 @@ class Lark:
         return self._named("TERMINAL", "", expression)
 
     def _named(self, kind: str, attributes: str, expression: str) -> str:
+        self.spend(len(expression))
         key = kind, attributes, expression
         if key not in self._names:
             self._names[key] = f"{kind}_{len(self._names)}"
-            self.define(self._names[key] + attributes, expression)
+            self._lines.append(f"{self._names[key]}{attributes}: {expression}")
         return self._names[key]
 
     def text(self, text: str) -> str:
@@ -78,9 +84,22 @@ class Lark:
 
     def json(self, schema: Schema, *, strict: bool, root: Schema | None = None) -> str:
         """Unless `strict`, a keyword that cannot be enforced is skipped. References point into `root`, if given."""
-        text = json.dumps({**schema, "x-guidance": {**JSON_STYLE, "lenient": not strict}})
-        if root is not None and '"$ref": "#' in text:
-            whole = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
-            text = json.dumps({**json.loads(text), "$defs": {"root": whole}})
-            text = text.replace('"$ref": "#', '"$ref": "#/$defs/root')
-        return self.rule(f"%json {text}")
+        schema = schema if root is None else self._with_definitions(schema, root)
+        return self.rule("%json " + json.dumps({"x-guidance": {**JSON_STYLE, "lenient": not strict}, **schema}))
+
+    def _with_definitions(self, schema: Schema, root: Schema) -> Schema:
+        """A part of a schema, with those other parts that it needs."""
+        parts, numbers = [schema], dict[str, int]()
+
+        def redirected(match: re.Match[str]) -> str:
+            if match[1] not in numbers:
+                numbers[match[1]] = len(parts)
+                parts.append(resolve(json.loads(match[1]), root))
+            return f'"$ref": "#/$defs/{numbers[match[1]]}"'
+
+        rewritten = []
+        for part in parts:  # which grow meanwhile
+            text = json.dumps(without_definitions(part))
+            self.spend(len(text))
+            rewritten.append(json.loads(_REFERENCE.sub(redirected, text)))
+        return {**rewritten[0], "$defs": dict(enumerate(rewritten[1:], 1))} if numbers else dict(rewritten[0])

@@ -143,6 +143,8 @@ class TagReader(Reader):
         openers = [] if self._format is None else [self._format.opener]
         if reading.opened or not reading.resumed:
             yield from self._beginning()
+        if isinstance(self._format, Llama3) and (yield from cursor.peek("{")):
+            yield from self._block()
         if reading.json_answer and not (yield from cursor.peek(*openers)):
             yield from self._say_until()
         markers = [*openers, reading.reasoning.opener]
@@ -169,8 +171,6 @@ class TagReader(Reader):
         space = cursor.commit()
         if not (opened and reading.separate):
             self._say(space)
-        if isinstance(self._format, Llama3) and (yield from cursor.peek("{")):
-            yield from self._block()
 
     def _later_reasoning(self) -> Parser[bool]:
         """False if the model finished without closing it: then the text only spoke of the opener."""

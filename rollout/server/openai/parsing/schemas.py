@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,6 +13,7 @@ _ANNOTATIONS = {
     *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator"),
     *("$schema", "$id", "$comment", "$defs", "definitions"),
 }
+_STEP = 16  # characters that take about as long to write as a keyword takes to follow
 _MOST_STEPS = 4096  # references can form cycles, and alternatives can double at each level
 
 
@@ -25,8 +26,17 @@ def keywords(schema: Schema) -> set[str]:
     return {key for key in schema if key not in _ANNOTATIONS and not key.startswith("x-")}
 
 
-def branches(schema: Any, root: Schema) -> list[Schema]:
-    """The schema's alternatives, without references. Each has one `type` or none, and a `const` became an `enum`."""
+def without_definitions(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    return {key: value for key, value in schema.items() if key not in ("$defs", "definitions", "$id", "$schema")}
+
+
+def branches(schema: Any, root: Schema, spend: Callable[[int], None] | None = None) -> list[Schema]:
+    """The schema's alternatives, without references. Each has one `type` or none, and a `const` became an `enum`.
+
+    `spend` is told of each step's work, in characters.
+    """
     found, pending = [], [schema]
     for _ in range(_MOST_STEPS):
         if not pending:
@@ -36,6 +46,8 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             continue
         schema = schema if isinstance(schema, dict) else {}
         alternatives = list(_alternatives(schema, root))
+        if spend is not None:
+            spend(_STEP * (1 + len(alternatives)) * len(schema))
         if alternatives:
             pending += reversed(alternatives)
         else:
@@ -46,7 +58,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
 def _alternatives(schema: Schema, root: Schema) -> Iterator[Schema]:
     """One step of `branches`. Nothing, if the schema is a branch already."""
     if "$ref" in schema:
-        yield _merged(schema, "$ref", _resolve(schema["$ref"], root))
+        yield _merged(schema, "$ref", resolve(schema["$ref"], root))
     elif union := next((key for key in ("anyOf", "oneOf") if schema.get(key) and isinstance(schema[key], list)), None):
         yield from (_merged(schema, union, each) for each in schema[union] if each is not False)
     elif isinstance(schema.get("allOf"), list) and len(schema["allOf"]) == 1:
@@ -69,7 +81,7 @@ def _merged(schema: Schema, key: str, inner: Any) -> Schema:
     return {**outer, **inner, **({"allOf": [clashes, {}]} if clashes else {})}
 
 
-def _resolve(reference: Any, root: Schema) -> Any:
+def resolve(reference: Any, root: Schema) -> Any:
     target: Any = root
     try:
         start, *steps = reference.split("/")
