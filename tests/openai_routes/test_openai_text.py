@@ -92,6 +92,15 @@ def test_default_lengths_and_cached_tokens(client):
     assert chat(client, max_completion_tokens=3, **IDS).usage.completion_tokens == 3
 
 
+def test_requests_share_the_cache_only_under_the_same_salt(client):
+    def cached(**keys):
+        reply = complete(client, random_prompts(40, seed=1)[0], max_tokens=1, extra_body=keys)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    asked = [{"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "a", "extra_key": "b"}, {"cache_salt": "a"}]
+    assert [cached(**keys) for keys in asked] == [0, 0, 0, 32]
+
+
 def test_a_whole_number_may_have_a_point(client):
     counts = {"n": 2, "seed": 7, "max_tokens": 3, "logprobs": 1}
     plain, pointed = (complete(client, **{k: kind(v) for k, v in counts.items()}).choices for kind in (int, float))
@@ -225,6 +234,17 @@ def test_a_completion_keeps_its_first_space(either, pieces, options, text):
     assert complete(either.client, **call).choices[0].text == text
     with connect(either.url, strict=False) as lax:
         assert "".join(part.text for part in parts_of(complete(lax, stream=True, **call))) == text
+
+
+def test_a_message_has_a_first_space_only_where_it_goes_on(either):
+    tokenizer = either.engine.tokenizer
+    ids = [next(token for token in range(VOCAB) if piece_bytes(tokenizer, token) == b" sat")]
+    marks_words = tokenizer.convert_ids_to_tokens(ids[0]) == "▁sat"
+    assert chat(either.client, **say(None, ids)).choices[0].message.content == ("sat" if marks_words else " sat")
+    begun = [*CHAT, {"role": "assistant", "content": "the cat"}]
+    assert (
+        chat(either.client, begun, **say(None, ids, continue_final_message=True)).choices[0].message.content == " sat"
+    )
 
 
 @pytest.mark.parametrize("echo", [None, "text", "ids"])

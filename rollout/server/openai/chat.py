@@ -97,12 +97,12 @@ class Chat(Exchange):
         try:
             return await super()._generate(**streaming)
         except ValueError as error:
-            _, ours, reason = str(error).partition("ebnf is not valid: ")
+            _, ours, reason = str(error).partition(": ebnf ")
             if not ours or body.ebnf:
                 raise
             # The caller sent no grammar, and the lines of ours that follow would not help.
             reason = reason.splitlines()[0]
-            raise ValueError(f"a schema in tools or response_format cannot be enforced: {reason}") from None
+            raise ValueError(f"a schema in tools or response_format cannot be enforced: its grammar {reason}") from None
 
     def describe_prompt(self) -> Json:
         return {"prompt_token_ids": self.prompts[0]} if self._body.return_token_ids else {}

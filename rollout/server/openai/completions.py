@@ -19,7 +19,6 @@ from rollout.text.pieces import special_ids
 class _Choice:
     """How far a choice's text has come."""
 
-    begun: bool = False  # whether a drawn token has shown in the text
     length: int = 0
     decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
 
@@ -41,7 +40,7 @@ class Completion(Exchange):
             raise ValueError("best_of is not supported; ask for n choices with their logprobs")
         self._body = body
         self._given = as_batch(body.prompt)
-        service.admit(len(self._given))
+        service.measure(len(self._given))
         check_length(service, self._given)
         special = body.add_special_tokens is not False
         for index, given in enumerate(self._given):
@@ -60,7 +59,7 @@ class Completion(Exchange):
             echoed = self._echo(self._given[index // self.n])
             self._choices[index] = _Choice(length=len(echoed))
         choice = self._choices[index]
-        text = echoed + self._lost_space(choice, reply) + reply.get("text", "")
+        text = echoed + reply.get("text", "")
         return {"text": text, "logprobs": None if self._body.logprobs is None else self._logprobs(choice, meta, echoed)}
 
     def _echo(self, given: str | list[int]) -> str:
@@ -70,16 +69,6 @@ class Completion(Exchange):
 
     def _decode(self, ids: list[int]) -> str:
         return "" if self.tokenizer is None else self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-
-    def _lost_space(self, choice: _Choice, reply: Reply) -> str:
-        """SentencePiece drops the space at the start of a text, but this text continues the prompt."""
-        token = next((token for token in reply["output_ids"] if self._shown(token)), None)
-        if choice.begun or token is None:
-            return ""
-        choice.begun = True
-        if token == (reply["meta_info"]["finish_reason"] or {}).get("matched") and not self._body.no_stop_trim:
-            return ""
-        return " " if self.piece(token).decode(errors="replace") == f" {self._decode([token])}" else ""
 
     def _shown(self, token: int) -> bytes:
         return b"" if token in self._skipped else self.piece(token)

@@ -6,17 +6,22 @@ import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any, ClassVar
 
 from rollout.calls.generate import Reply
 from rollout.server.openai.context import openai_wording
 from rollout.server.openai.schema import Shared
 from rollout.server.service import Service
+from rollout.server.threads import off_loop
 from rollout.text.pieces import piece_bytes
 
 Json = dict[str, Any]
+
+_FEW_CHOICES, _FEW_ENTRIES = 64, 4096
 
 
 class Exchange(ABC):
@@ -31,19 +36,19 @@ class Exchange(ABC):
         self._service, self._shared, self.tokenizer = service, body, service.engine.tokenizer
         self.prompts: list[list[int]] = []
         self.sampling = body.sampling()
-        self.options: Json = {"rid": body.rid, "lora_path": self._adapter}
+        self.options: Json = {"rid": body.rid, "lora_path": self._adapter, "cache_salt": body.salt()}
         self.n = body.n or 1
         self._id, self._created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
-        self._metas: dict[int, Json] = {}  # the newest of each choice
+        self._usage = _Usage(self.n)
         self._announced: set[int] = set()  # the choices whose prompt ids have been sent
         if self.tokenizer is None and not body.return_token_ids:
             raise ValueError("the server has no tokenizer, so it cannot return text: pass return_token_ids")
 
     @classmethod
     async def prepare(cls, service: Service, body: Any) -> Exchange:
-        """Templates, tokenizers and grammars take their time, so this leaves the event loop."""
+        """Off the event loop, unless the request is small. Even few tools may ask for a large grammar."""
         with openai_wording(service):
-            return await asyncio.to_thread(cls, service, body)
+            return await off_loop(cls, service, body, large=bool(getattr(body, "tools", None)))
 
     @abstractmethod
     def content(self, index: int, reply: Reply, streaming: bool) -> Json:
@@ -70,11 +75,21 @@ class Exchange(ABC):
 
     async def whole(self) -> Json:
         result = await self._generate()
-        return await asyncio.to_thread(self._reply, result if isinstance(result, list) else [result])
+        replies = result if isinstance(result, list) else [result]
+        return await off_loop(self._reply, replies, large=self._is_large(replies))
+
+    def _is_large(self, replies: list[Reply]) -> bool:
+        """Whether making choices of them would hold up the event loop."""
+        if len(replies) > _FEW_CHOICES:
+            return True
+        tokens = sum(
+            len(each["output_ids"]) + len(each["meta_info"].get("input_token_logprobs", ())) for each in replies
+        )
+        return tokens * (1 + (self.options.get("top_logprobs_num") or 0)) > _FEW_ENTRIES
 
     def _reply(self, replies: list[Reply]) -> Json:
         choices = [self._choice(index, reply, streaming=False) for index, reply in enumerate(replies)]
-        return {**self._envelope(self.reply_object, choices), "usage": self._usage(), **self.describe_prompt()}
+        return {**self._envelope(self.reply_object, choices), "usage": self._usage.total(), **self.describe_prompt()}
 
     async def stream(self) -> AsyncGenerator[Json, None]:
         """Bad input is raised by this call, before the first chunk."""
@@ -82,7 +97,9 @@ class Exchange(ABC):
 
     async def _generate(self, **streaming: Any) -> Any:
         service = self._service
-        service.admit(len(self.prompts), [self.sampling, self.options])
+        self._usage.expect(self.prompts)
+        shape = {"rows_have_prompts": self._shared.return_token_ids}
+        service.admit(len(self.prompts), [self.sampling, self.options, shape], sum(map(len, self.prompts)))
         ids = self.prompts[0] if len(self.prompts) == 1 else self.prompts
         sampling = service.with_processors(self.sampling)
         with openai_wording(service, self.prompts, self.sampling["max_new_tokens"]):
@@ -94,7 +111,7 @@ class Exchange(ABC):
         def chunk(choice: Json) -> Json:
             nonlocal once
             extra, once = once, {}
-            usage = self._usage() if asked and asked.continuous_usage_stats else None
+            usage = self._usage.total() if asked and asked.continuous_usage_stats else None
             return {**self._envelope(self.chunk_object, [choice]), "usage": usage, **extra}
 
         async with aclosing(replies):
@@ -103,16 +120,18 @@ class Exchange(ABC):
                 for index in range(len(self.prompts) * self.n):
                     yield chunk({"index": index, **empty, **opening, **self._ids(index, None)})
             async for reply in replies:
-                yield chunk(self._choice(reply.get("index", 0), reply, streaming=True))
+                choose = partial(self._choice, reply.get("index", 0), reply, streaming=True)
+                yield chunk(await asyncio.to_thread(choose) if self._is_large([reply]) else choose())
         if asked and asked.include_usage:
-            yield {**self._envelope(self.chunk_object, []), "usage": self._usage()}
+            yield {**self._envelope(self.chunk_object, []), "usage": self._usage.total()}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         model = self._adapter or self._service.settings.served_model_name
         return {"id": self._id, "object": kind, "created": self._created, "model": model, "choices": choices}
 
     def _choice(self, index: int, reply: Reply, streaming: bool) -> Json:
-        meta = self._metas[index] = reply["meta_info"]
+        meta = reply["meta_info"]
+        self._usage.note(index, meta)
         finish = meta["finish_reason"] or {}
         return {
             "index": index,
@@ -131,11 +150,30 @@ class Exchange(ABC):
         self._announced.add(index)
         return {"token_ids": drawn, "prompt_token_ids": prompt}
 
-    def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        lengths = {index // self.n: meta["prompt_tokens"] for index, meta in self._metas.items()}  # with their images
-        read = sum(lengths.get(index, len(prompt)) for index, prompt in enumerate(self.prompts))
-        drawn = sum(meta["completion_tokens"] for meta in self._metas.values())
-        cached = sum(meta["cached_tokens"] for index, meta in self._metas.items() if index % self.n == 0)
+
+class _Usage:
+    """Running sums, since every chunk may show them. A prompt counts once, however many choices it has."""
+
+    def __init__(self, n: int) -> None:
+        self._n = n
+        self._parts: dict[tuple[str, int], int] = {}
+        self._sums: Counter[str] = Counter()
+
+    def expect(self, prompts: list[list[int]]) -> None:
+        for place, prompt in enumerate(prompts):
+            self._set("prompt_tokens", place, len(prompt))
+
+    def note(self, index: int, meta: Json) -> None:
+        self._set("prompt_tokens", index // self._n, meta["prompt_tokens"])  # now with its images
+        self._set("completion_tokens", index, meta["completion_tokens"])
+        if index % self._n == 0:
+            self._set("cached_tokens", index, meta["cached_tokens"])
+
+    def _set(self, name: str, place: int, count: int) -> None:
+        self._sums[name] += count - self._parts.get((name, place), 0)
+        self._parts[name, place] = count
+
+    def total(self) -> Json:
+        read, drawn = self._sums["prompt_tokens"], self._sums["completion_tokens"]
         counts = {"prompt_tokens": read, "completion_tokens": drawn, "total_tokens": read + drawn}
-        return {**counts, "prompt_tokens_details": {"cached_tokens": cached}}
+        return {**counts, "prompt_tokens_details": {"cached_tokens": self._sums["cached_tokens"]}}

@@ -72,6 +72,9 @@ class Messages:
         self.parses = reading.separate or bool(reading.functions)
         self._templated = bool(reading.functions) and reading.calls is None
         self._choices: dict[int, _Choice] = {}
+        # SentencePiece marks a message's first word with a space, which the template puts back in the next turn.
+        marks_words = tokenizer.convert_tokens_to_string(["▁", "a"]) == "a"
+        self._word_space = " " if marks_words and not reading.resumed else ""
 
         names = special_names(tokenizer)
         tags = {*reading.reasoning.tags, *(() if reading.calls is None else reading.calls.tags)}
@@ -114,7 +117,7 @@ class Messages:
     def read(self, index: int, reply: Reply) -> tuple[Json, bool]:
         """What is new in a choice's message, and whether the message has any call."""
         if index not in self._choices:
-            self._choices[index] = _Choice(self._reader(), SpecialFilter(self._hidden))
+            self._choices[index] = _Choice(self._reader(), SpecialFilter(self._hidden), self._word_space)
         choice = self._choices[index]
         return choice.read(reply), choice.calls > 0
 
@@ -125,14 +128,16 @@ class Messages:
 
 
 class _Choice:
-    def __init__(self, reader: Reader | TemplatedReader | None, specials: SpecialFilter) -> None:
-        self._reader, self._specials = reader, specials
+    def __init__(self, reader: Reader | TemplatedReader | None, specials: SpecialFilter, word_space: str) -> None:
+        self._reader, self._specials, self._word_space = reader, specials, word_space
         self.calls = 0
 
     def read(self, reply: Reply) -> Json:
         finish = reply["meta_info"]["finish_reason"]
         last = finish is not None
         text = self._specials.read(reply["text"], reply["output_ids"], last)
+        if text:
+            text, self._word_space = text.removeprefix(self._word_space), ""
         delta = Delta("", text, [])
         if self._reader is not None:
             delta = self._reader.read(text, last=last, cut=last and finish["type"] != "stop")

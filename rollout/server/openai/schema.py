@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from rollout.limits import MAX_NAME_LENGTH
+from rollout.server.transport import ListOf
+from rollout.text.chat.messages import MAX_MESSAGES
 from rollout.text.chat.tools import MAX_TOOLS
 
 # Fields that do not bear on the result.
@@ -93,9 +96,9 @@ class Sampling(_Strict):
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
-    stop: str | list[str] | None = None
-    stop_regex: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | ListOf[str] | None = None
+    stop_regex: str | ListOf[str] | None = None
+    stop_token_ids: ListOf[int] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
@@ -138,7 +141,7 @@ class ModelRequest(_Strict):
 class EmbeddingRequest(ModelRequest):
     neutral: ClassVar[dict[str, Any]] = {"add_special_tokens": True}
 
-    input: str | list[int] | list[str] | list[list[int]]
+    input: str | ListOf[int] | ListOf[str] | ListOf[ListOf[int]]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1)
 
@@ -152,6 +155,13 @@ class Shared(Sampling, ModelRequest):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    cache_salt: str | None = None
+    extra_key: str | None = None
+
+    def salt(self) -> str | None:
+        """SGLang has two keys that divide the prefix cache. Requests share it only if they agree in both."""
+        keys = [self.cache_salt, self.extra_key]
+        return json.dumps(keys) if all(keys) else self.cache_salt or self.extra_key or None
 
     def sampling(self) -> dict[str, Any]:
         """The engine's `sampling_params`."""
@@ -169,7 +179,7 @@ class Shared(Sampling, ModelRequest):
 class CompletionRequest(Shared):
     neutral: ClassVar[dict[str, Any]] = _NEUTRAL
 
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | ListOf[int] | ListOf[str] | ListOf[ListOf[int]]
     max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0)
     echo: bool | None = None
@@ -206,7 +216,7 @@ class NamedChoice(_Strict):
 
 class AllowedTools(_Strict):
     mode: Literal["auto", "required"]
-    tools: list[NamedChoice] = Field(min_length=1, max_length=MAX_TOOLS)
+    tools: ListOf[NamedChoice] = Field(min_length=1, max_length=MAX_TOOLS)
 
 
 class AllowedToolsChoice(_Strict):
@@ -217,13 +227,13 @@ class AllowedToolsChoice(_Strict):
 class ChatRequest(Shared):
     neutral: ClassVar[dict[str, Any]] = {**_NEUTRAL, "add_special_tokens": False}
 
-    messages: list[dict[str, Any]] | None = None
-    input_ids: list[int] | None = Field(None, description="The prompt, in place of rendering `messages`")
+    messages: ListOf[dict[str, Any]] | None = Field(None, max_length=MAX_MESSAGES)
+    input_ids: ListOf[int] | None = Field(None, description="The prompt, in place of rendering `messages`")
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0)
     # Kept as they came, because the template prints them, in their order of keys.
-    tools: list[dict[str, Any]] | None = None
+    tools: ListOf[dict[str, Any]] | None = Field(None, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -232,7 +242,7 @@ class ChatRequest(Shared):
     reasoning_effort: str | int | float | None = None
     separate_reasoning: bool | None = None
     stream_reasoning: bool | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: ListOf[Literal["text"]] | None = None
 
     @field_validator("reasoning_effort", "separate_reasoning", "stream_reasoning", mode="before")
     @classmethod
