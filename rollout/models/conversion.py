@@ -77,5 +77,7 @@ def _loading(folder: Path) -> Iterator[None]:
     try:
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             yield
+    except ImportError as error:
+        raise ValueError(f"transformers cannot load {folder} with the installed release of PEFT: {error}") from error
     except Exception as error:  # transformers and PEFT raise many types
         raise ValueError(f"transformers cannot load {folder}: {error}") from error

@@ -125,21 +125,20 @@ def read_adapter_folder(name: str, folder: Path) -> Load:
 def read_adapter(name: str, settings: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> Load:
     """From what PEFT saves: its configuration, and its tensors under their names."""
     check_settings(settings)
+    parsed = {key: _parse_factor_name(key) for key in tensors}
     stabilized = checks.flag("the adapter's use_rslora", settings.get("use_rslora") or False)
     ranks = ModuleSetting(settings, "r", "rank_pattern")
     alphas = ModuleSetting(settings, "lora_alpha", "alpha_pattern")
     factors, scales, owners = {}, {}, set()
     for key, tensor in tensors.items():
-        if (match := regex.fullmatch(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.([^.]+))?\.weight", key)) is None:
-            raise ValueError(f"the adapter holds {key:.200}, which is not LoRA's A or B of a linear layer")
-        module, is_b = match[1], match[2] == "B"
+        module, is_b, owner = parsed[key]
         rank = ranks.of(module)
         if tensor.ndim != 2 or tensor.shape[is_b] != rank:
             raise ValueError(f"{key} has shape {tuple(tensor.shape)}, but the adapter's settings give it rank {rank:g}")
         if (own := factor_names(module)[is_b]) in factors:
             raise ValueError(f"the adapter holds {own} twice")
         factors[own] = tensor
-        owners.add(match[3])
+        owners.add(owner)
         scales[module] = alphas.of(module) / (math.sqrt(rank) if stabilized else rank)
     if len(owners := owners - {None}) > 1:
         raise ValueError(f"the tensors are those of several adapters: {some(owners)}")
@@ -154,6 +153,14 @@ def read_adapter(name: str, settings: Mapping[str, Any], tensors: Mapping[str, t
     targets = {key: [*value] if isinstance(value := settings.get(key), set) else value for key in TARGET_KEYS}
     adapter = {"name": name, "scales": scales, "target_settings": targets, "base": _named_base(settings)}
     return Load(Manifest(shapes, full=False, adapter=adapter), partial(_buckets, factors, factors.__getitem__))
+
+
+def _parse_factor_name(key: str) -> tuple[str, bool, str | None]:
+    """Its module, whether it is B, and the adapter's name if it has kept that."""
+    match = regex.fullmatch(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.([^.]+))?\.weight", key)
+    if match is None:
+        raise ValueError(f"the adapter holds {key:.200}, which is not LoRA's A or B of a linear layer")
+    return match[1], match[2] == "B", match[3]
 
 
 def _named_base(settings: Mapping[str, Any]) -> dict[str, str]:

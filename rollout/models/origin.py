@@ -65,7 +65,9 @@ class Origin:
 
     def note_load(self, provenance: Provenance, dummies: bool = False) -> None:
         self._loaded, self._pushed, self._began_as_dummies = provenance, Provenance(), dummies
-        self._sample = None if dummies else sample_weights(self._weights)
+        before, self._sample = self._sample, None if dummies else sample_weights(self._weights)
+        if self._sample != before and (resident := self._weights.adapters.named):
+            self._warn(f"The resident adapters ({some(resident)}) now go on the weights of {provenance.name}")
 
     def note_push(self, manifest: Manifest) -> None:
         if manifest.announced:

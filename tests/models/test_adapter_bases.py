@@ -160,9 +160,10 @@ def test_weights_that_were_pushed_since_are_no_reason_to_refuse(make_engine, tmp
     engine.load_lora_adapter("x", folder)
 
 
-def test_an_update_from_disk_makes_that_folder_the_base(make_engine, tmp_path, base, model, folder):
-    engine = make_engine(base)
+def test_an_update_from_disk_makes_that_folder_the_base(make_engine, tmp_path, base, model, folder, caplog):
+    engine = make_engine(base, lora_paths={"x": folder})
     engine.update_weights_from_disk(save(tmp_path / "other", B))
+    assert "resident adapters (x) now go on" in caplog.text
     with pytest.raises(ValueError, match="another base"):
         engine.load_lora_adapter("x", folder)
     engine.update_weights_from_disk(base)
