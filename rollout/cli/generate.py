@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import hashlib
 import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -15,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from rollout.cli import flags
-from rollout.cli.images import image_sources, load_images, untouched_since
+from rollout.cli.images import forget_changed_images, image_sources, load_images
 from rollout.cli.output import Output, open_output
-from rollout.cli.prompts import TEMPLATE_OPTIONS, Job, check_options, digest, given_options, read_jobs
+from rollout.cli.prompts import TEMPLATE_OPTIONS, Job, check_options, given_options, read_jobs
 from rollout.errors import OutOfMemoryError, SampleError
 from rollout.jsonl import parse_object
 from rollout.server.probes import plain_prompt
@@ -36,18 +35,6 @@ _SAMPLING_FLAGS = {
 }
 _DETAILS = ("top_logprobs", "token_ids_logprobs", "entropies", "candidates")
 _SHOWN_FAILURES = 20
-_TOKENIZER_FILES = (
-    "tokenizer*.json",
-    "tokenizer.model",
-    "tokenization_*.py",
-    "*.tiktoken",
-    "tekken.json",
-    "vocab.*",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "*processor_config.json",
-)
 
 Sampler = Callable[[Job], Coroutine[Any, Any, dict[str, Any]]]
 
@@ -74,22 +61,23 @@ def run(args: argparse.Namespace) -> int:
     settings = {**sampling, "chat": args.chat, **numerics}
     with open_output(args.output, args.input, jobs) as output:
         output.check_settings(settings, unknown=("model", "context_length"))
+        from rollout.cli.fingerprints import fingerprints
         from rollout.config import EngineOptions
         from rollout.engine import RolloutEngine
 
-        reader = EngineOptions.parse(options).image_reader
+        parsed = EngineOptions.parse(options)
+        reader = parsed.image_reader
         with RolloutEngine(model, **options) as engine:
             if (task := engine.stats()["task"]) != "generate":
                 raise ValueError(f"{model} is loaded to {task}, and cannot generate: use the engine or rollout serve")
             context, truncates = engine.stats()["context_length"], bool(args.allow_auto_truncate)
             _check_flags(engine, sampling, None if truncates else context)
             _check_prompts(engine, jobs, args.input)
-            settings["model"] = _fingerprint(engine, model, options)
-            settings["tokenizer"] = _tokenizer_fingerprint(engine.tokenizer)
+            settings |= fingerprints(engine, model, parsed)
             if truncates or "max_new_tokens" not in sampling:  # otherwise it changes only which lines fit
                 settings["context_length"] = context
             output.check_settings(settings)
-            _forget_changed_images(jobs, output, reader)
+            forget_changed_images(jobs, output, reader)
             output.begin(settings)
             return _complete(
                 partial(_sample, engine, reader), engine.stats()["max_running_requests"], jobs, output, args.output
@@ -127,54 +115,12 @@ def _check_prompts(engine: RolloutEngine, jobs: Sequence[Job], name: Path) -> No
     problem = None
     for job in (job for job in jobs if job.error is None):
         try:
-            options = {option: job.options.get(option) for option in (*TEMPLATE_OPTIONS, "image_data")}
+            options: dict[str, Any] = {option: job.options.get(option) for option in (*TEMPLATE_OPTIONS, "image_data")}
             engine.tokenize(job.prompt, **options)
             return
         except ValueError as error:
             problem = problem or f"Line {job.line}: {error}"
     raise ValueError(f"no line of {name} can be run. {problem}")
-
-
-def _fingerprint(engine: RolloutEngine, model: str, options: Mapping[str, Any]) -> str:
-    """Of the model and not of its name: a folder may be moved, and a trainer may save new weights into it."""
-    from rollout.config import EngineOptions
-    from rollout.models.checkpoint import open_checkpoint
-
-    parsed, tokenizer = EngineOptions.parse(options), engine.tokenizer
-    checkpoint = open_checkpoint(parsed.hub, model, weights=False, revision=parsed.revision)
-    config = {**checkpoint.config, **parsed.json_model_override_args}, checkpoint.generation_config
-    text = None if tokenizer is None else (tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token_id)
-    return digest([engine.weights_checksum(), config, text])
-
-
-def _tokenizer_fingerprint(tokenizer: Any) -> str | None:
-    """Merges, special tokens and the image processor's settings can change while the vocabulary stays."""
-    if tokenizer is None:
-        return None
-    files = sorted(path for pattern in _TOKENIZER_FILES for path in Path(tokenizer.name_or_path).glob(pattern))
-    return digest({path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files if path.is_file()})
-
-
-def _forget_changed_images(jobs: Sequence[Job], output: Output, reader: ImageReader) -> None:
-    changed = 0
-    for job in filter(output.__contains__, jobs):
-        try:
-            sources = image_sources(job)
-        except ValueError:  # an earlier release may have answered what this one refuses
-            continue
-        if not sources:
-            continue
-        try:
-            images = load_images(job, reader).digest
-        except ValueError as error:
-            raise output.refusal(f"answers line {job.line}, whose images cannot be compared: {error}") from None
-        if output.images(job) is None and all(untouched_since(source, output.written_at) for source in sources):
-            output.stamp(job, images)
-        elif output.images(job) != images:
-            output.forget(job)
-            changed += 1
-    if changed:
-        print(f"The images of {changed} finished lines have changed, so those are run again.", file=sys.stderr)
 
 
 def _complete(sample: Sampler, rows: int, jobs: Sequence[Job], output: Output, name: Path) -> int:
@@ -234,7 +180,8 @@ async def _sample_all(
 async def _sample(engine: RolloutEngine, reader: ImageReader, job: Job) -> dict[str, Any]:
     if job.error is not None:
         return {"error": job.error}
-    prompt, options, images = job.prompt, {**job.options, "image_data": None}, {}
+    options: dict[str, Any] = {**job.options, "image_data": None}
+    prompt, images = job.prompt, {}
     try:
         if image_sources(job):
             loaded = await asyncio.to_thread(load_images, job, reader)

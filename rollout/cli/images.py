@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollout.cli.output import Output
 from rollout.cli.prompts import Job, digest
 from rollout.text.chat.messages import is_chat, read_chat, with_images
 from rollout.text.images import ImageReader, file_of, image_list, image_source, is_url
@@ -36,7 +39,29 @@ def load_images(job: Job, reader: ImageReader) -> Loaded:
     return Loaded(prompt, beside, digest(hashes))
 
 
-def untouched_since(source: str, time: float) -> bool:
+def forget_changed_images(jobs: Sequence[Job], output: Output, reader: ImageReader) -> None:
+    changed = 0
+    for job in filter(output.__contains__, jobs):
+        try:
+            sources = image_sources(job)
+        except ValueError:  # an earlier release may have answered what this one refuses
+            continue
+        if not sources:
+            continue
+        try:
+            images = load_images(job, reader).digest
+        except ValueError as error:
+            raise output.refusal(f"answers line {job.line}, whose images cannot be compared: {error}") from None
+        if output.images(job) is None and all(_untouched_since(source, output.written_at) for source in sources):
+            output.stamp(job, images)
+        elif output.images(job) != images:
+            output.forget(job)
+            changed += 1
+    if changed:
+        print(f"The images of {changed} finished lines have changed, so those are run again.", file=sys.stderr)
+
+
+def _untouched_since(source: str, time: float) -> bool:
     """By the time of the last change, which unlike that of the last write is also set by a move or a new link."""
     if is_url(source):
         return False

@@ -18,7 +18,7 @@ from rollout.jsonl import read_lines
 from rollout.params import SamplingParams
 from rollout.text.chat.messages import is_chat
 from rollout.text.chat.options import read_options
-from rollout.text.chat.plain import from_json
+from rollout.text.chat.plain import from_json, unpadded
 
 logger = logging.getLogger("rollout")
 
@@ -133,11 +133,19 @@ def _options(values: Mapping[str, Any], job_id: str, sampling: Mapping[str, Any]
     options = dict(sampling)
     if "seed" in options:
         options["seed"] = int(digest([options["seed"], job_id]), 16)
-    overrides = from_json("sampling_params", values.get("sampling_params"))
     beside = {name: values.get(name) for name in _READING_OPTIONS}
-    for given in ({} if overrides is None else checks.mapping("sampling_params", overrides), beside):
+    for given in (_overrides(values.get("sampling_params")), beside):
         # A line that sets one variable of the template leaves the others as the flag has them.
         variables = read_options(options.get("chat_template_kwargs")) | read_options(given.get("chat_template_kwargs"))
         options |= given_options({**given, "chat_template_kwargs": variables or None})
     check_options(options)
     return options
+
+
+def _overrides(given: Any) -> dict[str, Any]:
+    """pandas writes an integer as a float if another row lacks it."""
+    given = from_json("sampling_params", given)
+    overrides = {} if given is None else checks.mapping("sampling_params", given)
+    return {
+        name: unpadded(value, from_pandas=True) if type(value) is float else value for name, value in overrides.items()
+    }

@@ -448,7 +448,7 @@ def test_lines_from_a_table_keep_the_flags_variables(generate):
     generate.write(
         [
             {"messages": json.dumps(padded), "tools": "[]", "chat_template_kwargs": {"opening": None}},
-            {"messages": {"role": ["user"], "content": ["the cat"]}, "sampling_params": '{"n": 1}'},
+            {"messages": {"role": ["user"], "content": ["the cat"]}, "sampling_params": '{"n": 1.0}'},
             {"messages": padded, "chat_template_kwargs": {"bos_token": "!"}},
         ]
     )

@@ -47,6 +47,7 @@ def test_calls_without_ids_get_them_and_have_the_name_first():
 def test_a_system_message_that_would_be_lost_opens_the_users():
     render = each_message("{% if m.role != 'system' %}{{ m.role }}:{{ m.content }};{% endif %}")
     assert render([say("system", "Be brief."), ASK]) == "user:Be brief.\n\nTide?;"
+    assert render([say("developer", parts("a")), say("system", "b"), ASK]) == "user:a\n\nb\n\nTide?;"
 
 
 def test_a_result_takes_the_role_that_the_template_has_for_it():

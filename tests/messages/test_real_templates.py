@@ -32,7 +32,11 @@ WITH_CALLS = {
     "a call": SIMPLE,
     "null content": [ASK, calling(CALL), RESULT],
     "content beside a call": [ASK, calling(CALL, content="WAIT"), RESULT, *TURNS],
-    "reasoning beside content": [ASK, calling(CALL, content="WAIT", reasoning_content="hm"), RESULT],
+    "reasoning beside content": [
+        ASK,
+        calling(CALL, content="WAIT", reasoning_content="hm", reasoning="hm", thinking="hm"),
+        RESULT,
+    ],
     "two calls": [ASK, calling(CALL, SECOND, content=""), RESULT, SECOND_RESULT],
     "two rounds": [*SIMPLE, calling(SECOND, content=""), SECOND_RESULT],
     "no ids": [ASK, calling(call("LOOKUP", {"port": "CORK"}), content=""), say("tool", "HIGH", name="LOOKUP")],

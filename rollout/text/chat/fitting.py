@@ -78,7 +78,7 @@ class Fitter:
                 return self._needed(repairs, skeleton, chat)
             # This is no repair like the others, since a template that raises at a system message has had its say.
             folded = rewrites.fold_system_messages(repaired)
-            if faults[0].startswith("drop the content of message 0") and self._faults(skeleton, folded) == []:
+            if "of message 0 " in faults[0] and self._faults(skeleton, folded) == []:
                 return [*repairs, rewrites.fold_system_messages]
             if fewest is None or len(faults) < len(fewest):
                 fewest = faults

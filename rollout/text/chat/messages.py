@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from rollout import checks
+from rollout.errors import ContextLengthError
 from rollout.text.chat.plain import (
     Copier,
     fields,
@@ -58,7 +59,8 @@ def read_chat(given: Any) -> tuple[list[Json], list[Any]]:
         try:
             messages.append(reader.message(row))
         except ValueError as error:
-            raise type(error)(f"message {index}: {error}") from None
+            kind = ContextLengthError if isinstance(error, ContextLengthError) else ValueError
+            raise kind(f"message {index}: {error}") from None
     if reader.padded:
         for message in messages:
             _unpad(message, from_pandas=hasattr(given, "dtype"))

@@ -40,9 +40,11 @@ class Probes:
 
     def rewrites_for(self, chat: Chat) -> list[Rewrite]:
         """Those that do not depend on where in the chat a thing stands."""
-        given = dict.fromkeys(message["role"] for message in chat.messages)
+        given: Iterable[str] = dict.fromkeys(message["role"] for message in chat.messages)
         roles = {role: new for role in given if (new := self._role(role)) != role}
-        contents = {(roles.get(m["role"], m["role"]), content_form(m.get("content"))) for m in chat.messages}
+        renamed = rewrites.rename_roles(roles, chat).messages
+        contents = {(message["role"], content_form(message.get("content"))) for message in renamed}
+        forms: dict[tuple[str, str | None], str]
         forms = {(role, form): new for role, form in contents if form and (new := self._form(role, form)) != form}
         plan: list[Rewrite] = []
         if roles:
