@@ -30,13 +30,13 @@ def save_tiny_model(folder, seed):
     return Saved(model, str(folder))
 
 
-def with_adapter(model, seed=0, targets=("q_proj", "v_proj", "down_proj")):
+def with_adapter(model, seed=0, targets=("q_proj", "v_proj", "down_proj"), rank=4):
     """A copy, under a LoRA adapter that clearly changes it."""
     from peft import LoraConfig, get_peft_model
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        settings = LoraConfig(r=4, lora_alpha=8, target_modules=list(targets), init_lora_weights=False)
+        settings = LoraConfig(r=rank, lora_alpha=8, target_modules=list(targets), init_lora_weights=False)
         return get_peft_model(copy.deepcopy(model), settings).eval()
 
 

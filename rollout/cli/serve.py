@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import ipaddress
+import logging
 import os
 import re
 import socket
@@ -17,6 +18,8 @@ from rollout.server.owner import follow_owner
 from rollout.server.processors import parse_processors
 from rollout.server.settings import Limits, Settings
 from rollout.server.sockets import listen
+
+logger = logging.getLogger("rollout")
 
 KEY_VARIABLE = "ROLLOUT_API_KEY"
 _SERVER_PACKAGES = ("fastapi", "uvicorn", "httptools", "prometheus_client")
@@ -80,6 +83,8 @@ def run(args: argparse.Namespace) -> int:
                 f"on {args.host}, other machines could replace the weights: "
                 "pass --api-key, or --allow-no-api-key if you trust the whole network"
             )
+        if key is None and not args.allow_no_api_key:
+            logger.warning("Without an API key, every user of this machine may call the server and replace its weights")
         settings = Settings(
             model_path=model,
             engine_options=flags.engine_options(args),

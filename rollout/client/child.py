@@ -39,7 +39,7 @@ class Child:
     def __init__(self, model: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ValueError(f"a server loads a folder or a hub name, not a {type(model).__name__}")
-        checks.known("option", options, _option_names())  # here, because None or False never becomes a flag
+        _check_names(options)
         options = {"log_level": "warning", **{name: value for name, value in options.items() if value is not None}}
         self.api_key: str | None = options.pop("api_key", None)
         if self.api_key is None and not checks.flag("allow_no_api_key", options.get("allow_no_api_key", False)):
@@ -135,9 +135,15 @@ class Child:
             self._reader.join(2)
 
 
-def _option_names() -> set[str]:
-    add_arguments(parser := argparse.ArgumentParser())
-    return {"log_level", *vars(parser.parse_args([]))} - _OURS
+def _check_names(options: Mapping[str, Any]) -> None:
+    """Here, because None or False never becomes a flag for the server to refuse."""
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    checks.known("option", options, {"log_level", *vars(parser.parse_args([]))} - _OURS)
+    switches = {action.dest for action in parser._actions if action.nargs == 0}
+    for name, value in options.items():
+        if value is False and name not in (*switches, "allowed_local_media_path"):
+            raise ValueError(f"{name} takes a value, and cannot be False")
 
 
 def _words(name: str, value: Any) -> list[str]:

@@ -81,9 +81,11 @@ class _Job:
 class _Stream:
     """It exists before its response does, so a caller that is interrupted at any point has something to close."""
 
-    def __init__(self, request: Callable[[], Awaitable[aiohttp.ClientResponse]]) -> None:
-        self._request, self._pending = request, bytearray()
-        self._response: aiohttp.ClientResponse | None = None
+    _response: aiohttp.ClientResponse | None = None
+
+    def __init__(self, request: Callable[[], Awaitable[aiohttp.ClientResponse]], soon: Callable[..., None]) -> None:
+        """`soon` runs a function on the connection's thread."""
+        self._request, self._soon, self._pending = request, soon, bytearray()
 
     async def open(self) -> None:
         self._response = await self._request()
@@ -101,8 +103,18 @@ class _Stream:
         return [event.removeprefix(b"data: ") for event in events if event != b"data: [DONE]"]
 
     def close(self) -> None:
+        """From any thread."""
+        self._soon(self._close)
+
+    def _close(self) -> None:
+        response, self._response = self._response, None
+        if response is not None:
+            response.close()
+
+    def __del__(self) -> None:
+        """Ctrl-C may have come just as it was to be closed."""
         if self._response is not None:
-            self._response.close()
+            self._soon(self._response.close)
 
 
 class Connection:
@@ -142,14 +154,14 @@ class Connection:
         """The request starts now, and ends when the iterator is closed or dropped. Until then, `keep` stays alive."""
 
         def follow(_: object) -> Generator[Any, None, None]:
-            stream = _Stream(partial(self._open, "POST", path, _encode(body)))
+            stream = _Stream(partial(self._open, "POST", path, _encode(body)), self._soon)
             try:
                 self._wait(stream.open)
                 yield None  # taken below: only a started generator cleans up when it is dropped
                 while (events := self._wait(stream.read)) is not None:
                     yield from map(read, map(_event, events))
             finally:
-                self._soon(stream.close)
+                stream.close()
 
         followed = follow(keep)
         next(followed)
@@ -159,7 +171,7 @@ class Connection:
         self, path: str, body: Any = None, keep: object = None, read: Callable[[Any], Any] = dict
     ) -> AsyncGenerator[Any, None]:
         async def follow(_: object) -> AsyncGenerator[Any, None]:
-            stream = _Stream(partial(self._open, "POST", path, _encode(body)))
+            stream = _Stream(partial(self._open, "POST", path, _encode(body)), self._soon)
             try:
                 await self._await(stream.open)
                 yield None  # as in `stream`
@@ -167,7 +179,7 @@ class Connection:
                     for event in events:
                         yield read(_event(event))
             finally:
-                self._soon(stream.close)
+                stream.close()
 
         followed = follow(keep)
         await anext(followed)

@@ -16,6 +16,10 @@ _VALUE_BYTES = 40  # of memory: a number, and its place in a list
 _READ_TOGETHER_BYTES = 256 << 20  # of memory. Beyond it, large bodies are read one after another
 _LONGEST_LIST = 1 << 19  # twice the largest vocabulary
 _TOKEN_KEYS = ("input_ids", "prompt_ids", "completion_ids", "prompts", "prompt", "input", "query", "items")
+# Only these hold batches. Everything else gets a share of the limit on values.
+_NESTED_KEYS = ("prompts", "conv", "batch")
+_BATCH_KEYS = {*_TOKEN_KEYS, *_NESTED_KEYS, "tokens", "token_ids_logprob", "label_token_ids"}
+_OPTIONS_SHARE = 10
 
 
 class Bodies:
@@ -29,7 +33,8 @@ class Bodies:
 
     async def read(self, chunks: AsyncIterator[bytes]) -> tuple[Any, int]:
         """The body's value and its length. Its memory counts until the calling task ends."""
-        reader, length, memory, has_turn = JsonReader(), 0, 0, False
+        reader, has_turn = JsonReader(), False
+        length = memory = option_values = 0
 
         def forget(_: object) -> None:
             self._held -= memory
@@ -43,7 +48,8 @@ class Bodies:
                         if self._reading > _READ_TOGETHER_BYTES and not has_turn:
                             await stack.enter_async_context(self._turn)
                             has_turn = True
-                        await self._read_piece(reader)
+                        option_values += await self._read_piece(reader)
+                        self._check_options(option_values)
                         more = length + reader.values * _VALUE_BYTES - memory
                         memory, self._reading, self._held = memory + more, self._reading + more, self._held + more
                         self._check_room(memory)
@@ -53,25 +59,38 @@ class Bodies:
             if memory and (task := asyncio.current_task()) is not None:
                 task.add_done_callback(forget)
 
-    async def _read_piece(self, reader: JsonReader) -> None:
+    async def _read_piece(self, reader: JsonReader) -> int:
+        """Returns how many values it has that belong to no batch."""
+        before = reader.values
         async with self._parsing:  # one piece for each round of the event loop, however many bodies are arriving
             reader.read_piece()
             await asyncio.sleep(0)
         self._limits.check("max_body_values", reader.values)
-        if not reader.path:
-            return
-        root, *inner = reader.path
-        if isinstance(root, dict) and inner and all(isinstance(level, list) for level in inner):
-            key = next((key for key in _TOKEN_KEYS if root.get(key) is inner[0]), None)
-            if key and len(inner[-1]) > self._context and type(inner[-1][0]) is int:
-                raise ContextLengthError(
-                    f"{key} has more tokens than the context length: "
-                    f"this model's maximum context length is {self._context} tokens"
-                )
-        if max(map(len, reader.path)) > self._longest:
+        if max(map(len, reader.path), default=0) > self._longest:
             raise ValueError(f"a list or an object in the body is over the server's limit of {self._longest} entries")
+        key, levels = _open_key(reader.path), reader.path[1:]
+        is_list = all(isinstance(level, list) for level in levels)
+        if key in _TOKEN_KEYS and is_list and len(levels[-1]) > self._context and type(levels[-1][0]) is int:
+            raise ContextLengthError(
+                f"{key} has more tokens than the context length: "
+                f"this model's maximum context length is {self._context} tokens"
+            )
+        return 0 if key in _BATCH_KEYS and (is_list or key in _NESTED_KEYS) else reader.values - before
+
+    def _check_options(self, values: int) -> None:
+        if values > (most := self._limits.max_body_values // _OPTIONS_SHARE):
+            raise ValueError(
+                f"beside its prompts, the body has more than {most} JSON values (a tenth of --max-body-values)"
+            )
 
     def _check_room(self, own: int) -> None:
         """A body that is alone has room, or it could never be sent."""
         if self._held > max(self._limits.max_queued_bytes, own):
             raise BusyError("large requests fill the memory that they may take (--max-queued-bytes); try again later")
+
+
+def _open_key(path: list[Any]) -> str | None:
+    """The key of a batch, if the reader is inside its value."""
+    if len(path) < 2 or not isinstance(path[0], dict):
+        return None
+    return next((key for key in _BATCH_KEYS if path[0].get(key) is path[1]), None)

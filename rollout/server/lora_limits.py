@@ -9,7 +9,7 @@ from typing import Any
 
 from rollout.config import EngineOptions
 from rollout.engine import RolloutEngine
-from rollout.models.checkpoint import read_json
+from rollout.models.folder import read_json
 from rollout.server.settings import Settings
 from weight_sync.manifest import Manifest, factor_names
 

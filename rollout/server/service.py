@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 import time
 import uuid
 from collections.abc import Iterable, Mapping
@@ -93,7 +94,8 @@ class Service:
         if name is not None and not (isinstance(name, str) and name in registered):
             raise ValueError(
                 "custom_logit_processor must be a name that was registered with --logit-processors "
-                f"({', '.join(registered) or 'none was'}), not {name!r:.60}. The server runs no code that it is sent"
+                f"({', '.join(registered) or 'none was'}), not {reprlib.repr(name)}. "
+                "The server runs no code that it is sent"
             )
         return None if name is None else registered[name]
 
@@ -123,7 +125,7 @@ class Service:
         except NotFoundError:
             return lora_path
         if adapter is not None and lora_path not in (None, adapter):
-            raise ValueError(f"model names the adapter {adapter!r}, but lora_path names {lora_path!r:.80}")
+            raise ValueError(f"model names the adapter {adapter!r}, but lora_path names {reprlib.repr(lora_path)}")
         return adapter or lora_path
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from rollout.config import EngineOptions
 from rollout.engine import RolloutEngine
-from rollout.models.checkpoint import Checkpoint
+from rollout.models.checkpoint import open_checkpoint
 from rollout.server.probes import probe
 from rollout.server.settings import Settings
 
@@ -35,9 +35,8 @@ def warm_engine(settings: Settings, template: str | None) -> Iterator[RolloutEng
 
 def _check_gptq(settings: Settings) -> None:
     options = EngineOptions.parse(settings.engine_options)
-    folder = options.hub.find_folder(settings.model_path, weights=False, revision=options.revision)
-    # Checkpoint refuses every other quantisation.
-    if not (Checkpoint(folder).config.get("quantization_config") or (folder / "quantize_config.json").exists()):
+    checkpoint = open_checkpoint(options.hub, settings.model_path, weights=False, revision=options.revision)
+    if checkpoint.quantization is None:  # it refuses every other kind
         raise ValueError(f"--quantization asks for GPTQ, but {settings.model_path} is not a GPTQ checkpoint")
 
 

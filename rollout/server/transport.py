@@ -110,7 +110,7 @@ class Route(APIRoute):
                 return await handler(await self._read_json(request))
             except Exception as error:
                 answer = Response(status_code=499) if isinstance(error, ClientDisconnect) else error_reply(error)
-                traceback.clear_frames(error.__traceback__)  # which would keep the body until the next collection
+                _clear_frames(error)
                 return answer
 
         return handle
@@ -128,6 +128,13 @@ class Route(APIRoute):
             if faults:
                 raise RequestValidationError(faults)
         return parsed
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """They would keep a refused body until the next collection, which large lists of numbers do not bring on."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:

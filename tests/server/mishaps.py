@@ -1,5 +1,6 @@
 """Logit processors that do to a server what a broken kernel or driver would."""
 
+import os
 import time
 
 
@@ -19,3 +20,7 @@ def hang(logits, rows):
 class NeverLoads:
     def __init__(self):
         time.sleep(600)
+
+
+def tell_cumem(logits, rows):
+    raise RuntimeError(f"NCCL_CUMEM_ENABLE is {os.environ.get('NCCL_CUMEM_ENABLE')}")

@@ -68,7 +68,7 @@ def test_tensors_as_sglangs_clients_send_them(http, server, adapted, form):
 @pytest.mark.parametrize(
     ("value", "fields", "message"),
     [
-        ({"a": print}, {}, "'builtins.print', which is not allowed"),
+        ({"a": eval}, {}, "'builtins.eval', which is not allowed"),
         ({"a": 1}, {}, "a is not a tensor"),
         (5, {}, "pairs, or a dict"),
         ({"a": torch.ones(1)}, {}, "not LoRA's A or B"),

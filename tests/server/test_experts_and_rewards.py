@@ -79,6 +79,9 @@ def test_routed_experts_for_slime_and_for_the_client(http, client, model):
     reply = http.post("/generate", request(return_routed_experts=True))
     routed = np.frombuffer(base64.b64decode(reply["meta_info"]["routed_experts"]), "<i4").reshape(-1, 2, 2)
     assert np.array_equal(np.sort(routed), experts(model, PROMPT + reply["output_ids"]))
+    later = http.post("/generate", request(return_routed_experts=True, routed_experts_start_len=10))
+    routed = np.frombuffer(base64.b64decode(later["meta_info"]["routed_experts"]), "<i4").reshape(-1, 2, 2)
+    assert np.array_equal(np.sort(routed), experts(model, PROMPT + later["output_ids"])[10:])
     begun = client.rollout([PROMPT] * 2, n=2, max_new_tokens=[3, 12], return_routed_experts=True, finish_groups=1)
     assert begun.aborted_rows == [2, 3]
     batch = client.continue_rollout(begun)
@@ -146,3 +149,8 @@ def test_a_client_that_leaves_frees_its_samples(http, path, body):
     until(lambda: http.load() == (0, 2))
     http.post("/continue_generation")
     assert waiting.result().ok
+
+
+def test_items_are_scored_by_the_head_unless_there_are_labels(http, model):
+    reply = http.post("/v1/score", {"query": "the", "items": [" cat", " dog"]})
+    assert reply["scores"] == [[reward(model, TOKENIZER.encode(text))] for text in ("the cat", "the dog")]

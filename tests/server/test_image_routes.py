@@ -74,6 +74,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def client(folder, host):
     options = {"allowed_media_domains": [f"127.0.0.1:{host.server_port}"], "allowed_local_media_path": "None"}
+    options["max_queued_requests"] = 32
     with serving.launch(folder, pytest.MonkeyPatch(), device="cpu", context_length=64, **options) as client:
         yield client
 
@@ -171,3 +172,16 @@ def test_a_slow_image_holds_up_no_other_request(client, host, path):
         finally:
             host.open.set()
     assert slow.result().ok
+
+
+def test_a_request_whose_image_is_being_read_counts_as_waiting(client, host):
+    http, before = Http(client.url), host.asked
+    host.open.clear()
+    try:
+        slow = http.later("/rollout", {**ROUTES["/rollout"](host.url), "n": 32})
+        serving.until(lambda: host.asked > before)
+        assert "--max-queued-requests" in http.refusal("/generate", ROUTES["/generate"](DATA_URL), 503)
+    finally:
+        host.open.set()
+    assert slow.result().ok
+    http.post("/generate", ROUTES["/generate"](DATA_URL))

@@ -232,6 +232,7 @@ def leaves_nothing(temporary):
         ({"enable_dp_attention": True}, "not supported: --enable-dp-attention"),
         ({"lora_paths": {"a=b": "c"}}, "a name in lora_paths"),
         ({"disable_radix": False}, "did you mean 'disable_radix_cache'"),
+        ({"speculation": False}, "speculation takes a value"),
         ({"model_path": "other"}, "unknown option 'model_path'"),
     ],
 )

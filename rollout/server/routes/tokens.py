@@ -1,5 +1,6 @@
 """From texts and chats to token ids, and back."""
 
+from functools import lru_cache
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -110,7 +111,7 @@ async def detokenize(body: Detokenize, service: Served) -> Response:
 
 
 def _detokenize(service: Service, body: Detokenize) -> str | list[str]:
-    tokenizer, vocab_size = Tokenizer(_need_tokenizer(service.engine)), service.engine.stats()["vocab_size"]
+    tokenizer, vocab_size = _decoder(_need_tokenizer(service.engine)), service.engine.stats()["vocab_size"]
     skip = body.skip_special_tokens is None or checks.flag("skip_special_tokens", body.skip_special_tokens)
     params = SamplingParams(skip_special_tokens=skip)
 
@@ -123,6 +124,12 @@ def _detokenize(service: Service, body: Detokenize) -> str | list[str]:
         return decode(tokens)
     service.settings.limits.check("max_batch_size", len(tokens))
     return [*map(decode, tokens)]
+
+
+@lru_cache(maxsize=1)
+def _decoder(tokenizer: Any) -> Tokenizer:
+    """It decodes as the engine does, and studies the vocabulary once."""
+    return Tokenizer(tokenizer)
 
 
 def _need_tokenizer(engine: RolloutEngine) -> Any:

@@ -20,7 +20,7 @@ router = APIRouter(route_class=Route)
 
 
 class Update(Body):
-    harmless = ("abort_all_request",)  # AReaL has sent it so, with generation paused, and SGLang ignores it
+    harmless = ("abort_all_request",)  # a slip that SGLang ignores too. It comes with generation paused
 
     weight_version: Unchecked[str | int | None] = None
     abort_all_requests: bool | None = False
@@ -34,7 +34,7 @@ class Update(Body):
     @model_validator(mode="after")
     def _check_mode(self) -> "Update":
         if self.abort_all_requests and self.in_flight not in ("wait", "abort"):
-            raise ValueError(f"abort_all_requests cannot be combined with in_flight={self.in_flight!r:.40}")
+            raise ValueError("abort_all_requests cannot be combined with another in_flight")
         return self
 
 

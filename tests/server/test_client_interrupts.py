@@ -1,0 +1,105 @@
+"""A client beside Ctrl-C, forks and `datasets`."""
+
+import itertools
+import multiprocessing
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import datasets
+import pytest
+from plain_http import PROMPT
+from serving import until
+
+from rollout import RolloutClient
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*use of fork:DeprecationWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+
+
+def is_interrupted(work, step):
+    """Ctrl-C arrives as a Python function starts or a C function returns. Here it does at the one of this number."""
+    steps = itertools.count()
+
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and next(steps) == step:
+            raise KeyboardInterrupt  # which also ends the profiling
+
+    try:
+        sys.setprofile(profile)
+        work()
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        pass
+    return next(steps) > step
+
+
+def in_a_block(client):
+    with client.awake():
+        pass
+
+
+def in_a_stream(client):
+    client.generate(input_ids=PROMPT, stream=True).close()
+
+
+@pytest.mark.parametrize("work", [RolloutClient.stats, in_a_block, in_a_stream])
+def test_ctrl_c_at_any_point_leaves_no_lock_no_hold_and_no_request(server, work):
+    with RolloutClient(server.url) as client, ThreadPoolExecutor(1) as other_thread:
+        client.pause_generation()  # so that a request that is left behind stays
+        for step in itertools.count():
+            if not is_interrupted(lambda: work(client), step):
+                break
+            other_thread.submit(client.stats).result(30)
+            until(lambda: not server.stats()["waiting"])
+            if work is in_a_block:  # a hold that was left open would keep the cache from being released
+                in_a_block(client)
+                until(lambda: "kv_cache" in server.stats()["released"])
+    assert step > 20
+
+
+def test_a_fork_at_any_point_of_another_threads_call(server):
+    """That thread stands still at each point in turn, with whatever locks it has there."""
+    context = multiprocessing.get_context("fork")
+    with RolloutClient(server.url) as client:
+        client.stats()
+        for step in itertools.count(0, 4):
+            steps, reached, go_on = itertools.count(), threading.Event(), threading.Event()
+
+            def profile(*_, step=step, steps=steps, reached=reached, go_on=go_on):
+                if next(steps) == step:
+                    reached.set()
+                    go_on.wait()
+
+            def call(reached=reached, profile=profile):
+                sys.setprofile(profile)
+                client.stats()
+                sys.setprofile(None)
+                reached.set()
+
+            (thread := threading.Thread(target=call)).start()
+            reached.wait()
+            (child := context.Process(target=client.stats, daemon=True)).start()
+            child.join(30)
+            go_on.set()
+            thread.join()
+            assert child.exitcode == 0
+            if next(steps) <= step:
+                break
+    assert step > 20
+
+
+def test_datasets_takes_no_completion_from_its_cache(server, saved, tmp_path):
+    datasets.Dataset.from_dict({"ids": [PROMPT]}).save_to_disk(tmp_path / "prompts")
+    client = server
+
+    def versions():
+        def complete(row):
+            return {"versions": client.rollout([row["ids"]], max_new_tokens=1).weight_versions[0]}
+
+        return datasets.load_from_disk(tmp_path / "prompts").map(complete)[0]["versions"]
+
+    assert versions() == [0]
+    client.update_weights_from_disk(saved[1].folder)
+    assert versions() == [1]
