@@ -12,7 +12,7 @@ from rollout.text.chat.formatter import normalize_chat
 
 TEMPLATES = {
     path.stem: path.read_text(encoding="utf-8")
-    for path in sorted(Path(pytest.importorskip("trl").__file__).with_name("chat_templates").glob("*.jinja"))
+    for path in sorted(Path(pytest.importorskip("trl", "1.20").__file__).with_name("chat_templates").glob("*.jinja"))
 }
 # TRL has no template with Mistral's older form, nor its rule for ids.
 TEMPLATES["old_mistral"] = """{{ bos_token }}

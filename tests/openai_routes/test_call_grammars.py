@@ -13,7 +13,7 @@ from tiny_tokenizers import EOS, ids_of
 from rollout.sampling.grammar import Grammars
 from rollout.server.openai.parsing.arguments import Signature
 from rollout.server.openai.parsing.dialect import dialect_of
-from rollout.server.openai.parsing.grammar import Promises, reply_grammar
+from rollout.server.openai.parsing.grammar import MAX_CALLABLE, Promises, reply_grammar
 from rollout.server.openai.parsing.lark import Lark
 from rollout.server.openai.parsing.reader import Reading
 from rollout.server.openai.parsing.specials import special_names
@@ -173,3 +173,13 @@ def test_the_token_that_hands_over_may_be_an_eos(template, stop):
             assert token in allowed(matcher)
             ended = matcher.accept(token)
         assert (tokenizer.decode(ids[-1:]), ended) == (stop, True)
+
+
+@pytest.mark.parametrize("template", ["gptoss", "qwen3_5_think"])
+def test_as_many_tools_as_the_limit_can_be_called(template):
+    model = model_with("special")
+    many = signatures({f"f{number}": {} for number in range(MAX_CALLABLE + 1)}, False)
+    reading = model.reading(template, FUNCTIONS)
+    assert model.takes(reading, Promises(many[1:]), written(model.tokenizer, [("f7", {})]))
+    with pytest.raises(ValueError, match="at most 512 tools"):
+        model.matcher(reading, Promises(many))

@@ -64,8 +64,11 @@ class LineRunner:
         if self._first_uses[custom_id] != line.number:
             raise ValueError(f"its custom_id was already used in line {self._first_uses[custom_id]}")
         # A table gives null to the lines that left them out.
-        if (request.get("method") or "POST", request.get("url") or self._endpoint) != ("POST", self._endpoint):
-            raise ValueError(f"its method and url must be POST and {self._endpoint}, the batch's endpoint")
+        route = request.get("method") or "POST", request.get("url") or self._endpoint
+        if route != ("POST", self._endpoint):
+            raise ValueError(
+                f"its method and url must be POST and {self._endpoint}, the batch's endpoint, not {route!r:.80}"
+            )
         body = request.get("body")
         if not isinstance(body, dict) or body.get("stream"):
             raise ValueError("it needs a body, which is an object and does not ask for a stream")

@@ -118,7 +118,10 @@ class Chat(Exchange):
     def content(self, index: int, reply: Reply, streaming: bool) -> Json:
         meta, finish = reply["meta_info"], reply["meta_info"]["finish_reason"]
         fields: Json = {"logprobs": {"content": self._logprobs(meta), "refusal": None} if self._body.logprobs else None}
-        said, has_calls = ({"content": ""}, False) if self._messages is None else self._messages.read(index, reply)
+        said: Json = {"content": ""}
+        has_calls = False
+        if self._messages is not None:
+            said, has_calls = self._messages.read(index, reply)
         if has_calls and finish and finish["type"] == "stop":
             fields["finish_reason"] = "tool_calls"
         if not said["content"] and (has_calls or (self._may_call and finish is None)):

@@ -11,6 +11,8 @@ from rollout.server.openai.parsing.lark import ANY, NEWLINES, Lark, either, quot
 from rollout.server.openai.parsing.reader import Reading
 from rollout.server.openai.parsing.schemas import Schema
 
+MAX_CALLABLE = 512  # llguidance follows only so many alternatives at once
+
 
 @dataclass(frozen=True)
 class Promises:
@@ -29,6 +31,8 @@ class Promises:
 
 def reply_grammar(lark: Lark, reading: Reading, promises: Promises) -> str:
     call = None
+    if len(promises.signatures) > MAX_CALLABLE:
+        raise ValueError(f"at most {MAX_CALLABLE} tools can be called where calls are forced, strict or single")
     if reading.calls is not None and promises.signatures:
         for signature in promises.signatures:
             if not (reading.calls.quotes_names or NAME.fullmatch(signature.name)):
@@ -36,7 +40,7 @@ def reply_grammar(lark: Lark, reading: Reading, promises: Promises) -> str:
         call = lark.rule(" | ".join(reading.calls.call_rule(lark, signature) for signature in promises.signatures))
     answer = None if promises.answer is None or promises.forced else lark.json(promises.answer, strict=True)
     if reading.reasoning == harmony.ANALYSIS:
-        start, stops = _messages(lark, reading, promises, call, answer), harmony.Harmony.stops
+        start, stops = _messages(lark, reading, promises, call, answer), harmony.ANALYSIS.stops
     else:
         start = f"{_reasoning(lark, reading, promises)} {_body(lark, reading, promises, call, answer)}"
         stops = () if reading.calls is None else reading.calls.stops

@@ -37,7 +37,8 @@ def branches(schema: Any, root: Schema, spend: Callable[[int], None] | None = No
 
     `spend` is told of each step's work, in characters.
     """
-    found, pending = [], [schema]
+    found: list[Schema] = []
+    pending = [schema]
     for _ in range(_MOST_STEPS):
         if not pending:
             return found
