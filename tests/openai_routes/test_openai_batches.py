@@ -7,30 +7,14 @@ import time
 
 import openai
 import pytest
-import serving
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai_serving import CHAT, SLOW_LINE, ended, has_finished, line, on_a_thread, rows, submit
 from serving import until
 
 from rollout.errors import OutOfMemoryError
-from rollout.server.openai import batch_lines, batches
 
 CLEAN = [line("a", echo=True), line("b", "one\u2028two\x85", echo=True), line("日本", "日本", echo=True)]
-
-
-@pytest.fixture(scope="module")
-def shared(saved, tmp_path_factory):
-    with on_a_thread(saved[0].folder, storage=tmp_path_factory.mktemp("storage")) as served:
-        yield served
-
-
-@pytest.fixture
-def served(shared, saved, monkeypatch):
-    monkeypatch.setattr(batches, "_RETRY_SECONDS", 0.02)
-    monkeypatch.setattr(batch_lines, "RETRY_SECONDS", 0.02)
-    serving.reset(shared.engine, saved[0])
-    return shared
 
 
 @pytest.fixture

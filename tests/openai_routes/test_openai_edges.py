@@ -6,28 +6,14 @@ from urllib.request import urlopen
 
 import openai
 import pytest
-import serving
-from openai_serving import CHAT, SLOW_LINE, connect, ended, has_finished, line, on_a_thread, rows, submit
+from openai_serving import CHAT, SLOW_LINE, connect, ended, has_finished, line, rows, submit
 from serving import until
 from tiny_tokenizers import BOS
 
-from rollout.server.openai import batch_lines, batches
+from rollout.server.openai import batch_lines
 from rollout.server.openai.storage import Records, Storage
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
-
-
-@pytest.fixture(scope="module")
-def shared(saved, tmp_path_factory):
-    with on_a_thread(saved[0].folder, storage=tmp_path_factory.mktemp("storage")) as served:
-        yield served
-
-
-@pytest.fixture
-def served(shared, saved, monkeypatch):
-    monkeypatch.setattr(batches, "_RETRY_SECONDS", 0.02)
-    serving.reset(shared.engine, saved[0])
-    return shared
 
 
 def saying(text):

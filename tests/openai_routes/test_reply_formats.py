@@ -226,6 +226,8 @@ def test_forms_that_models_write_and_templates_do_not(name, text, content, calls
         ({"type": "number"}, "1e999", "1e999"),
         ({"type": "boolean"}, "True", True),
         ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({}, "12,5", "12,5"),
         ({}, '{"a": 1}', {"a": 1}),
     ],
 )

@@ -123,9 +123,9 @@ def properties_of(branch: Schema) -> Schema:
     return properties if isinstance(properties, dict) else {}
 
 
-def parameter_types(parameters: Schema, key: str) -> set[str]:
+def parameter_schema(parameters: Schema, key: str) -> Schema:
     declared = [
         properties_of(branch).get(key, branch.get("additionalProperties", False))
         for branch in branches(parameters, parameters)
     ]
-    return set().union(*(types_of(schema, parameters) for schema in declared))
+    return {"anyOf": [schema for schema in declared if schema is not False]}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pydantic_core
 
 from rollout.server.openai.parsing.cursor import Cursor, MalformedError, Parser
-from rollout.server.openai.parsing.schemas import Schema, parameter_types, type_of
+from rollout.server.openai.parsing.schemas import Schema, branches, parameter_schema, type_of, types_of
 
 GEMMA_QUOTE = '<|"|>'
 GEMMA_BARE = re.compile(r"[^:,{}\[\]<]*")  # a key, a number or a constant
@@ -77,19 +77,24 @@ def _skip_string(cursor: Cursor) -> Parser[None]:
 
 def parse_literal(text: str) -> Any:
     """JSON, or Python's spelling of it, which is what a template prints without `tojson`."""
-    for parse in (json.loads, ast.literal_eval):
+    text = text.strip()
+    # Python would also read "12,5" as a pair, and "0x10" as a number.
+    like_python = text.startswith(("[", "{")) or text in ("True", "False", "None")
+    for parse in (json.loads, ast.literal_eval) if like_python else (json.loads,):
         with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            return parse_json(json.dumps(parse(text.strip())))  # neither an infinity nor half a character passes
+            return parse_json(json.dumps(parse(text)))  # neither an infinity nor half a character passes
     raise MalformedError
 
 
 def typed(text: str, parameters: Schema, key: str) -> Any:
     """A value that was written without quotes, so that only the tool's schema tells 12 from "12"."""
     try:
-        types = parameter_types(parameters, key)
+        schema = parameter_schema(parameters, key)
+        types = types_of(schema, parameters)
+        choices = [branch.get("enum") for branch in branches(schema, parameters)]
     except ValueError:  # a schema that nothing enforces need not be sound
-        types = set()
-    if types == {"string"}:
+        types, choices = set(), []
+    if types == {"string"} or any(text in each for each in choices if isinstance(each, list)):
         return text
     try:
         value = parse_literal(text)
