@@ -53,7 +53,6 @@ def assert_refused(make_engine):
         {},
         {"use_rslora": True, "rank_pattern": {"q_proj": 3}},
         {"init_lora_weights": "pissa"},
-        {"modules_to_save": ["lm_head"]},
         {"target_modules": ["embed_tokens", "q_proj"]},
     ],
     ids="+".join,
@@ -62,11 +61,12 @@ def test_weights_beside_an_adapter(assert_as_transformers, tmp_path, options):
     assert_as_transformers(save(tmp_path, A, adapted(A, **options)), unlike=A)
 
 
-def test_dora_is_never_served_without_its_magnitudes(assert_as_transformers, assert_refused, tmp_path):
-    model = adapted(A, use_dora=True)
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}], ids="+".join)
+def test_an_adapter_is_never_served_without_some_tensors(assert_as_transformers, assert_refused, tmp_path, options):
+    model = adapted(A, **options)
     _, report = load(save(tmp_path, A, model), output_loading_info=True)
     if report["missing_keys"]:  # some releases look for them under another name, and go on without them
-        assert_refused(tmp_path, "lora_magnitude_vector.*load it with PEFT")
+        assert_refused(tmp_path, "finds no .*load it with PEFT")
     else:
         assert gap(assert_as_transformers(tmp_path), model) < 1e-4
 
