@@ -201,19 +201,6 @@ def _rgb(image: Image) -> Image:
     raise ValueError("the image has several frames, and video is not supported; give one frame as an image of its own")
 
 
-def split_images(messages: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """The messages with {"type": "image"} for each image, and the sources in order: None where a part has none."""
-    split: list[Any] = []
-    sources: list[Any] = []
-    for message in messages:
-        if isinstance(message, Mapping):
-            check_message(message)
-            if isinstance(parts := message.get("content"), list):
-                message = {**message, "content": [split_part(part, sources) for part in parts]}
-        split.append(message)
-    return split, sources
-
-
 def check_message(message: Mapping[Any, Any]) -> None:
     """A template would drop these without a word."""
     for key in ("image", "images", "image_url"):
@@ -225,12 +212,8 @@ def check_message(message: Mapping[Any, Any]) -> None:
         raise ValueError("a message's content is a single part, and must be a list of parts")
 
 
-def split_part(part: Any, sources: list[Any]) -> Any:
-    """The part without its image, which is added to `sources`."""
-    if not isinstance(part, Mapping):
-        return part
-    # Templates ask `"image" in part`, which a dataset's None in a text part would satisfy.
-    part = {key: value for key, value in part.items() if value is not None}
+def split_part(part: dict[str, Any], sources: list[Any]) -> dict[str, Any]:
+    """Takes a copy of a part, without nulls, and gives it without its image, which is added to `sources`."""
     kind = part.get("type", "text")
     if kind == "refusal":
         return {"type": "text", "text": part.get("refusal")}

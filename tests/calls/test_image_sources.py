@@ -18,7 +18,8 @@ from PIL import Image
 from transformers.image_utils import load_image
 
 from rollout.text import fetch
-from rollout.text.images import ImageReader, split_images, to_data_url
+from rollout.text.chat.messages import read_chat
+from rollout.text.images import ImageReader, to_data_url
 
 pytestmark = [pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning"), pytest.mark.timeout(30)]
 
@@ -256,8 +257,9 @@ def test_the_module_needs_neither_pillow_nor_torch():
     code = """
 import sys
 sys.modules.update(PIL=None, torch=None, transformers=None)
-from rollout.text.images import ImageReader, split_images, to_data_url
-assert split_images([{"content": [{"type": "image", "url": "a"}]}])[1] == ["a"]
+from rollout.text.chat.messages import read_chat
+from rollout.text.images import ImageReader, to_data_url
+assert read_chat([{"role": "user", "content": [{"type": "image", "url": "a"}]}])[1] == ["a"]
 assert to_data_url(b"GIF89a") == "data:image/gif;base64,R0lGODlh"
 ImageReader(9, 9, None, ()).read(b"GIF89a")
 """
@@ -279,7 +281,7 @@ def test_images_are_taken_out_of_messages_in_order():
         {"role": "tool", "content": [{"type": "image", "image": PNG}]},
     ]
     before = copy.deepcopy(messages)
-    split, sources = split_images(messages)
+    split, sources = read_chat(messages)
     assert sources == ["a", "b", None, "image", "url", "path", "base64", PNG]
     assert split == [
         {"role": "user", "name": "n", "content": [*[{"type": "image"}] * 7, {"type": "text", "text": "t"}]},
@@ -287,11 +289,6 @@ def test_images_are_taken_out_of_messages_in_order():
         {"role": "tool", "content": [{"type": "image"}]},
     ]
     assert messages == before
-
-
-def test_malformed_messages_pass_through():
-    messages = ["text", None, {"role": "user"}, {"content": 3}, {"content": ["text", 3, {"text": "t"}]}]
-    assert split_images(messages) == (messages, [])
 
 
 @pytest.mark.parametrize(
@@ -312,4 +309,4 @@ def test_malformed_messages_pass_through():
 )
 def test_parts_that_would_be_misread_are_refused(part, cause):
     with pytest.raises(ValueError, match=cause):
-        split_images([{"role": "user", "content": [part]}])
+        read_chat([{"role": "user", "content": [part]}])

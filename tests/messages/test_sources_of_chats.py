@@ -131,6 +131,8 @@ def test_a_function_is_a_tool_and_a_default_of_null_stays(render):
     [
         ({"from": "human", "value": "a"}, None, "message 1: .* with a role and content"),
         (say("user", np.nan), None, "message 1: .* with a role and content"),
+        ({"role": "assistant", "contents": "a"}, None, "with a role and content"),
+        (calling({"function": {"name": "f", "params": {"a": 1}}}), None, "no 'arguments', but there is 'params'"),
         (say("user", 3), None, "with a role and content"),
         (say("user", [{"type": "text", "content": "a"}]), None, "neither text nor an image"),
         (say("user", "a", tool_calls=[call("f", {})]), None, "its role is 'user'"),

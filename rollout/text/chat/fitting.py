@@ -24,8 +24,8 @@ _REPAIRS: tuple[Rewrite, ...] = (
     rewrites.split_calls,
     rewrites.null_empty_content,
 )
-# Under these, some families keep calls, results or tools in a message.
-_FAMILY_KEYS = ("tool_call", "toolCalls", "function_calls", "tool_responses", "tools", "functions")
+# Under these, some families and some slips of the pen keep calls, results or tools in a message.
+_FAMILY_KEYS = ("tool_call", "toolcalls", "toolCalls", "function_calls", "tool_responses", "tools", "functions")
 _REMEMBERED = 4096
 _SHORT = 64  # messages. A longer chat is not rendered with every combination of repairs
 

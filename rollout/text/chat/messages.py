@@ -31,6 +31,9 @@ MAX_CALLS = 1024  # of one message
 RESULT_ROLES = ("tool", "ipython", "function", "observation", "environment")
 _SILENT_ROLES = ("system", "developer", "user", *RESULT_ROLES)  # that make no calls
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# All that an assistant's message without content may hold. Any other key may be the content, misspelt.
+_WITHOUT_TEXT = {"role", "name", "annotations", "tool_responses", "function_calls", *REASONING_KEYS}
+_CALL_KEYS = {"id", "type", "index", "function", "name"}
 
 
 def is_chat(prompt: Any) -> bool:
@@ -126,7 +129,7 @@ class _Reader:
         if calls:
             message["tool_calls"] = calls
         elif "content" not in message:
-            if message["role"] != "assistant":
+            if message["role"] != "assistant" or not ("content" in fields(given) or message.keys() <= _WITHOUT_TEXT):
                 raise _not_a_message(given)
             message["content"] = ""  # as OpenAI's reply has it when the tokens ran out during the reasoning
         _share_reasoning(message)
@@ -197,6 +200,8 @@ class _Reader:
                 if "arguments" in function:
                     raise ValueError(f"a call has both 'arguments' and {key!r}; give one")
                 function["arguments"] = function.pop(key)
+        if "arguments" not in function and (others := {*call, *function} - _CALL_KEYS):
+            raise ValueError(f"a call's function has no 'arguments', but there is {min(map(repr, others)):.40}")
         arguments = function.get("arguments", "")
         if isinstance(arguments, str) and arguments.strip() in ("", "null"):
             function["arguments"] = {}
