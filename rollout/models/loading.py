@@ -129,18 +129,18 @@ def read_adapter(name: str, settings: Mapping[str, Any], tensors: Mapping[str, t
     stabilized = checks.flag("the adapter's use_rslora", settings.get("use_rslora") or False)
     ranks = ModuleSetting(settings, "r", "rank_pattern")
     alphas = ModuleSetting(settings, "lora_alpha", "alpha_pattern")
-    factors, scales, owners = {}, {}, set()
+    factors, scales = {}, {}
     for key, tensor in tensors.items():
-        module, is_b, owner = parsed[key]
+        module, is_b, _ = parsed[key]
         rank = ranks.of(module)
         if tensor.ndim != 2 or tensor.shape[is_b] != rank:
             raise ValueError(f"{key} has shape {tuple(tensor.shape)}, but the adapter's settings give it rank {rank:g}")
         if (own := factor_names(module)[is_b]) in factors:
             raise ValueError(f"the adapter holds {own} twice")
         factors[own] = tensor
-        owners.add(owner)
         scales[module] = alphas.of(module) / (math.sqrt(rank) if stabilized else rank)
-    if len(owners := owners - {None}) > 1:
+    owners = {owner for *_, owner in parsed.values() if owner is not None}
+    if len(owners) > 1:
         raise ValueError(f"the tensors are those of several adapters: {some(owners)}")
     sizes = magnitudes(factors)  # which also refuses what is not a finite float
     if not scales:
