@@ -7,13 +7,14 @@ import os
 import time
 import weakref
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import AbstractContextManager, aclosing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
 
 from rollout import checks
 from rollout.calls.arguments import ARGUMENTS
+from rollout.client.awake import Awake
 from rollout.client.child import Child
 from rollout.client.connection import SHUT_DOWN, Connection
 from rollout.client.images import async_pack, pack, pack_template_options
@@ -281,20 +282,9 @@ class RolloutClient:
     def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
         self._post("/resume_memory_occupation", tags=tags)
 
-    @contextmanager
-    def awake(self) -> Iterator[None]:
+    def awake(self) -> AbstractContextManager[None]:
         """The server counts the blocks of all its clients, and releases the KV cache when the last ends."""
-        http = self._http
-        events = http.stream("/awake")
-        try:
-            hold = next(events)["hold"]
-            try:
-                yield
-            finally:
-                if self._close.alive and http.process == os.getpid():  # a forked child leaves its parent's block open
-                    http.call("DELETE", f"/holds/{hold}")
-        finally:
-            events.close()
+        return cast("AbstractContextManager[None]", Awake(self, self._http))
 
     # Weights
 

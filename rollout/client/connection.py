@@ -78,7 +78,7 @@ class _Job:
     task: asyncio.Task[Any] | None = None
 
 
-class _Stream:
+class Stream:
     """It exists before its response does, so a caller that is interrupted at any point has something to close."""
 
     _response: aiohttp.ClientResponse | None = None
@@ -142,11 +142,27 @@ class Connection:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    @property
+    def is_usable(self) -> bool:
+        return self.process == os.getpid() and not self._closed
+
     def call(self, method: str, path: str, body: Any = None) -> Answer:
         return self._wait(partial(self._fetch, method, path, _encode(body)))
 
     async def async_call(self, method: str, path: str, body: Any = None) -> Answer:
         return await self._await(partial(self._fetch, method, path, _encode(body)))
+
+    def prepare_stream(self, path: str, body: Any = None) -> Stream:
+        """Nothing is sent yet."""
+        return Stream(partial(self._open, "POST", path, _encode(body)), self._soon)
+
+    def first_event(self, stream: Stream) -> Any:
+        """Opens the stream, and leaves it open."""
+        self._wait(stream.open)
+        while (events := self._wait(stream.read)) is not None:
+            if events:
+                return _event(events[0])
+        raise ConnectionError(f"the server at {self._url} ended a stream without an answer")
 
     def stream(
         self, path: str, body: Any = None, keep: object = None, read: Callable[[Any], Any] = dict
@@ -154,7 +170,7 @@ class Connection:
         """The request starts now, and ends when the iterator is closed or dropped. Until then, `keep` stays alive."""
 
         def follow(_: object) -> Generator[Any, None, None]:
-            stream = _Stream(partial(self._open, "POST", path, _encode(body)), self._soon)
+            stream = self.prepare_stream(path, body)
             try:
                 self._wait(stream.open)
                 yield None  # taken below: only a started generator cleans up when it is dropped
@@ -164,14 +180,18 @@ class Connection:
                 stream.close()
 
         followed = follow(keep)
-        next(followed)
+        try:
+            next(followed)
+        except BaseException:  # whose traceback would keep the generator, and the request with it
+            followed.close()
+            raise
         return followed
 
     async def async_stream(
         self, path: str, body: Any = None, keep: object = None, read: Callable[[Any], Any] = dict
     ) -> AsyncGenerator[Any, None]:
         async def follow(_: object) -> AsyncGenerator[Any, None]:
-            stream = _Stream(partial(self._open, "POST", path, _encode(body)), self._soon)
+            stream = self.prepare_stream(path, body)
             try:
                 await self._await(stream.open)
                 yield None  # as in `stream`

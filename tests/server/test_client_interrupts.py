@@ -5,6 +5,7 @@ import multiprocessing
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import datasets
 import pytest
@@ -16,6 +17,8 @@ from rollout import RolloutClient
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*use of fork:DeprecationWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
 )
+
+KEPT = []
 
 
 def is_interrupted(work, step):
@@ -30,8 +33,9 @@ def is_interrupted(work, step):
         sys.setprofile(profile)
         work()
         sys.setprofile(None)
-    except KeyboardInterrupt:
-        pass
+    except KeyboardInterrupt as interrupt:
+        if work.func is in_a_block:  # as a notebook does. A stream that is kept goes on, like any other
+            KEPT.append(interrupt)
     return next(steps) > step
 
 
@@ -49,7 +53,7 @@ def test_ctrl_c_at_any_point_leaves_no_lock_no_hold_and_no_request(server, work)
     with RolloutClient(server.url) as client, ThreadPoolExecutor(1) as other_thread:
         client.pause_generation()  # so that a request that is left behind stays
         for step in itertools.count():
-            if not is_interrupted(lambda: work(client), step):
+            if not is_interrupted(partial(work, client), step):
                 break
             other_thread.submit(client.stats).result(30)
             until(lambda: not server.stats()["waiting"])

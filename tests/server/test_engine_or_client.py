@@ -193,7 +193,7 @@ def test_an_update_under_a_pause_labels_each_token(engine, saved, slowly, backgr
 
 
 @pytest.mark.parametrize(
-    ("given", "number"), [(7, 7), ("12", 12), ("007", 1), ("9" * 5000, 1), ("v2", 1)], ids=range(5)
+    ("given", "number"), [(7, 7), ("12", 12), ("007", 1), ("9" * 4000, 1), ("v2", 1)], ids=range(5)
 )
 def test_a_version_is_reported_as_it_was_given(engine, given, number):
     assert engine.update_weight_version(given) == number

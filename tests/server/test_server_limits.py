@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 from plain_http import PROMPT, Command, events, request, stopped
-from serving import with_adapter
+from serving import until, with_adapter
 
 from rollout import RolloutClient
 
@@ -231,3 +231,12 @@ def test_an_adapter_of_too_high_a_rank_is_refused_by_every_way_in(http, saved, t
         for source in (tmp_path, wide):
             with pytest.raises(ValueError, match=r"rank 8, over the limit of 4 \(--max-lora-rank"):
                 client.load_lora_adapter("c", source)
+
+
+def test_a_reader_that_stalls_holds_up_nobody_and_leaves_nothing(command, http):
+    body = json.dumps(request(250, {"n": 8}, stream=True, top_logprobs_num=20)).encode()
+    drawn = http.get("/stats")["generated_tokens"]
+    with lightly(command, 60, seconds=20), connect(http, b"Content-Length: %d\r\n\r\n%b" % (len(body), body)):
+        until(lambda: http.get("/stats")["generated_tokens"] == drawn + 2000, 120)  # as events, over 100 MB
+        assert len(http.post("/generate", request())["output_ids"]) == 6
+    assert http.load() == (0, 0)
