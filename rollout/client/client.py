@@ -129,7 +129,10 @@ class RolloutClient:
         image_data: Any = None, add_special_tokens: bool = True,
     ) -> list[int]:  # fmt: skip
         [prompt], image_data = pack([prompt], image_data)
-        if checks.is_listing(prompt) and any(isinstance(entry, str) for entry in prompt[:1]):  # a batch, to the route
+        # The route takes these two, as SGLang's does, but the engine does not.
+        if isinstance(prompt, str) and not prompt:
+            raise ValueError("the prompt is empty")
+        if checks.is_listing(prompt) and len(prompt) and isinstance(prompt[0], str):
             raise ValueError("tokenize takes one prompt: a string, a list of token ids or a list of chat messages")
         options: Reply = {"tools": tools, "chat_template_kwargs": chat_template_kwargs, "image_data": image_data}
         options["add_special_tokens"] = checks.flag("add_special_tokens", add_special_tokens)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
 from typing import Any
 
 from rollout.errors import ContextLengthError
@@ -14,12 +13,34 @@ from rollout.server.settings import Limits
 
 _VALUE_BYTES = 40  # of memory: a number, and its place in a list
 _READ_TOGETHER_BYTES = 256 << 20  # of memory. Beyond it, large bodies are read one after another
+_TURN_SECONDS = 2
 _LONGEST_LIST = 1 << 19  # twice the largest vocabulary
 _TOKEN_KEYS = ("input_ids", "prompt_ids", "completion_ids", "prompts", "prompt", "input", "query", "items")
 # Only these hold batches. Everything else gets a share of the limit on values.
 _NESTED_KEYS = ("prompts", "conv", "batch")
 _BATCH_KEYS = {*_TOKEN_KEYS, *_NESTED_KEYS, "tokens", "token_ids_logprob", "label_token_ids"}
 _OPTIONS_SHARE = 10
+
+
+class _Turn:
+    """One body's hold on a lock. It lapses if the next piece is late, so a slow sender holds nobody up."""
+
+    def __init__(self, lock: asyncio.Lock) -> None:
+        self._lock = lock
+        self._expiry: asyncio.TimerHandle | None = None
+
+    async def take(self) -> None:
+        if self._expiry is None:
+            await self._lock.acquire()
+        else:
+            self._expiry.cancel()
+        self._expiry = asyncio.get_running_loop().call_later(_TURN_SECONDS, self.give_up)
+
+    def give_up(self) -> None:
+        if self._expiry is not None:
+            self._expiry.cancel()
+            self._expiry = None
+            self._lock.release()
 
 
 class Bodies:
@@ -29,32 +50,31 @@ class Bodies:
         self._limits, self._context = limits, context
         self._longest = max(_LONGEST_LIST, context, limits.max_batch_size)
         self._reading = self._held = 0  # bytes of memory: of bodies that are arriving, and of all not yet answered
-        self._parsing, self._turn = asyncio.Lock(), asyncio.Lock()
+        self._parsing, self._alone = asyncio.Lock(), asyncio.Lock()
 
     async def read(self, chunks: AsyncIterator[bytes]) -> tuple[Any, int]:
         """The body's value and its length. Its memory counts until the calling task ends."""
-        reader, has_turn = JsonReader(), False
+        reader, turn = JsonReader(), _Turn(self._alone)
         length = memory = option_values = 0
 
         def forget(_: object) -> None:
             self._held -= memory
 
         try:
-            async with AsyncExitStack() as stack:
-                async for chunk in chunks:
-                    reader.add(chunk)
-                    length += len(chunk)
-                    while reader.has_piece:
-                        if self._reading > _READ_TOGETHER_BYTES and not has_turn:
-                            await stack.enter_async_context(self._turn)
-                            has_turn = True
-                        option_values += await self._read_piece(reader)
-                        self._check_options(option_values)
-                        more = length + reader.values * _VALUE_BYTES - memory
-                        memory, self._reading, self._held = memory + more, self._reading + more, self._held + more
-                        self._check_room(memory)
-                return reader.finish() if length else None, length
+            async for chunk in chunks:
+                reader.add(chunk)
+                length += len(chunk)
+                while reader.has_piece:
+                    if self._reading > _READ_TOGETHER_BYTES:
+                        await turn.take()
+                    option_values += await self._read_piece(reader)
+                    self._check_options(option_values)
+                    more = length + reader.values * _VALUE_BYTES - memory
+                    memory, self._reading, self._held = memory + more, self._reading + more, self._held + more
+                    self._check_room(memory)
+            return reader.finish() if length else None, length
         finally:
+            turn.give_up()
             self._reading -= memory
             if memory and (task := asyncio.current_task()) is not None:
                 task.add_done_callback(forget)

@@ -83,8 +83,8 @@ class _Exchange:
         return message
 
     async def send(self, message: Message) -> None:
-        """A refusal that comes before the body's end closes the connection, or an endless body would go on."""
-        if message["type"] == "http.response.start" and message["status"] >= 400 and self._arriving:
+        """A reply that comes before the body's end closes the connection, or an endless body would go on."""
+        if message["type"] == "http.response.start" and self._arriving:
             self._hanging_up = True
             message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
         elif self._hanging_up and not message.get("more_body"):

@@ -1,13 +1,16 @@
 """JSON in pieces is JSON as a whole, wherever the cuts fall."""
 
+import asyncio
 import json
 import random
+from itertools import groupby
 
 import pydantic_core
 import pytest
 
-from rollout.server import json_reader, json_writer
+from rollout.server import bodies, json_reader, json_writer
 from rollout.server.json_reader import JsonReader
+from rollout.server.settings import Limits
 
 TEXTS = ["", ",", "a,b", '"', "\\", '\\"', '\\\\",[', "]}", "日本,語", "😀", "\n"]
 
@@ -74,3 +77,29 @@ def test_writing_agrees_with_the_serialiser(monkeypatch, piece):
 def test_no_piece_is_long_however_uneven_the_rows():
     rows = [[], [[0.5, 7, None]] * 100_000, *[[1]] * 100_000]
     assert max(map(len, json_writer.pieces({"rows": rows}))) < 8 * json_writer.PIECE_VALUES
+
+
+def test_bodies_take_turns_but_not_behind_one_that_has_stalled(monkeypatch):
+    monkeypatch.setattr(json_reader, "PIECE_BYTES", 16)
+    monkeypatch.setattr(bodies, "_READ_TOGETHER_BYTES", 0)
+    monkeypatch.setattr(bodies, "_TURN_SECONDS", 0.3)
+    order = []
+
+    async def chunks(name, stalls=False):
+        yield b"["
+        for _ in range(20):
+            order.append(name)
+            yield b"1," * 8
+        if stalls:
+            await asyncio.Event().wait()
+        yield b"1]"
+
+    async def main():
+        reader = bodies.Bodies(Limits(), 1000)
+        stalled = asyncio.create_task(reader.read(chunks("stalled", stalls=True)))
+        results = await asyncio.wait_for(asyncio.gather(*(reader.read(chunks(name)) for name in "ab")), 30)
+        stalled.cancel()
+        return [value for value, _ in results]
+
+    assert asyncio.run(main()) == [[1] * 161] * 2
+    assert len(list(groupby(order))) < 12  # and not a piece of each by turns

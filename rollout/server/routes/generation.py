@@ -77,7 +77,7 @@ class _Call:
             raise ValueError("give either text or input_ids")
         given = body.input_ids if body.text is None else body.text
         batched = isinstance(given, list) and (body.text is not None or any(type(each) is list for each in given[:1]))
-        prompts = given if batched else [given]
+        prompts: Any = given if batched else [given]
         service.settings.limits.check("max_batch_size", len(prompts))
 
         options = {name: getattr(body, name) for name in _PASSED_ON}

@@ -70,7 +70,7 @@ def _prompts(service: Service, body: Score) -> list[Any]:
     """Texts are joined before they are tokenised."""
     items = [body.items] if isinstance(body.items, str) else checks.listing("items", body.items)
     kind = type(items[0]) if items else type(body.query or "")
-    query = kind() if body.query is None and kind in (str, list) else body.query
+    query: Any = kind() if body.query is None and kind in (str, list) else body.query
     if kind not in (str, list) or any(type(part) is not kind for part in (query, *items)):
         raise ValueError("query and items must be a string and strings, or token ids and lists of token ids")
     # The query is copied for each item, so it is held to the limits of a body that has it that often.

@@ -50,7 +50,8 @@ class Tokenize(Body):
                 raise ValueError(f"{name} has another value in chat_template_kwargs")
         # Any other choice changes the prompt as only the chat route knows how, and that has `return_token_ids`.
         checks.choice("tool_choice", self.tool_choice or "auto", ("auto",))
-        options = {"tools": self.tools, "chat_template_kwargs": template_options, "image_data": self.image_data}
+        options: dict[str, Any] = {"tools": self.tools, "image_data": self.image_data}
+        options["chat_template_kwargs"] = template_options
         if self.add_special_tokens is not None:
             options["add_special_tokens"] = self.add_special_tokens
         return options
