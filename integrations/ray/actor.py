@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import ray
 import torch
+from huggingface_hub import try_to_load_from_cache
 
 import rollout
 from integrations.ray.record import Call, Kept, Pushed, Stamp, Status, Step, Unchanged
 from weight_sync import Listener, Manifest
 
 _OVERTAKING_SECONDS = 600  # by which an abort may arrive before its request
+_READ = ("*.safetensors", "*model*.bin", "*config.json")
 
 
 class BrokenError(Exception):
@@ -33,6 +35,7 @@ class Done(NamedTuple):
 
 class EngineActor:
     def __init__(self) -> None:
+        _see_only_own_gpus()
         # An update belongs to the thread that opened it, and no command may hold up the event loop.
         self._commands = ThreadPoolExecutor(1, "pool-commands")
         self._opened = ExitStack()
@@ -58,7 +61,7 @@ class EngineActor:
 
     async def stats(self) -> dict[str, Any]:
         self._check()
-        return {**self._engine.stats(), "pid": os.getpid()}
+        return {**self._engine.stats(), "pid": os.getpid(), "visible_devices": os.getenv("CUDA_VISIBLE_DEVICES")}
 
     async def leave(self) -> None:
         """Not a command, because it is what frees one that waits for a broadcast."""
@@ -82,18 +85,22 @@ class EngineActor:
     # Commands
 
     def _start(self, model: str, tokenizer: Any, options: Mapping[str, Any]) -> tuple[Stamp, Any]:
-        stamp = _stamp(model)
+        stamp, self._cache = _stamp(model), options.get("download_dir")
         self._engine = rollout.RolloutEngine(model, tokenizer, **options)
         self._listener = Listener(self._engine.stats())
-        return stamp, self._listener.station
+        self._commits = {model: self._commit_of(model, options.get("revision"))}
+        return stamp or self._commits[model], self._listener.station
 
     def _apply(self, step: Step, options: Mapping[str, Any]) -> Done:
         match step:
             case Call(method, arguments, folder):
                 stamp = () if folder is None else _stamp(folder)
                 arguments = _get(arguments) if isinstance(arguments, ray.ObjectRef) else arguments
-                return self._done(getattr(self._engine, method)(*arguments, **options), stamp)
-            case Unchanged(folder, stamps) if _stamp(folder) not in stamps:
+                result = getattr(self._engine, method)(*arguments, **options)
+                if folder is not None and not stamp:
+                    stamp = self._commits[folder] = self._commit_of(folder)
+                return self._done(result, stamp)
+            case Unchanged(folder, stamps) if (_stamp(folder) or self._commits.get(folder, ())) not in stamps:
                 raise ValueError(f"the tensors in {folder} have changed since the pool read them")
             case Pushed(manifest, parcels):
                 with self._engine.open_update(manifest, options.get("in_flight", "wait")) as update:
@@ -101,6 +108,13 @@ class EngineActor:
                         update.write([pair for pair in _fetch(kept) if pair[0] in manifest.shapes])
                     update.commit(options.get("weight_version"))
         return self._done()
+
+    def _commit_of(self, name: str, revision: str | None = None) -> Stamp:
+        """Of a hub name that has just been loaded. Its branch may have moved since another actor loaded it."""
+        for file in () if Path(name).is_dir() else ("config.json", "adapter_config.json"):
+            if isinstance(path := try_to_load_from_cache(name, file, self._cache, revision), str):
+                return ((Path(path).parent.name, 0, 0),)
+        return ()
 
     def _restore(self, steps: Sequence[Step], status: Status) -> None:
         engine = self._engine
@@ -146,6 +160,17 @@ class EngineActor:
         self._engine.shutdown()
 
 
+def _see_only_own_gpus() -> None:
+    """As Ray does itself, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set. Then all would take GPU 0.
+
+    Its ids are already those of the machine, where the node was started with only some of them visible.
+    """
+    if ids := sorted(map(str, ray.get_gpu_ids()), key=lambda name: (len(name), name)):
+        if torch.cuda.is_initialized() and set(ids) != set(os.getenv("CUDA_VISIBLE_DEVICES", "").split(",")):
+            raise RuntimeError("a set-up hook has started CUDA in this actor, so it cannot be kept to its own GPUs")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
+
+
 def _fetch(kept: Kept) -> list[tuple[str, torch.Tensor]]:
     parcel, data = kept
     with warnings.catch_warnings():
@@ -160,5 +185,5 @@ def _get(stored: ray.ObjectRef[Any]) -> Any:
 
 def _stamp(folder: str) -> Stamp:
     """Empty for a hub name."""
-    files = {path.name: path.stat() for path in Path(folder).glob("*.safetensors")}
+    files = {path.name: path.stat() for pattern in _READ for path in Path(folder).glob(pattern)}
     return tuple(sorted((name, file.st_size, file.st_mtime_ns) for name, file in files.items()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,7 @@ from rollout import StateError
 from weight_sync import Manifest
 
 _STATS_SECONDS = 2  # after which an actor is reported as it last was
+_REMEMBERED_TOKENS = 1024
 
 
 class Coordinator:
@@ -28,7 +30,10 @@ class Coordinator:
         self._record, self._work = self._fleet.record, Dispatcher(self._fleet)
         self._commands = Commands(self._fleet, self._work)
         self._pushes: dict[str, Push] = {}
-        self._awake, self._waking = 0, asyncio.Lock()
+        self._awake: set[str] = set()  # the tokens of the blocks that are open
+        self._waking = asyncio.Lock()
+        # An interrupted caller ends a push or a block at once, and Ray may deliver the end before the beginning.
+        self._ended: deque[str] = deque(maxlen=_REMEMBERED_TOKENS)
         await self._fleet.start()
 
     async def shutdown(self) -> None:
@@ -91,15 +96,18 @@ class Coordinator:
         call = Call("release_memory_occupation", (tags, keep_weights))
         return sum(await self._commands.run(call, {}, "in_place", None if keep_weights else remember, check))
 
-    async def wake(self) -> None:
+    async def wake(self, token: str) -> None:
         async with self._waking:
-            await self.control(Call("resume_memory_occupation"))
-            self._awake += 1
+            if token not in self._ended:
+                await self.control(Call("resume_memory_occupation"))
+                self._awake.add(token)
 
-    async def rest(self) -> None:
+    async def rest(self, token: str) -> None:
         async with self._waking:
-            self._awake -= 1
-            if not self._awake:
+            self._ended.append(token)
+            was_last = self._awake == {token}
+            self._awake.discard(token)
+            if was_last:
                 await self.control(Call("release_memory_occupation", (["kv_cache"],)), "wait")
 
     async def update(self, method: str, source: Any, options: Mapping[str, Any]) -> int:
@@ -130,6 +138,8 @@ class Coordinator:
     # A push is a conversation with its sender, under a token of the sender's choice.
 
     async def open_push(self, token: str, manifest: Manifest, in_flight: str) -> Any:
+        if token in self._ended:
+            raise RuntimeError("this update is over: open a new one")
         self._pushes[token] = Push(self._fleet, self._work, self._commands, manifest, in_flight)
         return await self.push(token, "open")
 
@@ -137,8 +147,10 @@ class Coordinator:
         return await self._pushes[token].step(step, *arguments)
 
     async def close_push(self, token: str) -> None:
-        if (push := self._pushes.pop(token, None)) is not None:
+        self._ended.append(token)
+        if (push := self._pushes.get(token)) is not None:
             await push.close()
+            self._pushes.pop(token, None)
 
     # State
 
@@ -157,7 +169,7 @@ class Coordinator:
         stats = summed(live, live[0] if live else fleet.places[0].stats)
         if not live:
             stats["state"] = "failed" if fleet.closed else "restarting"
-        del stats["pid"]
+        del stats["pid"], stats["visible_devices"]
         return {
             **stats,
             "waiting": stats["waiting"] + self._work.waiting,
@@ -187,4 +199,4 @@ async def _call(method: str, *arguments: Any, source: int = 0) -> Call:
 
 
 def _steps(call: Call, stamps: frozenset[Stamp]) -> list[Step]:
-    return [call] if call.folder is None else [Unchanged(call.folder, stamps), call]
+    return [call] if call.folder is None else [call, Unchanged(call.folder, stamps)]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import time
 import uuid
-from collections import deque
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from itertools import count
+from itertools import count, takewhile
 from typing import Any
 
 from integrations.ray.affinity import Homes, prefixes
@@ -34,8 +34,9 @@ class Dispatcher:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._homes = fleet, Homes()
         self.jobs: set[Job] = set()
-        self._queue: deque[tuple[Job, asyncio.Future[Member]]] = deque()
-        self._doomed: dict[str, float] = {}  # request ids that were aborted before they came, and until when
+        self._queue: OrderedDict[Job, asyncio.Future[Member]] = OrderedDict()
+        self._named: dict[str, set[Job]] = {}  # by the callers' request ids
+        self._doomed: OrderedDict[str, float] = OrderedDict()  # ids that were aborted before they came, and until when
         self._holds = self._turns = 0
         self._task = asyncio.create_task(self._hand_out())
 
@@ -53,10 +54,13 @@ class Dispatcher:
         """A task for each piece of a call. If the block is left by an error, they are stopped."""
         self._fleet.check_open()
         names = {name for piece in pieces for name in piece.names}
-        if names and (taken := names.intersection(name for job in self.jobs for name in job.piece.names)):
+        if taken := [name for name in names if name in self._named]:
             raise ValueError(f"rid {min(taken)!r} belongs to a request that is still running")
         jobs = [Job(piece, held=self._holds > 0) for piece in pieces]
         self.jobs.update(jobs)
+        for job in jobs:
+            for name in job.piece.names:
+                self._named.setdefault(name, set()).add(job)
         doomed = {name for name in names if self._doomed.pop(name, 0) > time.monotonic()}
         self.abort([job for job in jobs if doomed.intersection(job.piece.names)])
         complete = count(1)
@@ -80,9 +84,12 @@ class Dispatcher:
 
     def named(self, rid: str, within: float) -> list[Job]:
         """If there is none, the next request of that name is aborted, should it come in time."""
-        jobs, now = [job for job in self.jobs if rid in job.piece.names], time.monotonic()
+        jobs, now = list(self._named.get(rid, ())), time.monotonic()
         if within and not jobs:
-            self._doomed = {name: until for name, until in self._doomed.items() if until > now} | {rid: now + within}
+            while self._doomed and next(iter(self._doomed.values())) <= now:
+                self._doomed.popitem(last=False)
+            self._doomed[rid] = now + within
+            self._doomed.move_to_end(rid)
         return jobs
 
     def abort(self, jobs: Collection[Job]) -> None:
@@ -90,8 +97,9 @@ class Dispatcher:
         for job in jobs:
             if not job.aborted.done():
                 job.aborted.set_result(None)
+            if job in self._queue:
+                self._queue.move_to_end(job, last=False)
         if jobs:
-            self._put_aborted_first()
             self._fleet.notify()
 
     async def ended(self, jobs: Collection[Job]) -> None:
@@ -152,6 +160,10 @@ class Dispatcher:
             raise RuntimeError(f"prompt {job.piece.index}: {attempt + 1} actors were lost while they ran it: {reason}")
         finally:
             self.jobs.remove(job)
+            for name in job.piece.names:
+                self._named[name].remove(job)
+                if not self._named[name]:
+                    del self._named[name]
             self._fleet.notify()
 
     async def _attempt(self, job: Job, member: Member) -> Any:
@@ -177,29 +189,26 @@ class Dispatcher:
     async def _queue_up(self, job: Job, first: bool) -> Member:
         self._fleet.check_open()
         placed: asyncio.Future[Member] = asyncio.Future()
+        # Aborted jobs may pass where all others wait, so they stay ahead even of one that is run again.
+        ahead = [] if job.aborted.done() or not first else [*takewhile(lambda each: each.aborted.done(), self._queue)]
+        self._queue[job] = placed
         if first or job.aborted.done():
-            self._queue.appendleft((job, placed))
-            self._put_aborted_first()
-        else:
-            self._queue.append((job, placed))
+            for each in (job, *ahead):
+                self._queue.move_to_end(each, last=False)
         self._fleet.notify()
         return await placed
-
-    def _put_aborted_first(self) -> None:
-        """They may pass where all others wait."""
-        self._queue = deque(sorted(self._queue, key=lambda entry: not entry[0].aborted.done()))
 
     async def _hand_out(self) -> None:
         try:
             while True:
-                await self._fleet.until(lambda: self._queue and self._takers(self._queue[0][0]))
-                job, placed = self._queue.popleft()
+                await self._fleet.until(lambda: self._queue and self._takers(next(iter(self._queue))))
+                job, placed = self._queue.popitem(last=False)
                 job.member = self._choose(job)
                 job.member.load += job.piece.samples
                 placed.set_result(job.member)
                 await asyncio.sleep(0)  # so that it is sent before the next is placed
         except ClosedError as error:
-            for _, placed in self._queue:
+            for placed in self._queue.values():
                 placed.set_exception(error)
 
     def _takers(self, job: Job) -> list[Member]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 
-from rollout import Rollouts
+from rollout import MAX_CALL_TOKENS, MAX_SAMPLES, Rollouts
 
 _SEEDS = ("seed", "sampling_seed")
 
@@ -120,6 +120,7 @@ class Generate:
             piece.samples = _samples(params.get("n"))
             if self._batched and isinstance(rid := options.get("rid"), str):
                 piece.names = f"{rid}_{piece.index}", rid
+        _check_size(self.pieces)
         if len({piece.samples for piece in self.pieces}) > 1:
             raise ValueError("n must be the same for every prompt of a batch")
 
@@ -138,6 +139,7 @@ def flatten(parts: list[list[Any]]) -> list[Any]:
 def _split(method: str, key: str, arguments: dict[str, Any], columns: Sequence[str]) -> list[Piece]:
     """`key` names the prompts. Each of `columns` is shared by all prompts, or is a list with an entry for each."""
     prompts = _listing(key, arguments[key])
+    _check_count(len(prompts) * _samples(arguments.get("n")))
     names = (key, *columns, "rid", "lora_path", "image_data")
     lists = {name: _listing(name, arguments[name], len(prompts)) for name in names if _is_listing(arguments.get(name))}
     pieces = []
@@ -147,7 +149,21 @@ def _split(method: str, key: str, arguments: dict[str, Any], columns: Sequence[s
         if (rid := own.pop("rid", None)) is not None and not (isinstance(rid, str) and rid):
             raise ValueError(f"prompt {index}: rid must be a string that is not empty, not {reprlib.repr(rid)}")
         pieces.append(Piece(method, own, index, _plain(prompt), _samples(own.get("n")), () if rid is None else (rid,)))
+    _check_size(pieces)
     return pieces or [Piece(method, arguments, samples=0)]
+
+
+def _check_count(samples: int) -> None:
+    """Each engine sees one prompt, so only the pool can keep the limits of a whole call."""
+    if samples > MAX_SAMPLES:
+        raise ValueError(f"the call asks for {samples} samples, and the limit is {MAX_SAMPLES}: lower n, or split it")
+
+
+def _check_size(pieces: Sequence[Piece]) -> None:
+    _check_count(sum(piece.samples for piece in pieces))
+    tokens = sum(len(piece.prompt) * piece.samples for piece in pieces if isinstance(piece.prompt, list | tuple))
+    if tokens > MAX_CALL_TOKENS:
+        raise ValueError(f"the samples' prompts hold {tokens} tokens, and a call's limit is {MAX_CALL_TOKENS}")
 
 
 def _samples(n: Any) -> int:
@@ -160,8 +176,12 @@ def _is_listing(value: Any) -> bool:
 
 
 def _listing(name: str, value: Any, length: int | None = None) -> list[Any]:
+    if hasattr(value, "columns"):
+        raise ValueError(f"{name} must be a list, not a table: give one of its columns")
     if not _is_listing(value):
         raise ValueError(f"{name} must be a list, not {reprlib.repr(value)}")
+    if len(value) > MAX_SAMPLES:
+        raise ValueError(f"{name} has {len(value)} entries, and the limit is {MAX_SAMPLES}: split the call")
     if length not in (None, len(value)):
         raise ValueError(f"{name} has {len(value)} entries where {length} are needed")
     return list(_plain(value))
@@ -169,7 +189,7 @@ def _listing(name: str, value: Any, length: int | None = None) -> list[Any]:
 
 def _plain(value: Any) -> Any:
     """Token ids may be a tensor on a GPU, which the coordinator does not have. An image stays an array."""
-    return value.tolist() if getattr(value, "ndim", 0) in (1, 2) else value
+    return value.tolist() if getattr(value, "ndim", 0) in (1, 2) and hasattr(value, "tolist") else value
 
 
 def _derive(*parts: int) -> int:

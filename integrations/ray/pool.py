@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
+import ray.cloudpickle
 import torch
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
@@ -22,7 +24,16 @@ from integrations.ray.coordinator import Coordinator
 from integrations.ray.fleet import Plan
 from integrations.ray.member import MAX_CALLS
 from integrations.ray.record import Call
-from integrations.ray.replies import ClosedError, async_request, async_stream, request, result, stream
+from integrations.ray.replies import (
+    ClosedError,
+    async_request,
+    async_stream,
+    check_not_forked,
+    is_forked,
+    request,
+    result,
+    stream,
+)
 from integrations.ray.sender import Sender
 from rollout import Rollouts
 from weight_sync import Manifest
@@ -86,6 +97,17 @@ class RolloutPool:
             why = ": an actor that restarts could not repeat it. Use WeightSync(model, pool).push()"
             raise AttributeError(f"a RolloutPool has no {name}{why if name in REFUSED else ''}")
 
+    def __getstate__(self) -> tuple[bytes, str]:
+        """No two pickles are alike: `datasets` caches by a function's pickle, and its cache would outlive a push."""
+        check_not_forked()
+        state = {name: value for name, value in vars(self).items() if name != "tokenizer"}
+        return ray.cloudpickle.dumps(state), uuid.uuid4().hex
+
+    def __setstate__(self, state: tuple[bytes, str]) -> None:
+        """In a forked process, even unpickling Ray's handles would hang. There, each call raises instead."""
+        if not is_forked():
+            vars(self).update(ray.cloudpickle.loads(state[0]))
+
     @cached_property
     def tokenizer(self) -> Any | None:
         """A copy of the engines'."""
@@ -103,10 +125,10 @@ class RolloutPool:
         return Rollouts.concat(await async_request(self._serve(pieces.rollout(prompts, n, sampling))))
 
     def iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> Iterator[Rollouts]:
-        return stream(self._coordinator.stream.remote(pieces.rollout(prompts, n, sampling)))
+        return stream(self._send("stream", pieces.rollout(prompts, n, sampling)))
 
     async def async_iter_rollouts(self, prompts: Sequence[Any], n: int = 1, **sampling: Any) -> AsyncIterator[Rollouts]:
-        return await async_stream(self._coordinator.stream.remote(pieces.rollout(prompts, n, sampling)))
+        return await async_stream(self._send("stream", pieces.rollout(prompts, n, sampling)))
 
     def continue_rollout(
         self, batch: Rollouts, *, finish_groups: int | None = None, rid: str | None = None
@@ -188,12 +210,20 @@ class RolloutPool:
     @contextmanager
     def awake(self) -> Iterator[None]:
         """The blocks of all handles nest."""
-        self._ask("wake")
+        token = uuid.uuid4().hex
         try:
-            yield
-        finally:
-            with suppress(ClosedError):
-                self._ask("rest")
+            try:
+                self._ask("wake", token)
+                yield
+            finally:
+                self._rest(token)
+        except KeyboardInterrupt:  # it may have come during the first attempt
+            self._rest(token)
+            raise
+
+    def _rest(self, token: str) -> None:
+        with suppress(ClosedError):
+            self._ask("rest", token)
 
     # Weights
 
@@ -224,6 +254,7 @@ class RolloutPool:
 
     def open_update(self, manifest: Manifest, in_flight: str = "wait") -> AbstractContextManager[Any]:
         """The receiving end of `WeightSync`."""
+        check_not_forked()
         return self._sender.open(manifest, in_flight)
 
     def weights_checksum(self) -> str:
@@ -255,7 +286,7 @@ class RolloutPool:
         self._control("flush_cache")
 
     def stats(self) -> dict[str, Any]:
-        """The engine's, with counts summed. "actors" has each one's own and its "pid", or None during its restart."""
+        """The engine's, with counts summed. "actors" has each one's own, or None during its restart."""
         return self._ask("stats")
 
     def state_dict(self) -> dict[str, int]:
@@ -270,6 +301,8 @@ class RolloutPool:
 
     def shutdown(self) -> None:
         """End the actors, for all handles, and free the placement group if it is the pool's own."""
+        if is_forked():  # the actors are the parent's
+            return
         self._sender.close()
         if ray.is_initialized():
             with suppress(RayError):  # Ray ends the coordinator's actors with it
@@ -283,11 +316,15 @@ class RolloutPool:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
+    def _send(self, method: str, *arguments: Any) -> Any:
+        check_not_forked()
+        return getattr(self._coordinator, method).remote(*arguments)
+
     def _ask(self, method: str, *arguments: Any) -> Any:
-        return result(getattr(self._coordinator, method).remote(*arguments))
+        return result(self._send(method, *arguments))
 
     def _serve(self, call: list[pieces.Piece]) -> Any:
-        return self._coordinator.serve.remote(call)
+        return self._send("serve", call)
 
     def _control(self, method: str, *arguments: Any, in_flight: str = "in_place") -> list[Any]:
         return self._ask("control", Call(method, arguments), in_flight)

@@ -19,6 +19,8 @@ from weight_sync import Manifest, Parcel
 
 logger = logging.getLogger("rollout")
 
+_CLOSING_SECONDS = 0.1  # between two orders to leave the group, of which the first may overtake the one to join
+
 
 class Push:
     """It has the pool's turn from `open` to `commit`, or until it is closed or its sender falls silent."""
@@ -30,6 +32,7 @@ class Push:
         self._parcels: list[Kept] = []
         self._steps: asyncio.Queue[tuple[str, Sequence[Any], asyncio.Future[Any]]] = asyncio.Queue()
         self._turn = AsyncExitStack()
+        self._in_collective = False
         self._task = asyncio.create_task(self._run())
 
     async def step(self, name: str, *arguments: Any) -> Any:
@@ -45,6 +48,10 @@ class Push:
         if not self._members:  # it may wait for its turn for as long as samples run
             self._task.cancel()
         self._steps.put_nowait(("close", (), asyncio.Future()))
+        while not self._task.done():
+            if self._in_collective:  # in which the actors would wait for a sender that has been interrupted
+                await self._leave()
+            await asyncio.wait([self._task], timeout=_CLOSING_SECONDS)
         await asyncio.gather(self._task, return_exceptions=True)
 
     async def _run(self) -> None:
@@ -120,13 +127,19 @@ class Push:
     async def _together(self, parts: Sequence[Awaitable[None]]) -> bool:
         """Whether a collective succeeded. At the first failure all leave the group, so that none waits for the dead."""
         tasks = [*map(asyncio.ensure_future, parts)]
+        self._in_collective = True
         try:
             await asyncio.gather(*tasks)
         except (LostError, ConnectionError, TimeoutError) as error:
             logger.warning("The broadcast of weights broke off, and the push goes on from host memory: %s", error)
-            for member in self._members:
-                member.group = None
-            leaving = [member.call("leave", seconds=self._fleet.plan.timeout) for member in self._members]
-            await asyncio.gather(*leaving, *tasks, return_exceptions=True)
+            await asyncio.gather(self._leave(), *tasks, return_exceptions=True)
             return False
+        finally:
+            self._in_collective = False
         return True
+
+    async def _leave(self) -> None:
+        for member in self._members:
+            member.group = None
+        leaving = [member.call("leave", seconds=self._fleet.plan.timeout) for member in self._members]
+        await asyncio.gather(*leaving, return_exceptions=True)

@@ -10,7 +10,7 @@ import ray
 
 from weight_sync import Manifest, Parcel
 
-Stamp = tuple[tuple[str, int, int], ...]  # the name, size and time of each file of tensors in a folder
+Stamp = tuple[tuple[str, int, int], ...]  # the name, size and time of each of a folder's files, or a hub name's commit
 Kept = tuple[Parcel, "ray.ObjectRef[Any]"]  # with its bytes in the object store
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,22 @@ from rollout import StateError
 
 class ClosedError(StateError):
     """The pool has failed or was shut down, and no call mends that."""
+
+
+class _Process:
+    forked = False  # it has only a copy of another's connection to Ray, on which any call would hang
+
+
+os.register_at_fork(after_in_child=lambda: setattr(_Process, "forked", ray.is_initialized()))
+
+
+def is_forked() -> bool:
+    return _Process.forked
+
+
+def check_not_forked() -> None:
+    if is_forked():
+        raise StateError("Ray does not work in a forked process: call the pool from its parent, or from a Ray actor")
 
 
 def result(reply: ray.ObjectRef[Any]) -> Any:

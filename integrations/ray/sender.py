@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import uuid
 from collections.abc import Iterator
 from concurrent import futures
@@ -23,6 +24,8 @@ class Sender:
     def __init__(self, coordinator: Any, timeout: float) -> None:
         self._coordinator, self._timeout = coordinator, timeout
         self._broadcaster: Broadcaster | None = None
+        self._unclosed: dict[int, str] = {}  # the token of each thread's push
+        self._unsettled: str | None = None  # the token of a push of which a parcel may be on its way
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sender, (self._coordinator, self._timeout)
@@ -34,17 +37,29 @@ class Sender:
                 "only rank 0 pushes to a pool. The other ranks of a sharded model call WeightSync(model, []).push() "
                 "with it, and those of a whole model do nothing"
             )
-        token, update = uuid.uuid4().hex, None
+        thread, token = threading.get_ident(), uuid.uuid4().hex
+        self._end(thread, self._unclosed.get(thread))  # one that was interrupted as its block began or ended
         try:
-            stations, group = result(self._coordinator.open_push.remote(token, manifest, in_flight))
-            if self._broadcaster is not None and self._broadcaster.name != group:
-                self.close()
-            yield (update := _Update(self, token, manifest, stations))
-        finally:
-            if update is not None and not update.committed:
-                self.close()  # a parcel may be on its way
-            with suppress(StateError):
-                result(self._coordinator.close_push.remote(token))
+            try:
+                self._unclosed[thread] = token
+                stations, group = result(self._coordinator.open_push.remote(token, manifest, in_flight))
+                if self._broadcaster is not None and self._broadcaster.name != group:
+                    self.close()
+                yield _Update(self, token, manifest, stations)
+            finally:
+                self._end(thread, token)
+        except KeyboardInterrupt:  # it may have come during the first attempt
+            self._end(thread, token)
+            raise
+
+    def _end(self, thread: int, token: str | None) -> None:
+        if token is None or self._unclosed.get(thread) != token:
+            return
+        if self._unsettled == token:
+            self.close()
+        with suppress(StateError):
+            result(self._coordinator.close_push.remote(token))
+        del self._unclosed[thread]
 
     def close(self) -> None:
         broadcaster, self._broadcaster = self._broadcaster, None
@@ -59,11 +74,11 @@ class _Update:
         self._sender, self._token, self._manifest, self._stations = sender, token, manifest, stations
         self._linked = True
         self._under_way: tuple[ray.ObjectRef[bool], futures.Future[None] | None] | None = None
-        self.committed = False
 
     def write(self, bucket: list[tuple[str, torch.Tensor]]) -> None:
         if not bucket:
             return
+        self._sender._unsettled = self._token
         broadcaster = self._sender._broadcaster or self._form_group(bucket[0][1].device)
         for parcel, buffer in broadcaster.pack(bucket, self._manifest.shapes):
             data = ray.put(buffer.cpu().numpy())
@@ -73,8 +88,8 @@ class _Update:
 
     def commit(self, version: int | str | None = None) -> int:
         self._settle()
+        self._sender._unsettled = None
         number: int = result(self._step("commit", version))
-        self.committed = True
         return number
 
     def _form_group(self, device: torch.device) -> Broadcaster:

@@ -4,15 +4,21 @@ tests share one pool, and each death is made to show several things."""
 import asyncio
 import copy
 import inspect
+import itertools
 import os
+import pickle
 import shutil
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pandas
 import pytest
 import ray
 import torch
+from datasets import Dataset, load_from_disk
+from openai.types.chat import ChatCompletionMessage
 from peft import get_peft_model_state_dict
 from processes import descendants, is_gone
 from ray.util.placement_group import placement_group_table
@@ -236,6 +242,100 @@ def test_errors_are_the_engines(pool, engine):
     with pytest.raises(AttributeError, match="WeightSync"):
         pool.begin_weight_update()
     assert pool.weights_checksum() == engine.weights_checksum()
+
+
+def test_a_call_that_is_too_large_is_refused_before_an_actor_hears_of_it(pool):
+    before = pool.stats()["steps"]
+    for call in (
+        lambda: pool.rollout([[1]], n=10**12),
+        lambda: pool.rollout([[1]] * 2048, n=1024),
+        lambda: pool.rollout(range(10**12)),
+        lambda: pool.rollout([[1] * 2048], n=1 << 20),
+        lambda: pool.generate(input_ids=[[1]] * 2048, sampling_params={"n": 1024}),
+        lambda: pool.logprobs(range(10**12), range(10**12)),
+    ):
+        with pytest.raises(ValueError, match="limit is"):
+            call()
+    assert pool.stats()["steps"] == before
+
+
+def test_chats_from_tables_and_from_openais_client_are_the_engines(pool, engine):
+    chat = [{"role": "user", "content": [{"type": "text", "text": "the cat"}]}]
+    replied = [*chat, ChatCompletionMessage(role="assistant", content="sat"), *chat]
+    table = Dataset.from_dict({"prompt": [chat, chat * 2]})
+    series = table.to_pandas()["prompt"].set_axis([7, 3])
+    for prompts in (table["prompt"], series, series.to_numpy(), [replied], [pandas.DataFrame(chat)]):
+        expected = engine.rollout(prompts, max_new_tokens=1).prompt_ids
+        assert pool.rollout(prompts, max_new_tokens=1).prompt_ids == expected
+        assert [pool.tokenize(prompt) for prompt in prompts] == expected
+    with pytest.raises(ValueError, match="give one of its columns"):
+        pool.rollout(table.to_pandas())
+    assert pool.tokenize("the cat", add_special_tokens=False) == engine.tokenize("the cat")[1:]
+
+
+def test_a_mapped_dataset_is_not_cached_across_a_push(pool, saved, tmp_path):
+    Dataset.from_dict({"ids": PROMPTS[:2]}).save_to_disk(tmp_path)  # only a dataset on disk has a cache
+
+    def answer(row):
+        return {"version": pool.rollout([row["ids"]], max_new_tokens=1).weight_versions[0][0]}
+
+    for _ in range(2):
+        version = WeightSync(saved[1].model, pool).push()
+        assert list(load_from_disk(tmp_path).map(answer)["version"]) == [version] * 2
+    assert pool.tokenizer is not None
+    assert len(pickle.dumps(pool)) < 5000
+    with pytest.raises(StateError, match="forked process"):
+        load_from_disk(tmp_path).map(answer, num_proc=2)
+    assert len(pool.rollout(PROMPTS, max_new_tokens=1)) == len(PROMPTS)
+
+
+def interrupted_at(count, call):
+    """Whether `call` came to its `count`th call or return in the handle's code, where Ctrl-C then struck."""
+    left, files = count, (sender.__file__, inspect.getfile(RolloutPool))
+
+    def strike(frame, event, _):
+        nonlocal left
+        caller = frame if event.startswith("c_") else frame.f_back
+        if caller is not None and caller.f_code.co_filename in files:
+            left -= event in ("call", "c_return")
+            if not left:
+                raise KeyboardInterrupt  # which also ends the profiling
+
+    sys.setprofile(strike)
+    try:
+        call()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return not left
+
+
+def test_ctrl_c_anywhere_in_a_push_leaves_the_pool_free(pool, saved):
+    sync = WeightSync(saved[1].model, pool)
+    sync.push()
+    checksum = pool.weights_checksum()
+    for count in itertools.count(1):
+        pool._sender.close()  # so that each push forms a group
+        if not interrupted_at(count, sync.push):
+            break
+        assert not pool.stats()["updating"]
+        pool.flush_cache()  # which needs the pool's turn
+    assert count > 20
+    assert (pool.weights_checksum(), pool.stats()["restarts"]) == (checksum, 0)
+
+
+def test_ctrl_c_anywhere_in_a_block_lets_the_next_one_release(pool):
+    def block():
+        with pool.awake():
+            pass
+
+    for count in itertools.count(1):
+        if not interrupted_at(count, block):
+            break
+        block()
+        assert pool.stats()["released"] == ["kv_cache"]
+    assert count > 10
 
 
 def test_a_later_turn_goes_to_the_actor_that_holds_its_prefix(pool):
