@@ -67,6 +67,13 @@ class Bridge:
         self.totals["tokens"] += sum(map(len, batch.completion_ids))
         return batch
 
+    def logprobs(self, prompt_ids: Any, completion_ids: Any, temperature: float, image_data: Any) -> list[list[float]]:
+        with self.awake(), self._timing("generate_seconds"):
+            scores: list[list[float]] = self.engine.logprobs(
+                prompt_ids, completion_ids, temperature, lora_path=self._adapter, image_data=image_data
+            )
+        return scores
+
     def close(self, tidy: bool) -> None:
         """If `tidy`, an engine of the user's that was ready to generate is left so."""
         with self._opened:

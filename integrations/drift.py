@@ -5,36 +5,63 @@ from __future__ import annotations
 import inspect
 import math
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from integrations.engine_options import autocast_dtype, compute_dtype
 from rollout import Rollouts
 
 _MOST_TOKENS = 256  # of a completion, which bounds the logits
-# With one of these, the sampler's logprobs are not those of the model's plain forward pass on the ids.
-_ADJUSTING = (
-    "frequency_penalty", "presence_penalty", "logit_bias", "min_new_tokens", "regex", "json_schema", "ebnf",
-    "custom_logit_processor",
-)  # fmt: skip
+CONSTRAINTS = ("regex", "json_schema", "ebnf")
+_JITTERS = ("jitter_noise", "router_jitter_noise", "input_jitter_noise", "moe_jitter_eps")
 
 
 class DriftWarning(UserWarning):
     """The trainer and the sampler disagree. `warnings.simplefilter("error", DriftWarning)` makes it end the run."""
 
 
-def measure(trainer: Any, batch: Rollouts, sampling: Mapping[str, Any]) -> Tensor:
-    """The gaps of some tokens, by a forward pass; none where a plain one cannot give the sampler's logprobs."""
+class Probe(NamedTuple):
+    """Some tokens, with the engine's logprobs of them at a temperature."""
+
+    prompt: list[int]
+    completion: list[int]
+    logprobs: list[float]
+    temperature: float
+
+
+def choose_probe(
+    trainer: Any, batch: Rollouts, sampling: Mapping[str, Any], score: Callable[..., list[list[float]]]
+) -> Probe:
+    """The longest sample's first tokens. They are scored anew if a plain pass cannot give their logprobs."""
+    if not any(batch.completion_ids):
+        return Probe([0], [], [], 1)
+    row = max(range(len(batch)), key=lambda row: len(batch.completion_ids[row]))
+    prompt, completion = batch.prompt_ids[row], batch.completion_ids[row][:_MOST_TOKENS]
     temperature = _comparable_temperature(sampling)
     image = getattr(trainer.accelerator.unwrap_model(trainer.model).config, "image_token_id", None)
-    has_images = image is not None and any(image in ids for ids in (*batch.prompt_ids, *batch.completion_ids))
-    plain = temperature is not None and "lora_path" not in sampling and not has_images
+    if temperature is not None and "lora_path" not in sampling and image not in (*prompt, *completion):
+        return Probe(prompt, completion, batch.logprobs[row][:_MOST_TOKENS], temperature)
+    prompt = [token for token in prompt if token != image] or [0]
+    completion = [token for token in completion if token != image]
+    return Probe(prompt, completion, score([prompt], [completion])[0] if completion else [], 1)
+
+
+def measure(trainer: Any, probe: Probe) -> Tensor:
+    """The gap of each token, by a forward pass of the trainer's model."""
     with trainer.accelerator.autocast():
-        gaps = _forward_gaps(trainer.model, trainer.args.device, batch if plain else None, temperature or 1)
+        gaps = _forward_gaps(trainer.model, trainer.args.device, probe)
     _forget_forward(trainer.model_wrapped)
     return gaps
+
+
+def reshapes(sampling: Mapping[str, Any]) -> bool:
+    """Whether these options change the odds between tokens that stay possible."""
+    shifts = dict(sampling.get("logit_bias") or {}).values()
+    penalised = any(map(sampling.get, ("frequency_penalty", "presence_penalty", "custom_logit_processor")))
+    return penalised or (sampling.get("repetition_penalty") or 1) != 1 or not set(shifts) <= {0, -math.inf}
 
 
 def _comparable_temperature(sampling: Mapping[str, Any]) -> float | None:
@@ -43,20 +70,16 @@ def _comparable_temperature(sampling: Mapping[str, Any]) -> float | None:
     if mode == "raw":
         return 1.0
     cut = (sampling.get("top_k") or -1) > 0 or (sampling.get("top_p") or 1) < 1 or sampling.get("min_p")
-    adjusted = any(map(sampling.get, _ADJUSTING)) or (sampling.get("repetition_penalty") or 1) != 1
+    adjusted = reshapes(sampling) or any(map(sampling.get, ("logit_bias", "min_new_tokens", *CONSTRAINTS)))
     if adjusted or (mode == "sampled" and (cut or sampling.get("temperature") == 0)):
         return None
     return float(sampling.get("temperature") or 1)
 
 
 @torch.no_grad()
-def _forward_gaps(model: nn.Module, device: torch.device, batch: Rollouts | None, temperature: float) -> Tensor:
-    """Over the longest sample's first tokens. Without a sample it still runs: a sharded model needs every rank."""
-    prompt, completion, logprobs = [0], [], []
-    if batch is not None and len(batch):
-        row = max(range(len(batch)), key=lambda row: len(batch.completion_ids[row]))
-        prompt, completion = batch.prompt_ids[row], batch.completion_ids[row][:_MOST_TOKENS]
-        logprobs = batch.logprobs[row][:_MOST_TOKENS]
+def _forward_gaps(model: nn.Module, device: torch.device, probe: Probe) -> Tensor:
+    """Without a token it still runs: a sharded model needs every rank."""
+    prompt, completion, logprobs, temperature = probe
     ids, kept = torch.tensor([prompt + completion], device=device), len(completion) + 1
     sparing = any("logits_to_keep" in inspect.signature(type(each).forward).parameters for each in _outer(model))
     output = model(input_ids=ids, use_cache=False, **({"logits_to_keep": kept} if sparing else {}))
@@ -85,42 +108,61 @@ class DriftAlarm:
     def __init__(self, threshold: float) -> None:
         self._threshold = self._bar = threshold
 
-    def check(self, gap: float, step: int, model: nn.Module, autocast: torch.dtype | None, engine: Any) -> None:
+    def check(self, gap: float, trainer: Any, engine: Any) -> None:
         """Warn of a mean gap above the threshold, and again whenever it has doubled."""
         if gap <= self._bar:
             return
         self._bar = 2 * gap if math.isfinite(gap) else self._bar
-        causes = "; ".join(_causes(model, autocast, engine.stats()))
+        causes = "; ".join(_causes(trainer, engine.stats()))
         warnings.warn(
-            f"At step {step}, the trainer's logprobs are {gap:.3g} from the sampler's on average, more than "
-            f"{self._threshold:g}. That biases the gradient, and an importance correction may zero it. "
+            f"At step {trainer.state.global_step}, the trainer's logprobs are {gap:.3g} from the sampler's on average, "
+            f"more than {self._threshold:g}. That biases the gradient, and an importance correction may zero it. "
             f"Likely causes: {causes}",
             DriftWarning,
             stacklevel=2,
         )
 
 
-def _causes(model: nn.Module, autocast: torch.dtype | None, stats: Mapping[str, Any]) -> list[str]:
+def _causes(trainer: Any, stats: Mapping[str, Any]) -> list[str]:
     """Those that can be seen come first."""
-    modules, sampler = list(model.modules()), getattr(torch, stats["dtype"])
-    trainer = autocast or max(model.parameters(), key=lambda each: getattr(each, "ds_numel", each.numel())).dtype
-    dropout = any(
-        (isinstance(each, nn.Dropout) and each.p) or getattr(each, "attention_dropout", 0) for each in modules
-    )
-    config = next((each.config for each in modules if hasattr(getattr(each, "config", None), "model_type")), None)
+    model = trainer.model
+    modules = list(model.modules())
+    config = trainer.accelerator.unwrap_model(model).config
+    text = config.get_text_config()
+    own, sampler = compute_dtype(trainer), getattr(torch, stats["dtype"])
+    how = "" if autocast_dtype(trainer) is None else " under autocast"
+
+    def any_module_sets(*names: str) -> bool:
+        values = (getattr(module, name, None) for module in modules for name in names)
+        return any(isinstance(value, int | float) and value > 0 for value in values)
+
+    dropout = any(isinstance(each, nn.Dropout) and each.p for each in modules)
+    dropout = dropout or any_module_sets("attention_dropout", "dropout", "hidden_dropout", "layerdrop")
     rounded = any(name.endswith("inv_freq") and buffer.itemsize == 2 for name, buffer in model.named_buffers())
     seen = {
-        "dropout is on in the trainer's model": dropout and model.training,
-        f"the trainer computes in {trainer} and the engine in {sampler}, so set both to one": trainer != sampler,
+        "NEFTune adds noise to the trainer's embeddings, so unset neftune_noise_alpha": (
+            model.training and any_module_sets("neftune_noise_alpha")
+        ),
+        "dropout is on in the trainer's model": model.training and dropout,
+        "router jitter adds noise to the trainer's experts, so set it to 0 in the model's configuration": (
+            model.training and any_module_sets(*_JITTERS)
+        ),
+        "the trainer's base is quantised, and its kernels round otherwise than the engine's": (
+            getattr(config, "quantization_config", None)
+        ),
+        f"the trainer computes in {own}{how} and the engine in {sampler}, so set both to one": own != sampler,
+        "the trainer computes in fp8": trainer.accelerator.mixed_precision == "fp8",
         "its RoPE frequencies were rounded to 16 bits, as model.to(dtype) does: load it with dtype= instead": rounded,
         "SDPA drops this model's soft cap: train with attn_implementation='eager'": (
-            getattr(config, "attn_logit_softcapping", None) and getattr(config, "_attn_implementation", None) == "sdpa"
+            getattr(text, "attn_logit_softcapping", None) and getattr(text, "_attn_implementation", None) == "sdpa"
         ),
-        "rounding sends tokens to other experts": getattr(config, "num_experts_per_tok", None),
     }
-    return [
-        *(cause for cause, holds in seen.items() if holds),
-        "the weights changed outside an optimizer step, so that no push followed",
-        "the trainer's logprobs lack the sampler's temperature, truncation or penalties",
-        "the trainer's padding, positions or patched forward pass differ from the plain model's",
-    ]
+    possible = {
+        "rounding sends tokens to other experts": getattr(text, "num_experts_per_tok", None),
+        f"both round to {own}{how}, each in its own way": own == sampler != torch.float32,
+        "Liger's kernels replace the trainer's layers": getattr(trainer.args, "use_liger_kernel", False),
+        "the weights changed outside an optimizer step, so that no push followed": True,
+        "the trainer's logprobs lack the sampler's temperature, truncation or penalties": True,
+        "the trainer's padding, positions or patched forward pass differ from the plain model's": True,
+    }
+    return [cause for cause, holds in (seen | possible).items() if holds]

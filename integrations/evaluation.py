@@ -11,23 +11,35 @@ from rollout import Rollouts
 
 Metric = Callable[[list[Any], list[str]], "float | Mapping[str, float]"]
 _SHOWN = 4  # samples in the log
-_BY_PROMPT = ("max_new_tokens", "seed", "rid", "lora_path", "image_data")  # options that may be lists
+_BY_PROMPT = ("max_new_tokens", "seed", "sampling_seed", "rid", "lora_path", "image_data", "prompt_indices")
 
 
 class Evaluation:
     def __init__(self, prompts: Sequence[Any], sampling: Mapping[str, Any] | None, metric: Metric | None) -> None:
-        if isinstance(prompts, str) or not len(prompts):
-            raise ValueError("eval_prompts must be a list of prompts that is not empty")
+        # Iterating over a table or a dict would give its column names, and they are prompts too.
+        is_table = isinstance(prompts, Mapping) or hasattr(prompts, "columns") or hasattr(prompts, "column_names")
+        if is_table or isinstance(prompts, str) or not hasattr(prompts, "__len__") or not len(prompts):
+            raise ValueError("eval_prompts must be a list of prompts that is not empty; of a table, give the column")
+        if any(isinstance(prompt, Mapping) and isinstance(prompt.get("role", ""), str) for prompt in prompts):
+            raise ValueError("each of eval_prompts is a string, token ids or a list of messages, not a row or message")
         if not (metric is None or callable(metric)):
             raise ValueError(f"eval_metric must be a function of prompts and completions, not {metric!r:.80}")
         self._prompts, self._metric = list(prompts), metric
-        self._sampling: dict[str, Any] = {"n": 1, "max_new_tokens": 128, **(sampling or {})}
+        given = {name: value for name, value in (sampling or {}).items() if value is not None}
+        # With their indices, the prompts get the same samples of a seed on any number of ranks.
+        defaults = {"n": 1, "prompt_indices": range(len(self._prompts))}
+        self._sampling: dict[str, Any] = {"max_new_tokens": (sampling or {}).get("max_new_tokens", 128), **defaults}
+        self._sampling |= given
+        self._by_prompt = {name: list(value) for name, value in self._sampling.items() if _is_by_prompt(name, value)}
+        for name, values in self._by_prompt.items():
+            if len(values) != len(self._prompts):
+                raise ValueError(f"eval_sampling has {len(values)} entries in {name}, for {len(self._prompts)} prompts")
 
     def run(self, rollout: Callable[..., Rollouts], rank: int, ranks: int) -> dict[str, Any]:
         """Each rank generates for its share of the prompts, and all get the same result."""
         prompts, n = self._prompts, self._sampling["n"]
         share = slice(len(prompts) * rank // ranks, len(prompts) * (rank + 1) // ranks)
-        by_prompt = {name: value[share] for name in _BY_PROMPT if isinstance(value := self._sampling.get(name), list)}
+        by_prompt = {name: values[share] for name, values in self._by_prompt.items()}
         batch = rollout(prompts[share], **{**self._sampling, **by_prompt})
         rows = gather_object(list(zip(batch.texts, map(len, batch.completion_ids), strict=True)))
         texts = [text for text, _ in rows]
@@ -43,5 +55,10 @@ class Evaluation:
         return results
 
 
+def _is_by_prompt(name: str, value: Any) -> bool:
+    return name in _BY_PROMPT and (isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0)
+
+
 def _last_words(prompt: Any) -> Any:
-    return prompt[-1].get("content") if isinstance(prompt[-1], Mapping) else prompt
+    *_, last = prompt
+    return last.get("content") if isinstance(last, Mapping) else getattr(last, "content", prompt)

@@ -14,8 +14,10 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from integrations.bridge import Bridge
-from integrations.drift import DriftAlarm, DriftWarning, measure
+from integrations.drift import DriftAlarm, DriftWarning, choose_probe, measure
+from integrations.engine_options import check_engine, own_options
 from integrations.evaluation import Evaluation, Metric
+from integrations.prompting import Prompting, prompting_for
 from rollout import Rollouts
 
 __all__ = ["DriftWarning", "RolloutCallback"]
@@ -47,6 +49,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         self._alarm, self._measures, self._release = DriftAlarm(drift_threshold), measure_drift, release_kv
         self._trainer: Any = None
         self._bridge: Bridge | None = None
+        self._prompting: Prompting  # made with the bridge
         self._stale = self._unmeasured = True
         self._interrupted = False  # after which the trainer still says that it is training
         self._depth = 0  # of `awake` blocks
@@ -59,6 +62,11 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
     def engine(self) -> Any:
         """The engine or client; None while there is none."""
         return self._given if self._bridge is None else self._bridge.engine
+
+    @property
+    def given_engine(self) -> Any:
+        """The engine, client or URL that was handed in, if any."""
+        return self._given
 
     def attach(self, trainer: Any) -> RolloutCallback:
         """Add the callback to a trainer that was created without it."""
@@ -82,11 +90,22 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         """
         with self.awake():
             assert self._bridge is not None
+            prompts, sampling = self._prompting.prepare(prompts, sampling)
             batch = self._bridge.rollout(prompts, n, self._seeded(sampling))
-        if self._measures and self._unmeasured:
+            due = self._measures and self._unmeasured
+            probe = choose_probe(self._trainer, batch, sampling, self.logprobs) if due else None
+        if probe is not None:  # now that the KV cache has made room
             self._unmeasured = False
-            self.record_gap(measure(self._trainer, batch, sampling))
+            self.record_gap(measure(self._trainer, probe))
         return batch
+
+    def logprobs(
+        self, prompt_ids: Any, completion_ids: Any, temperature: float = 1.0, image_data: Any = None
+    ) -> list[list[float]]:
+        """`RolloutEngine.logprobs` with the trainer's present weights."""
+        with self.awake():
+            assert self._bridge is not None
+            return self._bridge.logprobs(prompt_ids, completion_ids, temperature, image_data)
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -174,13 +193,20 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         if (trainer := self._trainer) is None:
             raise RuntimeError("the callback has no trainer: pass it in callbacks=[...], or call attach(trainer)")
         if self._bridge is None:
-            options = {"device": trainer.args.device, "dtype": _autocast(trainer.args), **self._engine_options}
+            options = {} if self._given is not None else own_options(trainer, self._engine_options)
             options.setdefault("enable_lora", "adapter" in self._sync_options)
-            named = options.keys() & {"tokenizer_path", "skip_tokenizer_init"}
-            tokenizer = options.pop("tokenizer", None if named else trainer.processing_class)
-            self._bridge = Bridge(
-                trainer.model_wrapped, tokenizer, self._given, options, self._sync_options, self._release
-            )
+            prompting = prompting_for(trainer)
+            named = options.get("tokenizer_path") or options.get("skip_tokenizer_init")
+            tokenizer = options.pop("tokenizer", None if named else prompting.processing_class)
+            bridge = Bridge(trainer.model_wrapped, tokenizer, self._given, options, self._sync_options, self._release)
+            if self._given is not None:
+                try:
+                    check_engine(trainer, bridge.engine.stats())
+                    prompting.adopt(bridge.engine)
+                except BaseException:
+                    bridge.close(tidy=False)
+                    raise
+            self._bridge, self._prompting = bridge, prompting
         return self._bridge
 
     def _guarded(self, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -211,8 +237,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
 
     def _note_gap(self, mean: float, largest: float) -> None:
         self._gaps.append((mean, largest))
-        trainer = self._trainer
-        self._alarm.check(mean, trainer.state.global_step, trainer.model, _autocast(trainer.args), self._open().engine)
+        self._alarm.check(mean, self._trainer, self._open().engine)
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """An evaluation logs the dict that it then returns, so what is added here can choose the best checkpoint."""
@@ -239,7 +264,3 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             means, largest = torch.tensor(gaps).T
             figures |= {"rollout/logprob_gap": float(means.mean()), "rollout/logprob_gap_max": float(largest.max())}
         return figures
-
-
-def _autocast(args: Any) -> torch.dtype | None:
-    return torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None

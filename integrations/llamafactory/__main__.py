@@ -5,16 +5,14 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
-from typing import Any
 
 import uvicorn
-from fastapi.responses import JSONResponse
-from llamafactory.api.app import create_app
 from llamafactory.chat import chat_model
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from integrations.llamafactory import ChatModel
+from integrations.llamafactory.api import create_app
 
 _USAGE = "usage: python -m integrations.llamafactory chat|api CONFIG.yaml [key=value ...]"
 
@@ -28,14 +26,9 @@ def chat(model: ChatModel) -> None:
 
 
 def api(model: ChatModel) -> None:
-    app = create_app(model)
-    app.add_exception_handler(ValueError, _bad_request)  # otherwise a bare 500
-    uvicorn.run(app, host=os.getenv("API_HOST", "0.0.0.0"), port=int(os.getenv("API_PORT", "8000")))
-
-
-async def _bad_request(request: Any, error: Exception) -> JSONResponse:
-    """LLaMA-Factory's errors have a detail, and OpenAI's clients show a message."""
-    return JSONResponse({"detail": str(error), "error": {"message": str(error)}}, 400)
+    # Other machines get in only with a key, or where that is asked for.
+    host = os.getenv("API_HOST") or ("0.0.0.0" if os.getenv("API_KEY") else "127.0.0.1")
+    uvicorn.run(create_app(model), host=host, port=int(os.getenv("API_PORT", "8000")))
 
 
 def main() -> None:

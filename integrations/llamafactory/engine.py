@@ -37,10 +37,9 @@ class RolloutChatEngine(BaseEngine):
         self.template = get_template_and_fix_tokenizer(self.tokenizer, data_args)
         # The first call resets a saved tokenizer's padding and truncation, which fails while another thread uses it.
         self.tokenizer.encode("")
-        stop_ids = self.template.get_stop_token_ids(self.tokenizer)
+        self._stop_ids = self.template.get_stop_token_ids(self.tokenizer)
         reader = self.processor if hasattr(self.processor, "image_processor") else self.tokenizer
-        self.model, generation = load_engine(model_args, finetuning_args, reader, stop_ids, options)
-        self._inherited = sampling.inherited(generation)
+        self.model, self._inherited = load_engine(model_args, finetuning_args, reader, self._stop_ids, options)
         self._context: int = self.model.stats()["context_length"]
 
     async def chat(
@@ -49,7 +48,7 @@ class RolloutChatEngine(BaseEngine):
     ) -> list[Response]:  # fmt: skip
         call = await asyncio.to_thread(self._call, messages, system, tools, images, videos, audios, input_kwargs)
         replies: Any = await self.model.async_generate(**call)
-        return [self._response(reply) for reply in (replies if isinstance(replies, list) else [replies])]
+        return [self._response(reply, call) for reply in (replies if isinstance(replies, list) else [replies])]
 
     async def stream_chat(
         self, messages: Messages, system: str | None = None, tools: str | None = None,
@@ -59,9 +58,15 @@ class RolloutChatEngine(BaseEngine):
         if call["sampling_params"]["n"] > 1:
             raise ValueError("a stream has one reply, so num_return_sequences must be 1")
         chunks: Any = await self.model.async_generate(**call, stream=True, incremental=True, coalesce=True)
+        first_ids: list[int] | None = []  # until there is text
         async with aclosing(chunks):
             async for chunk in chunks:
-                if text := _text(chunk):
+                text = _text(chunk)
+                if first_ids is not None:
+                    first_ids += chunk["output_ids"]
+                    if text:
+                        text, first_ids = self._standing_alone(text, first_ids, call), None
+                if text:
                     yield text
 
     async def get_scores(self, batch_input: Sequence[str], **input_kwargs: Any) -> list[float]:
@@ -86,14 +91,20 @@ class RolloutChatEngine(BaseEngine):
         ids, pixels = encode_chat(self.template, self.tokenizer, self.processor, messages, system, tools, images or [])
         if len(ids) >= self._context:
             raise ValueError(f"the prompt's {len(ids)} tokens leave no room in the context length of {self._context}")
-        params = sampling.sampling_params({**self._inherited, **self.generating_args}, arguments, len(ids))
+        params = sampling.sampling_params(self._inherited, self.generating_args, arguments, len(ids), self._stop_ids)
         # A stop token is part of LLaMA-Factory's text, unless it is skipped as a special one.
         return {"input_ids": ids, "image_data": pixels or None, "sampling_params": {**params, "no_stop_trim": True}}
 
-    def _response(self, reply: Mapping[str, Any]) -> Response:
-        meta = reply["meta_info"]
+    def _standing_alone(self, text: str, ids: list[int], call: Mapping[str, Any]) -> str:
+        """The engine's text continues its prompt. LLaMA-Factory decodes a reply alone, which can drop a space."""
+        alone = self.tokenizer.decode(ids, skip_special_tokens=call["sampling_params"]["skip_special_tokens"])
+        dropped = len(text) - len(text.lstrip(" ")) > len(alone) - len(alone.lstrip(" "))
+        return text[1:] if dropped else text
+
+    def _response(self, reply: Mapping[str, Any], call: Mapping[str, Any]) -> Response:
+        meta, text = reply["meta_info"], self._standing_alone(_text(reply), reply["output_ids"], call)
         return Response(
-            response_text=self.tokenizer.clean_up_tokenization(_text(reply)),  # as its Hugging Face engine does
+            response_text=self.tokenizer.clean_up_tokenization(text),  # as its Hugging Face engine does
             response_length=meta["completion_tokens"],
             prompt_length=meta["prompt_tokens"],
             finish_reason=meta["finish_reason"]["type"],

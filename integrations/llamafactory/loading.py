@@ -17,6 +17,7 @@ from typing import Any
 from llamafactory.model import load_config, load_model, load_valuehead_params
 from llamafactory.model.model_utils.rope import configure_rope
 
+from integrations.generation_config import inherited
 from rollout import RolloutEngine
 
 _REFUSED = ("quantization_bit", "use_unsloth", "use_kt", "mixture_of_depths")
@@ -42,7 +43,7 @@ def check_arguments(model_args: Any, options: Mapping[str, Any]) -> None:
 def load_engine(
     model_args: Any, finetuning_args: Any, tokenizer: Any, stop_ids: list[int], options: Mapping[str, Any]
 ) -> tuple[RolloutEngine, dict[str, Any]]:
-    """Also returns the checkpoint's generation settings. `tokenizer` may be a processor."""
+    """Also returns those of the checkpoint's generation settings that apply. `tokenizer` may be a processor."""
     config, scores = load_config(model_args), finetuning_args.stage != "sft"
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{model_args.model_name_or_path} is quantised, which is not supported under LLaMA-Factory")
@@ -61,7 +62,7 @@ def load_engine(
     on_host.device_map, on_host.rope_scaling, on_host.flash_attn = None, None, "auto"
     model = load_model(getattr(tokenizer, "tokenizer", tokenizer), on_host, finetuning_args, add_valuehead=scores)
     inner = model.pretrained_model if scores else model
-    generation = inner.generation_config.to_diff_dict()
+    generation = inherited(inner.generation_config, overridden=("num_beams",))
     # The engine stops at every id that the model calls EOS, and LLaMA-Factory only at its template's.
     inner.config.eos_token_id = inner.config.get_text_config().eos_token_id = None
     inner.generation_config.eos_token_id = stop_ids

@@ -42,6 +42,8 @@ def _copy_messages(messages: Any) -> list[dict[str, str]]:
         if (role := message.get("role")) not in _ROLES:
             hint = "; a system prompt goes in system=" if role == "system" else ""
             raise ValueError(f"message {index} has the role {role!r}, and the roles are {', '.join(_ROLES)}{hint}")
+        if message.get("tool_calls"):
+            raise ValueError(f"message {index} has tool_calls, which a template reads only as the role 'function'")
     return [dict(message) for message in messages]
 
 

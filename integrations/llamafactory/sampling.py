@@ -6,26 +6,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from integrations.generation_config import to_sampling
+
 _PER_CALL = (
     "do_sample", "temperature", "top_p", "top_k", "num_return_sequences", "repetition_penalty", "length_penalty",
     "num_beams", "skip_special_tokens", "max_length", "max_new_tokens", "stop",
 )  # fmt: skip
-_SAME_NAME = ("top_p", "min_p", "repetition_penalty", "skip_special_tokens", "stop")
-# transformers takes these from the checkpoint's generation_config.json, since LLaMA-Factory leaves them unset.
-_INHERITED = ("min_p", "min_new_tokens")
-_NOT_INHERITED = {
-    "bad_words_ids": None, "begin_suppress_tokens": None, "suppress_tokens": None, "sequence_bias": None,
-    "forced_bos_token_id": None, "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
-    "stop_strings": None, "top_h": None, "watermarking_config": None, "guidance_scale": 1, "typical_p": 1,
-    "epsilon_cutoff": 0, "eta_cutoff": 0, "min_length": 0, "no_repeat_ngram_size": 0,
-}  # fmt: skip
-
-
-def inherited(generation: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a checkpoint's generation settings that apply."""
-    if lost := [name for name, neutral in _NOT_INHERITED.items() if generation.get(name) not in (None, neutral, [])]:
-        warnings.warn(f"rollout does not apply {', '.join(lost)} of the model's generation_config.json", stacklevel=2)
-    return {name: generation[name] for name in _INHERITED if generation.get(name) is not None}
+_SAME_NAME = ("top_p", "repetition_penalty", "skip_special_tokens", "stop")
 
 
 def check_search(settings: Mapping[str, Any]) -> None:
@@ -35,7 +22,14 @@ def check_search(settings: Mapping[str, Any]) -> None:
         warnings.warn("length_penalty has no effect: it ranks beams, and rollout has no beam search", stacklevel=2)
 
 
-def sampling_params(defaults: Mapping[str, Any], arguments: Mapping[str, Any], prompt_length: int) -> dict[str, Any]:
+def sampling_params(
+    inherited: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    arguments: Mapping[str, Any],
+    prompt_length: int,
+    stop_ids: list[int],
+) -> dict[str, Any]:
+    """`inherited` is what transformers would take from the checkpoint, since LLaMA-Factory leaves it unset."""
     given = known(arguments, _PER_CALL)
     # The API passes OpenAI's presence_penalty under this name, and clients send 0 for none.
     if given.get("repetition_penalty") == 0:
@@ -52,11 +46,10 @@ def sampling_params(defaults: Mapping[str, Any], arguments: Mapping[str, Any], p
         temperature = 0
     limits = given if given.keys() & {"max_new_tokens", "max_length"} else defaults
     budget = _budget(limits, prompt_length)
-    return {
-        "n": n, "temperature": temperature, "top_k": settings["top_k"] or -1, "max_new_tokens": budget,
-        "min_new_tokens": min(settings.get("min_new_tokens", 0), budget),
-        **{name: settings.get(name) for name in _SAME_NAME},
-    }  # fmt: skip
+    options = {**inherited, **{name: settings.get(name) for name in _SAME_NAME}}
+    options |= {"n": n, "temperature": temperature, "top_k": settings["top_k"] or -1, "max_new_tokens": budget}
+    options["min_new_tokens"] = min(inherited.get("min_new_tokens", 0), budget)
+    return to_sampling(options, stop_ids)
 
 
 def known(arguments: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

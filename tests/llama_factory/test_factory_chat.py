@@ -8,7 +8,7 @@ from factory import HELLO, greedy_ids, save_model
 from llamafactory.chat import ChatModel as Reference
 from llamafactory.data.template import TEMPLATES
 from serving import dawdle, until
-from tiny_tokenizers import EOS, byte_level, ids_of, saying
+from tiny_tokenizers import EOS, byte_level, ids_of, saying, sentencepiece
 
 from integrations.llamafactory import ChatModel
 from rollout import StateError
@@ -99,11 +99,24 @@ def test_spaces_are_cleaned_up_in_a_reply_and_kept_in_a_stream(ours, steer):
     assert "".join(ours.stream_chat(HELLO)) == "a , b"
 
 
-def test_the_checkpoints_generation_settings_apply_or_are_named(tmp_path, theirs, make_model):
-    args = save_model(tmp_path, {"do_sample": True, "min_p": 1.0, "no_repeat_ngram_size": 3})
-    with pytest.warns(UserWarning, match="no_repeat_ngram_size"):
-        model = make_model(args)
+def test_a_sentencepiece_reply_starts_without_its_space(tmp_path, make_model):
+    tokenizer = sentencepiece()
+    args = save_model(tmp_path, {"sequence_bias": [[ids_of(tokenizer, "sat"), 99.0]]})
+    tokenizer.save_pretrained(tmp_path)
+    ours, theirs = make_model(args), Reference(args)
+    assert ours.chat(HELLO) == theirs.chat(HELLO)
+    assert "".join(ours.stream_chat(HELLO)) == ours.chat(HELLO)[0].response_text == " ".join(["sat"] * 12)
+
+
+def test_the_checkpoints_generation_settings_apply_or_are_refused(tmp_path, theirs, make_model):
+    model = make_model(save_model(tmp_path / "cut", {"do_sample": True, "min_p": 1.0}))
     assert model.chat(HELLO, do_sample=True, temperature=2.0) == theirs.chat(HELLO)
+    first, second, *_ = greedy_ids(theirs)
+    for index, bans in enumerate([{"suppress_tokens": [first]}, {"bad_words_ids": [[first, second]]}]):
+        args = save_model(tmp_path / str(index), {**bans, "no_repeat_ngram_size": 2})
+        assert make_model(args).chat(HELLO) == Reference(args).chat(HELLO) != theirs.chat(HELLO)
+    with pytest.raises(ValueError, match="generation_config sets typical_p"):
+        make_model(save_model(tmp_path / "typical", {"do_sample": True, "typical_p": 0.5}))
 
 
 def test_a_reply_ends_with_the_context(args, make_model):

@@ -16,9 +16,14 @@ from fastapi.testclient import TestClient
 from llamafactory.api.app import create_app
 from llamafactory.chat import ChatModel as Reference
 from llamafactory.chat import chat_model
+from llamafactory.train.tuner import run_exp
 from serving import until
 from torch_sender import own_port
+from transformers import TrainerCallback
 
+from integrations.hf_trainer import RolloutCallback
+from integrations.llamafactory import __main__ as commands
+from integrations.llamafactory import api
 from integrations.llamafactory.__main__ import main
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -110,6 +115,53 @@ def test_a_bad_command_line_gets_one_message(command, tmp_path):
     ):
         with pytest.raises(SystemExit, match=cause):
             command(*words)
+
+
+def test_the_api_refuses_fields_that_it_would_not_follow(ours):
+    client, body = TestClient(api.create_app(ours)), {"model": "any", "messages": HELLO}
+    for name, value in {"seed": 0, "presence_penalty": 0.5, "max_completion_tokens": 2, "tool_choice": "none"}.items():
+        reply = client.post("/v1/chat/completions", json={**body, name: value})
+        assert (reply.status_code, name in reply.json()["detail"]) == (400, True)
+    harmless = {"seed": None, "frequency_penalty": 0.0, "user": "u", "tool_choice": "auto"}
+    assert client.post("/v1/chat/completions", json={**body, **harmless}).status_code == 200
+    assert client.post("/v1/chat/completions", content="{").status_code == 422
+
+
+def test_without_a_key_the_api_stays_on_this_machine(ours, monkeypatch):
+    hosts = []
+    monkeypatch.setattr(commands.uvicorn, "run", lambda app, host, port: hosts.append(host))
+    for settings in ({}, {"API_KEY": "key"}, {"API_HOST": "::"}):
+        for name in ("API_KEY", "API_HOST"):
+            monkeypatch.setenv(name, settings.get(name, ""))
+        commands.api(ours)
+    assert hosts == ["127.0.0.1", "0.0.0.0", "::"]
+
+
+def test_the_callback_formats_chats_with_the_template_that_is_trained(args, tmp_path, make_model):
+    (tmp_path / "rows.json").write_text(json.dumps([{"instruction": "a", "input": "", "output": "b"}] * 2))
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"rows": {"file_name": "rows.json"}}))
+    model = {"model_name_or_path": args["model_name_or_path"], "template": "alpaca", "default_system": "Be brief."}
+    tool = {"name": "f", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    called = [*parts, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2"}]
+    instructed, tools = [{"role": "system", "content": "S"}, *parts], [{"type": "function", "function": tool}]
+    callback, seen = RolloutCallback(measure_drift=False), []
+
+    class Ask(TrainerCallback):
+        def on_step_begin(self, *_, **kwargs):
+            seen.extend(callback.rollout([parts, instructed], max_new_tokens=1).prompt_ids)
+            seen.extend(callback.rollout([called], tools=tools, max_new_tokens=1).prompt_ids)
+
+    data = {"dataset_dir": str(tmp_path), "dataset": "rows", "output_dir": str(tmp_path / "out"), "report_to": "none"}
+    run_exp({**model, **data, "do_train": True, "max_steps": 1}, callbacks=[callback, Ask()])
+    engine = make_model(model).engine
+    turns = [*HELLO, {"role": "function", "content": '{"name": "f", "arguments": {"x": 1}}'}]
+    turns.append({"role": "observation", "content": "2"})
+    reply = [{"role": "assistant", "content": ""}]
+    cases = (HELLO + reply, None, None), (HELLO + reply, "S", None), (turns + reply, None, json.dumps([tool]))
+    assert seen == [engine.template.encode_oneturn(engine.tokenizer, *case)[0] for case in cases]
+    assert "Be brief." in engine.tokenizer.decode(seen[0])
 
 
 def test_the_callback_follows_a_lora_run(args, ours, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from accelerate import ParallelismConfig
 from support import assert_matches, random_prompts
-from tiny_tokenizers import byte_level
+from tiny_tokenizers import byte_level, sentencepiece
 from training import PROMPTS, Reinforce, arguments, logged, policy
 from transformers import EarlyStoppingCallback, TrainerCallback
 
@@ -151,12 +151,43 @@ def narrow_rope(model):
             "computes in torch.float32 and the engine in torch.bf",
         ),
         (lambda: narrow_rope(policy()), {}, "RoPE frequencies were rounded"),
+        (lambda: policy(family="mixtral", router_jitter_noise=0.9), {}, "router jitter"),
     ],
-    ids=["dropout", "dtype", "rope"],
+    ids=["dropout", "dtype", "rope", "jitter"],
 )
 def test_the_alarm_names_the_cause_first(tmp_path, model, options, cause):
     with pytest.warns(DriftWarning, match=f"At step 0, .* Likely causes: [^;]*{cause}"):
         trainer_for(tmp_path, RolloutCallback(**options), model(), max_steps=1).train()
+
+
+def test_an_engine_that_is_handed_in_reads_and_stops_as_the_trainer_would(tmp_path, make_engine):
+    callback = RolloutCallback(make_engine(policy(), byte_level()))
+    trainer, chat = trainer_for(tmp_path, callback), [{"role": "user", "content": "the cat"}]
+    [[_, stop, _]] = callback.rollout([chat], max_new_tokens=3, temperature=0).completion_ids
+    callback.close()
+    trainer.model.generation_config.eos_token_id = stop
+    assert callback.rollout([chat], max_new_tokens=3, temperature=0).completion_ids[0][1:] == [stop]
+    callback.close()
+    trainer.processing_class.chat_template = "{{ messages[0].content }}:"
+    assert len(callback.rollout(["the cat"], max_new_tokens=1)) == 1
+    with pytest.raises(ValueError, match="the engine's chat template is not the trainer's"):
+        callback.rollout([chat])
+    callback.close()
+    trainer.processing_class = sentencepiece()
+    assert len(callback.rollout([[5, 6]], max_new_tokens=1)) == 1
+    with pytest.raises(ValueError, match="the engine's tokenizer is not the trainer's"):
+        callback.rollout(["the cat"])
+    callback.close()
+
+
+def test_its_own_engine_has_the_trainers_tokenizer(tmp_path):
+    callback = RolloutCallback(eval_prompts=[[{"role": "user", "content": "a"}]], eval_sampling={"n": None})
+    trainer = trainer_for(tmp_path, callback)
+    trainer.processing_class.chat_template = "{{ messages[0].content }}:"
+    assert "a\n-> " in trainer.evaluate()["eval_rollout/samples"]
+    [ids] = callback.rollout([[{"role": "user", "content": "a"}]], max_new_tokens=1).prompt_ids
+    callback.close()
+    assert trainer.processing_class.decode(ids) == "a:"
 
 
 def test_a_loss_can_report_its_own_gaps(tmp_path):
@@ -205,6 +236,9 @@ def test_weights_that_someone_else_has_pushed_are_noticed(tmp_path, make_engine)
         ({"engine": "http://127.0.0.1:1", "dtype": "float32"}, "dtype is an option for a new engine"),
         ({"eval_metric": len}, "need eval_prompts"),
         ({"eval_prompts": "one"}, "must be a list"),
+        ({"eval_prompts": {"prompt": PROMPTS}}, "give the column"),
+        ({"eval_prompts": [{"role": "user", "content": "one"}]}, "not a row or message"),
+        ({"eval_prompts": PROMPTS, "eval_sampling": {"seed": (1, 2)}}, "2 entries in seed, for 4 prompts"),
         ({"drift_threshold": 0}, "above 0"),
     ],
 )
