@@ -128,7 +128,7 @@ def _rotate_and_store(
     tl.store(cells, low, inside & is_query)
     tl.store(cells + DIM // 2, high, inside & is_query)
     stored = cache + (slot // PAGE).to(tl.int64) * PAGE_STRIDE + ((heads - HEADS) * PAGE + slot % PAGE) * DIM + half
-    keep = inside & (heads >= HEADS) & (slot >= 0)
+    keep = inside & (tl.where(heads >= HEADS, slot, -1) >= 0)
     tl.store(stored, low, keep)
     tl.store(stored + DIM // 2, high, keep)
 
