@@ -32,11 +32,19 @@ class Tuning(NamedTuple):
     waves: int  # programs for each processor that ranges are cut for
 
 
-def _tuning(count: int, group: int, dim: int, page_bytes: int, room: int, fixed: bool) -> Tuning:
+def _key_tile(page_size: int, head_bytes: int, room: int) -> int:
+    """Keys at a time: as many as leave shared memory for two stages of keys and values, and for 32 queries."""
+    fitting = (keys for keys in (64, 32) if keys <= page_size and (4 * keys + 32) * head_bytes < room)
+    return next(fitting, 16)
+
+
+def _tuning(count: int, group: int, dim: int, head_bytes: int, room: int, fixed: bool) -> Tuning:
     """For `count` decoding tokens, from sweeps on an H100. `room` is the shared memory of a program."""
     least = max(16, triton.next_power_of_2(group))
-    if 8 * page_bytes > room:
-        return Tuning(max(32, least), 2 if 4 * page_bytes <= room else 1, 4, waves=2)
+    if 96 * head_bytes >= room:
+        return Tuning(least, 1, 4, waves=2)
+    if 512 * head_bytes >= room:
+        return Tuning(max(32, least), 2, 4, waves=2)
     if dim <= 64:
         return Tuning(max(64, least), 5, 4, waves=1 if count <= 8 else 2 if count <= 128 else 4)
     # Segments are short, as are most of very many items, and light programs hide each other's start.
@@ -60,12 +68,14 @@ def _attend_item(
     qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor,
     first_token: tl.tensor, count: tl.tensor, first_page: tl.tensor, end_page: tl.tensor, window: tl.tensor,
     TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, FIXED: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    FIXED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Each query's output and log2 of its total weight; then its token, its head and whether it is real."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    TURNS: tl.constexpr = PAGE // KEYS
     kv_head = tl.program_id(0) % KV_HEADS
-    lines, dims, offsets = tl.arange(0, TILE), tl.arange(0, BLOCK_DIM), tl.arange(0, PAGE)
+    lines, dims, offsets = tl.arange(0, TILE), tl.arange(0, BLOCK_DIM), tl.arange(0, KEYS)
     real = lines < count * GROUP
     token, head = first_token + lines // GROUP, kv_head * GROUP + lines % GROUP
     in_dim = dims[None, :] < DIM
@@ -78,9 +88,9 @@ def _attend_item(
     total = tl.zeros([TILE], tl.float32)
     out = tl.zeros([TILE, BLOCK_DIM], tl.float32)
     tile = cache + kv_head * (PAGE * DIM) + offsets[:, None] * DIM + dims[None, :]
-    for index in range(first_page, end_page):
-        page = tile + tl.load(pages + index).to(tl.int64) * PAGE_STRIDE
-        keys = index * PAGE + offsets
+    for index in range(first_page * TURNS, end_page * TURNS):
+        page = tile + tl.load(pages + index // TURNS).to(tl.int64) * PAGE_STRIDE + index % TURNS * (KEYS * DIM)
+        keys = index * KEYS + offsets
         written = (keys <= last)[:, None] & in_dim  # the rest may hold NaN
         k = tl.load(page, written, other=0.0)
         v = tl.load(page + KV_HEADS * PAGE * DIM, written, other=0.0)
@@ -117,7 +127,7 @@ def _attend_prompts(
     qkv: tl.tensor, cache: tl.tensor, pages: tl.tensor, positions: tl.tensor, items: tl.tensor, out: tl.tensor,
     sinks: tl.tensor, row_pages: int, window: int,
     TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
     FIXED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
@@ -130,7 +140,7 @@ def _attend_prompts(
         result, weight, token, head, real = _attend_item(
             qkv, cache, pages + row * row_pages, positions, first_token, count,
             first_page, tl.minimum(segment_start(segment + 1), end_page) if FIXED else end_page, window,
-            TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+            TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, KEYS, SCALE, CAP, FIXED,
         )  # fmt: skip
         if FIXED:
             total = tl.full([TILE], 1.0, tl.float32)
@@ -138,7 +148,7 @@ def _attend_prompts(
                 values, own, token, head, real = _attend_item(
                     qkv, cache, pages + row * row_pages, positions, first_token, count,
                     segment_start(later), tl.minimum(segment_start(later + 1), end_page), window,
-                    TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+                    TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, KEYS, SCALE, CAP, FIXED,
                 )  # fmt: skip
                 result, weight, total = _merge(result, weight, total, values, own)
             result *= (1 / total)[:, None]
@@ -153,13 +163,14 @@ def _attend_part(
     parts: tl.tensor, weights: tl.tensor, first_token: tl.tensor, count: tl.tensor,
     first_page: tl.tensor, end_page: tl.tensor, part: tl.tensor, window: tl.tensor,
     TILE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, FIXED: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    FIXED: tl.constexpr,
 ) -> None:  # fmt: skip
     lines = tl.arange(0, TILE) // (HEADS // KV_HEADS)
     part += tl.load(first_parts + first_token + lines, lines < count, other=0)
     result, weight, _, head, real = _attend_item(
         qkv, cache, pages, positions, first_token, count, first_page, end_page, window,
-        TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+        TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, KEYS, SCALE, CAP, FIXED,
     )  # fmt: skip
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     tl.store(parts + (part * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
@@ -173,17 +184,18 @@ def _attend_part_in_either_tile(
     first_page: tl.tensor, end_page: tl.tensor, part: tl.tensor, window: tl.tensor,
     SHARED_TILE: tl.constexpr, PRIVATE_TILE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, FIXED: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    FIXED: tl.constexpr,
 ) -> None:  # fmt: skip
     if count * (HEADS // KV_HEADS) <= PRIVATE_TILE:
         _attend_part(
             qkv, cache, pages, positions, first_parts, parts, weights, first_token, count, first_page, end_page, part,
-            window, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+            window, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, KEYS, SCALE, CAP, FIXED,
         )  # fmt: skip
     else:
         _attend_part(
             qkv, cache, pages, positions, first_parts, parts, weights, first_token, count, first_page, end_page, part,
-            window, SHARED_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+            window, SHARED_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, KEYS, SCALE, CAP, FIXED,
         )  # fmt: skip
 
 
@@ -193,7 +205,7 @@ def _attend_parts(
     first_parts: tl.tensor, parts: tl.tensor, weights: tl.tensor, row_pages: int, window: int,
     SHARED_TILE: tl.constexpr, PRIVATE_TILE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
     FIXED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     index, listed = tl.program_id(0) // KV_HEADS, tl.load(items)
@@ -215,13 +227,13 @@ def _attend_parts(
             _attend_part_in_either_tile(
                 qkv, cache, pages + tl.load(own + 2) * row_pages, positions, first_parts, parts, weights,
                 tl.load(own), tl.load(own + 1), tl.load(own + 3), tl.load(own + 4), tl.load(own + 5), window,
-                SHARED_TILE, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+                SHARED_TILE, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM, PAGE, PAGE_STRIDE, KEYS, SCALE, CAP, FIXED,
             )  # fmt: skip
     elif exists:
         _attend_part_in_either_tile(
             qkv, cache, pages + row * row_pages, positions, first_parts, parts, weights, first_token, count,
             first_page, end_page, part, window, SHARED_TILE, PRIVATE_TILE, HEADS, KV_HEADS, DIM, BLOCK_DIM,
-            PAGE, PAGE_STRIDE, SCALE, CAP, FIXED,
+            PAGE, PAGE_STRIDE, KEYS, SCALE, CAP, FIXED,
         )  # fmt: skip
 
 
@@ -292,10 +304,11 @@ class PagedAttention:
         self._window = FAR.value if window is None else window
         self._max_decoding, self._fixed = max_decoding, fixed
         self._group, block_dim = heads // kv_heads, max(16, triton.next_power_of_2(dim))
-        self._page_bytes = max(page_size, 64) * block_dim * cache.itemsize  # of one head's keys; at least a tile's
+        self._head_bytes, self._room = block_dim * cache.itemsize, shared_memory(cache.device)
         self._shape = {
             "HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "BLOCK_DIM": block_dim,
             "PAGE": page_size, "PAGE_STRIDE": cache.stride(0),
+            "KEYS": _key_tile(page_size, self._head_bytes, self._room),
         }  # fmt: skip
         counts = range(1, max_decoding + 1)
         parts = max(self._wanted(count) * self.tokens_per_tile(count) + 2 * count for count in counts)
@@ -312,7 +325,7 @@ class PagedAttention:
         return self._tuning(count).tile // self._group
 
     def _tuning(self, count: int) -> Tuning:
-        return _tuning(count, self._group, self._dim, self._page_bytes, shared_memory(self._device), self._fixed)
+        return _tuning(count, self._group, self._dim, self._head_bytes, self._room, self._fixed)
 
     def _wanted(self, count: int) -> int:
         return -(-self._tuning(count).waves * processors(self._device) // self._kv_heads)
