@@ -70,6 +70,7 @@ class EngineOptions:
     nnodes: int = 1
     node_rank: int = 0
     dist_init_addr: tuple[str, int] | None = None
+    dist_secret: str | None = field(default=None, repr=False)
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> EngineOptions:
@@ -244,4 +245,5 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "nnodes": partial(checks.integer, low=1),
     "node_rank": partial(checks.integer, low=0),
     "dist_init_addr": _address,
+    "dist_secret": checks.string,
 }

@@ -13,6 +13,7 @@ from rollout.config import EngineOptions
 from rollout.parallel import rendezvous
 from rollout.parallel.followers import START_SECONDS, Followers
 from rollout.parallel.rendezvous import Invitation
+from rollout.parallel.secret import find_secret
 from rollout.parallel.workers import Workers
 
 
@@ -24,8 +25,8 @@ def followers_of(replicas: Sequence[Sequence[torch.device]], options: EngineOpti
         for devices in replicas:  # all at once, since importing torch takes seconds
             host, port = options.meeting_point or ("127.0.0.1", 0)
             listener = listening.enter_context(rendezvous.listen(host, port))
-            token = "" if options.nnodes > 1 else secrets.token_hex(16)
-            invitation = Invitation(host, listener.getsockname()[1], options.tp_size, token, _patience(options))
+            secret = find_secret(options.dist_secret) if options.nnodes > 1 else secrets.token_hex(16)
+            invitation = Invitation(host, listener.getsockname()[1], options.tp_size, secret, _patience(options))
             workers = Workers(invitation, dict(enumerate(devices)))
             undo.callback(workers.stop, 0)
             starting.append((listener, invitation, workers))
@@ -41,7 +42,9 @@ def followers_of(replicas: Sequence[Sequence[torch.device]], options: EngineOpti
 def run_node(options: EngineOptions, devices: Sequence[torch.device]) -> None:
     """On a machine other than the first: run its ranks until rank 0 ends."""
     assert options.meeting_point is not None
-    invitation = Invitation(*options.meeting_point, options.tp_size, "", _patience(options))
+    invitation = Invitation(
+        *options.meeting_point, options.tp_size, find_secret(options.dist_secret), _patience(options)
+    )
     workers = Workers(invitation, dict(enumerate(devices, options.node_rank * len(devices))))
     try:
         while workers.running:

@@ -1,8 +1,12 @@
-"""How the followers find rank 0."""
+"""How the followers find rank 0, and each side proves that it knows the secret without sending it.
+
+Rank 0 must prove it too, because the followers unpickle what it sends.
+"""
 
 from __future__ import annotations
 
 import hmac
+import secrets
 import socket
 import struct
 import time
@@ -10,9 +14,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from rollout.parallel.secret import HINT
 from rollout.version import __version__
 
-_HELLO = struct.Struct("<32s16sii")  # the token, the release, the rank and the size
+_NONCE_BYTES = _PROOF_BYTES = 32
+_HELLO = struct.Struct(f"<{_NONCE_BYTES}s16sii")  # the follower's nonce, its release, its rank and the size
 _KNOCK_SECONDS = 5
 _WELCOME = b"\0"
 
@@ -21,7 +27,7 @@ class Invitation(NamedTuple):
     host: str
     port: int
     size: int
-    token: str  # empty where the ranks share no secret
+    secret: str
     seconds: float
 
 
@@ -58,23 +64,25 @@ def accept(listener: socket.socket, invitation: Invitation, check: Callable[[], 
 def _greet(connection: socket.socket, invitation: Invitation, missing: list[int]) -> int | None:
     """The caller's rank, or None if it is not one that we wait for."""
     connection.settimeout(_KNOCK_SECONDS)
-    with suppress(OSError, struct.error), connection.makefile("rb") as stream:
-        token, release, rank, size = _HELLO.unpack(stream.read(_HELLO.size))
-        if not hmac.compare_digest(token.rstrip(b"\0"), invitation.token.encode()):
-            refusal = "it belongs to another engine"
+    with suppress(OSError, struct.error):
+        connection.sendall(nonce := secrets.token_bytes(_NONCE_BYTES))
+        hello, proof = _read(connection, _HELLO.size), _read(connection, _PROOF_BYTES)
+        _, release, rank, size = _HELLO.unpack(hello)
+        if not hmac.compare_digest(proof, _proof(invitation, b"follower", nonce + hello)):
+            refusal = f"it has another secret; {HINT}"
         elif (release.rstrip(b"\0"), size) != (__version__.encode(), invitation.size):
             refusal = f"it runs rollout {__version__} with tp_size={invitation.size}"
         elif rank not in missing:
             refusal = f"it has a rank {rank} already; each machine needs its own node_rank"
         else:
-            connection.sendall(_WELCOME)
+            connection.sendall(_WELCOME + _proof(invitation, b"leader", nonce + hello))
             return int(rank)
         connection.sendall(refusal.encode())
     return None
 
 
 def connect(invitation: Invitation, rank: int) -> socket.socket:
-    host, port, size, token, seconds = invitation
+    host, port, size, _, seconds = invitation
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -86,14 +94,31 @@ def connect(invitation: Invitation, rank: int) -> socket.socket:
             time.sleep(0.1)
     connection.settimeout(seconds)
     try:
-        connection.sendall(_HELLO.pack(token.encode(), __version__.encode(), rank, size))
-        if (first := connection.recv(1)) == _WELCOME:
+        nonce = _read(connection, _NONCE_BYTES)
+        hello = _HELLO.pack(secrets.token_bytes(_NONCE_BYTES), __version__.encode(), rank, size)
+        connection.sendall(hello + _proof(invitation, b"follower", nonce + hello))
+        if (first := connection.recv(1)) != _WELCOME:
+            reason = (first + connection.recv(500)).decode(errors="replace") or "it has ended"
+        elif hmac.compare_digest(_read(connection, _PROOF_BYTES), _proof(invitation, b"leader", nonce + hello)):
             return _tuned(connection, seconds)
-        reason = (first + connection.recv(200)).decode(errors="replace") or "it has ended"
+        else:
+            reason = "it could not prove that it knows the secret"
     except OSError as error:
         reason = str(error)
     connection.close()
     raise ValueError(f"rank 0, at {host}:{port}, has turned rank {rank} away: {reason}")
+
+
+def _proof(invitation: Invitation, role: bytes, challenge: bytes) -> bytes:
+    return hmac.digest(invitation.secret.encode(), role + challenge, "sha256")
+
+
+def _read(connection: socket.socket, count: int) -> bytes:
+    """Fewer if the other side has closed. Unbuffered, because the wire reads what follows."""
+    data = b""
+    while len(data) < count and (more := connection.recv(count - len(data))):
+        data += more
+    return data
 
 
 def _tuned(connection: socket.socket, seconds: float) -> socket.socket:

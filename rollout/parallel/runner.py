@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from rollout.runner.pending import PendingStep
 from rollout.runner.runner import Runner
 from rollout.step import StepPlan, StepResult, no_rows
 from rollout.types import Ints
+from weight_sync import nccl
 
 
 class LeadCache(KVCache):
@@ -47,7 +49,13 @@ class LeadCache(KVCache):
         return super().release()
 
 
-class LeadRunner(Runner):
+class _RankRunner(Runner):
+    def _capture(self, adapted: bool) -> None:
+        with nccl.without_graph_registration() if self._graphs is not None else nullcontext():
+            super()._capture(adapted)
+
+
+class LeadRunner(_RankRunner):
     def __init__(self, followers: Followers, *arguments: Any, vocab_size: int, **options: Any) -> None:
         decoder = partial(SplitDecoder, followers.team, followers, vocab_size)
         super().__init__(*arguments, vocab_size=vocab_size, decoder=decoder, **options)
@@ -109,7 +117,7 @@ class LeadRunner(Runner):
             return super()._run_network(plan, images)
 
 
-class FollowingRunner(Runner):
+class FollowingRunner(_RankRunner):
     def __init__(self, team: Team, *arguments: Any, vocab_size: int, **options: Any) -> None:
         super().__init__(*arguments, vocab_size=None, decoder=partial(SplitDecoder, team, None, vocab_size), **options)
         self._pages = np.zeros((self._limits.rows, self._limits.row_pages), np.int32)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from weight_sync.broadcast import nccl_without_watchdog
+from weight_sync import nccl
 from weight_sync.deadline import spawn
 
 _CLOSE_SECONDS = 10
@@ -26,7 +26,7 @@ class Team:
         self._backend: Any
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            self._backend = nccl_without_watchdog(store, rank, size, timedelta(seconds=seconds))
+            self._backend = nccl.create_backend(store, "rollout_tp", rank, size, timedelta(seconds=seconds))
         else:
             gloo: Any = dist.ProcessGroupGloo
             options = gloo._Options()

@@ -50,7 +50,7 @@ class Workers:
             "device": str(device), "owner": self._owner, "threads": torch.get_num_threads(),
         }  # fmt: skip
         assert process.stdin is not None
-        with suppress(BrokenPipeError), process.stdin:  # not the command line, where other users could read the token
+        with suppress(BrokenPipeError), process.stdin:  # not the command line, where other users could read the secret
             process.stdin.write(json.dumps(order).encode())
 
     @property
