@@ -233,19 +233,24 @@ class RolloutEngine:
 
     # Adapters
 
-    def load_lora_adapter(self, lora_name: str, lora_path: Any, *, in_flight: str = "wait") -> None:
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: Any, *, in_flight: str = "wait", check_base: bool = True
+    ) -> None:
         """Make a LoRA adapter resident: from a PEFT folder, a hub name, or a live PEFT model.
 
         If the name is taken, that adapter is replaced, and `in_flight` says what becomes of running samples.
+        Without `check_base`, it goes on the engine's weights whatever it was made for.
         """
-        self._updater.load_adapter(lora_name, lora_path, None, in_flight)
+        self._updater.load_adapter(lora_name, lora_path, None, in_flight, check_base)
 
     def load_lora_adapter_from_tensors(
         self, lora_name: str, tensors: Mapping[str, torch.Tensor], config_dict: Mapping[str, Any],
-        *, in_flight: str = "wait",
+        *, in_flight: str = "wait", check_base: bool = True,
     ) -> None:  # fmt: skip
         """The same from what PEFT would save."""
-        self._updater.load_adapter(lora_name, tensors, checks.mapping("config_dict", config_dict), in_flight)
+        self._updater.load_adapter(
+            lora_name, tensors, checks.mapping("config_dict", config_dict), in_flight, check_base
+        )
 
     def unload_lora_adapter(self, lora_name: str) -> None:
         """Waits for the running samples."""

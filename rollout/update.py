@@ -166,7 +166,7 @@ def check_beneath(adapter: Mapping[str, Any], weights: Weights, unwritten: set[s
         raise ValueError(
             f"beneath its adapter, the model has other weights than the engine, in {some(other)}; do the engine's "
             "hold the adapter merged? WeightSync(model, engine, adapter=name) sends both. To put the adapter on the "
-            "engine's weights as they are, load it from a folder or from tensors"
+            "engine's weights as they are, pass check_base=False"
         )
 
 

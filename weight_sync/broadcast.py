@@ -1,24 +1,23 @@
 """A process group for weights alone, with the sender as rank 0. torch.distributed's own tables never hear of it."""
 
-import os
 import socket
-import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from datetime import timedelta
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import Store, TCPStore
 
-from weight_sync.deadline import spawn
+from weight_sync import gloo, nccl
+from weight_sync.deadline import finish, spawn
 
-_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
-_CLOSE_SECONDS, _KNOCK_SECONDS = 10, 5
-_environment = threading.Lock()
+_CLOSE_SECONDS, _KNOCK_SECONDS, _POLL_SECONDS = 10, 5, 0.05
 
 
 def host_store(addresses: Sequence[str], seconds: float) -> TCPStore:
@@ -49,7 +48,11 @@ class Group:
         self.device = device if backend == "nccl" else torch.device("cpu")
         self._seconds, self._timeout = seconds, timedelta(seconds=seconds)
         self._backend: Any = None
-        self._closed: futures.Future[None] = futures.Future()
+        self._rank = 0
+        self._closed = False
+        self._waiting: set[SimpleQueue[object]] = set()  # of the calls in progress
+        self._connecting: futures.Future[None] | None = None  # of a receiver by NCCL
+        self._first_broadcast = float("inf")  # when it was asked for
         # A wait for NCCL holds up the stream that waits. On the default one, a slow peer would stall all else.
         self._stream = torch.cuda.Stream(device) if backend == "nccl" else None
 
@@ -68,29 +71,35 @@ class Group:
 
     def close(self) -> None:
         """From any thread. What is waiting raises."""
-        with suppress(futures.InvalidStateError):
-            self._closed.set_result(None)
+        self._closed = True
+        for woken in list(self._waiting):
+            woken.put(None)
         backends, self._backend = [self._backend], None
         if backends[0] is not None:
             # Freeing a group can wait for a peer. But a thread that is still at it at exit aborts the process.
-            futures.wait([spawn(self._free, backends)], _CLOSE_SECONDS)
+            with suppress(TimeoutError, RuntimeError):
+                finish([spawn(self._free, backends)], _CLOSE_SECONDS, "closing the group")
 
     def _free(self, backends: list[Any]) -> None:
         backend = backends.pop()  # so that it is this thread that drops it
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" or isinstance(backend, gloo.Relay):
             backend.abort()
 
     def _check_open(self) -> None:
-        if self._closed.done():
+        if self._closed:
             raise RuntimeError("the group was closed; create it again")
 
     def _attempt(self, what: str, work: Callable[[], None]) -> None:
+        woken: SimpleQueue[object] = SimpleQueue()  # not a shared future, whose lock an interrupt could leave held
         try:
+            self._waiting.add(woken)
             self._check_open()
             attempt = spawn(work)
-            done, _ = futures.wait([attempt, self._closed], self._seconds, futures.FIRST_COMPLETED)
+            attempt.add_done_callback(lambda _: woken.put(None))
+            with suppress(Empty):
+                woken.get(timeout=self._seconds)
             self._check_open()  # first, because a broadcast that is aborted can seem to have finished
-            if not done:
+            if not attempt.done():
                 raise TimeoutError(f"{what} did not finish within {self._seconds:g} s")
             attempt.result()
         except BaseException as error:
@@ -101,54 +110,67 @@ class Group:
                 reason = str(error).partition("\n")[0]
                 raise ConnectionError(f"{what} failed: {reason}") from None
             raise
+        finally:
+            self._waiting.discard(woken)
 
     def _join(self, store: Store | tuple[str, int], name: str, rank: int, size: int) -> None:
+        self._rank = rank
         if isinstance(store, tuple):
             self._await_listener(store)
+            if self.device.type == "cpu" and gloo.passes_on(rank, size):
+                relay = gloo.Relay(store, name, rank, size, self._seconds)
+                self._keep(relay)
+                relay.await_join()
+                return
             store = TCPStore(store[0], store[1], size, False, self._timeout)
             self._check_open()
-        # The prefixes under which SGLang's clients meet: their own, and two from torch's `_new_process_group_helper`.
-        for prefix in (name, f"{name}/", f"{self.device.type}/"):
-            store = PrefixStore(prefix, store)
+        store = gloo.group_store(store, name, self.device.type)
         if self.device.type == "cpu":
-            self._backend = dist.ProcessGroupGloo(store, rank, size, self._timeout)
-        else:
-            # NCCL connects at the first broadcast. It must: SGLang's clients would not answer before.
-            self._backend = nccl_without_watchdog(store, rank, size, self._timeout)
-        if self._closed.done():
+            self._keep(dist.ProcessGroupGloo(store, rank, size, self._timeout))
+            return
+        self._keep(nccl.create_backend(store, name, rank, size, self._timeout))
+        if rank:
+            self._connecting = spawn(self._connect, store, name)
+
+    def _keep(self, backend: Any) -> None:
+        self._backend = backend
+        if self._closed:
             self.close()
+
+    def _connect(self, store: Store, name: str) -> None:
+        """When the sender does. By its release of torch, that is before it takes our answer to its call, or after."""
+        while not nccl.adopt_unique_id(store, name) and time.monotonic() < self._first_broadcast + _KNOCK_SECONDS:
+            time.sleep(_POLL_SECONDS)
+            self._check_open()
+        backend = self._backend
+        self._check_open()
+        torch.cuda.set_device(self.device)
+        backend.eager_connect_single_device(self.device)
 
     def _await_listener(self, address: tuple[str, int]) -> None:
         """torch's own retries cannot be stopped, and would join the group of the next trainer on that port."""
         while True:
             with suppress(OSError), socket.create_connection(address, _KNOCK_SECONDS):
                 return
-            futures.wait([self._closed], 0.05)
+            time.sleep(_POLL_SECONDS)
             self._check_open()
 
     def _broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
+        if self._connecting is not None:
+            self._first_broadcast = min(self._first_broadcast, time.monotonic())
+            self._connecting.result()
         backend, options = self._backend, dist.BroadcastOptions()
         self._check_open()
         options.rootRank, options.timeout = 0, self._timeout
-        if self._stream is not None:  # both for this thread alone
-            torch.cuda.set_device(self.device)
-            torch.cuda.set_stream(self._stream)
-        for work in [backend.broadcast([tensor], options) for tensor in tensors]:
-            work.wait(self._timeout)
-        if self._stream is not None:
-            self._stream.synchronize()
-
-
-def nccl_without_watchdog(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """The watchdog ends the process when a peer dies. Only a variable, read as the group is made, turns it off."""
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    with _environment:
-        before = os.environ.get(_BLOCKING_WAIT)
-        os.environ[_BLOCKING_WAIT] = "1"
-        try:
-            return dist.ProcessGroupNCCL(store, rank, size, options)
-        finally:
-            del os.environ[_BLOCKING_WAIT]
-            if before is not None:
-                os.environ[_BLOCKING_WAIT] = before
+        if isinstance(backend, gloo.Relay):
+            backend.receive(tensors)
+        elif self._stream is None and self._rank:
+            gloo.receive_at_leaf(tensors, lambda room: backend.broadcast([room], options).wait(self._timeout))
+        else:
+            if self._stream is not None:  # both for this thread alone
+                torch.cuda.set_device(self.device)
+                torch.cuda.set_stream(self._stream)
+            for work in [backend.broadcast([tensor], options) for tensor in tensors]:
+                work.wait(self._timeout)
+            if self._stream is not None:
+                self._stream.synchronize()

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Collection
 from concurrent import futures
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -29,6 +30,17 @@ def spawn(work: Callable[..., T], *args: Any) -> futures.Future[T]:
 
 def finish(work: Collection[futures.Future[Any]], seconds: float, what: str) -> list[Any]:
     """All the results, or the first error of any of them, as soon as there is one."""
+    if not work:
+        return []
+    # On another thread: a KeyboardInterrupt could leave the futures' locks held, and their owners waiting for ever.
+    ended: SimpleQueue[None] = SimpleQueue()
+    waiting = spawn(_finish, work, seconds, what)
+    waiting.add_done_callback(lambda _: ended.put(None))
+    ended.get()
+    return waiting.result()
+
+
+def _finish(work: Collection[futures.Future[Any]], seconds: float, what: str) -> list[Any]:
     done, pending = futures.wait(work, seconds, futures.FIRST_EXCEPTION)
     for future in done:
         future.result()

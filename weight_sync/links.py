@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from weight_sync import bell, staging
+from weight_sync import bell, cumem, staging
 from weight_sync.broadcast import Group, host_store
 from weight_sync.couriers import UPDATES, BellCourier, Courier, HttpCourier
 from weight_sync.deadline import finish, spawn
@@ -25,6 +25,7 @@ class Link(ABC):
         self.dtypes = servers[0].dtypes
         self.size = staging.bucket_size(shapes, self.dtypes)
         self.holds: list[Hold] = []
+        self._updates: list[Hold] = []  # of the latest push, which `close` ends even if an interrupt has skipped that
         self.weight_versions: list[int] = []  # as of the latest `open_update`
 
     @property
@@ -49,11 +50,13 @@ class Link(ABC):
     def open_update(self, manifest: Manifest, in_flight: str = "wait") -> Iterator["_Update"]:
         body = {"manifest": manifest.to_json(), "in_flight": in_flight, "timeout": self.seconds}
         with ExitStack() as stack:
-            holds, self.weight_versions = [], []
+            holds = self._updates = []
+            self.weight_versions = []
             for server in self.servers:  # in turn, because an open update is a lock
-                holds.append(Hold(server.channel, UPDATES, body, self.seconds))
+                holds.append(Hold(server.channel, self.seconds))
                 stack.callback(holds[-1].close)
-                [first] = finish([holds[-1].opened], self.seconds, f"waiting for the samples of {server.channel.url}")
+                opened = holds[-1].open(UPDATES, body)
+                [first] = finish([opened], self.seconds, f"waiting for the samples of {server.channel.url}")
                 if first["base_missing"]:
                     raise MissingBaseError
                 self.weight_versions.append(first["version"])
@@ -70,7 +73,7 @@ class Link(ABC):
                     hold.drop()
 
     def close(self) -> None:
-        for hold in self.holds:
+        for hold in (*self.holds, *self._updates):
             hold.close()
 
 
@@ -79,10 +82,11 @@ class HandleLink(Link):
         super().__init__([server], shapes, seconds)
         self._bell: bell.Bell | None = None
         with staging.export(2 * self.size, device) as (memory, description), bell.offer() as (listener, name):
-            self.holds = [Hold(server.channel, _LINKS, {"link": {**description, "bell": name}}, seconds)]
+            self.holds = [Hold(server.channel, seconds)]
             try:
+                opened = self.holds[0].open(_LINKS, {"link": {**description, "bell": name}})
                 what = f"opening the staging buffers in {server.channel.url}"
-                if finish([self.holds[0].opened], seconds, what)[0]["bell"]:
+                if finish([opened], seconds, what)[0]["bell"]:
                     self._bell = bell.accept(listener)
             except BaseException:
                 self.close()
@@ -124,19 +128,15 @@ class BroadcastLink(Link):
                 f"the servers know this machine as {addresses[0]}, where it cannot listen ({error}): pass "
                 "WeightSync(..., address=) with an address of its own that they can reach"
             ) from None
-        for rank, (server, host) in enumerate(zip(servers, addresses, strict=True), 1):
-            link = {
-                "kind": backend,
-                "address": host,
-                "port": store.port,
-                "rank": rank,
-                "size": size,
-                "timeout": seconds,
-            }
-            self.holds.append(Hold(server.channel, _LINKS, {"link": link}, seconds))
+        self.holds = [Hold(server.channel, seconds) for server in servers]
+        link = {"kind": backend, "port": store.port, "size": size, "timeout": seconds, "cumem": cumem.is_enabled()}
         try:
+            opened = [
+                hold.open(_LINKS, {"link": {**link, "address": host, "rank": rank}})
+                for rank, (hold, host) in enumerate(zip(self.holds, addresses, strict=True), 1)
+            ]
             joining = spawn(self._group.join, store, _GROUP, 0, size)
-            finish([joining, *(hold.opened for hold in self.holds)], seconds, "forming the weight update group")
+            finish([joining, *opened], seconds, "forming the weight update group")
         except BaseException:
             self.close()
             raise

@@ -1,7 +1,11 @@
 """An engine in another process, as its sender sees it. Only descriptions pass through here, never a tensor."""
 
+import weakref
 from collections.abc import Callable, Generator
-from contextlib import suppress
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
 from weight_sync.deadline import finish, spawn
@@ -31,6 +35,7 @@ class Server(NamedTuple):
     machine: str
     sender_address: str  # where our requests come from
     links: list[str]  # the names of those that are open, whoever holds them
+    cumem: bool | None  # NCCL's setting there; None while it can still follow a sender's
 
     @property
     def dtypes(self) -> Dtypes:
@@ -43,7 +48,7 @@ def ask(channel: Channel, seconds: float) -> Callable[[], Server]:
 
     def answer() -> Server:
         [facts] = finish([call], seconds, f"a request to {channel.url}")
-        return Server(channel, *(facts[name] for name in Server._fields[1:]))
+        return Server(channel, *(facts.get(name) for name in Server._fields[1:]))
 
     return answer
 
@@ -51,30 +56,48 @@ def ask(channel: Channel, seconds: float) -> Callable[[], Server]:
 class Hold:
     """A block on the server that lasts until it is closed, or until this process ends."""
 
-    def __init__(self, channel: Channel, path: str, body: Json, seconds: float) -> None:
+    def __init__(self, channel: Channel, seconds: float) -> None:
         self.channel, self._seconds = channel, seconds
-        self._events: Generator[Json, None, None] | None = None
+        self.name = ""  # once it is open
         self._dropped = False
-        self.opened = spawn(self._open, path, body)  # its result is the first event
+        self._drop: SimpleQueue[object] = SimpleQueue()
 
-    def _open(self, path: str, body: Json) -> Json:
-        events = self.channel.events(path, body)
-        self._events = events
-        if (first := next(events, None)) is None:
-            raise ConnectionError(f"{self.channel.url} ended {path} without an answer")
-        return first
-
-    @property
-    def name(self) -> str:
-        return str(self.opened.result()["hold"])
+    def open(self, path: str, body: Json) -> Future[Json]:
+        """Its result is the first event. Apart from the constructor, so that the owner can note the hold first."""
+        opened: Future[Json] = Future()
+        spawn(
+            _keep_open, weakref.ref(self, self._drop.put), partial(self.channel.events, path, body), opened, self._drop
+        )
+        return opened
 
     def close(self) -> None:
         """Returns when the server has left the block, if it still answers."""
-        if not self._dropped and self.opened.done() and self.opened.exception() is None:
+        if self.name and not self._dropped:
             with suppress(Exception):
                 finish([spawn(self.channel.call, "DELETE", f"/holds/{self.name}")], min(self._seconds, 10), "closing")
         self.drop()
 
     def drop(self) -> None:
+        self._drop.put(None)
         self._dropped = True
-        self.opened.add_done_callback(lambda _: self._events.close() if self._events else None)
+
+
+def _keep_open(
+    hold: weakref.ref[Hold],
+    connect: Callable[[], Generator[Json, None, None]],
+    opened: Future[Json],
+    drop: SimpleQueue[object],
+) -> None:
+    """Until the hold is dropped, or its owner forgets it."""
+    try:
+        with closing(connect()) as events:
+            if (first := next(events, None)) is None:
+                raise ConnectionError("the server has ended a request without an answer")
+            if (owner := hold()) is not None:
+                owner.name = str(first["hold"])
+            del owner
+            opened.set_result(first)
+            drop.get()
+    except BaseException as error:
+        if not opened.done():
+            opened.set_exception(error)

@@ -3,10 +3,9 @@
 import hashlib
 import uuid
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -142,14 +141,16 @@ class WeightSync:
         self, reading: Reading, manifest: Manifest, servers: list[remote.Server], ranks: Ranks,
         version: int | str | None, in_flight: str,
     ) -> int:  # fmt: skip
-        with ExitStack() as stack:
+        blocks: list[Generator[Update, None, None]] = []
+        try:
             updates: list[Update] = []
 
             def open_all() -> list[int] | None:
                 links = self._links.to(servers, reading.manifest().shapes, reading.device) if servers else []
                 try:
                     for receiver in (*self._engines, *links):
-                        updates.append(stack.enter_context(receiver.open_update(manifest, in_flight)))
+                        blocks.append(_opened(receiver, manifest, in_flight))
+                        updates.append(next(blocks[-1]))
                 except MissingBaseError:
                     return None
                 return [e.weight_version for e in self._engines] + [v for link in links for v in link.weight_versions]
@@ -164,10 +165,23 @@ class WeightSync:
 
             def commit_all() -> list[int]:
                 numbers = [update.commit(version) for update in updates]
-                stack.close()  # before the other ranks go on to generate
+                for block in reversed(blocks):  # before the other ranks go on to generate
+                    next(block, None)
                 return numbers
 
             return int(ranks.agree(commit_all, lambda lists: max(max(each, default=0) for each in lists)))
+        finally:
+            for block in reversed(blocks):
+                block.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a WeightSync cannot be pickled or copied: create one in each process")
+
+
+def _opened(receiver: Receiver, manifest: Manifest, in_flight: str) -> Generator[Update, None, None]:
+    """An open update. An ExitStack would lose it to an interrupt that comes just as it is entered or left."""
+    with receiver.open_update(manifest, in_flight) as update:
+        yield update
 
 
 def _check_arguments(version: Any, in_flight: Any) -> None:

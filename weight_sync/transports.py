@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from weight_sync import staging
+from weight_sync import cumem, staging
 from weight_sync.links import BroadcastLink, HandleLink, Link
 from weight_sync.remote import Server
 
@@ -37,7 +37,8 @@ class Links:
             groups: dict[tuple[torch.device, staging.Dtypes], list[Server]] = {}
             for server in servers:
                 if not self._try_handles(server, shapes, device):
-                    groups.setdefault((device if server.gpu else _CPU, server.dtypes), []).append(server)
+                    by_nccl = device.type == "cuda" and server.gpu and cumem.can_connect(server, servers)
+                    groups.setdefault((device if by_nccl else _CPU, server.dtypes), []).append(server)
             for (place, _), members in groups.items():
                 self._links.append(BroadcastLink(members, shapes, place, self._seconds, self._address))
             self._made_for = purpose
@@ -47,9 +48,11 @@ class Links:
         return self._links
 
     def close(self) -> None:
-        links, self._links, self._made_for = self._links, [], None
-        for link in links:
+        """If it is cut short, it can be repeated."""
+        self._made_for = None
+        for link in self._links:
             link.close()
+        self._links = []
 
     def _try_handles(self, server: Server, shapes: staging.Shapes, device: torch.device) -> bool:
         place, url = handle_device(server, device), server.channel.url

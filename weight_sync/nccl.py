@@ -1,0 +1,59 @@
+"""NCCL groups of our own, across torch's two implementations.
+
+Up to torch 2.14, the back end "nccl" connects at a group's first collective. From 2.15 it is another class, which
+connects when the group is made, and publishes NCCL's unique id under another key of the store.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+_GRAPH_REGISTER, _BLOCKING_WAIT = "NCCL_GRAPH_REGISTER", "TORCH_NCCL_BLOCKING_WAIT"
+_locks = {_GRAPH_REGISTER: threading.RLock(), _BLOCKING_WAIT: threading.RLock()}
+
+
+def create_backend(store: Store, name: str, rank: int, size: int, timeout: timedelta) -> Any:
+    """Not yet connected, and without the watchdog, which ends the process when a peer dies."""
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout, options.group_name = timeout, name
+    with _setting(_BLOCKING_WAIT, "1"):  # which is read as the group is made
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def adopt_unique_id(store: Store, name: str) -> bool:
+    """Whether rank 0 has begun to connect. If so, its id is now where either implementation looks for it."""
+    keys = ["0", f"{name}/nccl_storekey_0"]
+    for key, other in (keys, keys[::-1]):
+        if store.check([key]):
+            store.set(other, store.get(key))
+            return True
+    return store.check([f"{keys[1]}_0"])  # over 128 ranks have several ids
+
+
+@contextmanager
+def without_graph_registration() -> Iterator[None]:
+    """Around a capture. NCCL would map the buffers of its collectives into the peers for as long as the graph lives,
+    and a release replaces the memory behind ours. It reads the variable once, in the process's first such capture."""
+    if os.environ.get(_GRAPH_REGISTER, "0").strip() != "0":
+        raise ValueError(f"tp_size with CUDA graphs cannot run with {_GRAPH_REGISTER} on: unset it, or set it to 0")
+    with _setting(_GRAPH_REGISTER, "0"):
+        yield
+
+
+@contextmanager
+def _setting(variable: str, value: str) -> Iterator[None]:
+    with _locks[variable]:
+        before = os.environ.get(variable)
+        os.environ[variable] = value
+        try:
+            yield
+        finally:
+            del os.environ[variable]
+            if before is not None:
+                os.environ[variable] = before
