@@ -35,7 +35,14 @@ def own_options(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         if options.setdefault(name, value) != value:
             raise ValueError(f"the trainer's {field} asks for {name}={value!r}, but {options[name]!r} was given")
     device = {} if "devices" in options else {"device": trainer.args.device}
-    return {**device, "dtype": autocast_dtype(trainer), **options}
+    return {**device, "dtype": _engine_dtype(trainer), **options}
+
+
+def _engine_dtype(trainer: Any) -> torch.dtype | None:
+    """TRL's default is bf16 even on a T4, where torch emulates it and the engine's kernels cannot."""
+    dtype, device = autocast_dtype(trainer), trainer.args.device
+    emulated = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    return torch.float16 if dtype == torch.bfloat16 and emulated else dtype
 
 
 def check_engine(trainer: Any, stats: Mapping[str, Any]) -> None:

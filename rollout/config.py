@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -121,11 +121,19 @@ class EngineOptions:
             raise ValueError(f"device is {str(device)!r}, but torch sees {torch.cuda.device_count()} CUDA devices")
         return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
-    def pick_dtype(self, model_dtype: torch.dtype | None) -> torch.dtype:
+    def pick_dtype(self, model_dtype: torch.dtype | None, devices: Sequence[torch.device]) -> torch.dtype:
         dtype = self.dtype or model_dtype or torch.float32
         if dtype not in _DTYPES.values():
             raise ValueError(f"the model's dtype is {dtype}; pass dtype='float32', 'bfloat16' or 'float16'")
+        if dtype == torch.bfloat16 and (old := [device for device in devices if not has_bfloat16(device)]):
+            if self.dtype is None:
+                return torch.float16
+            raise ValueError(f"{old[0]} has no bfloat16, which needs compute capability 8.0: pass dtype='float16'")
         return dtype
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _dtype(name: str, value: Any) -> torch.dtype | None:

@@ -90,13 +90,13 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: Followers 
     if isinstance(source, Checkpoint):
         devices = place(own, None)
         # Most CPUs emulate 16-bit arithmetic, at a fraction of the speed.
-        dtype = options.pick_dtype(spec.dtype if devices[0].type == "cuda" else None)
+        dtype = options.pick_dtype(spec.dtype if devices[0].type == "cuda" else None, devices)
     else:
         check_rope(source.model, config)
         devices = place(own, reading.device)
         if options.share_weights and options.device is None and options.devices is None:
             devices = [reading.device]
-        dtype = options.pick_dtype(reading.dtype)
+        dtype = options.pick_dtype(reading.dtype, devices)
         del reading, names
     if options.tp_size > 1:
         narrow_spec(spec, options.tp_size)

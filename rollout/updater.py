@@ -95,7 +95,7 @@ class Updater:
         load = Load(dataclasses.replace(manifest, magnitudes=sizes), buckets)
         return self._apply(load, version, in_flight, Provenance.of_checkpoint(checkpoint))
 
-    def load_adapter(self, name: Any, source: Any, settings: Any, in_flight: str, check_base: Any = True) -> None:
+    def load_adapter(self, name: Any, source: Any, settings: Any, in_flight: str, check_base: Any) -> None:
         checks.string("lora_name", name)
         if settings is not None:
             load = read_adapter(name, checks.mapping("config_dict", settings), dict(gather_tensors(source)))
@@ -104,11 +104,7 @@ class Updater:
         else:
             checks.string("lora_path", os.fspath(source) if isinstance(source, os.PathLike) else source)
             load = read_adapter_folder(name, self._options.hub.find_folder(source, weights=True))
-        if not checks.flag("check_base", check_base):
-            evidence = ("base", "beneath")
-            adapter = {key: value for key, value in (load.manifest.adapter or {}).items() if key not in evidence}
-            load = load._replace(manifest=dataclasses.replace(load.manifest, adapter=adapter))
-        self._apply(load, None, in_flight)
+        self._apply(load.for_base(check_base), None, in_flight)
 
     def _apply(self, load: Load, version: int | str | None, in_flight: str, loaded: Provenance | None = None) -> int:
         with self.open(load.manifest, in_flight, loaded) as update:

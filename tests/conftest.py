@@ -11,6 +11,8 @@ import torch.distributed as dist
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
+os.environ["ROLLOUT_DIST_SECRET"] = "of the tests"  # or nodes would keep one in the home folder
+
 import serving
 from thread_ranks import ThreadWorkers
 

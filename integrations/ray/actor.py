@@ -96,7 +96,7 @@ class EngineActor:
             case Call(method, arguments, folder):
                 stamp = () if folder is None else _stamp(folder)
                 arguments = _get(arguments) if isinstance(arguments, ray.ObjectRef) else arguments
-                result = getattr(self._engine, method)(*arguments, **options)
+                result = getattr(self._engine, method)(*arguments, **step.options, **options)
                 if folder is not None and not stamp:
                     stamp = self._commits[folder] = self._commit_of(folder)
                 return self._done(result, stamp)

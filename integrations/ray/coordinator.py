@@ -6,6 +6,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -122,14 +123,17 @@ class Coordinator:
 
         return int((await self._commands.run(call, options, options["in_flight"], remember))[0])
 
-    async def load_adapter(self, method: str, name: str, sources: Sequence[Any], in_flight: str) -> None:
+    async def load_adapter(
+        self, method: str, name: str, sources: Sequence[Any], in_flight: str, check_base: bool
+    ) -> None:
         call = await _call(method, name, *sources, source=1)
 
         def remember(stamps: frozenset[Stamp]) -> None:
-            self._record.adapters[name] = _steps(call, stamps)
+            # A new actor loads its adapters before the weights that they were made for.
+            self._record.adapters[name] = _steps(replace(call, options={"check_base": False}), stamps)
 
         disturbs = in_flight if name in list(self._record.adapters) else "in_place"
-        await self._commands.run(call, {"in_flight": in_flight}, disturbs, remember)
+        await self._commands.run(call, {"in_flight": in_flight, "check_base": check_base}, disturbs, remember)
 
     async def unload_adapter(self, name: str) -> None:
         call = Call("unload_lora_adapter", (name,))

@@ -184,16 +184,18 @@ class RolloutPool:
 
     # Adapters
 
-    def load_lora_adapter(self, lora_name: str, lora_path: Any, *, in_flight: str = "wait") -> None:
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: Any, *, in_flight: str = "wait", check_base: bool = True
+    ) -> None:
         path = _folder("lora_path", lora_path, "; for a live model, call WeightSync(model, pool, adapter=name).push()")
-        self._ask("load_adapter", "load_lora_adapter", lora_name, [path], in_flight)
+        self._ask("load_adapter", "load_lora_adapter", lora_name, [path], in_flight, check_base)
 
     def load_lora_adapter_from_tensors(
         self, lora_name: str, tensors: Mapping[str, torch.Tensor], config_dict: Mapping[str, Any],
-        *, in_flight: str = "wait",
+        *, in_flight: str = "wait", check_base: bool = True,
     ) -> None:  # fmt: skip
         sources = [_on_host(tensors), config_dict]
-        self._ask("load_adapter", "load_lora_adapter_from_tensors", lora_name, sources, in_flight)
+        self._ask("load_adapter", "load_lora_adapter_from_tensors", lora_name, sources, in_flight, check_base)
 
     def unload_lora_adapter(self, lora_name: str) -> None:
         self._ask("unload_adapter", lora_name)

@@ -85,10 +85,10 @@ class Checkup:
         passed = matches and not stale and moved > 100 * self._limit
         return passed, f"new weights move logprobs by {moved:.2f}; pushed, {figures}; {stale} stale tokens reused"
 
-    def bfloat16(self) -> tuple[bool, str]:
+    def half(self, dtype: torch.dtype) -> tuple[bool, str]:
         """16 bits have no fixed limit: the engine must be about as close to float32 as transformers itself is."""
         self._close()
-        self._open(torch.bfloat16, self._backend)
+        self._open(dtype, self._backend)
         batch, backend = self._sample(n=6, tokens=96), self._engine.stats()["attention_backend"]
         self._engine.shutdown()
         rounded = _logprobs(self._model, batch)

@@ -9,6 +9,7 @@ import platform
 import shutil
 import sysconfig
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,6 +39,8 @@ def run(args: argparse.Namespace) -> int:
     except Exception as error:  # a broken installation raises more than ImportError
         _show("import", f"FAILED  {_describe(error)}")
         return 1
+    import torch
+
     from rollout.cli.checkup import Checkup
     from rollout.config import EngineOptions
 
@@ -51,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
     with Checkup(folder, device, options.attention_backend) as checkup:
         checks = {"parity": checkup.parity, "release": checkup.release, "sync": checkup.sync}
         if device.type == "cuda":
-            checks["bfloat16"] = checkup.bfloat16
+            dtype = options.pick_dtype(torch.bfloat16, [device])
+            checks[str(dtype).removeprefix("torch.")] = partial(checkup.half, dtype)
         passed = _attempt("start", checkup.start) and all([_attempt(*check) for check in checks.items()])  # noqa: C419
     return 0 if passed else 1
 

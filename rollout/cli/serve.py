@@ -13,6 +13,7 @@ from importlib.util import find_spec
 
 from rollout import checks
 from rollout.cli import flags, sglang_flags
+from rollout.parallel.secret import KEY_VARIABLE, find_secret
 from rollout.server.openai.parser_names import check_parser_names
 from rollout.server.owner import follow_owner
 from rollout.server.processors import parse_processors
@@ -21,7 +22,6 @@ from rollout.server.sockets import listen
 
 logger = logging.getLogger("rollout")
 
-KEY_VARIABLE = "ROLLOUT_API_KEY"
 _SERVER_PACKAGES = ("fastapi", "uvicorn", "httptools", "prometheus_client")
 _CUMEM_VARIABLE = "NCCL_CUMEM_ENABLE"
 
@@ -123,7 +123,7 @@ def _run_node(args: argparse.Namespace) -> int:
     from rollout.layout import place
     from rollout.parallel.launch import run_node
 
-    options = EngineOptions.parse(flags.engine_options(args))
+    options = EngineOptions.parse({**flags.engine_options(args), "dist_secret": find_secret(api_key=args.api_key)})
     run_node(options, place(options, None))
     return 0
 

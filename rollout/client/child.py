@@ -23,7 +23,8 @@ from typing import Any
 from rollout import checks
 from rollout.cli import BAD_INPUT
 from rollout.cli.flags import flag
-from rollout.cli.serve import KEY_VARIABLE, add_arguments
+from rollout.cli.serve import add_arguments
+from rollout.parallel.secret import KEY_VARIABLE, SECRET_VARIABLE, find_secret
 from rollout.server.sockets import listen, url_of
 
 _STOP_SECONDS = 10
@@ -41,11 +42,14 @@ class Child:
             raise ValueError(f"a server loads a folder or a hub name, not a {type(model).__name__}")
         _check_names(options)
         options = {"log_level": "warning", **{name: value for name, value in options.items() if value is not None}}
-        self.api_key: str | None = options.pop("api_key", None)
-        if self.api_key is None and not checks.flag("allow_no_api_key", options.get("allow_no_api_key", False)):
-            self.api_key = secrets.token_urlsafe(32)  # every user of the machine can reach loopback
         # Other users can read a command line, but not an environment.
         environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+        self.api_key: str | None = options.pop("api_key", None)
+        secret = options.pop("dist_secret", None)
+        if options.get("nnodes", 1) != 1:  # the other nodes cannot know a key that is made up here
+            environment[SECRET_VARIABLE] = checks.string("dist_secret", find_secret(secret, self.api_key))
+        if self.api_key is None and not checks.flag("allow_no_api_key", options.get("allow_no_api_key", False)):
+            self.api_key = secrets.token_urlsafe(32)  # every user of the machine can reach loopback
         if self.api_key is not None:
             environment[KEY_VARIABLE] = checks.string("api_key", self.api_key)
         # The child must run this copy of the package, installed or not.
@@ -139,7 +143,7 @@ def _check_names(options: Mapping[str, Any]) -> None:
     """Here, because None or False never becomes a flag for the server to refuse."""
     parser = argparse.ArgumentParser()
     add_arguments(parser)
-    checks.known("option", options, {"log_level", *vars(parser.parse_args([]))} - _OURS)
+    checks.known("option", options, {"log_level", "dist_secret", *vars(parser.parse_args([]))} - _OURS)
     switches = {action.dest for action in parser._actions if action.nargs == 0}
     for name, value in options.items():
         if value is False and name not in (*switches, "allowed_local_media_path"):

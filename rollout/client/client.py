@@ -256,22 +256,30 @@ class RolloutClient:
 
     # Adapters
 
-    def load_lora_adapter(self, lora_name: str, lora_path: Any, *, in_flight: str = "wait") -> None:
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: Any, *, in_flight: str = "wait", check_base: bool = True
+    ) -> None:
         """`lora_path` is a folder on the server's machine, a hub name, or a live PEFT model in this process."""
         if hasattr(lora_path, "named_parameters"):
             from rollout.client.tensors import send_live_adapter
 
-            send_live_adapter(self.channel, lora_name, lora_path, in_flight)
+            send_live_adapter(self.channel, lora_name, lora_path, in_flight, check_base)
         else:
-            self._post("/load_lora_adapter", lora_name=lora_name, lora_path=lora_path, in_flight=in_flight)
+            self._post(
+                "/load_lora_adapter",
+                lora_name=lora_name,
+                lora_path=lora_path,
+                in_flight=in_flight,
+                check_base=check_base,
+            )
 
     def load_lora_adapter_from_tensors(
         self, lora_name: str, tensors: Mapping[str, torch.Tensor], config_dict: Mapping[str, Any],
-        *, in_flight: str = "wait",
+        *, in_flight: str = "wait", check_base: bool = True,
     ) -> None:  # fmt: skip
         from rollout.client.tensors import send_adapter
 
-        send_adapter(self.channel, lora_name, tensors, config_dict, in_flight)
+        send_adapter(self.channel, lora_name, tensors, config_dict, in_flight, check_base)
 
     def unload_lora_adapter(self, lora_name: str) -> None:
         self._post("/unload_lora_adapter", lora_name=lora_name)

@@ -48,19 +48,23 @@ def _send(channel: remote.Channel, named_tensors: Any, version: int | str | None
     return _deliver(server, manifest, [bucket], bucket[0][1].device, version, in_flight)
 
 
-def send_live_adapter(channel: remote.Channel, name: Any, model: torch.nn.Module, in_flight: str) -> None:
+def send_live_adapter(
+    channel: remote.Channel, name: Any, model: torch.nn.Module, in_flight: str, check_base: bool
+) -> None:
     from rollout.models.loading import read_live_adapter  # which imports transformers
 
     source = ModelSource(model)
-    manifest, buckets = read_live_adapter(checks.string("lora_name", name), source)
+    manifest, buckets = read_live_adapter(checks.string("lora_name", name), source).for_base(check_base)
     _deliver(remote.ask(channel, _SECONDS)(), manifest, buckets(), source.read(name).device, None, in_flight)
 
 
-def send_adapter(channel: remote.Channel, name: Any, tensors: Any, settings: Any, in_flight: str) -> None:
+def send_adapter(
+    channel: remote.Channel, name: Any, tensors: Any, settings: Any, in_flight: str, check_base: bool
+) -> None:
     from rollout.models.loading import read_adapter
 
     settings, bucket = checks.mapping("config_dict", settings), gather_tensors(tensors)
-    manifest, buckets = read_adapter(checks.string("lora_name", name), settings, dict(bucket))
+    manifest, buckets = read_adapter(checks.string("lora_name", name), settings, dict(bucket)).for_base(check_base)
     _deliver(remote.ask(channel, _SECONDS)(), manifest, buckets(), bucket[0][1].device, None, in_flight)
 
 

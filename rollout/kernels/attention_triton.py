@@ -20,7 +20,16 @@ from torch import Tensor
 
 from rollout.kernels.attention import USUAL, Scoring
 from rollout.kernels.items_triton import FAR, ITEM, count_segments, list_items, segment_of, segment_start
-from rollout.kernels.launch_triton import LOG2_E, UNFUSED, await_inputs, overlap, prefetch, processors, shared_memory
+from rollout.kernels.launch_triton import (
+    LOG2_E,
+    UNFUSED,
+    await_inputs,
+    masked_if,
+    overlap,
+    prefetch,
+    processors,
+    shared_memory,
+)
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
 
@@ -253,7 +262,7 @@ def _merge_segments(
     merged = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
     for start in range(first, end, BLOCK_PARTS):
         for index in tl.static_range(BLOCK_PARTS):  # spelt out, so that the loads go together
-            lines, inside = (start + index) * HEADS + heads, (start + index < end) & (heads < HEADS)
+            lines, inside = (start + index) * HEADS + heads, masked_if(start + index < end, heads < HEADS)
             values = tl.load(parts + lines[:, None] * DIM + dims, inside[:, None] & (dims < DIM), other=0.0)
             merged, top, total = _merge(merged, top, total, values, tl.load(weights + lines, inside, float("-inf")))
     merged *= (1 / tl.where(total == 0, 1.0, total))[:, None]

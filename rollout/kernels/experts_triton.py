@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.experts import Experts, Routing
-from rollout.kernels.launch_triton import NEVER, await_inputs, overlap, shared_memory
+from rollout.kernels.launch_triton import NEVER, await_inputs, masked_if, overlap, shared_memory
 
 
 class Tiling(NamedTuple):
@@ -147,7 +147,7 @@ def _combine(
     HIDDEN: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = (columns < HIDDEN) & (tl.load(chosen + token * K) >= 0)
+    inside = masked_if(tl.load(chosen + token * K) >= 0, columns < HIDDEN)
     total = tl.load(residual + token * HIDDEN + columns, inside).to(tl.float32)
     await_inputs(OVERLAP)
     for k in tl.static_range(K):

@@ -65,6 +65,12 @@ def prefetch(addresses: tl.tensor, sizes: tl.tensor, OVERLAP: tl.constexpr) -> N
 
 
 @triton.jit
+def masked_if(flag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`mask & flag`, for a scalar `flag`. Triton 3.9's interpreter makes integers of that, and then refuses them."""
+    return tl.where(flag, mask, False)
+
+
+@triton.jit
 def fast_log2(x: tl.tensor) -> tl.tensor:
     """One instruction. Its absolute error near x = 1 is 2**-22."""
     if INTERPRETED:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout.kernels import layers, lora_triton
 from rollout.kernels import projection_triton as fused
-from rollout.kernels.launch_triton import await_inputs, overlap
+from rollout.kernels.launch_triton import await_inputs, masked_if, overlap
 from rollout.kernels.layers import Linear, Norm, Normed, Rotation, Scratch, linear, linear_add
 from rollout.kernels.projection_triton import scratch_size
 
@@ -128,7 +128,7 @@ def _rotate_and_store(
     tl.store(cells, low, inside & is_query)
     tl.store(cells + DIM // 2, high, inside & is_query)
     stored = cache + (slot // PAGE).to(tl.int64) * PAGE_STRIDE + ((heads - HEADS) * PAGE + slot % PAGE) * DIM + half
-    keep = inside & (tl.where(heads >= HEADS, slot, -1) >= 0)
+    keep = masked_if(slot >= 0, inside & (heads >= HEADS))
     tl.store(stored, low, keep)
     tl.store(stored + DIM // 2, high, keep)
 

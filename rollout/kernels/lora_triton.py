@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels import lora
-from rollout.kernels.launch_triton import await_inputs, overlap, prefetch
+from rollout.kernels.launch_triton import await_inputs, masked_if, overlap, prefetch
 from rollout.kernels.lora import LowRank
 
 RANK = tl.constexpr(lora.RANK)
@@ -78,11 +78,11 @@ def _factors(
     shares: tl.tensor, present: tl.tensor, stride: tl.tensor, gap: tl.tensor, SHARES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """A plane's tile of B, and the sum of the shares that `lower` left for it. Zeros after the last plane."""
-    exists = index < planes
-    b = tl.load(_plane(table, tl.minimum(index, planes - 1), shares) + cells, own & exists, 0.0)
-    low = tl.load(shares + index * stride, present & exists, 0.0).to(tl.float32)
+    own, present = masked_if(index < planes, own), masked_if(index < planes, present)
+    b = tl.load(_plane(table, tl.minimum(index, planes - 1), shares) + cells, own, 0.0)
+    low = tl.load(shares + index * stride, present, 0.0).to(tl.float32)
     for share in tl.static_range(1, SHARES):
-        low += tl.load(shares + index * stride + share * gap, present & exists, 0.0)
+        low += tl.load(shares + index * stride + share * gap, present, 0.0)
     return b, low.to(b.dtype)
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.launch_triton import RUNNING, await_inputs, overlap
+from rollout.kernels.launch_triton import RUNNING, await_inputs, masked_if, overlap
 from rollout.kernels.tables import RowTables, StepTokens
 
 
@@ -30,7 +30,7 @@ def _embed(
     tl.store(positions + token, tl.where(live, position, -1))
     tl.store(slots + token, tl.where(live, page * PAGE + position % PAGE, -1))
     columns = tl.arange(0, BLOCK)
-    embedding = tl.load(weight + token_id * HIDDEN + columns, mask=live & (columns < HIDDEN), other=0.0)
+    embedding = tl.load(weight + token_id * HIDDEN + columns, mask=masked_if(live, columns < HIDDEN), other=0.0)
     tl.store(out + token * HIDDEN + columns, embedding, mask=columns < HIDDEN)
 
 

@@ -25,6 +25,12 @@ class CudaRegion(Region):
     def __init__(self, device: torch.device, name: str) -> None:
         super().__init__(device, name)
         total = torch.cuda.mem_get_info(device)[1]  # also creates the device's context
+        virtual = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        if not _checked(driver.cuDeviceGetAttribute(virtual, _checked(driver.cuDeviceGet(device.index)))):
+            raise ValueError(
+                f"{device} ({torch.cuda.get_device_name(device)}) lacks CUDA's virtual memory management, by which the "
+                "engine gives memory back. Some virtual GPUs turn it off: use a whole GPU, or device='cpu'"
+            )
 
         self._properties = driver.CUmemAllocationProp()
         self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED

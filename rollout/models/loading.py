@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -35,6 +36,13 @@ _BUCKET_BYTES = 1 << 28
 class Load(NamedTuple):
     manifest: Manifest
     buckets: Callable[[], Iterator[Bucket]]
+
+    def for_base(self, check_base: Any) -> Load:
+        """Unless `check_base`, without the evidence of what the adapter was made for."""
+        if checks.flag("check_base", check_base):
+            return self
+        adapter = {key: value for key, value in (self.manifest.adapter or {}).items() if key not in ("base", "beneath")}
+        return Load(replace(self.manifest, adapter=adapter), self.buckets)
 
 
 def read_checkpoint(checkpoint: Checkpoint, spec: ModelSpec, weights: Weights) -> Load:

@@ -196,5 +196,6 @@ def _spelling(name: str) -> str:
 def _another_base(name: str, evidence: str) -> ValueError:
     return ValueError(
         f"the adapter was made for another base than the engine's model, {name}: {evidence}. "
-        f"To use it on this model all the same, set base_model_name_or_path in its {ADAPTER_CONFIG} to null"
+        f"To use it on this model all the same, load it with check_base=False, or set base_model_name_or_path in its "
+        f"{ADAPTER_CONFIG} to null"
     )

@@ -8,15 +8,15 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-KEY_VARIABLE = "ROLLOUT_API_KEY"
+KEY_VARIABLE, SECRET_VARIABLE = "ROLLOUT_API_KEY", "ROLLOUT_DIST_SECRET"
 _FILE = "~/.cache/rollout/dist_secret"
 
-HINT = f"give every node the same --api-key, dist_secret or ${KEY_VARIABLE}, or the same {_FILE}"
+HINT = f"give every node the same ${SECRET_VARIABLE}, or the same API key, or the same {_FILE}"
 
 
-def find_secret(given: str | None) -> str:
+def find_secret(given: str | None = None, api_key: str | None = None) -> str:
     """By default the API key, or else this user's own, which machines with one home folder share."""
-    return given or os.environ.get(KEY_VARIABLE) or _users_own()
+    return given or os.environ.get(SECRET_VARIABLE) or api_key or os.environ.get(KEY_VARIABLE) or _users_own()
 
 
 def _users_own() -> str:

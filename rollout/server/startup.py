@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from rollout.config import EngineOptions
 from rollout.engine import RolloutEngine
 from rollout.models.checkpoint import open_checkpoint
+from rollout.parallel.secret import find_secret
 from rollout.server.probes import probe
 from rollout.server.settings import Settings
 
@@ -18,6 +19,8 @@ def warm_engine(settings: Settings, template: str | None) -> Iterator[RolloutEng
     if settings.expects_gptq:
         _check_gptq(settings)
     options = {"allowed_local_media_path": False, **settings.engine_options}  # its callers are not its owner
+    if options.get("nnodes", 1) > 1:
+        options["dist_secret"] = find_secret(api_key=settings.api_key)
     with RolloutEngine(settings.model_path, **options) as engine:
         if template is not None:
             if engine.tokenizer is None:

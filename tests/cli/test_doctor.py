@@ -107,5 +107,5 @@ def test_a_check_that_raises_is_one_line_and_the_next_still_runs(doctor, monkeyp
 def test_the_check_of_bfloat16(monkeypatch, by, passes):
     shift_logprobs(monkeypatch, by)
     with Checkup(None, torch.device("cpu"), "auto") as checkup:
-        passed, figures = checkup.bfloat16()
+        passed, figures = checkup.half(torch.bfloat16)
     assert passed == passes, figures

@@ -21,6 +21,7 @@ from rollout import RolloutEngine
 from rollout.cli import main
 from rollout.errors import ClosedError
 from rollout.parallel import rendezvous
+from rollout.parallel.secret import find_secret
 from weight_sync import WeightSync
 
 OPTIONS = {"device": "cpu", "tp_size": 2, "max_running_requests": 8}
@@ -186,7 +187,7 @@ def test_a_misconfigured_node_is_turned_away_and_the_right_one_fails_with_node_0
     with own_port() as port:
         starting = in_thread(node, port)
         with pytest.raises(ValueError, match=r"turned rank 2 away: .* with tp_size=2"):
-            rendezvous.connect(rendezvous.Invitation("127.0.0.1", port, 4, "", PATIENCE), 2)
+            rendezvous.connect(rendezvous.Invitation("127.0.0.1", port, 4, find_secret(), PATIENCE), 2)
         flags = f"--device cpu --tp-size 2 --nnodes 2 --node-rank 1 --dist-init-addr 127.0.0.1:{port}"
         status = in_thread(main, ["serve", "unread", *flags.split()])
         with starting.result(6 * PATIENCE) as engine:

@@ -60,8 +60,8 @@ def test_a_second_begin_does_not_commit_what_the_first_left(server, sender, save
 
 def abandon_an_update(server, sender):
     body = {"manifest": Manifest({NORM: (64,)}, full=False).to_json()}
-    hold = Hold(server.channel, "/weight_sync/updates", body, PATIENCE)
-    hold.opened.result(PATIENCE)
+    hold = Hold(server.channel, PATIENCE)
+    hold.open("/weight_sync/updates", body).result(PATIENCE)
     hold.drop()
     raise ConnectionError
 

@@ -26,6 +26,7 @@ class Adapter(Body):
 class LoadAdapter(Adapter):
     in_flight: Unchecked[Literal["wait", "abort", "retract", "in_place"]] = "wait"
     pinned: bool | None = False
+    check_base: Unchecked[bool] = True
 
 
 class AdapterFromDisk(LoadAdapter):
@@ -40,7 +41,9 @@ async def load_lora_adapter(body: AdapterFromDisk, service: Served) -> Response:
 def _load_from_disk(service: Service, body: AdapterFromDisk) -> None:
     service.lora_limits.check_folder(body.lora_path)
     with service.lora_limits.loading(body.lora_name, bool(body.pinned)):
-        service.engine.load_lora_adapter(body.lora_name, body.lora_path, in_flight=body.in_flight)
+        service.engine.load_lora_adapter(
+            body.lora_name, body.lora_path, in_flight=body.in_flight, check_base=body.check_base
+        )
 
 
 class AdapterFromTensors(LoadAdapter):
@@ -68,7 +71,9 @@ def _load_from_payload(service: Service, body: AdapterFromTensors) -> None:
     try:
         tensors = dict(gather_tensors(tensors_for(engine, body.payloads(), body.load_format)))
         with service.lora_limits.loading(body.lora_name, bool(body.pinned)):
-            engine.load_lora_adapter_from_tensors(body.lora_name, tensors, body.config_dict, in_flight=body.in_flight)
+            engine.load_lora_adapter_from_tensors(
+                body.lora_name, tensors, body.config_dict, in_flight=body.in_flight, check_base=body.check_base
+            )
     except Exception as error:
         tensors = {}
         traceback.clear_frames(error.__traceback__)
