@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels import drafts
-from rollout.kernels.launch_triton import RUNNING, await_inputs, overlap
+from rollout.kernels.launch_triton import RUNNING, await_inputs, masked_if, overlap
 from rollout.kernels.sampler_triton import LN_2, gumbel_log2
 from rollout.kernels.tables import RowTables
 
@@ -45,7 +45,7 @@ def _search(
             noise = gumbel_log2(ids.to(tl.uint32), low, high, length.to(tl.uint32))
             points = MATCH * tl.log2(1 + matched) + rate * noise
             points += tl.where(nth == 0, OWN, 0) + tl.where(ids == hint, HINT, 0) + 0.5
-            competing = (matched > 0) | ((places == end) & (nth == 0) & (hint >= 0))
+            competing = (matched > 0) | masked_if((nth == 0) & (hint >= 0), places == end)
             packed = points.to(tl.int64) << 48 | places.to(tl.int64) << 16 | source
             best = tl.maximum(best, tl.where(competing, packed, 0))
     tl.store(found + tl.program_id(0) * SOURCES + nth, tl.max(best))
@@ -63,9 +63,9 @@ def _guess(
         source, place = tl.where(best > 0, best & 0xFFFF, row), (best >> 16 & 0xFFFFFFFF).to(tl.int32)
         length, end, steps = tl.load(lengths + row), tl.load(lengths + source), tl.arange(0, 16)
         places = place + tl.where(source == row, steps % tl.maximum(end - place, 1), steps)
-        wanted = (best > 0) & (length + steps < tl.load(max_lengths + row) - 1)
+        wanted = masked_if(best > 0, length + steps < tl.load(max_lengths + row) - 1)
         guesses = tl.load(tokens + source * context + places, wanted & (places < end), -1)
-        guesses = tl.where(wanted & (place == end) & (steps == 0), tl.load(hints + row), guesses)
+        guesses = tl.where(masked_if(place == end, wanted & (steps == 0)), tl.load(hints + row), guesses)
         tl.store(
             tokens + row.to(tl.int64) * context + length + steps,
             guesses,
