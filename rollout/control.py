@@ -54,6 +54,7 @@ class Control:
         self._awake = 0
         self._awake_lock = threading.Lock()
         self._shield = Shield(self._weights.device)
+        loop.on_end = self._shield.stop
 
     @property
     def updating(self) -> bool:
@@ -100,6 +101,11 @@ class Control:
                 self._changed_unseen = False
 
     @_command
+    def run(self, work: Callable[[], T]) -> T:
+        """For the parts of a command that need no turn, but change torch's modes or take other libraries' locks."""
+        return work()
+
+    @_command
     def rest(self) -> None:
         self._loop.rest()
 
@@ -112,7 +118,7 @@ class Control:
     def shut_down(self, close: Callable[[], object]) -> None:
         if self._loop.takes_commands:
             self._shield.run(close)
-            self._shield.close()
+            self._shield.join()
         else:
             close()
 

@@ -37,6 +37,7 @@ class Loop:
     def __init__(self, replicas: Sequence[Replica], frugal: bool) -> None:
         """If `frugal`, idle means without memory."""
         self.replicas, self.state, self._frugal = replicas, Lifecycle(), frugal
+        self.on_end: Callable[[], None] = lambda: None  # by a shutdown or a failure
         self._process = os.getpid()
 
         # It guards everything below. `with` takes it directly, because a condition's methods can be interrupted.
@@ -376,6 +377,7 @@ class Loop:
         except StateError as error:
             self._fail_live(error)
         self._changed.notify_all()
+        self.on_end()
 
 
 def _abort_unfinished(samples: Sequence[Sample]) -> None:

@@ -18,10 +18,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from weight_sync.deadline import start
+
 T = TypeVar("T")
 
 POLL_SECONDS = 0.05  # how often a command that waits calls `check_interrupt`
 
+_STOP = object()  # a worker ends once its blocks have
 _serving = threading.local()  # on a worker: its `caller`, and the present `job`
 
 
@@ -50,57 +53,67 @@ class _Job:
 
     def run(self) -> None:
         try:
+            work = self.work.pop()
+        except IndexError:  # its caller and a worker that is ending both try
+            return
+        try:
             with ExitStack() as stack:
                 for stream in self.streams:
                     stack.enter_context(torch.cuda.stream(stream))
-                result = self.work.pop()()
+                outcome: tuple[Any, BaseException | None] = work(), None
         except BaseException as error:
-            self.outcome.put((None, error))
-        else:
-            self.outcome.put((result, None))
+            outcome = None, error
+        del work
+        self.outcome.put(outcome)
+        del outcome  # or an error's traceback and this frame would keep each other
 
 
 class _Worker:
-    """Its thread ends when this object is dropped, as it is with the caller's thread."""
+    """Its thread ends when this object is dropped, as it is with the caller's thread, or after `_STOP`."""
 
     def __init__(self, device: torch.device) -> None:
         self.jobs: SimpleQueue[Any] = SimpleQueue()
         self.blocks: dict[object, ExitStack] = {}  # that are open, by a weak reference to what keeps each so
-        self.dropped = weakref.ref(self, self.jobs.put)
-        arguments = self.jobs, self.blocks, self.dropped, threading.current_thread(), device
+        self._ended = threading.Event()
+        dropped = weakref.ref(self, self.jobs.put)
+        arguments = self.jobs, self.blocks, dropped, self._ended, threading.current_thread(), device
         self.thread = threading.Thread(target=_serve, args=arguments, name="rollout-commands", daemon=True)
-        self.thread.start()
 
     def run(self, work: Callable[[], T]) -> T:
         job = _Job([work], _side_streams())
         try:
-            self.jobs.put(job)
-            result, error = job.outcome.get()
+            result, error = self._await(job)
         except BaseException:
             job.interrupted = True
             # It may be reading the caller's tensors, so wait for it. A second interrupt ends this wait too.
-            self.jobs.put(after := _Job([lambda: None], []))
-            after.outcome.get()
+            self._await(_Job([lambda: None], []))
             raise
         try:
             if error is not None:
                 raise error
             return result
         finally:
-            del error  # or its traceback and this frame would keep each other
+            del error  # likewise
+
+    def _await(self, job: _Job) -> tuple[Any, BaseException | None]:
+        self.jobs.put(job)
+        if self._ended.is_set():
+            job.run()
+        return job.outcome.get()
 
 
 def _serve(
     jobs: SimpleQueue[Any],
     blocks: dict[object, ExitStack],
     dropped: object,
+    ended: threading.Event,
     caller: threading.Thread,
     device: torch.device,
 ) -> None:
-    _serving.caller = caller
+    _serving.caller, stopping = caller, False
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    while (job := jobs.get()) is not dropped:
+    while not (ended.is_set() and jobs.empty()) and (job := jobs.get()) is not dropped:
         if isinstance(job, _Job):
             _serving.job = job
             job.run()
@@ -108,6 +121,9 @@ def _serve(
         elif job in blocks:
             with suppress(Exception):  # nobody is left to tell
                 blocks.pop(job).close()
+        stopping |= job is _STOP
+        if stopping and not blocks:
+            ended.set()
     while blocks:
         with suppress(Exception):
             blocks.popitem()[1].close()
@@ -124,7 +140,8 @@ class Shield:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._own: threading.local | None = threading.local()
-        self._workers: weakref.WeakSet[_Worker] = weakref.WeakSet()
+        self._workers: set[weakref.ref[_Worker]] = set()  # unlike a WeakSet, it is copied in one step
+        self._stopped: list[tuple[threading.Thread, dict[object, ExitStack]]] = []
 
     def run(self, work: Callable[[], T]) -> T:
         worker = self._worker()
@@ -134,12 +151,18 @@ class Shield:
         """Entered and left on the worker. It gives `wrap(value, run)`, where `run` runs a function there."""
         return _Block(self._worker, manager, wrap)
 
-    def close(self) -> None:
-        """Later calls run on their own threads."""
-        threads = [(worker.dropped, worker.thread) for worker in list(self._workers)]
+    def stop(self) -> None:
+        """From any thread, without waiting. Later calls run on their own threads."""
+        for reference in self._workers.copy():
+            if (worker := reference()) is not None:
+                worker.jobs.put(_STOP)
+                self._stopped.append((worker.thread, worker.blocks))
         self._own = None
-        for dropped, thread in threads:
-            if dropped() is None and thread is not threading.current_thread():
+
+    def join(self) -> None:
+        """After `stop`."""
+        for thread, blocks in self._stopped:
+            if not blocks and thread.ident and thread is not threading.current_thread():
                 thread.join(1)
 
     def _worker(self) -> _Worker | None:
@@ -147,10 +170,11 @@ class Shield:
         if own is None or hasattr(_serving, "caller"):
             return None
         if not hasattr(own, "worker"):
-            if not threading.main_thread().is_alive():  # Python 3.12 starts no thread at exit
+            worker = _Worker(self._device)
+            if not start(worker.thread):
                 return None
-            own.worker = _Worker(self._device)
-            self._workers.add(own.worker)
+            self._workers.add(weakref.ref(worker, self._workers.discard))
+            own.worker = worker
         return own.worker
 
 

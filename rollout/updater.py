@@ -6,6 +6,7 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from rollout.models.config import declared_eos_ids
 from rollout.models.loading import Load, read_adapter, read_adapter_folder, read_checkpoint, read_live_adapter
 from rollout.models.origin import Provenance
 from rollout.models.spec import ModelSpec, read_spec
+from rollout.shield import check_interrupt
 from rollout.start import Parts
 from rollout.update import ShieldedUpdate, Update, Versions, gather_tensors
 from weight_sync.deadline import finish, spawn
@@ -79,31 +81,44 @@ class Updater:
     def from_disk(self, path: str | os.PathLike[str], version: int | str | None, in_flight: str) -> int:
         Versions.check(version)
         checks.string("model_path", os.fspath(path) if isinstance(path, os.PathLike) else path)
-        checkpoint = open_checkpoint(self._options.hub, path, weights=True)
+        checkpoint = open_checkpoint(self._options.hub, path, weights=True)  # here, where Ctrl-C ends a download
+        return self._control.run(partial(self._load_checkpoint, checkpoint, str(path), version, in_flight))
+
+    def _load_checkpoint(self, checkpoint: Checkpoint, path: str, version: int | str | None, in_flight: str) -> int:
         spec = self._read_spec(checkpoint.config)
         if self._spec.decoder is None or checkpoint.adapter is not None:
-            self._check_spec(spec, str(path))  # before transformers tries to load it
+            self._check_spec(spec, path)  # before transformers tries to load it
         manifest, buckets = read_checkpoint(checkpoint, spec, self._weights)
         self._weights.check_manifest(manifest)
-        self._check_spec(spec, str(path))
+        self._check_spec(spec, path)
         self._tokenizer_guard.check(checkpoint.folders)
         self._check_eos(checkpoint)
         if self._spec.task == "encode" and checkpoint.normalizes not in (None, self._normalizes):
             raise ValueError(f"{path} is another model than the engine's: only one of them normalises its embeddings")
         # Read twice, so that a bad value in the last file cannot cost the weights that are being served.
-        sizes = {name: size for bucket in buckets() for name, size in self._weights.measure(bucket).items()}
+        sizes: dict[str, float] = {}
+        for bucket in buckets():
+            check_interrupt()
+            sizes.update(self._weights.measure(bucket))
         load = Load(dataclasses.replace(manifest, magnitudes=sizes), buckets)
         return self._apply(load, version, in_flight, Provenance.of_checkpoint(checkpoint))
 
     def load_adapter(self, name: Any, source: Any, settings: Any, in_flight: str, check_base: Any) -> None:
         checks.string("lora_name", name)
         if settings is not None:
-            load = read_adapter(name, checks.mapping("config_dict", settings), dict(gather_tensors(source)))
+            settings, source = checks.mapping("config_dict", settings), dict(gather_tensors(source))
+        elif not isinstance(source, torch.nn.Module):
+            checks.string("lora_path", os.fspath(source) if isinstance(source, os.PathLike) else source)
+            source = self._options.hub.find_folder(source, weights=True)
+        self._control.run(partial(self._load_adapter, name, source, settings, in_flight, check_base))
+
+    def _load_adapter(self, name: str, source: Any, settings: Any, in_flight: str, check_base: Any) -> None:
+        if settings is not None:
+            load = read_adapter(name, settings, source)
         elif isinstance(source, torch.nn.Module):
             load = read_live_adapter(name, ModelSource(source))
         else:
-            checks.string("lora_path", os.fspath(source) if isinstance(source, os.PathLike) else source)
-            load = read_adapter_folder(name, self._options.hub.find_folder(source, weights=True))
+            load = read_adapter_folder(name, source)
         self._apply(load.for_base(check_base), None, in_flight)
 
     def _apply(self, load: Load, version: int | str | None, in_flight: str, loaded: Provenance | None = None) -> int:

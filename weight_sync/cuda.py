@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from weight_sync.modes import outside_inference_mode
+
 _HANDLE_BYTES, _PAGE = 64, 2 << 20
 
 
@@ -60,7 +62,7 @@ def _tensor(address: int, size: int, device: torch.device, give_up: Callable[[in
 
     memory = _Memory(address, size)  # the tensor keeps it alive
     weakref.finalize(memory, finalize).atexit = False
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         tensor = torch.as_tensor(memory, device=device)
     assert tensor.data_ptr() == address, "torch has made a copy"
     return tensor

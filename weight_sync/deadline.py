@@ -1,5 +1,6 @@
 """Waits that end. A call that cannot be interrupted runs on a thread, which is left behind if it never returns."""
 
+import _thread
 import threading
 from collections.abc import Callable, Collection
 from concurrent import futures
@@ -19,13 +20,30 @@ def spawn(work: Callable[..., T], *args: Any) -> futures.Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    try:
-        threading.Thread(target=run, name="weight-sync", daemon=True).start()
-    except RuntimeError:
-        if threading.main_thread().is_alive():
-            raise
-        run()  # Python 3.12 starts no thread at exit, when engines are closed
+    if not start(threading.Thread(target=run, name="weight-sync", daemon=True)):
+        run()
     return future
+
+
+def start(thread: threading.Thread) -> bool:
+    """In one step: `Thread.start` waits on a lock, which a KeyboardInterrupt can leave broken.
+
+    False at exit, when engines are closed, and Python 3.12 starts no thread.
+    """
+
+    def start_or_stand_in() -> None:
+        try:
+            thread.start()
+        except RuntimeError:
+            thread.run()
+
+    try:
+        _thread.start_new_thread(start_or_stand_in, ())
+    except RuntimeError:
+        if threading.main_thread().is_alive():  # not asked sooner: an interrupt in there marks it as ended
+            raise
+        return False
+    return True
 
 
 def finish(work: Collection[futures.Future[Any]], seconds: float, what: str) -> list[Any]:

@@ -11,6 +11,7 @@ from weight_sync.broadcast import Group, host_store
 from weight_sync.couriers import UPDATES, BellCourier, Courier, HttpCourier
 from weight_sync.deadline import finish, spawn
 from weight_sync.manifest import Bucket, Manifest
+from weight_sync.modes import outside_inference_mode
 from weight_sync.receiver import MissingBaseError
 from weight_sync.remote import Hold, Server
 
@@ -143,7 +144,9 @@ class BroadcastLink(Link):
 
     def slots(self) -> Sequence[staging.Slot]:
         # From torch's allocator and for one push, so that the trainer has the memory in between.
-        return [staging.Slot(torch.empty(self.size, dtype=torch.uint8, device=self._group.device)) for _ in range(2)]
+        with outside_inference_mode():  # a later push may be outside it
+            buffers = [torch.empty(self.size, dtype=torch.uint8, device=self._group.device) for _ in range(2)]
+        return [staging.Slot(buffer) for buffer in buffers]
 
     def courier(self, updates: Sequence[Hold]) -> Courier:
         return HttpCourier(updates, self.holds, self.seconds, self._group)

@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from weight_sync.modes import outside_inference_mode
+
 _PLAIN_TYPES = (nn.Parameter, Tensor)
 
 
@@ -48,7 +50,7 @@ class Gathers:
         assert stored is self._left[0]
         try:
             # gloo fills the result from a thread of its own, which may not write to an inference tensor.
-            with torch.inference_mode(False), torch.no_grad():
+            with outside_inference_mode(), torch.no_grad():
                 tensor = stored.gather()
         except torch.OutOfMemoryError:
             raise  # for the result, so the others are still waiting in this gather
@@ -128,7 +130,7 @@ def _hidden(unit: Any) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
 def _distributed(tensor: Any) -> Sharded:
     kind = tensor.device_mesh.device_type
     device = torch.device(kind) if kind == "cpu" else torch.device(kind, torch.accelerator.current_device_index())
-    with torch.inference_mode(False):  # in which a DTensor cannot be detached
+    with outside_inference_mode():  # in which a DTensor cannot be detached
         detached = tensor.detach()
         part = detached.to_local()
     gather = lambda: detached.to(device).full_tensor()  # noqa: E731

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from weight_sync.modes import outside_inference_mode
+
 SHARED_FOLDER = Path("/dev/shm")
 _ALIGNMENT = 256
 # Each bucket costs a round trip, and both buffers stay allocated between pushes.
@@ -64,7 +66,7 @@ class Slot:
         self.views = lru_cache(_KEPT_LAYOUTS)(partial(views, buffer))
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Small tensors share their launches. A large one is faster by itself."""
     # By dtypes: before torch 2.11, a launch on a GPU takes all its targets to have the first one's.
@@ -105,7 +107,7 @@ def export(size: int, device: torch.device) -> Iterator[tuple[Tensor, dict[str, 
         path.unlink(missing_ok=True)
         raise ConnectionError(f"{size >> 20} MiB of shared memory cannot be had in {SHARED_FOLDER}: {error}") from None
     try:
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             memory = torch.frombuffer(mapping, dtype=torch.uint8)
         yield memory, {"kind": "shared", "handle": path.name, "size": size}
     finally:

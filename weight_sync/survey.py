@@ -28,7 +28,6 @@ def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     return _measure(tensors, _fingerprints)
 
 
-@torch.no_grad()
 def _measure(tensors: Mapping[str, Tensor], measure: Callable[[list[Tensor]], list[Tensor]]) -> dict[str, float]:
     """Waits for a device once for each dtype, not for each tensor."""
     groups: dict[object, list[str]] = {}
@@ -37,7 +36,8 @@ def _measure(tensors: Mapping[str, Tensor], measure: Callable[[list[Tensor]], li
             groups.setdefault((tensor.device, tensor.dtype), []).append(name)
     values: dict[str, float] = dict.fromkeys(tensors, 0)
     for names in groups.values():
-        values.update(zip(names, torch.stack(measure([tensors[name] for name in names])).tolist(), strict=True))
+        measured = measure([tensors[name].detach() for name in names])
+        values.update(zip(names, torch.stack(measured).tolist(), strict=True))
     return values
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from weight_sync import remote, survey
 from weight_sync.manifest import OWN_ADAPTER, Manifest
+from weight_sync.modes import keeping_grad_mode
 from weight_sync.ranks import Ranks
 from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError, Receiver, Update, is_version_number
 from weight_sync.sources import ModelSource, Reading
@@ -65,6 +66,7 @@ class WeightSync:
         weakref.finalize(self, self._links.close).atexit = False
         self._base: _Base | None = None
 
+    @keeping_grad_mode()
     def push(self, version: int | str | None = None, in_flight: str = "wait") -> int:
         """Send the model as it is now, and return the version that every engine then serves. Every rank calls it.
 

@@ -13,6 +13,7 @@ from rollout.update import Versions, check_sglang_options, gather_tensors
 from weight_sync import remote
 from weight_sync.deadline import finish, spawn
 from weight_sync.manifest import Bucket, Manifest
+from weight_sync.modes import keeping_grad_mode
 from weight_sync.sources import ModelSource
 from weight_sync.survey import magnitudes
 from weight_sync.transports import Links
@@ -68,6 +69,7 @@ def send_adapter(
     _deliver(remote.ask(channel, _SECONDS)(), manifest, buckets(), bucket[0][1].device, None, in_flight)
 
 
+@keeping_grad_mode()
 def _deliver(
     server: remote.Server, manifest: Manifest, buckets: Iterable[Bucket], device: torch.device,
     version: int | str | None, in_flight: str,

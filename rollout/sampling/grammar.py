@@ -99,7 +99,7 @@ class Grammars:
 
     def _compile(self, kind: str, source: str) -> LLMatcher:
         _check_size(kind, source)
-        check_cost(kind, compile_grammar, kind, source)
+        check_cost(kind, try_grammar, kind, source, self._tokenizer.vocab_size)
         return compile_grammar(kind, source, self._tokenizer)
 
 
@@ -112,8 +112,28 @@ def _check_size(kind: str, source: str) -> None:
         raise ValueError(f"{kind} refers to {references} definitions, and the limit is {MAX_SCHEMA_REFERENCES}")
 
 
-def compile_grammar(kind: str, source: str, tokenizer: llguidance.LLTokenizer | None = None) -> LLMatcher:
-    """By default over single bytes, which is enough for a trial."""
+def try_grammar(kind: str, source: str, vocab_size: int) -> None:
+    compile_grammar(kind, source, _byte_tokenizer(vocab_size))
+
+
+class _Bytes:
+    """Enough of a vocabulary for a trial. It has as many ids as the real one, because a grammar can name them."""
+
+    bos_token_id, eos_token_id = None, 256
+
+    def __init__(self, vocab_size: int) -> None:
+        self.tokens = [bytes([byte]) for byte in range(256)] + [b""] * max(1, vocab_size - 256)
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+@lru_cache(maxsize=1)
+def _byte_tokenizer(vocab_size: int) -> llguidance.LLTokenizer:
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Bytes(vocab_size)), slices=[])
+
+
+def compile_grammar(kind: str, source: str, tokenizer: llguidance.LLTokenizer) -> LLMatcher:
     try:
         if kind == "json_schema":
             grammar = LLMatcher.grammar_from_json_schema(source, defaults=JSON_STYLE)
@@ -123,7 +143,7 @@ def compile_grammar(kind: str, source: str, tokenizer: llguidance.LLTokenizer | 
         raise
     except Exception as error:  # the EBNF reader raises plain exceptions
         raise ValueError(f"{kind} is not valid: {error!s:.2000}") from error
-    matcher = LLMatcher(tokenizer or llguidance.LLTokenizer("byte"), grammar, log_level=0)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0)
     matcher.compute_bitmask()  # some faults show only here
     if matcher.is_error():
         raise ValueError(f"{kind} is not valid: {matcher.get_error():.2000}")

@@ -44,7 +44,8 @@ def options_of(line):
 
 def test_every_engine_option_is_a_flag():
     words = ["generate", "--input", "a", "--output", "b"]
-    names = {option.name for option in dataclasses.fields(EngineOptions)} - {"share_weights"}  # of a live model
+    # One is for a live model, and other users could read the other on a command line.
+    names = {option.name for option in dataclasses.fields(EngineOptions)} - {"share_weights", "dist_secret"}
     for name in names:
         words += [flags.flag(name)] if getattr(EngineOptions(), name) is False else [flags.flag(name), "1"]
     assert set(flags.engine_options(make_parser().parse_args(words))) == names

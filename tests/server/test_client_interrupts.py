@@ -9,6 +9,7 @@ from functools import partial
 
 import datasets
 import pytest
+from interrupts import interrupt
 from plain_http import PROMPT
 from serving import until
 
@@ -22,21 +23,10 @@ KEPT = []
 
 
 def is_interrupted(work, step):
-    """Ctrl-C arrives as a Python function starts or a C function returns. Here it does at the one of this number."""
-    steps = itertools.count()
-
-    def profile(frame, event, _):
-        if event in ("call", "c_return") and next(steps) == step:
-            raise KeyboardInterrupt  # which also ends the profiling
-
-    try:
-        sys.setprofile(profile)
-        work()
-        sys.setprofile(None)
-    except KeyboardInterrupt as interrupt:
-        if work.func is in_a_block:  # as a notebook does. A stream that is kept goes on, like any other
-            KEPT.append(interrupt)
-    return next(steps) > step
+    reached, raised = interrupt(work, step)
+    if work.func is in_a_block:  # as a notebook does. A stream that is kept goes on, like any other
+        KEPT.append(raised)
+    return reached
 
 
 def in_a_block(client):

@@ -74,7 +74,7 @@ def test_beyond_loopback_a_key_or_the_opt_out_is_wanted(serve, monkeypatch):
         ("--port=65536", "port must be at most 65535"),
         ("--max-n=0", "max_n must be at least 1"),
         ("--watchdog-timeout=nan", "--watchdog-timeout must be in"),
-        ("--tool-call-parser=llama3", "--tool-call-parser must be one of"),
+        ("--tool-call-parser=llama9", "--tool-call-parser must be one of"),
         ("--allowed-origins app.example", "takes origins like"),
         ("--allowed-origins https://app.example/page", "takes origins like"),
         ("--logit-processors a", "takes NAME=MODULE:OBJECT"),
