@@ -175,18 +175,19 @@ def _grammar(name: str, value: Any) -> str:
 def _json_schema(name: str, value: Any) -> str:
     if not isinstance(value, Mapping):
         return _grammar(name, value)
-    pieces, length = [], 0
+    left, pending = limits.MAX_GRAMMAR_LENGTH, [value]
+    while pending:  # before it is written, because a few dicts that share their parts can spell gigabytes
+        part: Any = pending.pop()
+        left -= len(part) + 2 if isinstance(part, str | dict | list | tuple) else 1
+        if left < 0:
+            raise ValueError(f"{name} has more than the limit of {limits.MAX_GRAMMAR_LENGTH} characters")
+        if isinstance(part, dict | list | tuple):
+            pending += [*part, *part.values()] if isinstance(part, dict) else part
     try:
-        for piece in json.JSONEncoder().iterencode(value):  # by pieces: a few shared dicts can spell gigabytes
-            pieces.append(piece)
-            length += len(piece)
-            if length > limits.MAX_GRAMMAR_LENGTH:
-                break
+        text = json.dumps(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not JSON: {error}") from None
-    if length > limits.MAX_GRAMMAR_LENGTH:
-        raise ValueError(f"{name} has more than the limit of {limits.MAX_GRAMMAR_LENGTH} characters")
-    return "".join(pieces)
+    return _grammar(name, text)
 
 
 def _callable(name: str, value: Any) -> Any:

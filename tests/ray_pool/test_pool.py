@@ -491,6 +491,10 @@ def test_actors_killed_during_a_push_come_back_with_all_that_they_were_told(pool
             settings = apart.peft_config["default"].to_dict()
             it.load_lora_adapter_from_tensors(name, get_peft_model_state_dict(apart), settings)
         it.unload_lora_adapter("dropped")
+        foreign = get_peft_model_state_dict(apart), {**settings, "base_model_name_or_path": saved[1].folder}
+        with pytest.raises(ValueError, match="another base"):
+            it.load_lora_adapter_from_tensors("given", *foreign)
+        it.load_lora_adapter_from_tensors("given", *foreign, check_base=False)
         sync.push()
     for _ in range(2):  # these are partial
         for parameter in filter(lambda each: each.requires_grad, student.parameters()):

@@ -1,5 +1,6 @@
 """Which samples repeat, and which differ."""
 
+import asyncio
 import json
 
 import pytest
@@ -101,3 +102,14 @@ def test_a_sample_does_not_depend_on_its_batch_mates(make_engine):
     assert [reply["output_ids"] for reply in engine.generate(None, params, prompts)] == alone
     assert [reply["output_ids"] for reply in crowded.generate(None, params[::-1], prompts[::-1])] == alone[::-1]
     assert crowded.stats()["preemptions"]
+
+
+def test_async_calls_take_their_seeds_in_order_however_long_each_is_read(make_engine):
+    prompts = [random_prompts(*[400] * 60), random_prompts(3)]  # the first call is read on another thread
+
+    async def together(engine):
+        return await asyncio.gather(*(engine.async_rollout(each, max_new_tokens=3) for each in prompts))
+
+    one_by_one = make_engine(model := tiny_model())
+    expected = [one_by_one.rollout(each, max_new_tokens=3).completion_ids for each in prompts]
+    assert [batch.completion_ids for batch in asyncio.run(together(make_engine(model)))] == expected

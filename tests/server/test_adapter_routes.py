@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from functools import partial
 
 import openai
 import pytest
@@ -11,6 +12,7 @@ from peft import get_peft_model_state_dict
 from plain_http import PROMPT, Http, assert_logprobs, request
 from serving import with_adapter
 from support import assert_matches, reference_logprobs
+from transformers import AutoModelForCausalLM
 
 from weight_sync import WeightSync, links
 
@@ -112,6 +114,21 @@ def test_a_later_push_sends_only_the_adapter(http, server, saved, transport, mon
     assert all(".lora_" in name for name in sent)
     assert_serves(server, model, "a")
     assert_serves(server, saved[1].model, None)
+
+
+def test_an_adapter_for_another_base_is_refused_unless_the_caller_insists(http, server, saved, tmp_path):
+    other = with_adapter(AutoModelForCausalLM.from_pretrained(saved[1].folder))
+    other.save_pretrained(tmp_path)
+    for load in (
+        partial(server.load_lora_adapter, "a", tmp_path),
+        partial(server.load_lora_adapter, "a", other),
+        partial(server.load_lora_adapter_from_tensors, "a", *as_verl_sends(other)),
+    ):
+        with pytest.raises(ValueError, match="check_base=False"):
+            load()
+        load(check_base=False)
+        assert_serves(server, with_adapter(saved[0].model), "a")
+        server.unload_lora_adapter("a")
 
 
 def test_openai_chooses_an_adapter(http, server, saved, adapted):

@@ -98,7 +98,7 @@ def test_metrics_count_what_happened(http, saved):
     before = scrape(http)
     for _ in range(2):
         http.post("/generate", request(5))
-    cached = scrape(http)["kv_cached_tokens"]
+    cached = until(lambda: scrape(http)["kv_cached_tokens"])  # the last step may hold its pages for a moment
     http.post("/update_weights_from_disk", {"model_path": saved[1].folder, "weight_version": 9})
     http.refusal("/update_weights_from_disk", {"model_path": "/nowhere"})
     http.post("/release_memory_occupation")

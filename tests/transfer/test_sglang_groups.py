@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 from served import NORM, PATIENCE, assert_serves, halves
-from torch_sender import RefusedError, own_port
+from torch_sender import RefusedError, TorchSender, own_port
 
 from weight_sync.deadline import spawn
 
@@ -60,6 +60,27 @@ def test_a_broadcast_shorter_than_announced_is_refused(server, sender, saved):
     with sender.group(), pytest.raises(RefusedError, match=NORM):
         sender.broadcast({NORM: torch.ones(64, dtype=torch.bfloat16)}, dtypes=["float32"])
     assert_serves(server, saved[0].model, version=0)
+
+
+@pytest.mark.parametrize("flattened", [False, True])
+@pytest.mark.parametrize("sent", [65, 1 << 22])
+def test_a_broadcast_longer_than_announced_is_refused_and_ends_nothing(server, sender, saved, sent, flattened):
+    with sender.group(), pytest.raises(RefusedError, match="more than the 256 bytes"):
+        sender.broadcast({NORM: torch.ones(sent)}, flattened, shapes=[[64]])
+    assert_serves(server, saved[0].model, version=0)
+    with sender.group():
+        sender.broadcast(saved[1].model.state_dict())
+    assert_serves(server, saved[1].model, version=1)
+
+
+def test_ranks_that_pass_a_broadcast_on_outlive_one_that_is_too_long(saved, make_engine):
+    """Of four ranks, the second stands between the sender and the last."""
+    engine, sender = make_engine(saved[0].model, dp_size=3, dist_timeout=PATIENCE), TorchSender(None, dp_size=3)
+    with sender.group(engine):
+        sender.broadcast(saved[1].model.state_dict(), receiver=engine)
+        with pytest.raises((RuntimeError, ValueError, ConnectionError)):
+            sender.broadcast({NORM: torch.ones(1000)}, receiver=engine, shapes=[[64]])
+    assert_serves(engine, saved[1].model, version=1)
 
 
 def test_a_trainer_that_goes_during_a_call_fails_it_and_another_can_come(server, sender, saved):
