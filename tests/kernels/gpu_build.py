@@ -1,34 +1,89 @@
-"""Compiles, for an H100 and without one, every kernel that an engine's start launches. Run by test_hopper_build."""
+"""Compiles kernels for a GPU that is not there, and prints them. Run by test_gpu_builds, as: CAPABILITY ROOM PART..."""
 
 import contextlib
 import json
+import sys
 from unittest import mock
 
 import torch
 import triton
-from support import tiny_model
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from rollout import RolloutEngine
-from rollout.kernels.attention import Scoring
+from rollout.kernels import launch_triton
 
-built = {}
-launch = JITFunction.run
+CAPABILITY, ROOM = map(int, sys.argv[1:3])
+launch_triton.shared_memory = lambda device: ROOM  # before the kernels' modules import it
+
+from kernel_cases import integers, make_tables  # noqa: E402
+from support import tiny_model  # noqa: E402
+
+from rollout import RolloutEngine  # noqa: E402
+from rollout.kernels.attention import Scoring  # noqa: E402
+from rollout.kernels.attention_triton import PagedAttention  # noqa: E402
+from rollout.kernels.tables import StepTokens  # noqa: E402
+from rollout.memory import new_region  # noqa: E402
+
+HALF = "bfloat16" if CAPABILITY >= 80 else "float16"
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+OPTIONS = {"device": "cpu", "dtype": HALF, "attention_backend": "triton", "page_size": 64}
+built, launch = {}, JITFunction.run
 
 
 def compile_only(kernel, *arguments, grid, warmup, **options):
-    if "OVERLAP" in options:
+    if "OVERLAP" in options and CAPABILITY >= 90:
         options.update(OVERLAP=True, launch_pdl=True)
     # The launcher would refuse it, though the compiler does not.
     given = {**dict(zip(kernel.arg_names, arguments, strict=False)), **options}
     assert not [p.name for p in kernel.params if p.annotation_type and given[p.name] is None]
     binary = launch(kernel, *arguments, grid=grid, warmup=True, **options)
-    built[binary.hash] = {"name": binary.name, "shared": binary.metadata.shared, "ptx": binary.asm["ptx"]}
+    built[binary.hash] = {
+        "name": binary.name,
+        "shared": binary.metadata.shared,
+        "waits": "griddepcontrol.wait" in binary.asm["ptx"],
+        "options": {name: value for name, value in options.items() if isinstance(value, int)},
+    }
+
+
+@contextlib.contextmanager
+def runner_of(family, shape, **options):
+    model = tiny_model(family, hidden_size=128, head_dim=128, num_hidden_layers=1, attention_bias=True, **shape)
+    with RolloutEngine(model, **{**OPTIONS, **options}) as engine, torch.inference_mode():
+        runner = engine._loop.replicas[0].runner
+        runner._stream = mock.Mock()  # without a stream there is no warm-up
+        yield runner
+
+
+def start(rows, dtype=HALF):
+    """What an engine's start launches, with a norm on each head and without."""
+    for family, shape in (("qwen3_moe", EXPERTS), ("llama", {})):
+        sizes = {"max_running_requests": int(rows), "chunked_prefill_size": 4 * int(rows)}
+        with runner_of(family, shape, enable_lora=not shape, dtype=dtype, **sizes) as runner:
+            runner.warm_up()
+
+
+def deterministic(rows, dtype=HALF):
+    sizes = {"max_running_requests": int(rows), "chunked_prefill_size": 32}
+    with runner_of("llama", {}, deterministic=True, speculation="on", dtype=dtype, **sizes) as runner:
+        runner.warm_up()
+        runner._kernels.sampler.score(torch.zeros(1, 320), torch.zeros(1), 1.0, torch.zeros(1, 5))
+
+
+def attention(dtype, dim, page, group=8, order="any"):
+    """With a soft cap and sinks, which only the generic path uses."""
+    dtype, dim, page, group = getattr(torch, HALF if dtype == "half" else dtype), int(dim), int(page), int(group)
+    fixed = order == "fixed"
+    tables, cache = make_tables(512, 256, page), torch.zeros(1, 2, 1, page, dim, dtype=dtype)
+    kernels = PagedAttention(new_region(cache.device, "parts"), tables, group, cache, None, 512, fixed)
+    scoring = Scoring(0.1, 30.0, None if fixed else cache[0, 0, 0, 0, :group])
+    for count in (1, 512):
+        tokens, qkv = StepTokens(*[integers(range(count))] * 4), torch.zeros(count, group + 2, dim, dtype=dtype)
+        kernels.decode(qkv, cache, tokens, qkv, scoring)
+    kernels.prefill(qkv, cache, tokens, tokens.rows, 1, qkv, scoring)
 
 
 driver = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])
-driver.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+driver.get_current_target.return_value = GPUTarget("cuda", CAPABILITY, 32)
 driver.get_current_device.return_value = 0
 triton.runtime.driver.set_active(driver)
 
@@ -37,31 +92,7 @@ with (
     mock.patch("rollout.attention.triton.INTERPRETED", True),
     mock.patch("torch.cuda.stream", contextlib.nullcontext),
 ):
-    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    for family, shape in (("qwen3_moe", experts), ("llama", {})):  # with a norm on each head, and without
-        model = tiny_model(family, hidden_size=128, head_dim=128, num_hidden_layers=1, attention_bias=True, **shape)
-        options = {"dtype": "bfloat16", "attention_backend": "triton", "page_size": 64, "max_running_requests": 512}
-        with RolloutEngine(model, device="cpu", enable_lora=not shape, **options) as engine, torch.inference_mode():
-            engine._loop.replicas[0].runner._stream = mock.Mock()  # without a stream there is no warm-up
-            engine._loop.replicas[0].runner.warm_up()
-    fixed = {
-        **options,
-        "deterministic": True,
-        "speculation": "on",
-        "max_running_requests": 32,
-        "chunked_prefill_size": 32,
-    }
-    with RolloutEngine(model, device="cpu", **fixed) as engine, torch.inference_mode():
-        runner = engine._loop.replicas[0].runner
-        runner._stream = mock.Mock()
-        runner.warm_up()
-        runner._kernels.sampler.score(torch.zeros(1, 320), torch.zeros(1), 1.0, torch.zeros(1, 5))
-    # Attention with a soft cap and sinks, which only the generic path uses.
-    with RolloutEngine(model, device="cpu", **options) as engine, torch.inference_mode():
-        runner = engine._loop.replicas[0].runner
-        attention, qkv = runner._attention, torch.zeros(1, 8, 128, dtype=torch.bfloat16)
-        runner.wake()
-        runner._stage(runner._idle_plan(1), 1)
-        attention.begin(runner._tokens)
-        attention.attend(0, qkv, qkv, Scoring(0.1, 30.0, qkv[0, 0]))
+    for part in sys.argv[3:]:
+        name, *arguments = part.split(",")
+        {"start": start, "deterministic": deterministic, "attention": attention}[name](*arguments)
 print(json.dumps(list(built.values())))

@@ -16,11 +16,11 @@ from rollout.memory import new_region
 class Case:
     """Groups of rows over shuffled pages. Cells that no row has written hold NaN."""
 
-    def __init__(self, seed, dtype, window, groups, longest, fixed=False):
+    def __init__(self, seed, dtype, window, groups, longest, fixed=False, dim=None, page=None):
         chance = random.Random(seed)
         torch.manual_seed(seed)
-        self.kv_heads, self.dim = chance.randint(1, 2), chance.choice([16, 24, 64, 128])
-        self.heads, page = self.kv_heads * chance.choice([1, 2, 4, 7]), chance.choice([16, 64])
+        self.kv_heads, self.dim = chance.randint(1, 2), dim or chance.choice([16, 24, 64, 128])
+        self.heads, page = self.kv_heads * chance.choice([1, 2, 4, 7]), page or chance.choice([16, 64])
         self.window, self.dtype, self.page = window, dtype, page
         self.scoring = (
             attention.Scoring(0.3, 2.0, normal(self.heads, dtype=dtype)) if seed % 2 and not fixed else attention.USUAL
@@ -65,7 +65,10 @@ SIZES = [(2, 150), pytest.param(1, 9000, marks=pytest.mark.gpu), pytest.param(80
 @pytest.mark.parametrize(("groups", "longest"), SIZES)
 @pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, None), (3, 37)])
 def test_decode(seed, window, groups, longest, dtype):
-    case = Case(seed, dtype, window, groups, longest)
+    check_decode(Case(seed, dtype, window, groups, longest))
+
+
+def check_decode(case):
     count, positions = len(case.lengths), np.array(case.lengths) - 1
     runs = find_runs(
         case.tables.pages.cpu().numpy(), np.arange(count), positions // case.page, case.kernels.tokens_per_tile(count)
@@ -89,7 +92,10 @@ def test_decode(seed, window, groups, longest, dtype):
 @pytest.mark.parametrize("longest", [300, pytest.param(5000, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, 1), (3, 37)])
 def test_prefill(seed, window, longest, dtype):
-    case = Case(seed, dtype, window, 1, longest)
+    check_prefill(Case(seed, dtype, window, 1, longest), seed)
+
+
+def check_prefill(case, seed):
     length, tile = case.lengths[0], case.kernels.tokens_per_tile()
     start = random.Random(seed).randrange(length)
     items = [(at - start, min(tile, length - at), 0, at) for at in range(start, length, tile)]
@@ -98,6 +104,15 @@ def test_prefill(seed, window, longest, dtype):
     tokens, items = StepTokens(*[positions] * 4), integers([[len(items)] * 4, *items])
     case.kernels.prefill(qkv, case.cache, tokens, items, programs, out, case.scoring)
     assert_close(out, case.expected(qkv, [0], positions[None]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("room", "dim", "window"), [(232448, 256, None), (101376, 128, 37), (65536, 256, None)])
+def test_a_page_is_read_in_pieces_where_shared_memory_is_short(monkeypatch, room, dim, window, dtype):
+    monkeypatch.setattr("rollout.kernels.attention_triton.shared_memory", lambda device: room)
+    case = Case(1, dtype, window, 1, 520, dim=dim, page=128)
+    check_decode(case)
+    check_prefill(case, 1)
 
 
 @pytest.mark.filterwarnings("ignore:(?s)Value .* exceeds the maximum bitwidth")  # the interpreter, of any vector shift
