@@ -41,7 +41,6 @@ class Gate:
                 return JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
         try:
             self._refuse_web_pages(headers)
-            _check_size(self._settings.limits, int(headers.get("content-length", 0)))
         except HTTPException as error:
             return error_reply(error)
         return self.app or error_reply(BusyError(f"the server is {self.absence}"))
@@ -66,11 +65,13 @@ class _Exchange:
     def __init__(self, limits: Limits, headers: Headers, receive: Receive, send: Send) -> None:
         self._limits, self._receive, self._send = limits, receive, send
         self._arriving = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
+        self._announced = int(headers.get("content-length", 0))
         self._received, self._waited, self._hanging_up = 0, 0.0, False
 
     async def receive(self) -> Message:
         if not self._arriving:  # what comes next is the client's leaving
             return await self._receive()
+        _check_size(self._limits, self._announced)
         start, seconds = time.monotonic(), self._limits.max_body_seconds
         try:
             message = await asyncio.wait_for(self._receive(), seconds - self._waited)

@@ -46,6 +46,7 @@ def test_smollm_in_bfloat16_is_as_close_to_float32_as_transformers_is(make_engin
         ("qwen3", {}, torch.bfloat16),
         ("llama", {"attention_bias": True, "mlp_bias": True}, torch.float16),
         ("mistral", {"sliding_window": 40}, torch.bfloat16),
+        ("ministral", {"sliding_window": 40, "layer_types": ["full_attention", "sliding_attention"]}, torch.bfloat16),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}, torch.bfloat16),
     ],
 )

@@ -1,6 +1,8 @@
 """Updates in several calls: between begin and end, or between pause and continue."""
 
 import pickle
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 import torch
@@ -66,12 +68,21 @@ def abandon_an_update(server, sender):
     raise ConnectionError
 
 
+def post_bytes(server, body, length=None):
+    with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/update_weights_from_tensor", body, {"Content-Length": str(length or len(body))})
+        if connection.getresponse().status in (400, 413):
+            raise RefusedError
+
+
 NAN = {NORM: torch.full([64], torch.nan)}
 FAILURES = {
     "a bad value": lambda _, sender: sender.send_handles(NAN),
     "a damaged payload": lambda _, sender: sender.send_pickle(pickle.dumps([NORM])[:-1]),
     "a malformed body": lambda _, sender: sender.post("update_weights_from_tensor", serialized_named_tensors="a"),
     "a malformed broadcast": lambda _, sender: sender.post("update_weights_from_distributed", names=[NORM]),
+    "a body that is cut short": lambda server, _: post_bytes(server, b'{"serialized_named_tensors": ["a'),
+    "a body that is too large": lambda server, _: post_bytes(server, b"", length=10**12),
     "no such group": lambda server, _: server.update_weights_from_distributed([NORM], ["float32"], [[64]], "none"),
     "the server refuses a client": lambda server, _: server.update_weights_from_tensor({NORM: torch.ones(65)}),
     "a client refuses by itself": lambda server, _: server.update_weights_from_tensor(NAN),

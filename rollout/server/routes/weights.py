@@ -4,7 +4,7 @@ import traceback
 from typing import Any, Literal
 
 import torch
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import model_validator
 
 from rollout import checks
@@ -16,7 +16,21 @@ from rollout.server.transport import ListOf, Route, Unchecked, reply
 from weight_sync.manifest import Bucket
 from weight_sync.payloads import read_payload
 
-router = APIRouter(route_class=Route)
+_PARTS_OF_A_SERIES = ("/update_weights_from_tensor", "/update_weights_from_distributed")
+
+
+class _UpdateRoute(Route):
+    async def _read_json(self, request: Request) -> Request:
+        """A call whose body is lost is a failed call, or `end_weight_update` would commit the others without it."""
+        try:
+            return await super()._read_json(request)
+        except Exception as error:
+            if self.path in _PARTS_OF_A_SERIES:
+                request.app.state.service.engine.fail_weight_update(str(error) or repr(error))
+            raise
+
+
+router = APIRouter(route_class=_UpdateRoute)
 
 
 class Update(Body):
