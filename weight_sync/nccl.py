@@ -20,10 +20,17 @@ _locks = {_GRAPH_REGISTER: threading.RLock(), _BLOCKING_WAIT: threading.RLock()}
 
 def create_backend(store: Store, name: str, rank: int, size: int, timeout: timedelta) -> Any:
     """Not yet connected, and without the watchdog, which ends the process when a peer dies."""
-    options = dist.ProcessGroupNCCL.Options()
+    options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout, options.group_name = timeout, name
+    # The newer class connects in its constructor, where nothing can end its wait, unless it is reconfigurable.
+    eager = dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
+    if eager:
+        options.enable_reconfigure = True
     with _setting(_BLOCKING_WAIT, "1"):  # which is read as the group is made
-        return dist.ProcessGroupNCCL(store, rank, size, options)
+        backend = dist.ProcessGroupNCCL(store, rank, size, options)
+    if eager:
+        options.enable_reconfigure = False  # it shares this object, and now connects when asked, as the older does
+    return backend
 
 
 def adopt_unique_id(store: Store, name: str) -> bool:
