@@ -82,7 +82,9 @@ class Group:
 
     def _free(self, backends: list[Any]) -> None:
         backend = backends.pop()  # so that it is this thread that drops it
-        if self.device.type == "cuda" or isinstance(backend, gloo.Relay):
+        if self.device.type == "cuda":
+            nccl.abort(backend)
+        elif isinstance(backend, gloo.Relay):
             backend.abort()
 
     def _check_open(self) -> None:
@@ -130,22 +132,26 @@ class Group:
             return
         self._keep(nccl.create_backend(store, name, rank, size, self._timeout))
         if rank:
-            self._connecting = spawn(self._connect, store, name)
+            self._connecting = spawn(self._connect_with_sender, store, name)
+        else:
+            self._connect()
 
     def _keep(self, backend: Any) -> None:
         self._backend = backend
         if self._closed:
             self.close()
 
-    def _connect(self, store: Store, name: str) -> None:
-        """When the sender does. By its release of torch, that is before it takes our answer to its call, or after."""
+    def _connect_with_sender(self, store: Store, name: str) -> None:
+        """By its release of torch, a sender connects before it takes our answer to its call, or after."""
         while not nccl.adopt_unique_id(store, name) and time.monotonic() < self._first_broadcast + _KNOCK_SECONDS:
             time.sleep(_POLL_SECONDS)
             self._check_open()
+        self._connect()
+
+    def _connect(self) -> None:
         backend = self._backend
         self._check_open()
-        torch.cuda.set_device(self.device)
-        backend.eager_connect_single_device(self.device)
+        nccl.connect(backend, self.device)
 
     def _await_listener(self, address: tuple[str, int]) -> None:
         """torch's own retries cannot be stopped, and would join the group of the next trainer on that port."""

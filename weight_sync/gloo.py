@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from weight_sync.deadline import spawn
 
@@ -99,8 +100,8 @@ def relay(pipe_fd: int, owner: int, address: Any, name: str, rank: int, size: in
     spawn(follow_owner)
     pipe, timeout = Connection(pipe_fd), timedelta(seconds=seconds)
     try:
-        store = group_store(dist.TCPStore(address[0], address[1], size, False, timeout), name, "cpu")
-        backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+        store = group_store(TCPStore(address[0], address[1], size, False, timeout), name, "cpu")
+        backend: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         pipe.send_bytes(b"")
         while True:
             buffer = torch.full((pipe.recv(),), 0xFF, dtype=torch.uint8)
@@ -110,10 +111,10 @@ def relay(pipe_fd: int, owner: int, address: Any, name: str, rank: int, size: in
         os._exit(1)
 
 
-def group_store(store: dist.Store, name: str, device_type: str) -> dist.Store:
+def group_store(store: Store, name: str, device_type: str) -> Store:
     """Under the prefixes at which SGLang's clients meet: their own, and two of `_new_process_group_helper`'s."""
     for prefix in (name, f"{name}/", f"{device_type}/"):
-        store = dist.PrefixStore(prefix, store)
+        store = PrefixStore(prefix, store)
     return store
 
 

@@ -7,10 +7,11 @@ connects when the group is made, and publishes NCCL's unique id under another ke
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
@@ -23,14 +24,31 @@ def create_backend(store: Store, name: str, rank: int, size: int, timeout: timed
     options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout, options.group_name = timeout, name
     # The newer class connects in its constructor, where nothing can end its wait, unless it is reconfigurable.
-    eager = dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
-    if eager:
+    if _is_nccl2():
         options.enable_reconfigure = True
     with _setting(_BLOCKING_WAIT, "1"):  # which is read as the group is made
         backend = dist.ProcessGroupNCCL(store, rank, size, options)
-    if eager:
-        options.enable_reconfigure = False  # it shares this object, and now connects when asked, as the older does
+    if _is_nccl2():
+        options.enable_reconfigure = False  # it shares this object
     return backend
+
+
+def connect(backend: Any, device: torch.device) -> None:
+    """Before the first collective. Returns when all ranks have come."""
+    torch.cuda.set_device(device)
+    backend.eager_connect_single_device(device)
+
+
+def abort(backend: Any) -> None:
+    """Kernels that wait for a peer give up."""
+    backend.abort()
+    if _is_nccl2():
+        with suppress(RuntimeError):
+            backend.shutdown()  # without which it warns of a leak
+
+
+def _is_nccl2() -> bool:
+    return dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
 
 
 def adopt_unique_id(store: Store, name: str) -> bool:
@@ -38,7 +56,7 @@ def adopt_unique_id(store: Store, name: str) -> bool:
     keys = ["0", f"{name}/nccl_storekey_0"]
     for key, other in (keys, keys[::-1]):
         if store.check([key]):
-            store.set(other, store.get(key))
+            store.set(other, store.get(key))  # type: ignore[arg-type]
             return True
     return store.check([f"{keys[1]}_0"])  # over 128 ranks have several ids
 

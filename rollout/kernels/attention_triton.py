@@ -22,10 +22,9 @@ from rollout.kernels.attention import USUAL, Scoring
 from rollout.kernels.items_triton import FAR, ITEM, count_segments, list_items, segment_of, segment_start
 from rollout.kernels.launch_triton import (
     LOG2_E,
-    UNFUSED,
     await_inputs,
+    launch_options,
     masked_if,
-    overlap,
     prefetch,
     processors,
     shared_memory,
@@ -355,7 +354,7 @@ class PagedAttention:
         list_items[(count,)](
             tokens.rows, tokens.positions, shared, siblings, self._items, self._first_parts, pages, pages.stride(0),
             count, self._window, self._wanted(count), PAGE=self._tables.page_size,
-            BLOCK=triton.next_power_of_2(self._max_decoding), FIXED=self._fixed, **overlap(self._device),
+            BLOCK=triton.next_power_of_2(self._max_decoding), FIXED=self._fixed, **launch_options(self._device),
         )  # fmt: skip
 
     def decode(self, qkv: Tensor, cache: Tensor, tokens: StepTokens, out: Tensor, scoring: Scoring = USUAL) -> None:
@@ -375,11 +374,12 @@ class PagedAttention:
         block_heads, block_parts = (
             (1, 16) if count <= 16 else (2, 4) if count <= 256 else (max(1, 512 // self._shape["BLOCK_DIM"]), 2)
         )
-        merge, more = (_merge_segments, UNFUSED) if self._fixed else (_merge_parts, {"sinks": scoring.sinks})
+        merge, more = (_merge_segments, {}) if self._fixed else (_merge_parts, {"sinks": scoring.sinks})
         merge[(count, triton.cdiv(self._heads, block_heads))](
             self._parts, self._weights, self._first_parts, out, **more, HEADS=self._heads, DIM=self._dim,
             BLOCK_DIM=self._shape["BLOCK_DIM"], BLOCK_HEADS=block_heads, BLOCK_PARTS=block_parts,
-            num_warps=4 if block_heads >= 8 else 1, num_stages=1, **overlap(self._device),
+            num_warps=4 if block_heads >= 8 else 1, num_stages=1,
+            **launch_options(self._device, fp_fusion=not self._fixed),
         )  # fmt: skip
 
     def prefill(
@@ -399,4 +399,4 @@ class PagedAttention:
     def _constants(self, scoring: Scoring) -> dict[str, Any]:
         assert not self._fixed or scoring.sinks is None
         own = {"SCALE": scoring.scale or self._dim**-0.5, "CAP": scoring.cap, "FIXED": self._fixed}
-        return {**self._shape, **own, **overlap(self._device), **(UNFUSED if self._fixed else {})}
+        return {**self._shape, **own, **launch_options(self._device, fp_fusion=not self._fixed)}

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.launch_triton import LOG2_E, NEVER, RUNNING, await_inputs, overlap
+from rollout.kernels.launch_triton import LOG2_E, NEVER, RUNNING, await_inputs, launch_options
 from rollout.kernels.tables import RowTables
 
 INFINITY = tl.constexpr(float("inf"))
@@ -163,5 +163,5 @@ def find_cuts(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor) -> 
     count, vocab = logits.shape
     _find_cuts[(count,)](
         logits, rows, cuts, tables.status, tables.temperature, tables.top_k, tables.top_p, tables.min_p,
-        VOCAB=vocab, num_warps=16, **overlap(logits.device),
+        VOCAB=vocab, num_warps=16, **launch_options(logits.device),
     )  # fmt: skip

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels import drafts
-from rollout.kernels.launch_triton import RUNNING, await_inputs, masked_if, overlap
+from rollout.kernels.launch_triton import RUNNING, await_inputs, launch_options, masked_if
 from rollout.kernels.sampler_triton import LN_2, gumbel_log2
 from rollout.kernels.tables import RowTables
 
@@ -79,8 +79,8 @@ def propose(rows: Tensor, tables: RowTables, width: int, scratch: Tensor) -> Non
     _search[(count, SOURCES.value)](
         *common, tables.prompt_length, tables.family, tables.hint, tables.seed_low, tables.seed_high,
         tables.temperature, scratch, width, tables.rows, context,
-        ROWS=triton.next_power_of_2(tables.rows), BLOCK=2048, num_warps=8, **overlap(rows.device),
+        ROWS=triton.next_power_of_2(tables.rows), BLOCK=2048, num_warps=8, **launch_options(rows.device),
     )  # fmt: skip
     _guess[(count,)](
-        *common, tables.max_length, tables.hint, scratch, width, context, num_warps=1, **overlap(rows.device)
+        *common, tables.max_length, tables.hint, scratch, width, context, num_warps=1, **launch_options(rows.device)
     )

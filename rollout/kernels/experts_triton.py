@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.experts import Experts, Routing
-from rollout.kernels.launch_triton import NEVER, await_inputs, masked_if, overlap, shared_memory
+from rollout.kernels.launch_triton import NEVER, await_inputs, launch_options, masked_if, shared_memory
 
 
 class Tiling(NamedTuple):
@@ -64,7 +64,7 @@ def route(routing: Routing, positions: Tensor, renormalize: bool) -> None:
     _route[(count,)](
         routing.logits, positions, routing.chosen, routing.shares, EXPERTS=experts,
         BLOCK=triton.next_power_of_2(experts), K=k, BLOCK_K=triton.next_power_of_2(k), RENORMALIZE=renormalize,
-        num_warps=1, **overlap(positions.device),
+        num_warps=1, **launch_options(positions.device),
     )  # fmt: skip
 
 
@@ -137,7 +137,7 @@ def _multiply(x: Tensor, weights: Tensor, out: Tensor, routing: Routing, gated: 
         x, weights, out, routing.counts, routing.choices, routing.choices.stride(0),
         INPUTS=inputs, OUTPUTS=out.shape[-1], EXPERTS=experts, BLOCK_EXPERTS=triton.next_power_of_2(experts),
         K=routing.chosen.shape[1] if gated else 1, GATED=gated, CHOICES=t.choices, LINES=t.lines, DEPTH=t.depth,
-        num_stages=t.stages, num_warps=t.warps, **overlap(x.device),
+        num_stages=t.stages, num_warps=t.warps, **launch_options(x.device),
     )  # fmt: skip
 
 
@@ -159,10 +159,17 @@ def mix(x: Tensor, experts: Experts, routing: Routing, residual: Tensor) -> None
     (count, k), hidden = routing.chosen.shape, x.shape[1]
     _list_choices[(len(routing.counts),)](
         routing.chosen, routing.counts, routing.choices, count * k, routing.choices.stride(0), BLOCK=1024,
-        **overlap(x.device),
+        **launch_options(x.device),
     )  # fmt: skip
     _multiply(x, experts.gate_up, routing.gated, routing, gated=True)
     _multiply(routing.gated, experts.down, routing.outputs, routing, gated=False)
     _combine[(count, triton.cdiv(hidden, 1024))](
-        routing.outputs, routing.chosen, routing.shares, residual, HIDDEN=hidden, K=k, BLOCK=1024, **overlap(x.device)
+        routing.outputs,
+        routing.chosen,
+        routing.shares,
+        residual,
+        HIDDEN=hidden,
+        K=k,
+        BLOCK=1024,
+        **launch_options(x.device),
     )

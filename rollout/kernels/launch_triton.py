@@ -16,16 +16,17 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 RUNNING = tl.constexpr(step.RUNNING)
 LOG2_E, NEVER = tl.constexpr(1.4426950408889634), tl.constexpr(float("-inf"))
 
-# For kernels that must agree to the bit. The compiler fuses a product with a sum here in one, and there in another.
-UNFUSED = {"enable_fp_fusion": False}
-
 
 @cache
-def overlap(device: torch.device) -> dict[str, Any]:
-    """Launch options that let a kernel start while the one before it still runs, where the GPU can do that."""
+def launch_options(device: torch.device, fp_fusion: bool = True) -> dict[str, Any]:
+    """They let a kernel start while the one before it still runs, where the GPU can do that.
+
+    Kernels that must agree to the bit go without `fp_fusion`: the compiler fuses a product with a sum here in one, and
+    there in another. It is always given, because its default differs between releases of Triton.
+    """
     if device.type == "cuda" and not INTERPRETED and torch.cuda.get_device_capability(device)[0] >= 9:
-        return {"OVERLAP": True, "launch_pdl": True}
-    return {"OVERLAP": False}
+        return {"OVERLAP": True, "launch_pdl": True, "enable_fp_fusion": fp_fusion}
+    return {"OVERLAP": False, "enable_fp_fusion": fp_fusion}
 
 
 @cache

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout.kernels import layers, lora_triton
 from rollout.kernels import projection_triton as fused
-from rollout.kernels.launch_triton import await_inputs, masked_if, overlap
+from rollout.kernels.launch_triton import await_inputs, launch_options, masked_if
 from rollout.kernels.layers import Linear, Norm, Normed, Rotation, Scratch, linear, linear_add
 from rollout.kernels.projection_triton import scratch_size
 
@@ -33,7 +33,7 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Normed:
     count, hidden = x.shape
     _rms_norm[(count,)](
         x, norm.weight, out, norm.eps, HIDDEN=hidden, BLOCK=triton.next_power_of_2(hidden),
-        **overlap(x.device),
+        **launch_options(x.device),
     )  # fmt: skip
     return Normed(out)
 
@@ -90,7 +90,9 @@ def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, ahead
         return
     linear(x.values, layer, scratch.gate_up, lora_triton.add)
     count, width = out.shape
-    _silu_mul[(count, triton.cdiv(width, 2048))](scratch.gate_up, out, WIDTH=width, BLOCK=2048, **overlap(out.device))
+    _silu_mul[(count, triton.cdiv(width, 2048))](
+        scratch.gate_up, out, WIDTH=width, BLOCK=2048, **launch_options(out.device)
+    )
 
 
 @triton.jit
@@ -141,5 +143,5 @@ def rotate_and_store(qkv: Tensor, rotation: Rotation) -> None:
     _rotate_and_store[(count, triton.cdiv(all_heads, 16))](
         qkv, tokens.positions, tokens.slots, rope, q_norm, k_norm, cache, eps,
         HEADS=all_heads - 2 * kv_heads, KV_HEADS=kv_heads, DIM=dim, PAGE=page_size, PAGE_STRIDE=cache.stride(0),
-        BLOCK_HEADS=16, BLOCK_HALF=triton.next_power_of_2(dim // 2), **overlap(qkv.device),
+        BLOCK_HEADS=16, BLOCK_HALF=triton.next_power_of_2(dim // 2), **launch_options(qkv.device),
     )  # fmt: skip

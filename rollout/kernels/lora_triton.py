@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels import lora
-from rollout.kernels.launch_triton import await_inputs, masked_if, overlap, prefetch
+from rollout.kernels.launch_triton import await_inputs, launch_options, masked_if, prefetch
 from rollout.kernels.lora import LowRank
 
 RANK = tl.constexpr(lora.RANK)
@@ -137,7 +137,7 @@ def lower(x: Tensor, low_rank: LowRank | None, fixed: bool = False) -> dict[str,
     _lower[(triton.cdiv(count, tokens), parts * shares, _LANES)](
         x, planes.table, planes.rows, planes.adapters, planes.lowered, count, place.inputs,
         place.start, place.end, stride,
-        PARTS=parts, SHARES=shares, TOKENS=tokens, DEPTH=depth, num_stages=4, **overlap(x.device),
+        PARTS=parts, SHARES=shares, TOKENS=tokens, DEPTH=depth, num_stages=4, **launch_options(x.device),
     )  # fmt: skip
     second, third = place.bounds
     return {
@@ -149,5 +149,5 @@ def lower(x: Tensor, low_rank: LowRank | None, fixed: bool = False) -> dict[str,
 def add(x: Tensor, low_rank: LowRank, out: Tensor) -> None:
     (count, outputs), arguments = out.shape, lower(x, low_rank)
     _raise[(triton.cdiv(outputs, 128), triton.cdiv(count, 64))](
-        out, count, outputs, **arguments, TOKENS=64, LINES=128, **overlap(x.device)
+        out, count, outputs, **arguments, TOKENS=64, LINES=128, **launch_options(x.device)
     )

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels import product_triton as product
-from rollout.kernels.launch_triton import UNFUSED, await_inputs, overlap, processors, shared_memory
+from rollout.kernels.launch_triton import await_inputs, launch_options, processors, shared_memory
 from rollout.kernels.layers import Linear, Norm, Normed, Rotation, Scratch
 from rollout.kernels.lora_triton import lower, raised
 from rollout.kernels.product_triton import PIECE, fetch_ahead, multiply, multiply_boxes
@@ -206,8 +206,8 @@ def _launch(
         **adapters, KIND=kind, TOKENS=t.tokens, LINES=t.lines, DEPTH=t.depth, WARP_SPLIT=t.warp_split,
         SPLIT=t.split, BOXES=t.boxes, BLOCKS=t.tokens > product.FEW_TOKENS,
         PARTS=triton.next_power_of_2(parts), HALF=half, RUN=run,
-        KV_HEADS=kv_heads, PAGE=page_size, PAGE_STRIDE=page_stride, num_stages=t.stages, **overlap(out.device),
-        **(UNFUSED if scratch.fixed else {}),
+        KV_HEADS=kv_heads, PAGE=page_size, PAGE_STRIDE=page_stride, num_stages=t.stages,
+        **launch_options(out.device, fp_fusion=not scratch.fixed),
     )  # fmt: skip
     return int(triton.cdiv(outputs, t.lines))
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.launch_triton import RUNNING, await_inputs, masked_if, overlap
+from rollout.kernels.launch_triton import RUNNING, await_inputs, launch_options, masked_if
 from rollout.kernels.tables import RowTables, StepTokens
 
 
@@ -39,7 +39,7 @@ def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) ->
     _embed[(count,)](
         *tokens, tables.status, tables.length, tables.tokens, tables.pages, weight, out,
         tables.tokens.stride(0), tables.pages.stride(0),
-        PAGE=tables.page_size, HIDDEN=hidden, BLOCK=triton.next_power_of_2(hidden), **overlap(out.device),
+        PAGE=tables.page_size, HIDDEN=hidden, BLOCK=triton.next_power_of_2(hidden), **launch_options(out.device),
     )  # fmt: skip
 
 
@@ -58,5 +58,5 @@ def _copy_pages(
 def copy_pages(cache: Tensor, copies: Tensor) -> None:
     heads, (page, dim) = math.prod(cache.shape[1:4]), cache.shape[4:]
     _copy_pages[(len(copies), heads)](
-        cache, copies, HEADS=heads, PAGE=page, DIM=dim, BLOCK=triton.next_power_of_2(page * dim)
+        cache, copies, HEADS=heads, PAGE=page, DIM=dim, BLOCK=triton.next_power_of_2(page * dim), enable_fp_fusion=False
     )

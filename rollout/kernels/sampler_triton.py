@@ -12,7 +12,7 @@ from torch import Tensor
 from rollout import step
 from rollout.kernels import sampler
 from rollout.kernels.cuts_triton import find_cuts
-from rollout.kernels.launch_triton import LOG2_E, NEVER, RUNNING, UNFUSED, await_inputs, fast_log2, overlap
+from rollout.kernels.launch_triton import LOG2_E, NEVER, RUNNING, await_inputs, fast_log2, launch_options
 from rollout.kernels.tables import RowTables
 
 __all__ = ["draw", "find_cuts", "gumbel_log2", "score", "scratch_size"]
@@ -169,10 +169,10 @@ def _report(
     slices = triton.cdiv(vocab, _SLICE)
     _draw_slices[(slices, count)](
         logits, rows, cuts, scratch, *columns, width, VOCAB=vocab, SLICE=_SLICE, SLICES=slices, num_warps=4,
-        **overlap(logits.device),
+        **launch_options(logits.device),
     )  # fmt: skip
     # One warp: with more, one could read the row's status after another has changed it.
-    return {"SLICES": slices, "BLOCK": triton.next_power_of_2(slices), "num_warps": 1, **UNFUSED}
+    return {"SLICES": slices, "BLOCK": triton.next_power_of_2(slices), "num_warps": 1}
 
 
 def draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor, scratch: Tensor, width: int = 1) -> None:
@@ -182,7 +182,8 @@ def draw(logits: Tensor, rows: Tensor, tables: RowTables, cuts: Tensor, scratch:
         scratch, rows, tables.status, tables.length, tables.max_length, tables.temperature, tables.mode,
         tables.stop_ids, tables.hint, tables.tokens, tables.recent_tokens, tables.recent_logprobs,
         tables.rows, tables.tokens.stride(0), width,
-        STOPS=len(tables.stop_ids), RECENT=len(tables.recent_tokens), **options, **overlap(logits.device),
+        STOPS=len(tables.stop_ids), RECENT=len(tables.recent_tokens), **options,
+        **launch_options(logits.device, fp_fusion=False),
     )  # fmt: skip
 
 
@@ -193,5 +194,7 @@ def score(logits: Tensor, tokens: Tensor, temperature: float, scratch: Tensor) -
     options = _report(
         logits, zeros, out, scratch, zeros + step.RUNNING, zeros, zeros, zeros, temperatures, zeros, width=1
     )
-    _score[(len(logits),)](logits, tokens.long(), scratch, temperatures, out, VOCAB=logits.shape[1], **options)
+    _score[(len(logits),)](
+        logits, tokens.long(), scratch, temperatures, out, VOCAB=logits.shape[1], **options, enable_fp_fusion=False
+    )
     return out

@@ -25,8 +25,8 @@ class Team:
         self.rank, self.size, self.device, self.seconds = rank, size, device, seconds
         self._backend: Any
         if device.type == "cuda":
-            torch.cuda.set_device(device)
             self._backend = nccl.create_backend(store, "rollout_tp", rank, size, timedelta(seconds=seconds))
+            nccl.connect(self._backend, device)
         else:
             gloo: Any = dist.ProcessGroupGloo
             options = gloo._Options()
@@ -69,7 +69,7 @@ class Team:
         """Its sockets and threads go with the last reference, and dropping that can wait for a peer."""
         backend = backends.pop()
         if self.device.type == "cuda":  # it returns only once the graphs have gone
-            backend.abort()
+            nccl.abort(backend)
 
     def _run(self, name: str, options: Any, *tensors: Any) -> None:
         options.asyncOp, options.timeout = False, timedelta(seconds=self.seconds)

@@ -1,3 +1,5 @@
+"""The interpreter accepts much that the compiler does not, skips the GPU-only branches, and has no shared memory."""
+
 import json
 import os
 import subprocess
@@ -6,24 +8,35 @@ from pathlib import Path
 
 import pytest
 
-H100_SHARED_MEMORY = 232448
+KERNELS = {
+    "_embed", "_copy_pages", "_rms_norm", "_project", "_silu_mul", "_rotate_and_store", "list_items",
+    "_attend_prompts", "_attend_parts", "_merge_parts", "_find_cuts", "_draw_slices", "_advance",
+    "_lower", "_raise", "_route", "_list_choices", "_multiply_grouped", "_combine",
+    "_merge_segments", "_score", "_search", "_guess",
+}  # fmt: skip
+WIDEST = ["attention,half,256,128", "attention,float32,128,64"]
+# Each has its compute capability, the shared memory of a program, and what gpu_build.py is to build.
+GPUS = {
+    "T4": (75, 65536, ["start,1", "deterministic,8", *WIDEST, "attention,float32,256,64"]),
+    "A100": (80, 166912, ["start,1", "deterministic,8", "attention,half,128,64"]),
+    "A10": (86, 101376, ["start,1"]),
+    "RTX 4090 and L4": (89, 101376, ["start,1", "deterministic,8", *WIDEST]),
+    "H100": (90, 232448, ["start,512", "deterministic,32", "attention,half,256,128"]),
+    "B200": (100, 232448, ["start,16", "deterministic,8"]),
+    "RTX 5090": (120, 101376, ["start,1", "deterministic,8"]),
+}
 
 
-@pytest.mark.timeout(600)  # over a hundred builds, which take minutes on a busy core
-def test_every_kernel_compiles_for_an_h100():
-    """The interpreter accepts much that the compiler does not, and skips the GPU-only branches."""
+@pytest.mark.timeout(900)  # up to a hundred builds, which take minutes on a busy core
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_kernels_compile_and_fit(gpu):
+    capability, room, parts = GPUS[gpu]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    script = Path(__file__).with_name("hopper_build.py")
-    output = subprocess.run([sys.executable, script], env=environment, check=True, stdout=subprocess.PIPE).stdout
-    kernels = json.loads(output)
-    assert {kernel["name"] for kernel in kernels} == {
-        "_embed", "_copy_pages", "_rms_norm", "_project", "_silu_mul", "_rotate_and_store", "list_items",
-        "_attend_prompts", "_attend_parts", "_merge_parts", "_find_cuts", "_draw_slices", "_advance",
-        "_lower", "_raise", "_route", "_list_choices", "_multiply_grouped", "_combine",
-        "_merge_segments", "_score", "_search", "_guess",
-    }  # fmt: skip
-    for kernel in kernels:
-        assert kernel["shared"] <= H100_SHARED_MEMORY
-        # A kernel that is launched early and never waits would race with the one before it.
-        assert ("griddepcontrol.wait" in kernel["ptx"]) == (kernel["name"] not in ("_copy_pages", "_score"))
+    environment.update(PYTHONPATH=os.pathsep.join(sys.path), CUDA_VISIBLE_DEVICES="")
+    command = [sys.executable, Path(__file__).with_name("gpu_build.py"), str(capability), str(room), *parts]
+    kernels = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+    names = {kernel["name"] for kernel in kernels}
+    assert names == KERNELS if gpu == "H100" else {"_attend_parts", "_multiply_grouped", "_lower"} < names
+    assert [kernel for kernel in kernels if kernel["shared"] > room] == []
+    for kernel in kernels:  # one that is launched early and never waits would race with the one before it
+        assert kernel["waits"] == (capability >= 90 and kernel["name"] not in ("_copy_pages", "_score"))
