@@ -82,6 +82,8 @@ class Control:
         with self._turn():
             if self._state.unwritten and not self._loop.idle:
                 self._state.check_weights()
+            if self._state.paused and isinstance(self._weights, SharedWeights):  # the trainer may have stepped
+                self._change_weights(self.versions.current)
             self._state.paused = False
             arrived, self._arrived = self._arrived, set()
             self._warn_of_missing(arrived, "between pause_generation and continue_generation")
@@ -99,6 +101,10 @@ class Control:
             if self._changed_unseen:
                 self._forget_computed()
                 self._changed_unseen = False
+            if self._awake and self._loop.idle:  # otherwise the trainer has had no chance to step
+                with self._turn():
+                    if self._loop.idle and self._weights.values_changed():
+                        self._change_weights(self.versions.current)
 
     @_command
     def run(self, work: Callable[[], T]) -> T:

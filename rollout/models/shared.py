@@ -14,6 +14,7 @@ from rollout.models.table import Shapes
 from rollout.models.weights import Outline, Weights, some
 from weight_sync.manifest import OWN_ADAPTER, Bucket
 from weight_sync.sources import ModelSource, Reading
+from weight_sync.survey import fingerprints
 
 _ALIGNMENT = 16  # what the kernels' wide loads need
 _REFUSAL = "share_weights is not possible, because {}. Without it, the engine keeps a copy"
@@ -41,6 +42,7 @@ class SharedWeights(Weights):
         with torch.inference_mode(False), torch.no_grad():
             self._lay_out(spec, dtype, device, bool(reading.tied))
         self._writes = self._count_writes()
+        self._fingerprints: dict[str, float] = {}
         if device.type == "cuda":
             self._synchronize()
             torch.cuda.empty_cache()
@@ -80,6 +82,11 @@ class SharedWeights(Weights):
         self._synchronize()
         before, self._writes = self._writes, self._count_writes()
         return before != self._writes
+
+    def values_changed(self) -> bool:
+        """Since the last call. It reads them all, because torch does not see a fused optimizer's writes."""
+        before, self._fingerprints = self._fingerprints, fingerprints(self._parameters)
+        return before != self._fingerprints
 
     def check_bucket(self, bucket: Bucket, measured: Mapping[str, float]) -> None:
         if foreign := [name for name, tensor in bucket if not self._is_own(name, tensor)]:

@@ -77,7 +77,7 @@ def test_no_cached_prefix_outlives_a_call_or_a_block(make_engine, model):
         assert_serves(engine, model)
 
 
-@pytest.mark.parametrize("options", [{}, {"foreach": True}])
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
 def test_a_step_inside_a_block_empties_the_cache_too(make_engine, model, options):
     engine = make_engine(model, share_weights=True)
     with engine.awake():
@@ -85,6 +85,25 @@ def test_a_step_inside_a_block_empties_the_cache_too(make_engine, model, options
         step(model, torch.optim.AdamW(model.parameters(), lr=0.01, **options))
         assert cached_tokens(engine) == 0
         assert_serves(engine, model)
+
+
+def test_a_write_that_torch_does_not_see_empties_the_cache_too(make_engine, model):
+    engine = make_engine(model, share_weights=True)
+    with engine.awake():
+        assert [cached_tokens(engine), cached_tokens(engine)] == [0, 32]
+        model.get_parameter(NAME).data.view(-1)[-1] += 1
+        assert [cached_tokens(engine), cached_tokens(engine)] == [0, 32]
+
+
+def test_a_request_that_waits_through_a_pause_sees_the_step_made_in_it(make_engine, model):
+    engine = make_engine(model, share_weights=True)
+    with engine.awake():
+        assert_serves(engine, model)
+        engine.pause_generation("retract")
+        groups = engine.iter_rollouts([PROMPT], max_new_tokens=4)
+        step(model, torch.optim.AdamW(model.parameters(), lr=0.01, fused=True))
+        engine.continue_generation()
+        assert_matches(model, next(groups))
 
 
 def test_nothing_that_the_engine_is_told_touches_the_model(make_engine, model, tmp_path):
