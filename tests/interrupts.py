@@ -9,7 +9,7 @@ def interrupt(work, step):
 
     Returns whether the work had so many, and the exception if that came out.
     """
-    steps, raised = itertools.count(), None
+    steps = itertools.count()
 
     def profile(frame, event, _):
         if event in ("call", "c_return") and next(steps) == step:
@@ -20,5 +20,5 @@ def interrupt(work, step):
         work()
         sys.setprofile(None)
     except KeyboardInterrupt as error:
-        raised = error
-    return next(steps) > step, raised
+        return True, error  # in no variable, with which its traceback would make a cycle
+    return next(steps) > step, None

@@ -49,7 +49,9 @@ def bucket_size(shapes: Shapes, dtypes: Dtypes) -> int:
 
 def views(buffer: Tensor, forms: Sequence[Form], start: int = 0) -> list[Tensor]:
     """Tensors of these forms in a uint8 buffer, one after another from `start`."""
-    values, found = {dtype: buffer.view(dtype) for dtype in {dtype for _, dtype in forms}}, []
+    with outside_inference_mode():  # they are kept for later pushes, which may be outside it
+        values = {dtype: buffer.view(dtype) for dtype in {dtype for _, dtype in forms}}
+    found = []
     for shape, dtype in forms:
         first, start = start // dtype.itemsize, start + padded_size(shape, dtype)
         if start > len(buffer):

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import inspect
-import re
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
-import trl
-
 from integrations.hf_trainer import RolloutCallback
 from integrations.trl.chats import check_images, fit_chats, template_options
+from integrations.trl.compatibility import check_vllm_interface
 from integrations.trl.endings import completions_for
 from integrations.trl.padding import align_padding
 from integrations.trl.sampling import Sampling, read_sampling
 
-_VERSIONS = "TRL 1.17 to 1.20"
 _TRL_GAPS = "sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max"
 
 
 def use_rollout(trainer: Any, engine: Any = None, **options: Any) -> RolloutCallback:
     """Make a GRPOTrainer or RLOOTrainer generate with this engine. The arguments are `RolloutCallback`'s."""
-    _check_seam(trainer)
+    check_vllm_interface(trainer)
     args = trainer.args
     if trainer.use_vllm or args.vllm_tensor_parallel_size != 1:
         raise ValueError("the trainer already generates through vLLM's seam: leave use_vllm and its sizes unset")
@@ -82,6 +78,9 @@ class _Generation:
 
     def sync_weights(self) -> None:
         """The callback has pushed already. It also sees a checkpoint being loaded, which TRL's step count does not."""
+
+    def sleep(self) -> None:
+        """The end of `episode` frees the KV cache."""
 
     def episode(self, generate: Callable[..., Any], prompts: list[Any], *args: Any, **kwargs: Any) -> Any:
         """All ranks come here together, and only here. A tool call's next turn then finds its prefix cached."""
@@ -140,20 +139,4 @@ def _check_server(args: Any, engine: Any) -> None:
             "vllm_enable_sleep_mode is not used: the engine frees its KV cache between rollouts in any case, "
             "and share_weights=True saves its copy of the weights",
             stacklevel=3,
-        )
-
-
-def _check_seam(trainer: Any) -> None:
-    kind = next((kind for kind in (trl.GRPOTrainer, trl.RLOOTrainer) if isinstance(trainer, kind)), None)
-    if kind is None:
-        raise ValueError(f"use_rollout takes a GRPOTrainer or an RLOOTrainer, not a {type(trainer).__name__}")
-    source = ""
-    with suppress(AttributeError, OSError):
-        source = inspect.getsource(kind._generate_single_turn)
-    names = ("use_vllm", "vllm_mode", "eos_token_ids", "_generate", "_metrics")
-    five_results = re.search(r"(\w+, ){4}\w+ = self\.vllm_generation\.generate\(\s*prompts=prompt_ids", source)
-    if not five_results or not all(hasattr(trainer, name) for name in names):
-        raise RuntimeError(
-            f"use_rollout stands in for TRL's private vLLM interface, which TRL {trl.__version__} has in another form. "
-            f"It works with {_VERSIONS}; integrations.trl.rollout_func needs only GRPO's public interface"
         )

@@ -239,7 +239,11 @@ class Connection:
     def _soon(self, callback: Callable[[], None]) -> None:
         if self.process == os.getpid():
             with suppress(RuntimeError):  # our loop has closed, and every response with it
-                self._loop.call_soon_threadsafe(callback)
+                try:
+                    self._loop.call_soon_threadsafe(callback)
+                except KeyboardInterrupt:  # which may have come between queueing it and waking the loop
+                    self._loop.call_soon_threadsafe(lambda: None)
+                    raise
 
     def _result(self, job: _Job) -> Any:
         if job.task is None or job.task.cancelled():

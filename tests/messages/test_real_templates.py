@@ -102,6 +102,8 @@ def test_a_chat_is_shown_whole_or_refused(name):
     tools = {case: outcome(render, [ASK], given) for case, given in TOOLS.items()}
     assert all(tools.values()) or not any(tools.values()), tools
     calls = {case: outcome(render, chat) for case, chat in WITH_CALLS.items()}
+    if name.startswith(("mistral_7b_v0_3", "mistral_nemo")):  # they allow an assistant one text between two questions
+        assert calls.pop("content beside a call") is None
     assert all(calls.values()) or not any(calls.values()), calls
     if calls["a call"]:
         as_string = call("LOOKUP", '{"port": "CORK"}', ID)
@@ -126,6 +128,12 @@ def test_arguments_have_the_form_that_the_template_needs():
     assert '"arguments": {"port":"Cork"}}' in renderer("qwen3")(chat)  # which prints a string as the model wrote it
     chat[1] = calling(call("tide", {"port": "Córk"}))
     assert '```json\n{"port": "Córk"}\n```' in renderer("deepseekv3")(chat)
+
+
+def test_calls_go_into_the_content_where_a_template_asks_for_them_and_reads_none():
+    chat = [ASK, calling(call("tide", '{"port":"Cork"}'), content="Wait."), say("tool", "high")]
+    written = 'Wait.\n<tool_call>\n{"name": "tide", "arguments": {"port": "Cork"}}\n</tool_call><|im_end|>'
+    assert written in renderer("smollm3")(chat)
 
 
 def test_arguments_that_are_no_json_are_shown_or_refused():

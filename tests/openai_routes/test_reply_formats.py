@@ -18,8 +18,8 @@ from rollout.server.openai.parsing.values import typed
 TOKENIZER = tokenizer_with("special")
 # By the start of a template's name; the longest counts.
 EXPECTED = {
-    **dict.fromkeys(["qwen2_5", "qwen3"], "hermes"),
-    **dict.fromkeys(["qwen3_5", "qwen3_6", "qwen3_8", "qwen3_coder", "nemotron_3"], "qwen_xml"),
+    **dict.fromkeys(["qwen2_5", "qwen3", "smollm3"], "hermes"),
+    **dict.fromkeys(["qwen3_5", "qwen3_6", "qwen3_8", "qwen3_coder", "nemotron_3", "lfm3", "minicpmv4_7"], "qwen_xml"),
     **dict.fromkeys(["llama3_1", "llama3_2"], "llama3"),
     **dict.fromkeys(["mistral_large", "mistral_medium"], "mistral"),
     **dict.fromkeys(["deepseekv3", "deepseek_r1"], "deepseek_v3"),
@@ -28,7 +28,7 @@ EXPECTED = {
     **dict.fromkeys(["glm4_7", "glm5", "laguna_v3", "laguna_v4"], "glm47"),
     **dict.fromkeys(["gemma4", "diffusion_gemma"], "gemma4"),
     **dict.fromkeys(["qwen2_5_vl", "llama3_1_v2"]),
-    "old_mistral": "mistral_list",
+    **dict.fromkeys(["old_mistral", "mistral_7b_v0_3", "mistral_nemo"], "mistral_list"),
     "deepseekv4_1": "deepseek_v41",
     "gptoss": "harmony",
 }
@@ -64,8 +64,9 @@ def test_a_template_shows_its_format_and_its_calls_are_read_back(template):
     # These look for calls only beside a null content, which newer releases of transformers take out of a message.
     if template.startswith(("deepseek_r1", "deepseekv3_v3")) and dialect(template).calls is None:
         name = None
-    assert dialect(template).calls is CALL_FORMATS.get(name)
-    if name is not None:
+    # TRL adds templates with each release. One that is not listed may have a known format, if its calls read back.
+    assert dialect(template).calls is CALL_FORMATS.get(name) or not starts
+    if dialect(template).calls is not None:
         reading, calls = reading_of(template), calls_for(template)
         text = written(TOKENIZER, calls).removesuffix("<|tool_response>")
         assert read(reading, text) == read(reading, text, range(len(text))) == ("", "", calls)

@@ -1,5 +1,6 @@
 """A client beside Ctrl-C, forks and `datasets`."""
 
+import gc
 import itertools
 import multiprocessing
 import sys
@@ -26,6 +27,7 @@ def is_interrupted(work, step):
     reached, raised = interrupt(work, step)
     if work.func is in_a_block:  # as a notebook does. A stream that is kept goes on, like any other
         KEPT.append(raised)
+    del raised  # its traceback leads back to this frame
     return reached
 
 
@@ -39,7 +41,9 @@ def in_a_stream(client):
 
 
 @pytest.mark.parametrize("work", [RolloutClient.stats, in_a_block, in_a_stream])
-def test_ctrl_c_at_any_point_leaves_no_lock_no_hold_and_no_request(server, work):
+def test_ctrl_c_at_any_point_leaves_no_lock_no_hold_and_no_request(server, work, request):
+    gc.disable()  # a request must not have to wait for the collector
+    request.addfinalizer(gc.enable)
     with RolloutClient(server.url) as client, ThreadPoolExecutor(1) as other_thread:
         client.pause_generation()  # so that a request that is left behind stays
         for step in itertools.count():

@@ -119,7 +119,7 @@ def test_the_public_seam(tmp_path, prompts, callback):
     trainer.train()
     assert_on_policy(trainer)
     assert not trainer.use_vllm
-    expected, _, _ = trainer._tokenize_prompts(copy.deepcopy(prompts))
+    expected, *_ = trainer._tokenize_prompts(copy.deepcopy(prompts))
     assert rollout_func(prompts, trainer)["prompt_ids"] == expected
     [callback] = [each for each in trainer.callback_handler.callbacks if isinstance(each, RolloutCallback)]
     callback.close()

@@ -206,6 +206,23 @@ def split_content_from_calls(chat: Chat) -> Chat:
     return Chat(messages, chat.tools)
 
 
+def write_calls_into_content(chat: Chat) -> Chat:
+    """In Hermes' format, as the model wrote them."""
+
+    def written(call: Json) -> str:
+        function = function_of(arguments_as_object(call))
+        name, arguments = json.dumps(function["name"], ensure_ascii=False), text_of(function["arguments"])
+        return f'<tool_call>\n{{"name": {name}, "arguments": {arguments}}}\n</tool_call>'
+
+    def write(message: Json) -> Json:
+        if "tool_calls" not in message or content_form(message.get("content") or "") is None:
+            return message
+        said = [text_of(message["content"])] if message.get("content") else []
+        return {**_without(message, "tool_calls"), "content": "\n".join([*said, *map(written, message["tool_calls"])])}
+
+    return chat.each(write)
+
+
 def split_calls(chat: Chat) -> Chat:
     """A turn for each call, followed by its result."""
     answers = answered_calls(chat.messages)
