@@ -4,19 +4,23 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 FACTORY := $(VENV)/llamafactory
+QUICK := tests/api tests/scheduler
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 # Python compiles the few modules that are imported sooner than pip compiles them all, if it may keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-llamafactory lint
+.PHONY: demo test test-quick test-llamafactory lint
 
-demo: $(INSTALLED)
+demo: $(VENV)/.demo
 	$(BIN)/python examples/grpo.py
 
 # xdist would leave the files with the fewest tests for last, and those take the longest.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+
+test-quick: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile -m "not hub" $(QUICK)
 
 # The main environment's packages announce pytest plugins that their older releases lack.
 test-llamafactory: $(FACTORY)/.installed
@@ -29,7 +33,12 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The stamp is written last, so an install that was interrupted runs again.
+# Each stamp is written last, so an install that was interrupted runs again.
+$(VENV)/.demo: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --no-compile --editable ".[examples]"
+	touch $@
+
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --no-compile --editable ".[examples,server,test]"

@@ -7,12 +7,12 @@ import torch
 from workloads import BYTES_PER_S, MODELS
 
 from rollout.attention import Setup, create_backend
+from rollout.common.step import BatchLimits, StepPlan
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import new_region
-from rollout.step import Limits, StepPlan
 
 LAYERS, PAGES = 12, 2400  # together far more than the L2 cache holds
-LIMITS = Limits(rows=1024, context=8192, page_size=64, chunk=64)
+LIMITS = BatchLimits(rows=1024, context=8192, page_size=64, chunk=64)
 # (groups, samples in each, prompt tokens, the least and the most tokens of its own that a sample has)
 SHAPES = {
     "1 x 600": (1, 1, 128, 472, 472),

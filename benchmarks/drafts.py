@@ -15,7 +15,7 @@ from throughput import random_engine
 from workloads import MODELS
 
 from rollout import RolloutEngine
-from rollout.step import DRAFT_SHAPES
+from rollout.common.step import DRAFT_SHAPES
 
 QUESTIONS = [
     "A shop sells pencils at 3 for 45 cents. How much do 14 pencils cost?",

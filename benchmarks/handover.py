@@ -38,7 +38,7 @@ def time_kv_handover(engine: RolloutEngine, gib: int) -> None:
 
     def resume_and_map() -> None:
         engine.resume_memory_occupation(["kv_cache"])
-        with engine._loop.turn():
+        with engine._loop.exclusive():
             assert pool.reserve(gib * GIB // page_bytes + 1)
 
     resume_and_map()

@@ -14,10 +14,18 @@ from rollout import RolloutEngine
 
 PEAK_BYTES_PER_S = 3.35e12  # the H100's data sheet
 QWEN3_30B_A3B = {
-    **MODELS["qwen3-1.7b"], "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe",
-    "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4, "tie_word_embeddings": False,
-    "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True,
-}  # fmt: skip
+    **MODELS["qwen3-1.7b"],
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": False,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
 
 
 def load_random_adapter(engine: RolloutEngine, config: dict, name: str, rank: int) -> None:
@@ -25,10 +33,14 @@ def load_random_adapter(engine: RolloutEngine, config: dict, name: str, rank: in
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     queries, keys = (config[heads] * config["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
     shapes = {
-        "self_attn.q_proj": (queries, hidden), "self_attn.k_proj": (keys, hidden), "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries), "mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden),
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
         "mlp.down_proj": (hidden, inner),
-    }  # fmt: skip
+    }
     tensors = {
         f"model.layers.{layer}.{module}.lora_{factor}.weight": 0.02 * torch.randn(shape, device="cuda")
         for layer in range(config["num_hidden_layers"])

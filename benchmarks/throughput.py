@@ -61,7 +61,7 @@ def main() -> None:
         parser.error("these workloads need a GPU; benchmarks/cpu.py runs without one")
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print("model         workload    seconds  tokens/s  floor  ratio  host  guessed  runs")
+    print("model         workload    seconds  tokens/s  floor  ratio  host  accepted  runs")
     for model in args.models:
         with random_engine(MODELS[model], **args.options) as engine:
             for name in args.workloads:
@@ -72,10 +72,10 @@ def main() -> None:
                     runs = [timed_rollout(engine, workload, seed) for seed in range(args.repeats)]
                 tokens = sum(sum(lengths) for _, lengths in workload.groups())
                 best, floor = min(runs), floor_seconds(MODELS[model], workload)
-                guessed = (engine.stats()["accepted_tokens"] - before) / (tokens * args.repeats)
+                accepted = (engine.stats()["accepted_tokens"] - before) / (tokens * args.repeats)
                 print(
                     f"{model:13} {name:10} {best:8.2f} {tokens / best:9.0f} {floor:6.2f} {best / floor:6.2f} "
-                    f"{1 - sum(waited) / sum(runs):5.0%} {guessed:8.2%} ",
+                    f"{1 - sum(waited) / sum(runs):5.0%} {accepted:8.2%} ",
                     *(f"{seconds:.3f}" for seconds in runs),
                 )
 

@@ -62,14 +62,24 @@ def run(side: str, steps: int) -> None:
     prompts = [" ".join(str(chance.randrange(1000, 100000)) for _ in range(PROMPT_TOKENS)) for _ in range(256)]
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
-            folder, max_steps=1 + steps, num_generations=SAMPLES, max_completion_length=NEW_TOKENS,
-            per_device_train_batch_size=16, gradient_accumulation_steps=PROMPTS * SAMPLES // 16,
-            logging_steps=1, save_strategy="no", report_to=[], disable_tqdm=True,
-        )  # fmt: skip
+            folder,
+            max_steps=1 + steps,
+            num_generations=SAMPLES,
+            max_completion_length=NEW_TOKENS,
+            per_device_train_batch_size=16,
+            gradient_accumulation_steps=PROMPTS * SAMPLES // 16,
+            logging_steps=1,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
         trainer = GRPOTrainer(
-            model, lambda completion_ids, **_: [ids[0] % 2 for ids in completion_ids], config,
-            train_dataset=Dataset.from_dict({"prompt": prompts}), processing_class=numbers_as_words(),
-        )  # fmt: skip
+            model,
+            lambda completion_ids, **_: [ids[0] % 2 for ids in completion_ids],
+            config,
+            train_dataset=Dataset.from_dict({"prompt": prompts}),
+            processing_class=numbers_as_words(),
+        )
         if side == "rollout":
             use_rollout(trainer)
         trainer.add_callback(clock)

@@ -45,12 +45,24 @@ def main(folder):
     write_datasets(folder)
     adapter = str(folder / "adapter")
     args = {
-        **MODEL, "stage": "sft", "do_train": True, "finetuning_type": "lora", "output_dir": adapter,
-        "dataset_dir": str(folder), "dataset": "train", "eval_dataset": "held_out", "default_system": SYSTEM,
-        "max_steps": 8, "per_device_train_batch_size": 4, "learning_rate": 1e-3, "logging_steps": 4,
-        "eval_strategy": "steps", "eval_steps": 4, "report_to": "none",
+        **MODEL,
+        "stage": "sft",
+        "do_train": True,
+        "finetuning_type": "lora",
+        "output_dir": adapter,
+        "dataset_dir": str(folder),
+        "dataset": "train",
+        "eval_dataset": "held_out",
+        "default_system": SYSTEM,
+        "max_steps": 8,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 1e-3,
+        "logging_steps": 4,
+        "eval_strategy": "steps",
+        "eval_steps": 4,
+        "report_to": "none",
         **OmegaConf.to_container(OmegaConf.from_cli(sys.argv[1:])),
-    }  # fmt: skip
+    }
     args["model_name_or_path"] = in_float32(args["model_name_or_path"], folder / "base")
     prompts = [[{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}] for text in HELD_OUT]
     sampling = {"max_new_tokens": 8, "temperature": 0}

@@ -20,9 +20,14 @@ class Bridge:
     """Under a sharded model or with a server, all ranks create it together, and call `push` together."""
 
     def __init__(
-        self, model: nn.Module, tokenizer: Any, engine: Any,
-        engine_options: Mapping[str, Any], sync_options: Mapping[str, Any], release: bool,
-    ) -> None:  # fmt: skip
+        self,
+        model: nn.Module,
+        tokenizer: Any,
+        engine: Any,
+        engine_options: Mapping[str, Any],
+        sync_options: Mapping[str, Any],
+        release: bool,
+    ) -> None:
         """`engine` is an engine, a client, a URL, or None for one of its own. It shuts down only what it has made."""
         self.totals: Counter[str] = Counter()
         self._release, self._adapter = release, sync_options.get("adapter")
@@ -59,7 +64,8 @@ class Bridge:
             batch: Rollouts = self.engine.rollout(prompts, n, **{"lora_path": self._adapter, **sampling})
         if "abort" in batch.finish_reasons:
             raise RuntimeError("someone else has aborted the trainer's samples, by a pause, an update or abort_request")
-        if others := {version for row in batch.weight_versions for version in (*row[:1], *row[-1:])} - {self._version}:
+        others = {version for row in batch.weight_versions for version in (*row[:1], *row[-1:])} - {self._version}
+        if others:
             raise RuntimeError(
                 f"the engine drew from weights of version {min(others)}, and the trainer last pushed {self._version}: "
                 "it has been restarted, or someone else updates it"

@@ -80,7 +80,8 @@ def _comparable_temperature(sampling: Mapping[str, Any]) -> float | None:
 def _forward_gaps(model: nn.Module, device: torch.device, probe: Probe) -> Tensor:
     """Without a token it still runs: a sharded model needs every rank."""
     prompt, completion, logprobs, temperature = probe
-    ids, kept = torch.tensor([prompt + completion], device=device), len(completion) + 1
+    ids = torch.tensor([prompt + completion], device=device)
+    kept = len(completion) + 1
     sparing = any("logits_to_keep" in inspect.signature(type(each).forward).parameters for each in _outer(model))
     output = model(input_ids=ids, use_cache=False, **({"logits_to_keep": kept} if sparing else {}))
     logits = (output.logits if hasattr(output, "logits") else output[0])[0, -kept:-1].float()

@@ -76,6 +76,7 @@ def _asked(trainer: Any, dtype: Any) -> dict[str, tuple[str, Any]]:
         ("vllm_model_impl", "model_impl"),
     ):
         default = getattr(type(args), field, None)
-        if (value := getattr(args, field, default)) != default:
+        value = getattr(args, field, default)
+        if value != default:
             asked[field] = name, value
     return asked

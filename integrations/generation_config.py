@@ -76,13 +76,16 @@ def to_sampling(settings: Mapping[str, Any], eos_ids: list[int]) -> dict[str, An
         options["logit_bias"] = {**bias, **dict.fromkeys(banned, -math.inf)}
 
     processors = []
-    if sequence_bias := options.pop("sequence_bias", None):
+    sequence_bias = options.pop("sequence_bias", None)
+    if sequence_bias:
         if options.get("repetition_penalty", 1) != 1:
             raise ValueError("sequence_bias cannot be combined with repetition_penalty, which the engine applies first")
         processors.append(transformers.SequenceBiasLogitsProcessor(sequence_bias))
-    if ngram_size := options.pop("no_repeat_ngram_size", None):
+    ngram_size = options.pop("no_repeat_ngram_size", None)
+    if ngram_size:
         processors.append(transformers.NoRepeatNGramLogitsProcessor(ngram_size))
-    if phrases := [word for word in bad_words if len(word) != 1]:
+    phrases = [word for word in bad_words if len(word) != 1]
+    if phrases:
         processors.append(transformers.NoBadWordsLogitsProcessor(phrases))
     banned_first = as_list(options.pop("begin_suppress_tokens", None))
     if processors or banned_first:

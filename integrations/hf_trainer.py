@@ -31,11 +31,18 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
     """
 
     def __init__(
-        self, engine: Any = None, *,
-        eval_prompts: Sequence[Any] | None = None, eval_sampling: Mapping[str, Any] | None = None,
-        eval_metric: Metric | None = None, drift_threshold: float = 0.05, measure_drift: bool = True,
-        release_kv: bool = True, sync_options: Mapping[str, Any] | None = None, **engine_options: Any,
-    ) -> None:  # fmt: skip
+        self,
+        engine: Any = None,
+        *,
+        eval_prompts: Sequence[Any] | None = None,
+        eval_sampling: Mapping[str, Any] | None = None,
+        eval_metric: Metric | None = None,
+        drift_threshold: float = 0.05,
+        measure_drift: bool = True,
+        release_kv: bool = True,
+        sync_options: Mapping[str, Any] | None = None,
+        **engine_options: Any,
+    ) -> None:
         if not (engine is None or isinstance(engine, str) or hasattr(engine, "rollout")):
             raise ValueError(f"engine must be an engine, a client or a URL, not a {type(engine).__name__}")
         if engine is not None and engine_options:
@@ -44,9 +51,13 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             raise ValueError("eval_sampling and eval_metric need eval_prompts")
         if not (isinstance(drift_threshold, int | float) and drift_threshold > 0):
             raise ValueError(f"drift_threshold must be a number above 0, not {drift_threshold!r}")
-        self._given, self._engine_options, self._sync_options = engine, engine_options, dict(sync_options or {})
+        self._given = engine
+        self._engine_options = engine_options
+        self._sync_options = dict(sync_options or {})
         self._evaluation = None if eval_prompts is None else Evaluation(eval_prompts, eval_sampling, eval_metric)
-        self._alarm, self._measures, self._release = DriftAlarm(drift_threshold), measure_drift, release_kv
+        self._alarm = DriftAlarm(drift_threshold)
+        self._measures = measure_drift
+        self._release = release_kv
         self._trainer: Any = None
         self._bridge: Bridge | None = None
         self._prompting: Prompting  # made with the bridge
@@ -130,7 +141,8 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
 
     def record_gap(self, gaps: Any) -> None:
         """Log and check the differences, token by token, between the loss's own logprobs and the sampler's."""
-        if (gaps := torch.as_tensor(gaps).detach().float().abs()).numel():
+        gaps = torch.as_tensor(gaps).detach().float().abs()
+        if gaps.numel():
             self._note_gap(float(gaps.mean()), float(gaps.max()))
 
     def close(self, tidy: bool = True) -> None:
@@ -190,7 +202,8 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
     def _open(self) -> Bridge:
         if self._trainer is None:
             self._find_trainer()
-        if (trainer := self._trainer) is None:
+        trainer = self._trainer
+        if trainer is None:
             raise RuntimeError("the callback has no trainer: pass it in callbacks=[...], or call attach(trainer)")
         if self._bridge is None:
             options = {} if self._given is not None else own_options(trainer, self._engine_options)
@@ -253,7 +266,9 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
 
     def _step_figures(self) -> dict[str, float]:
         """This rank's, for the mean step since the last log."""
-        totals, gaps, step = self._totals, self._gaps, self._trainer.state.global_step
+        totals = self._totals
+        gaps = self._gaps
+        step = self._trainer.state.global_step
         if self._bridge is not None:
             totals.update(self._bridge.totals)
             self._bridge.totals.clear()

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rollout.common.limits import MAX_CALL_TOKENS, MAX_SAMPLES
 from rollout.errors import OutOfMemoryError, StateError
-from rollout.limits import MAX_CALL_TOKENS, MAX_SAMPLES
 from rollout.results import Rollouts
 from rollout.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from rollout.api.engine import RolloutEngine
     from rollout.client.client import RolloutClient
-    from rollout.engine import RolloutEngine
     from rollout.text.chat.formatter import normalize_chat
 
 __all__ = [
@@ -26,7 +26,7 @@ __all__ = [
 
 # The engine brings torch and transformers, which take seconds to import.
 _LAZY = {
-    "RolloutEngine": "rollout.engine",
+    "RolloutEngine": "rollout.api.engine",
     "RolloutClient": "rollout.client.client",
     "normalize_chat": "rollout.text.chat.formatter",
 }

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from rollout.text.forks import lazy
+from rollout.common.lazy import lazy
 
 if TYPE_CHECKING:
     import torch
@@ -83,11 +83,13 @@ class Rollouts:
     def select(self, rows: Iterable[int]) -> Rollouts:
         """A batch of these rows, in this order."""
         rows, columns = list(rows), {name: getattr(self, name) for name in _COLUMNS}
-        if outside := [row for row in rows if not -len(self) <= row < len(self)]:
+        outside = [row for row in rows if not -len(self) <= row < len(self)]
+        if outside:
             raise ValueError(f"the batch has {len(self)} rows, and none is {outside[0]}")
         chosen: dict[str, Any] = {name: values and [values[row] for row in rows] for name, values in columns.items()}
         part = replace(self, **chosen)
-        part._decode = None if (decoders := self._decoders()) is None else [decoders[row] for row in rows]
+        decoders = self._decoders()
+        part._decode = None if decoders is None else [decoders[row] for row in rows]
         return part
 
     def split(self) -> tuple[Rollouts, Rollouts]:
@@ -157,7 +159,8 @@ def _padded(rows: Sequence[Sequence[float]], pad: float, *, left: bool) -> tuple
     import torch
 
     shape = len(rows), max(map(len, rows), default=0)
-    values, mask = np.full(shape, pad, np.float32 if isinstance(pad, float) else np.int64), np.zeros(shape, np.int64)
+    values = np.full(shape, pad, np.float32 if isinstance(pad, float) else np.int64)
+    mask = np.zeros(shape, np.int64)
     for index, row in enumerate(rows):
         span = slice(shape[1] - len(row), None) if left else slice(len(row))
         values[index, span], mask[index, span] = row, 1

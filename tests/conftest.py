@@ -81,7 +81,7 @@ def make_engine(request, monkeypatch):
         options = {**defaults, "random_seed": 0, **request.config.getoption("--engine"), **options}
         with monkeypatch.context() as patch:
             if device == "cpu":
-                patch.setattr("rollout.parallel.launch.Workers", ThreadWorkers)
+                patch.setattr("rollout.distributed.launch.WorkerProcesses", ThreadWorkers)
             elif (ranks := options.get("tp_size", 1) * options.get("dp_size", 1)) > 1:
                 options.update(device=None, devices=[0] * ranks)
             engines.append(RolloutEngine(model, tokenizer, **options))
@@ -91,7 +91,7 @@ def make_engine(request, monkeypatch):
     for engine in engines:
         with engine:
             if not engine._loop.state.closed:
-                with engine._loop.turn():
+                with engine._loop.exclusive():
                     for replica in engine._loop.replicas:
                         replica.scheduler.audit()
 

@@ -25,7 +25,7 @@ def test_the_example_trains_on_logprobs_that_follow_its_updates(tmp_path):
     assert (tmp_path / "grpo.png").stat().st_size > 0
 
 
-@pytest.mark.parametrize("way", ["direct", "shared", "ipc", "nccl"])
+@pytest.mark.parametrize("way", ["direct", "shared", "ipc", pytest.param("nccl", id="broadcast by gloo")])
 def test_each_way_of_syncing_keeps_the_engine_on_the_trainers_weights(way, server, saved, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(sys, "argv", ["sync.py", way, "--model", saved[1].folder, "--url", server.url])

@@ -2,20 +2,20 @@
 
 from concurrent.futures import wait
 
-from rollout.parallel import rendezvous
-from rollout.parallel.follower import Follower
-from rollout.parallel.wire import Wire
+from rollout.distributed import rendezvous
+from rollout.distributed.rpc import RpcChannel
+from rollout.distributed.tp_worker import TPWorker
 from weight_sync.deadline import spawn
 
 
 class ThreadWorkers:
     def __init__(self, invitation, devices):
-        self.followers = {}
+        self.drivers = {}
         self._ends = [spawn(self._follow, invitation, rank, device) for rank, device in devices.items() if rank]
 
     def _follow(self, invitation, rank, device):
-        self.followers[rank] = Follower(Wire(rendezvous.connect(invitation, rank), trusted=True), rank, device)
-        self.followers[rank].start().result()
+        self.drivers[rank] = TPWorker(RpcChannel(rendezvous.connect(invitation, rank), trusted=True), rank, device)
+        self.drivers[rank].start().result()
 
     def check(self):
         for end in self._ends:
@@ -26,5 +26,5 @@ class ThreadWorkers:
         wait(self._ends, patience)
 
 
-def followers_of(engine):
-    return [follower for team in engine._parts.followers for follower in team._workers.followers.values()]
+def launch_workers(engine):
+    return [follower for team in engine._parts.drivers for follower in team._workers.drivers.values()]

@@ -11,19 +11,34 @@ FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm")
 _WORDS = [f"w{index}" for index in range(200)]
 _TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 _SPECIAL = [
-    "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>", "<image>", "<fake_token_around_image>",
-    "<global-img>", "<end_of_utterance>", *_TILES,
-]  # fmt: skip
+    "<|vision_start|>",
+    "<|vision_end|>",
+    "<|image_pad|>",
+    "<|video_pad|>",
+    "<image>",
+    "<fake_token_around_image>",
+    "<global-img>",
+    "<end_of_utterance>",
+    *_TILES,
+]
 _TEMPLATE = (
     "{% for message in messages %}w1 {% for part in message.content %}"
     "{% if part.type == 'image' %}PLACE{% else %}{{ part.text }} {% endif %}{% endfor %}{% endfor %}"
     "{% if add_generation_prompt %}w2{% endif %}"
 )
 _TEXT = {
-    "vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "max_position_embeddings": 512, "initializer_range": 0.2, "bos_token_id": None,
-    "eos_token_id": None, "pad_token_id": None,
-}  # fmt: skip
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
 
 
 def placeholder(family):
@@ -63,9 +78,11 @@ def tiny_vision_model(family, seed=0, **overrides):
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
         settings = {
             "text_config": {**_TEXT, "rope_parameters": rope, **({"head_dim": 16} if family == "qwen3_vl" else {})},
-            "image_token_id": token["<|image_pad|>"], "video_token_id": token["<|video_pad|>"],
-            "vision_start_token_id": token["<|vision_start|>"], "vision_end_token_id": token["<|vision_end|>"],
-        }  # fmt: skip
+            "image_token_id": token["<|image_pad|>"],
+            "video_token_id": token["<|video_pad|>"],
+            "vision_start_token_id": token["<|vision_start|>"],
+            "vision_end_token_id": token["<|vision_end|>"],
+        }
     else:
         tower |= {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
         settings = {"text_config": {**_TEXT, "model_type": "llama"}, "image_token_id": token["<image>"]}

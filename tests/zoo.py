@@ -20,16 +20,25 @@ MIXTURES = {
 GENERIC = {
     "cohere2": {**_WINDOWED, "logit_scale": 0.5},
     "deepseek_v3": {
-        **_ROUTED, "num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 2, "topk_group": 1,
-        "first_k_dense_replace": 1, "kv_lora_rank": 16, "q_lora_rank": 24,
-        "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 12,
+        **_ROUTED,
+        "num_key_value_heads": 4,
+        "n_routed_experts": 8,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "kv_lora_rank": 16,
+        "q_lora_rank": 24,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 12,
     },
-    "gemma2": {
-        **_WINDOWED, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 24,
-    },
+    "gemma2": {**_WINDOWED, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 24},
     "gemma3_text": {**_WINDOWED, "query_pre_attn_scalar": 24},
     "gemma4_text": {
-        **_WINDOWED, "global_head_dim": 32, "vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8,
+        **_WINDOWED,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
     },
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
@@ -42,7 +51,7 @@ GENERIC = {
     "phi3": {"sliding_window": 36},
     "qwen2_moe": {**_ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 32},
     "smollm3": {"no_rope_layers": [1, 0]},
-}  # fmt: skip
+}
 
 
 def build(family, seed=0, **overrides):

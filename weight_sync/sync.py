@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from weight_sync import remote, survey
+from weight_sync.consensus import RankConsensus
 from weight_sync.manifest import OWN_ADAPTER, Manifest
 from weight_sync.modes import keeping_grad_mode
-from weight_sync.ranks import Ranks
 from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError, Receiver, Update, is_version_number
-from weight_sync.sources import ModelSource, Reading
-from weight_sync.transports import TRANSPORTS, Links, handle_device
+from weight_sync.sources import survey
+from weight_sync.sources.model import ModelSource, Reading
+from weight_sync.transport import remote
+from weight_sync.transport.selection import TRANSPORTS, Links, handle_device
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,16 @@ class WeightSync:
     """
 
     def __init__(
-        self, model: nn.Module, engines: Any, transport: str = "auto", *,
-        timeout: float = 600, address: str | None = None, all_ranks: bool = True, adapter: str | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        model: nn.Module,
+        engines: Any,
+        transport: str = "auto",
+        *,
+        timeout: float = 600,
+        address: str | None = None,
+        all_ranks: bool = True,
+        adapter: str | None = None,
+    ) -> None:
         if transport not in TRANSPORTS:
             raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
         if not isinstance(model, nn.Module):
@@ -60,7 +68,7 @@ class WeightSync:
         # A rank that fills engines of its own from a whole model has nothing to agree on.
         needs_others = self._source.sharded or bool(self._clients) or not self._engines
         self._timeout, self._together = timeout, all_ranks and needs_others
-        if not (self._engines or self._clients or Ranks.find(all_ranks, timeout).count > 1):
+        if not (self._engines or self._clients or RankConsensus.find(all_ranks, timeout).count > 1):
             raise ValueError("there is no engine to push to")
         self._links = Links(transport, timeout, address)
         weakref.finalize(self, self._links.close).atexit = False
@@ -74,7 +82,7 @@ class WeightSync:
         samples: they finish first ("wait"), end with what they have ("abort"), or go on under the new weights with
         their KV recomputed ("retract") or kept ("in_place").
         """
-        ranks = Ranks.find(self._together, self._timeout)
+        ranks = RankConsensus.find(self._together, self._timeout)
         reading, manifest, base, servers = self._plan(ranks, version, in_flight)
         try:
             try:
@@ -99,7 +107,7 @@ class WeightSync:
         self.close()
 
     def _plan(
-        self, ranks: Ranks, version: int | str | None, in_flight: str
+        self, ranks: RankConsensus, version: int | str | None, in_flight: str
     ) -> tuple[Reading, Manifest, _Base, list[remote.Server]]:
         """Before any sample is disturbed: what to send, what that will leave, and the servers that this rank serves."""
         reading: Reading
@@ -140,9 +148,14 @@ class WeightSync:
         return reading, manifest, _Base(full, fingerprints), own
 
     def _send(
-        self, reading: Reading, manifest: Manifest, servers: list[remote.Server], ranks: Ranks,
-        version: int | str | None, in_flight: str,
-    ) -> int:  # fmt: skip
+        self,
+        reading: Reading,
+        manifest: Manifest,
+        servers: list[remote.Server],
+        ranks: RankConsensus,
+        version: int | str | None,
+        in_flight: str,
+    ) -> int:
         blocks: list[Generator[Update, None, None]] = []
         try:
             updates: list[Update] = []

@@ -26,7 +26,8 @@ class ChatModel(chat.ChatModel):
                 raise ValueError(f"rollout_config must be a mapping of engine options, not {config!r:.80}")
             options = {**config, **options}
             # LLaMA-Factory's parser would insist that this engine be installed.
-            if (backend := given.pop("infer_backend", None)) not in (None, "huggingface", "rollout"):
+            backend = given.pop("infer_backend", None)
+            if backend not in (None, "huggingface", "rollout"):
                 warnings.warn(f"rollout takes the place of infer_backend={backend}", stacklevel=2)
         elif not isinstance(given, list):
             raise ValueError(f"args must be a dict of LLaMA-Factory's arguments, not {given!r:.80}")

@@ -43,17 +43,29 @@ class RolloutChatEngine(BaseEngine):
         self._context: int = self.model.stats()["context_length"]
 
     async def chat(
-        self, messages: Messages, system: str | None = None, tools: str | None = None,
-        images: Media = None, videos: Media = None, audios: Media = None, **input_kwargs: Any,
-    ) -> list[Response]:  # fmt: skip
+        self,
+        messages: Messages,
+        system: str | None = None,
+        tools: str | None = None,
+        images: Media = None,
+        videos: Media = None,
+        audios: Media = None,
+        **input_kwargs: Any,
+    ) -> list[Response]:
         call = await asyncio.to_thread(self._call, messages, system, tools, images, videos, audios, input_kwargs)
         replies: Any = await self.model.async_generate(**call)
         return [self._response(reply, call) for reply in (replies if isinstance(replies, list) else [replies])]
 
     async def stream_chat(
-        self, messages: Messages, system: str | None = None, tools: str | None = None,
-        images: Media = None, videos: Media = None, audios: Media = None, **input_kwargs: Any,
-    ) -> AsyncGenerator[str, None]:  # fmt: skip
+        self,
+        messages: Messages,
+        system: str | None = None,
+        tools: str | None = None,
+        images: Media = None,
+        videos: Media = None,
+        audios: Media = None,
+        **input_kwargs: Any,
+    ) -> AsyncGenerator[str, None]:
         call = await asyncio.to_thread(self._call, messages, system, tools, images, videos, audios, input_kwargs)
         if call["sampling_params"]["n"] > 1:
             raise ValueError("a stream has one reply, so num_return_sequences must be 1")
@@ -81,9 +93,15 @@ class RolloutChatEngine(BaseEngine):
         self.model.shutdown()
 
     def _call(
-        self, messages: Messages, system: str | None, tools: str | None,
-        images: Media, videos: Media, audios: Media, arguments: Mapping[str, Any],
-    ) -> dict[str, Any]:  # fmt: skip
+        self,
+        messages: Messages,
+        system: str | None,
+        tools: str | None,
+        images: Media,
+        videos: Media,
+        audios: Media,
+        arguments: Mapping[str, Any],
+    ) -> dict[str, Any]:
         if not self.can_generate:
             raise ValueError("this is a reward model, which only scores; to chat, set stage=sft")
         if videos or audios:
@@ -102,7 +120,8 @@ class RolloutChatEngine(BaseEngine):
         return text[1:] if dropped else text
 
     def _response(self, reply: Mapping[str, Any], call: Mapping[str, Any]) -> Response:
-        meta, text = reply["meta_info"], self._standing_alone(_text(reply), reply["output_ids"], call)
+        meta = reply["meta_info"]
+        text = self._standing_alone(_text(reply), reply["output_ids"], call)
         return Response(
             response_text=self.tokenizer.clean_up_tokenization(text),  # as its Hugging Face engine does
             response_length=meta["completion_tokens"],

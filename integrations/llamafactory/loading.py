@@ -23,10 +23,16 @@ from rollout import RolloutEngine
 _REFUSED = ("quantization_bit", "use_unsloth", "use_kt", "mixture_of_depths")
 _OF_OTHER_ENGINES = ("vllm_", "sglang_", "flash_attn", "use_kv_cache", "offload_folder")
 _DECIDED_BY = {
-    "tokenizer": "model_name_or_path", "tokenizer_path": "model_name_or_path", "revision": "model_revision",
-    "skip_tokenizer_init": "model_name_or_path", "download_dir": "cache_dir", "lora_paths": "adapter_name_or_path",
-    "dtype": "infer_dtype", "trust_remote_code": "trust_remote_code", "is_embedding": "stage",
-}  # fmt: skip
+    "tokenizer": "model_name_or_path",
+    "tokenizer_path": "model_name_or_path",
+    "revision": "model_revision",
+    "skip_tokenizer_init": "model_name_or_path",
+    "download_dir": "cache_dir",
+    "lora_paths": "adapter_name_or_path",
+    "dtype": "infer_dtype",
+    "trust_remote_code": "trust_remote_code",
+    "is_embedding": "stage",
+}
 
 
 def check_arguments(model_args: Any, options: Mapping[str, Any]) -> None:
@@ -34,9 +40,11 @@ def check_arguments(model_args: Any, options: Mapping[str, Any]) -> None:
         raise ValueError(f"the engine option {name} follows from LLaMA-Factory's {_DECIDED_BY[name]}: set that")
     fields = (field for field in dataclasses.fields(model_args) if field.init)
     given = [field.name for field in fields if getattr(model_args, field.name) != field.default]
-    if refused := [name for name in given if name in _REFUSED]:
+    refused = [name for name in given if name in _REFUSED]
+    if refused:
         raise ValueError(f"rollout does not support {', '.join(refused)}")
-    if unused := [name for name in given if name.startswith(_OF_OTHER_ENGINES)]:
+    unused = [name for name in given if name.startswith(_OF_OTHER_ENGINES)]
+    if unused:
         warnings.warn(f"rollout does not use {', '.join(unused)}; its own options go in rollout_config", stacklevel=2)
 
 
@@ -50,10 +58,14 @@ def load_engine(
     if scores:
         _check_value_head(model_args, finetuning_args.stage)
     options = {
-        "dtype": model_args.infer_dtype, "trust_remote_code": model_args.trust_remote_code, "is_embedding": scores,
-        "allow_auto_truncate": True, **options,
-    }  # fmt: skip
-    if rope := _rope_overrides(config, model_args):
+        "dtype": model_args.infer_dtype,
+        "trust_remote_code": model_args.trust_remote_code,
+        "is_embedding": scores,
+        "allow_auto_truncate": True,
+        **options,
+    }
+    rope = _rope_overrides(config, model_args)
+    if rope:
         if "json_model_override_args" in options:
             raise ValueError("rope_scaling and json_model_override_args cannot be combined: put both in the latter")
         options["json_model_override_args"] = rope

@@ -12,9 +12,14 @@ _ROLES = ("user", "assistant", "observation", "function")
 
 
 def encode_chat(
-    template: Any, tokenizer: Any, processor: Any,
-    messages: Sequence[Mapping[str, str]], system: str | None, tools: str | None, images: Sequence[Any],
-) -> tuple[list[int], list[Image.Image]]:  # fmt: skip
+    template: Any,
+    tokenizer: Any,
+    processor: Any,
+    messages: Sequence[Mapping[str, str]],
+    system: str | None,
+    tools: str | None,
+    images: Sequence[Any],
+) -> tuple[list[int], list[Image.Image]]:
     plugin, turns = template.mm_plugin, _copy_messages(messages)
     for name, value in (("system", system), ("tools", tools)):
         if not isinstance(value, str | None):
@@ -39,7 +44,8 @@ def _copy_messages(messages: Any) -> list[dict[str, str]]:
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("content"), str):
             raise ValueError(f"message {index} must be a dict whose content is a string, not {message!r:.80}")
-        if (role := message.get("role")) not in _ROLES:
+        role = message.get("role")
+        if role not in _ROLES:
             hint = "; a system prompt goes in system=" if role == "system" else ""
             raise ValueError(f"message {index} has the role {role!r}, and the roles are {', '.join(_ROLES)}{hint}")
         if message.get("tool_calls"):

@@ -9,9 +9,19 @@ from typing import Any
 from integrations.generation_config import to_sampling
 
 _PER_CALL = (
-    "do_sample", "temperature", "top_p", "top_k", "num_return_sequences", "repetition_penalty", "length_penalty",
-    "num_beams", "skip_special_tokens", "max_length", "max_new_tokens", "stop",
-)  # fmt: skip
+    "do_sample",
+    "temperature",
+    "top_p",
+    "top_k",
+    "num_return_sequences",
+    "repetition_penalty",
+    "length_penalty",
+    "num_beams",
+    "skip_special_tokens",
+    "max_length",
+    "max_new_tokens",
+    "stop",
+)
 _SAME_NAME = ("top_p", "repetition_penalty", "skip_special_tokens", "stop")
 
 
@@ -39,7 +49,8 @@ def sampling_params(
     if not isinstance(settings["do_sample"], bool):
         raise ValueError(f"do_sample must be True or False, not {settings['do_sample']!r}")
 
-    n, temperature = count("num_return_sequences", settings["num_return_sequences"]), settings["temperature"]
+    n = count("num_return_sequences", settings["num_return_sequences"])
+    temperature = settings["temperature"]
     if n > 1:  # LLaMA-Factory never returns copies of the greedy reply
         temperature = temperature or 1.0
     elif not settings["do_sample"]:
@@ -55,7 +66,8 @@ def sampling_params(
 def known(arguments: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     """Without those that are None, which means the default."""
     given = {name: value for name, value in arguments.items() if value is not None}
-    if unknown := given.keys() - names:
+    unknown = given.keys() - names
+    if unknown:
         raise ValueError(f"{', '.join(sorted(unknown))} is not supported; the arguments are {', '.join(names)}")
     return given
 
@@ -69,6 +81,7 @@ def count(name: str, value: Any) -> int:
 def _budget(limits: Mapping[str, Any], prompt_length: int) -> int:
     if "max_new_tokens" in limits:
         return count("max_new_tokens", limits["max_new_tokens"])
-    if (total := count("max_length", limits["max_length"])) <= prompt_length:
+    total = count("max_length", limits["max_length"])
+    if total <= prompt_length:
         raise ValueError(f"max_length={total} leaves no room after the prompt's {prompt_length} tokens")
     return total - prompt_length

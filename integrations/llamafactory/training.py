@@ -21,7 +21,9 @@ class TemplatePrompting(Prompting):
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         collator = trainer.data_collator
-        self._template, self._tokenizer, self._processor = collator.template, collator.tokenizer, collator.processor
+        self._template = collator.template
+        self._tokenizer = collator.tokenizer
+        self._processor = collator.processor
         if hasattr(self._processor, "image_processor"):
             self.processing_class = self._processor
         self.stop_ids = self._template.get_stop_token_ids(self._tokenizer)
@@ -31,7 +33,8 @@ class TemplatePrompting(Prompting):
         if isinstance(prompts, str) or sampling.get("chat_template_kwargs") or not any(map(is_chat, prompts)):
             return super().prepare(prompts, sampling)
         options, prompts = dict(sampling), list(prompts)
-        tools, images = options.pop("tools", None), list(options.get("image_data") or [None] * len(prompts))
+        tools = options.pop("tools", None)
+        images = list(options.get("image_data") or [None] * len(prompts))
         if len(images) != len(prompts):
             raise ValueError(f"image_data has {len(images)} entries where {len(prompts)} are needed")
         for index, prompt in enumerate(prompts):

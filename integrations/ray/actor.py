@@ -89,7 +89,7 @@ class EngineActor:
         self._engine = rollout.RolloutEngine(model, tokenizer, **options)
         self._listener = Listener(self._engine.stats())
         self._commits = {model: self._commit_of(model, options.get("revision"))}
-        return stamp or self._commits[model], self._listener.station
+        return stamp or self._commits[model], self._listener.receiver_info
 
     def _apply(self, step: Step, options: Mapping[str, Any]) -> Done:
         match step:
@@ -102,9 +102,9 @@ class EngineActor:
                 return self._done(result, stamp)
             case Unchanged(folder, stamps) if (_stamp(folder) or self._commits.get(folder, ())) not in stamps:
                 raise ValueError(f"the tensors in {folder} have changed since the pool read them")
-            case Pushed(manifest, parcels):
+            case Pushed(manifest, metas):
                 with self._engine.open_update(manifest, options.get("in_flight", "wait")) as update:
-                    for kept in parcels:
+                    for kept in metas:
                         update.write([pair for pair in _fetch(kept) if pair[0] in manifest.shapes])
                     update.commit(options.get("weight_version"))
         return self._done()
@@ -112,7 +112,8 @@ class EngineActor:
     def _commit_of(self, name: str, revision: str | None = None) -> Stamp:
         """Of a hub name that has just been loaded. Its branch may have moved since another actor loaded it."""
         for file in () if Path(name).is_dir() else ("config.json", "adapter_config.json"):
-            if isinstance(path := try_to_load_from_cache(name, file, self._cache, revision), str):
+            path = try_to_load_from_cache(name, file, self._cache, revision)
+            if isinstance(path, str):
                 return ((Path(path).parent.name, 0, 0),)
         return ()
 
@@ -165,17 +166,18 @@ def _see_only_own_gpus() -> None:
 
     Its ids are already those of the machine, where the node was started with only some of them visible.
     """
-    if ids := sorted(map(str, ray.get_gpu_ids()), key=lambda name: (len(name), name)):
+    ids = sorted(map(str, ray.get_gpu_ids()), key=lambda name: (len(name), name))
+    if ids:
         if torch.cuda.is_initialized() and set(ids) != set(os.getenv("CUDA_VISIBLE_DEVICES", "").split(",")):
             raise RuntimeError("a set-up hook has started CUDA in this actor, so it cannot be kept to its own GPUs")
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
 
 
 def _fetch(kept: Kept) -> list[tuple[str, torch.Tensor]]:
-    parcel, data = kept
+    meta, data = kept
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # the engine only reads it
-        return parcel.open(torch.from_numpy(_get(data)))
+        return meta.open(torch.from_numpy(_get(data)))
 
 
 def _get(stored: ray.ObjectRef[Any]) -> Any:

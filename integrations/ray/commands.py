@@ -18,14 +18,18 @@ class Commands:
         self._fleet, self._work = fleet, work
 
     async def run(
-        self, step: Step, options: Mapping[str, Any], in_flight: str,
-        remember: Remember | None = None, check: Callable[[], None] = lambda: None,
-    ) -> list[Any]:  # fmt: skip
+        self,
+        step: Step,
+        options: Mapping[str, Any],
+        in_flight: str,
+        remember: Remember | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> list[Any]:
         """If no actor lives through it, it has not happened, and their successors get it."""
         with self._work.holding(in_flight):
             for _ in range(self._fleet.plan.max_restarts + 1):
                 try:
-                    async with self._work.turn(in_flight) as members:
+                    async with self._work.exclusive(in_flight) as members:
                         check()
                         return self.conclude(await self._fleet.ask(members, "apply", step, options), remember)
                 except LostError as error:

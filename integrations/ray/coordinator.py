@@ -53,11 +53,13 @@ class Coordinator:
             results = asyncio.as_completed(tasks)
             yield None
             for coming in results:
-                if group := await coming:  # a call without prompts has an empty one
+                group = await coming
+                if group:  # a call without prompts has an empty one
                     yield group
 
     def _prepare(self, pieces: Sequence[Piece]) -> None:
-        if (status := self._record.status).paused and status.released:  # no engine is asked until it continues
+        status = self._record.status
+        if status.paused and status.released:  # no engine is asked until it continues
             raise StateError(f"the pool is released ({', '.join(status.released)}): call resume_memory_occupation()")
         if any(piece.needs_seed for piece in pieces):
             seed = self._seeds.next()
@@ -152,7 +154,8 @@ class Coordinator:
 
     async def close_push(self, token: str) -> None:
         self._ended.append(token)
-        if (push := self._pushes.get(token)) is not None:
+        push = self._pushes.get(token)
+        if push is not None:
             await push.close()
             self._pushes.pop(token, None)
 

@@ -54,7 +54,8 @@ class Dispatcher:
         """A task for each piece of a call. If the block is left by an error, they are stopped."""
         self._fleet.check_open()
         names = {name for piece in pieces for name in piece.names}
-        if taken := [name for name in names if name in self._named]:
+        taken = [name for name in names if name in self._named]
+        if taken:
             raise ValueError(f"rid {min(taken)!r} belongs to a request that is still running")
         jobs = [Job(piece, held=self._holds > 0) for piece in pieces]
         self.jobs.update(jobs)
@@ -67,7 +68,8 @@ class Dispatcher:
 
         async def counted(job: Job) -> Any:
             # To its engine, a piece is one group, so all that `finish_groups` gets there is its check.
-            result, enough = await self._see_through(job), job.piece.arguments.get("finish_groups")
+            result = await self._see_through(job)
+            enough = job.piece.arguments.get("finish_groups")
             if enough is not None and result and not result.aborted_rows and next(complete) == enough:
                 self.abort(jobs)
             return result
@@ -108,7 +110,7 @@ class Dispatcher:
         await self._fleet.until(lambda: self.jobs.isdisjoint(named))
 
     @asynccontextmanager
-    async def turn(self, in_flight: str) -> AsyncIterator[list[Member]]:
+    async def exclusive(self, in_flight: str) -> AsyncIterator[list[Member]]:
         """For a command: the actors that serve, with none joining and no piece handed out meanwhile."""
         fleet = self._fleet
 
@@ -222,7 +224,8 @@ class Dispatcher:
 
     def _choose(self, job: Job) -> Member:
         places, hashes = self._fleet.places, prefixes(job.piece.prompt)
-        home = None if (place := self._homes.find(hashes)) is None else places[place]
+        place = self._homes.find(hashes)
+        home = None if place is None else places[place]
         member = min(self._takers(job), key=lambda each: _fullness(each) - _HOME_BONUS * (each is home))
         self._homes.note(hashes, places.index(member))
         return member

@@ -72,7 +72,8 @@ class Fleet:
     async def ask(self, members: Sequence[Member], name: str, *arguments: Any) -> dict[Member, Any]:
         """The result or the error of a command, from each that lives through it."""
         replies = await asyncio.gather(*(each.command(name, *arguments) for each in members), return_exceptions=True)
-        if answers := {m: r for m, r in zip(members, replies, strict=True) if not isinstance(r, LostError)}:
+        answers = {m: r for m, r in zip(members, replies, strict=True) if not isinstance(r, LostError)}
+        if answers:
             return answers
         raise LostError(str(replies[0]))
 
@@ -101,7 +102,7 @@ class Fleet:
     async def _start(self, member: Member) -> Any:
         plan = self.plan
         arguments = plan.model, plan.tokenizer, plan.options
-        stamp, member.station = await member.command("start", *arguments, seconds=plan.start_timeout)
+        stamp, member.receiver_info = await member.command("start", *arguments, seconds=plan.start_timeout)
         await member.look()
         return stamp
 

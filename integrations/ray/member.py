@@ -28,7 +28,7 @@ class Member:
         self.lost: asyncio.Future[str] = asyncio.Future()  # why
         self.stats: dict[str, Any] = {}  # the latest
         self.load = 0  # samples that have been sent and have not come back
-        self.station: Any = None  # what a sender must know of it
+        self.receiver_info: Any = None  # what a sender must know of it
         self.group: str | None = None  # the broadcast group that it is in
 
     def lose(self, reason: str) -> None:

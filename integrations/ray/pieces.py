@@ -92,9 +92,13 @@ class Generate:
     """SGLang's call, in which one prompt is not a batch of one."""
 
     _COLUMNS = (
-        "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "custom_logit_processor",
+        "sampling_params",
+        "return_logprob",
+        "logprob_start_len",
+        "top_logprobs_num",
+        "custom_logit_processor",
         "return_routed_experts",
-    )  # fmt: skip
+    )
 
     def __init__(self, prompt: Any, sampling: Any, input_ids: Any, stream: bool, options: Mapping[str, Any]) -> None:
         if stream:
@@ -146,7 +150,8 @@ def _split(method: str, key: str, arguments: dict[str, Any], columns: Sequence[s
     for index, prompt in enumerate(prompts):
         own = {**arguments, **{name: [_plain(values[index])] for name, values in lists.items()}}
         own.update({name: own[name][0] for name in (*_SEEDS, "rid") if name in lists})
-        if (rid := own.pop("rid", None)) is not None and not (isinstance(rid, str) and rid):
+        rid = own.pop("rid", None)
+        if rid is not None and not (isinstance(rid, str) and rid):
             raise ValueError(f"prompt {index}: rid must be a string that is not empty, not {reprlib.repr(rid)}")
         pieces.append(Piece(method, own, index, _plain(prompt), _samples(own.get("n")), () if rid is None else (rid,)))
     _check_size(pieces)

@@ -51,13 +51,15 @@ def reserve(size: int, cpus: float, gpus: float) -> Placement:
     needs = _needs(cpus, gpus)
     if not needs:
         raise ValueError("an actor with a bundle of its own needs a CPU or a GPU")
-    if (room := sum(_fits(needs, node["Resources"]) for node in ray.nodes() if node["Alive"])) < size:
+    room = sum(_fits(needs, node["Resources"]) for node in ray.nodes() if node["Alive"])
+    if room < size:
         raise ValueError(f"the cluster's nodes have room for {room} actors that each need {needs}, not for {size}")
     return Placement(placement_group([needs] * size, "PACK"), range(size), cpus, gpus, own=True)
 
 
 def share(group: PlacementGroup, bundles: Sequence[int] | None, size: int, cpus: float, gpus: float) -> Placement:
-    bundles, needs = list(range(size) if bundles is None else bundles), _needs(cpus, gpus)
+    bundles = list(range(size) if bundles is None else bundles)
+    needs = _needs(cpus, gpus)
     if len(bundles) != size:
         raise ValueError(f"bundles has {len(bundles)} entries where {size} are needed, one for each actor")
     for index, count in Counter(bundles).items():

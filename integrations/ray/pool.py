@@ -39,9 +39,13 @@ from rollout import Rollouts
 from weight_sync import Manifest
 
 REFUSED = (
-    "init_weights_update_group", "update_weights_from_distributed", "destroy_weights_update_group",
-    "begin_weight_update", "end_weight_update", "fail_weight_update",
-)  # fmt: skip
+    "init_weights_update_group",
+    "update_weights_from_distributed",
+    "destroy_weights_update_group",
+    "begin_weight_update",
+    "end_weight_update",
+    "fail_weight_update",
+)
 _SHUTDOWN_SECONDS = 30
 
 
@@ -54,11 +58,20 @@ class RolloutPool:
     keeps_adapter_apart = False
 
     def __init__(
-        self, model: str | os.PathLike[str], size: int, tokenizer: Any = None, *,
-        placement_group: PlacementGroup | None = None, bundles: Sequence[int] | None = None,
-        gpus_per_actor: float | None = None, cpus_per_actor: float = 1,
-        max_restarts: int = 2, timeout: float = 600, start_timeout: float = 1800, **options: Any,
-    ) -> None:  # fmt: skip
+        self,
+        model: str | os.PathLike[str],
+        size: int,
+        tokenizer: Any = None,
+        *,
+        placement_group: PlacementGroup | None = None,
+        bundles: Sequence[int] | None = None,
+        gpus_per_actor: float | None = None,
+        cpus_per_actor: float = 1,
+        max_restarts: int = 2,
+        timeout: float = 600,
+        start_timeout: float = 1800,
+        **options: Any,
+    ) -> None:
         model = _folder("model", model, "; start from its checkpoint, then call WeightSync(model, pool).push()")
         _check("size", size, 1, numbers.Integral)
         _check("max_restarts", max_restarts, 0, numbers.Integral)
@@ -143,30 +156,46 @@ class RolloutPool:
         return batch.continued(Rollouts.concat(rest))
 
     def generate(
-        self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None,
-        *, stream: bool = False, **options: Any,
-    ) -> Any:  # fmt: skip
+        self,
+        prompt: Any = None,
+        sampling_params: Any = None,
+        input_ids: Any = None,
+        *,
+        stream: bool = False,
+        **options: Any,
+    ) -> Any:
         call = pieces.Generate(prompt, sampling_params, input_ids, stream, options)
         return call.join(request(self._serve(call.pieces)))
 
     async def async_generate(
-        self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None,
-        *, stream: bool = False, **options: Any,
-    ) -> Any:  # fmt: skip
+        self,
+        prompt: Any = None,
+        sampling_params: Any = None,
+        input_ids: Any = None,
+        *,
+        stream: bool = False,
+        **options: Any,
+    ) -> Any:
         call = pieces.Generate(prompt, sampling_params, input_ids, stream, options)
         return call.join(await async_request(self._serve(call.pieces)))
 
     def logprobs(
-        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0,
+        self,
+        prompt_ids: Sequence[Sequence[int]],
+        completion_ids: Sequence[Sequence[int]],
+        temperature: float = 1.0,
         **options: Any,
-    ) -> list[list[float]]:  # fmt: skip
+    ) -> list[list[float]]:
         call = pieces.logprobs(prompt_ids, completion_ids, {**options, "temperature": temperature})
         return pieces.flatten(request(self._serve(call)))
 
     async def async_logprobs(
-        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0,
+        self,
+        prompt_ids: Sequence[Sequence[int]],
+        completion_ids: Sequence[Sequence[int]],
+        temperature: float = 1.0,
         **options: Any,
-    ) -> list[list[float]]:  # fmt: skip
+    ) -> list[list[float]]:
         call = pieces.logprobs(prompt_ids, completion_ids, {**options, "temperature": temperature})
         return pieces.flatten(await async_request(self._serve(call)))
 
@@ -191,9 +220,14 @@ class RolloutPool:
         self._ask("load_adapter", "load_lora_adapter", lora_name, [path], in_flight, check_base)
 
     def load_lora_adapter_from_tensors(
-        self, lora_name: str, tensors: Mapping[str, torch.Tensor], config_dict: Mapping[str, Any],
-        *, in_flight: str = "wait", check_base: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        lora_name: str,
+        tensors: Mapping[str, torch.Tensor],
+        config_dict: Mapping[str, Any],
+        *,
+        in_flight: str = "wait",
+        check_base: bool = True,
+    ) -> None:
         sources = [_on_host(tensors), config_dict]
         self._ask("load_adapter", "load_lora_adapter_from_tensors", lora_name, sources, in_flight, check_base)
 
@@ -238,10 +272,14 @@ class RolloutPool:
         return self._control("update_weight_version", new_version, abort_all_requests, in_flight=in_flight)[0]
 
     def update_weights_from_tensor(
-        self, named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
-        load_format: None = None, flush_cache: bool = True,
-        *, weight_version: int | str | None = None, in_flight: str = "wait",
-    ) -> int:  # fmt: skip
+        self,
+        named_tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
+        load_format: None = None,
+        flush_cache: bool = True,
+        *,
+        weight_version: int | str | None = None,
+        in_flight: str = "wait",
+    ) -> int:
         """Through Ray's object store. A push is the faster way for a whole model."""
         if load_format is not None:
             raise ValueError(f"load_format={load_format!r} is not supported; pass named tensors")

@@ -1,4 +1,4 @@
-"""The coordinator's side of a push. Each parcel is also kept on the host, for all whom the broadcast does not reach."""
+"""The coordinator's side of a push. Each bucket is also kept on the host, for all whom the broadcast does not reach."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from integrations.ray.dispatch import Dispatcher
 from integrations.ray.fleet import Fleet
 from integrations.ray.member import LostError, Member
 from integrations.ray.record import Kept, Pushed
-from weight_sync import Manifest, Parcel
+from weight_sync import BucketMeta, Manifest
 
 logger = logging.getLogger("rollout")
 
@@ -31,7 +31,7 @@ class Push:
         self._members: list[Member] = []
         self._parcels: list[Kept] = []
         self._steps: asyncio.Queue[tuple[str, Sequence[Any], asyncio.Future[Any]]] = asyncio.Queue()
-        self._turn = AsyncExitStack()
+        self._exclusive = AsyncExitStack()
         self._in_collective = False
         self._task = asyncio.create_task(self._run())
 
@@ -57,7 +57,7 @@ class Push:
     async def _run(self) -> None:
         try:
             with self._work.holding(self._in_flight):
-                async with self._turn:
+                async with self._exclusive:
                     name = ""
                     while name != "commit":
                         name, arguments, reply = await self._next()
@@ -74,12 +74,12 @@ class Push:
 
     async def _open(self) -> tuple[list[Any], str | None]:
         """What the sender must know of each actor, and the name of the group that they are all in, if any."""
-        self._members = await self._turn.enter_async_context(self._work.turn(self._in_flight))
-        self._turn.push_async_callback(self._abandon)
+        self._members = await self._exclusive.enter_async_context(self._work.exclusive(self._in_flight))
+        self._exclusive.push_async_callback(self._abandon)
         await self._all("open", self._manifest, self._in_flight)
         groups = {member.group for member in self._fleet.places}
         whole = len(groups) == 1 and self._members == self._fleet.places
-        return [member.station for member in self._members], groups.pop() if whole else None
+        return [member.receiver_info for member in self._members], groups.pop() if whole else None
 
     async def _join(self, name: str, invitations: Sequence[Any]) -> bool:
         for member in self._members:
@@ -87,10 +87,10 @@ class Push:
         pairs = zip(self._members, invitations, strict=True)
         return await self._together([member.command("join", invitation) for member, invitation in pairs])
 
-    async def _write(self, parcel: Parcel, data: Any, broadcast: bool) -> bool:
+    async def _write(self, meta: BucketMeta, data: Any, broadcast: bool) -> bool:
         """Returns whether the group still stands."""
         # Stored anew, because an object is lost with the process that stored it, and trainers end too.
-        kept: Kept = parcel, await asyncio.to_thread(ray.put, data)
+        kept: Kept = meta, await asyncio.to_thread(ray.put, data)
         self._parcels.append(kept)
         received = broadcast and await self._together([member.command("receive", kept) for member in self._members])
         await self._all("write", kept, received)
@@ -101,13 +101,13 @@ class Push:
         try:
             answers = await self._fleet.ask(self._members, "commit", version)
         except LostError:  # all of them, so their successors get it from the host
-            await self._turn.aclose()
+            await self._exclusive.aclose()
             options = {"weight_version": version, "in_flight": self._in_flight}
             await self._commands.run(pushed, options, self._in_flight, lambda _: record.push(pushed))
             return record.status.version
         self._commands.conclude(answers, lambda _: record.push(pushed))
         number = record.status.version
-        await self._turn.aclose()
+        await self._exclusive.aclose()
         return number
 
     async def _close(self) -> None:

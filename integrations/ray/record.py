@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import ray
 
-from weight_sync import Manifest, Parcel
+from weight_sync import BucketMeta, Manifest
 
 Stamp = tuple[tuple[str, int, int], ...]  # the name, size and time of each of a folder's files, or a hub name's commit
-Kept = tuple[Parcel, "ray.ObjectRef[Any]"]  # with its bytes in the object store
+Kept = tuple[BucketMeta, "ray.ObjectRef[Any]"]  # with its bytes in the object store
 
 
 class Status(NamedTuple):
@@ -46,13 +46,13 @@ class Unchanged:
 @dataclass(frozen=True)
 class Pushed:
     manifest: Manifest
-    parcels: Sequence[Kept]
+    metas: Sequence[Kept]
 
     def only(self, names: Collection[str], **changes: Any) -> Pushed:
         shapes = {name: shape for name, shape in self.manifest.shapes.items() if name in names}
         sizes = {name: size for name, size in self.manifest.magnitudes.items() if name in names}
-        parcels = [kept for kept in self.parcels if not shapes.keys().isdisjoint(kept[0].names)]
-        return Pushed(replace(self.manifest, shapes=shapes, magnitudes=sizes, **changes), parcels)
+        metas = [kept for kept in self.metas if not shapes.keys().isdisjoint(kept[0].names)]
+        return Pushed(replace(self.manifest, shapes=shapes, magnitudes=sizes, **changes), metas)
 
 
 Step = Call | Unchanged | Pushed
@@ -69,10 +69,11 @@ class Record:
 
     def steps(self) -> list[Step]:
         """Adapters come first, because the last step may discard the weights."""
-        steps, base = [step for loading in self.adapters.values() for step in loading], None
+        steps = [step for loading in self.adapters.values() for step in loading]
+        base = None
         for step in (*self._whole, *(step for _, step in self._parts)):
             if isinstance(step, Pushed):  # the push that it builds on may have been forgotten
-                step, base = Pushed(replace(step.manifest, base=base), step.parcels), step.manifest.name
+                step, base = Pushed(replace(step.manifest, base=base), step.metas), step.manifest.name
             steps.append(step)
         return steps
 

@@ -25,7 +25,7 @@ class Sender:
         self._coordinator, self._timeout = coordinator, timeout
         self._broadcaster: Broadcaster | None = None
         self._unclosed: dict[int, str] = {}  # the token of each thread's push
-        self._unsettled: str | None = None  # the token of a push of which a parcel may be on its way
+        self._unsettled: str | None = None  # the token of a push of which a bucket may be on its way
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sender, (self._coordinator, self._timeout)
@@ -42,10 +42,10 @@ class Sender:
         try:
             try:
                 self._unclosed[thread] = token
-                stations, group = result(self._coordinator.open_push.remote(token, manifest, in_flight))
+                receiver_infos, group = result(self._coordinator.open_push.remote(token, manifest, in_flight))
                 if self._broadcaster is not None and self._broadcaster.name != group:
                     self.close()
-                yield _Update(self, token, manifest, stations)
+                yield _Update(self, token, manifest, receiver_infos)
             finally:
                 self._end(thread, token)
         except KeyboardInterrupt:  # it may have come during the first attempt
@@ -68,10 +68,13 @@ class Sender:
 
 
 class _Update:
-    """Packs a parcel and copies it to the host while the actors load the one before."""
+    """Packs a bucket and copies it to the host while the actors load the one before."""
 
-    def __init__(self, sender: Sender, token: str, manifest: Manifest, stations: list[Any]) -> None:
-        self._sender, self._token, self._manifest, self._stations = sender, token, manifest, stations
+    def __init__(self, sender: Sender, token: str, manifest: Manifest, receiver_infos: list[Any]) -> None:
+        self._sender = sender
+        self._token = token
+        self._manifest = manifest
+        self._stations = receiver_infos
         self._linked = True
         self._under_way: tuple[ray.ObjectRef[bool], futures.Future[None] | None] | None = None
 
@@ -80,10 +83,10 @@ class _Update:
             return
         self._sender._unsettled = self._token
         broadcaster = self._sender._broadcaster or self._form_group(bucket[0][1].device)
-        for parcel, buffer in broadcaster.pack(bucket, self._manifest.shapes):
+        for meta, buffer in broadcaster.pack(bucket, self._manifest.shapes):
             data = ray.put(buffer.cpu().numpy())
             self._settle()
-            reply = self._step("write", parcel, data, self._linked)
+            reply = self._step("write", meta, data, self._linked)
             self._under_way = reply, broadcaster.send(buffer) if self._linked else None
 
     def commit(self, version: int | str | None = None) -> int:

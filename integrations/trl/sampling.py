@@ -67,8 +67,10 @@ def read_sampling(trainer: Any, *, corrects: bool) -> Sampling:
             f"generation_kwargs samples at temperature {options['temperature']!r}, but TRL's loss would take the "
             f"samples for draws at {temperature!r}: set the configuration's temperature instead"
         )
-    reshaped, banned = greedy or reshapes(options), bool(options.get("logit_bias") or options.get("min_new_tokens"))
-    if (image := _image_token(trainer)) is not None:  # one that is drawn has no pixels, and fails the trainer's pass
+    reshaped = greedy or reshapes(options)
+    banned = bool(options.get("logit_bias") or options.get("min_new_tokens"))
+    image = _image_token(trainer)
+    if image is not None:  # one that is drawn has no pixels, and fails the trainer's pass
         options["logit_bias"] = {**options.get("logit_bias", {}), image: -math.inf}
     if not corrects and getattr(trainer, "off_policy_mask_threshold", None) is None:  # TRL reads no logprobs
         return Sampling({**options, "return_candidates": False})
@@ -89,7 +91,8 @@ def read_sampling(trainer: Any, *, corrects: bool) -> Sampling:
 
 
 def _options(trainer: Any) -> dict[str, Any]:
-    args, given = trainer.args, _generation_kwargs(trainer.args.generation_kwargs or {})
+    args = trainer.args
+    given = _generation_kwargs(trainer.args.generation_kwargs or {})
     settings = {name: getattr(args, name) for name in _FIELDS}
     settings |= {"max_new_tokens": args.max_completion_length, "regex": args.vllm_structured_outputs_regex}
     settings = _without_none(settings) | _edits(trainer) | given

@@ -67,7 +67,9 @@ class _Generation:
     """What TRL takes for its `VLLMGeneration`."""
 
     def __init__(self, trainer: Any, callback: RolloutCallback, sampling: Sampling) -> None:
-        self._trainer, self._callback, self._sampling = trainer, callback, sampling
+        self._trainer = trainer
+        self._callback = callback
+        self._sampling = sampling
         self._first_prompts: set[tuple[int, ...]] | None = None  # of the episode; empty until its first turn
 
     @property

@@ -8,11 +8,11 @@ from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
 from torch import Tensor
 
 from rollout.attention.protocol import Setup
-from rollout.kernels.attention import USUAL, Scoring
+from rollout.common.request import Ints
+from rollout.common.step import StepPlan
+from rollout.kernels.attention.reference import NO_SCORE_MOD, ScoreMod
 from rollout.kernels.tables import StepTokens
 from rollout.memory.staging import staged
-from rollout.step import StepPlan
-from rollout.types import Ints
 
 _PLAN_BYTES = 1 << 20
 _TILE = 128  # the most queries that FlashInfer puts in a tile
@@ -61,15 +61,15 @@ class _Planner:
 
     def _wrapper(self, graph_size: int | None) -> Wrapper:
         if graph_size not in self._wrappers:
-            fixed = {}
+            buffers = {}
             if graph_size is not None:
-                fixed = {
+                buffers = {
                     "qo_indptr_buf": self._query_ends[: graph_size + 1],
                     "paged_kv_indptr_buf": self._page_ends[: graph_size + 1],
                     "paged_kv_indices_buf": self._pages,
                     "paged_kv_last_page_len_buf": self._last_lengths[:graph_size],
                 }
-            wrapper = Wrapper(self._floats, "HND", use_cuda_graph=graph_size is not None, backend="fa2", **fixed)
+            wrapper = Wrapper(self._floats, "HND", use_cuda_graph=graph_size is not None, backend="fa2", **buffers)
             wrapper.reset_workspace_buffer(self._floats, self._plan)
             self._wrappers[graph_size] = wrapper
         return self._wrappers[graph_size]
@@ -87,12 +87,12 @@ class FlashInferAttention:
                 f"not {setup.cache.dtype} and {dim}"
             )
         self._setup = setup
-        # Partial results: a tile for every row of a graph, or two for every processor, whichever is more.
-        processors = torch.cuda.get_device_properties(setup.cache.device).multi_processor_count
+        # Partial results: a tile for every row of a graph, or two for every SM, whichever is more.
+        num_sms = torch.cuda.get_device_properties(setup.cache.device).multi_processor_count
         decode_tile = 16 if setup.heads // kv_heads <= 16 else _TILE
         queries = max(
             setup.limits.rows * (decode_tile + setup.heads // kv_heads) + decode_tile,
-            (2 * processors // kv_heads + 1) * _TILE,
+            (2 * num_sms // kv_heads + 1) * _TILE,
         )
         floats = setup.region.take((setup.heads * queries * (dim + 2) * 4,), torch.uint8)
         self._planners = {
@@ -121,8 +121,8 @@ class FlashInferAttention:
     def begin(self, tokens: StepTokens) -> None:
         pass
 
-    def attend(self, layer: int, qkv: Tensor, out: Tensor, scoring: Scoring = USUAL) -> None:
-        if scoring != USUAL:
+    def attend(self, layer: int, qkv: Tensor, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD) -> None:
+        if score_mod != NO_SCORE_MOD:
             raise ValueError("attention_backend='flashinfer' does not serve a model that scales, caps or sinks scores")
         keys, values = self._setup.cache[:, layer].unbind(1)
         for tokens, wrapper in self._planned[self._setup.windows[layer]]:

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from rollout.kernels.attention import USUAL, Scoring
+from rollout.common.step import BatchLimits, StepPlan
+from rollout.kernels.attention.reference import NO_SCORE_MOD, ScoreMod
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
-from rollout.step import Limits, StepPlan
 
 
 class Setup(NamedTuple):
@@ -17,9 +17,9 @@ class Setup(NamedTuple):
     windows: list[int | None]  # by layer
     cache: Tensor  # [pages, layers, 2, kv_heads, page_size, dim]
     tables: RowTables
-    limits: Limits
+    limits: BatchLimits
     region: Region  # for the back end's own buffers; they hold nothing from one `prepare` to the next
-    fixed: bool = False  # as in `Kernels`
+    batch_invariant: bool = False  # as in `Kernels`
 
 
 class Attention(Protocol):
@@ -32,5 +32,5 @@ class Attention(Protocol):
     def begin(self, tokens: StepTokens) -> None:
         """Once a step, when the tokens' positions are on the device."""
 
-    def attend(self, layer: int, qkv: Tensor, out: Tensor, scoring: Scoring = USUAL) -> None:
+    def attend(self, layer: int, qkv: Tensor, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD) -> None:
         """From the queries in `qkv` [T, heads + 2 * kv_heads, dim] to `out` [T, heads, dim]."""

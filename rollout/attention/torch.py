@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from rollout.attention.protocol import Setup
-from rollout.kernels.attention import USUAL, Scoring, View, attend, locate
+from rollout.common.step import StepPlan
+from rollout.kernels.attention.reference import NO_SCORE_MOD, KVIndex, ScoreMod, attend, locate
 from rollout.kernels.tables import StepTokens
-from rollout.step import StepPlan
 
 _GATHER_BYTES = 1 << 22  # keys that are gathered at once, so that they are still in cache when they are used
 
@@ -21,13 +21,13 @@ class TorchAttention:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._batches: list[tuple[slice, int]] = []  # (tokens, how many of them are one sequence's)
-        self._views: dict[int | None, list[View]] = {}
+        self._views: dict[int | None, list[KVIndex]] = {}
 
     def prepare(self, plan: StepPlan, graph_size: int | None) -> None:
         self._batches = list(self._split(plan))
 
     def _split(self, plan: StepPlan) -> Iterator[tuple[slice, int]]:
-        if self._setup.fixed:  # each token as if it were decoding alone
+        if self._setup.batch_invariant:  # each token as if it were decoding alone
             yield from ((slice(token, token + 1), 1) for token in range(int(plan.counts.sum())))
             return
         if plan.decoding:
@@ -51,8 +51,8 @@ class TorchAttention:
             for window in set(self._setup.windows)
         }
 
-    def attend(self, layer: int, qkv: Tensor, out: Tensor, scoring: Scoring = USUAL) -> None:
+    def attend(self, layer: int, qkv: Tensor, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD) -> None:
         cache = self._setup.cache[:, layer]
         for (span, length), view in zip(self._batches, self._views[self._setup.windows[layer]], strict=True):
             queries = qkv[span, : self._setup.heads].unflatten(0, (-1, length))
-            out[span] = attend(queries, cache, view, scoring).flatten(0, 1)
+            out[span] = attend(queries, cache, view, score_mod).flatten(0, 1)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from rollout.attention.protocol import Setup
-from rollout.attention.sharing import find_runs
-from rollout.kernels.attention import USUAL, Scoring
-from rollout.kernels.attention_triton import PagedAttention
+from rollout.attention.shared_prefix import find_runs
+from rollout.common.request import Ints
+from rollout.common.step import StepPlan
+from rollout.kernels.attention.reference import NO_SCORE_MOD, ScoreMod
+from rollout.kernels.attention.triton import PagedAttention
 from rollout.kernels.launch_triton import INTERPRETED
 from rollout.kernels.tables import StepTokens
 from rollout.memory.staging import upload_into
-from rollout.step import StepPlan
-from rollout.types import Ints
 
 _SPARE_PROGRAMS = 16  # in a graph, for the tiles that the ends of prompts leave partly empty
 
@@ -31,7 +31,13 @@ class TritonAttention:
         self._setup = setup
         self._kernels = {
             window: PagedAttention(
-                setup.region, setup.tables, setup.heads, setup.cache[:, 0], window, setup.limits.rows, setup.fixed
+                setup.region,
+                setup.tables,
+                setup.heads,
+                setup.cache[:, 0],
+                window,
+                setup.limits.rows,
+                setup.batch_invariant,
             )
             for window in dict.fromkeys(setup.windows)
         }
@@ -47,8 +53,9 @@ class TritonAttention:
         runs[0, plan.decoding :] = -1
         if None in self._kernels:  # a windowed layer reads little, and every row for itself
             rows, starts = plan.rows[: plan.decoding], plan.starts[: plan.decoding]
-            full_pages, longest = starts // self._setup.limits.page_size, self._any.tokens_per_tile(self._decoding)
-            longest = longest // plan.width * plan.width or longest  # a row's guesses stay together
+            full_pages = starts // self._setup.limits.page_size
+            longest = self._any.tokens_per_tile(self._decoding)
+            longest = longest // plan.width * plan.width or longest  # a row's draft tokens stay together
             runs[:, : plan.decoding] = find_runs(plan.page_table, rows, full_pages, longest)
         upload_into(self._runs, runs)
         # A graph that can hold prompts also serves steps without any, so the last ones must not stay behind.
@@ -65,7 +72,8 @@ class TritonAttention:
         tiles[: plan.decoding] = 0
         entry = np.repeat(np.arange(len(tiles)), tiles)
         offset = (np.arange(len(entry)) - (tiles.cumsum() - tiles)[entry]) * tile
-        first_token, start = (plan.counts.cumsum() - plan.counts)[entry] + offset, plan.starts[entry] + offset
+        first_token = (plan.counts.cumsum() - plan.counts)[entry] + offset
+        start = plan.starts[entry] + offset
         items = np.stack([first_token, np.minimum(tile, plan.counts[entry] - offset), plan.rows[entry], start], axis=1)
         longest_first: Ints = items[np.argsort(-start, kind="stable")]
         return longest_first
@@ -76,9 +84,9 @@ class TritonAttention:
             for kernels in self._kernels.values():
                 kernels.list_items(self._decoding_tokens, *self._runs)
 
-    def attend(self, layer: int, qkv: Tensor, out: Tensor, scoring: Scoring = USUAL) -> None:
+    def attend(self, layer: int, qkv: Tensor, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD) -> None:
         kernels, cache = self._kernels[self._setup.windows[layer]], self._setup.cache[:, layer]
         if self._decoding:
-            kernels.decode(qkv, cache, self._decoding_tokens, out, scoring)
+            kernels.decode(qkv, cache, self._decoding_tokens, out, score_mod)
         if self._prompt_programs:  # second, because decoding writes zeros for the tokens that it leaves out
-            kernels.prefill(qkv, cache, self._tokens, self._prompt_items, self._prompt_programs, out, scoring)
+            kernels.prefill(qkv, cache, self._tokens, self._prompt_items, self._prompt_programs, out, score_mod)

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from rollout.errors import OutOfMemoryError, StateError
+from rollout.protocol.flags import BAD_INPUT
 
-BAD_INPUT, INTERRUPTED = 2, 130
+INTERRUPTED = 130
 
 _COMMANDS = {
     "serve": "serve a model with SGLang's and OpenAI's protocols",

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollout.engine import RolloutEngine
+from rollout.api.engine import RolloutEngine
 from rollout.memory import gib
 from rollout.results import Rollouts
 from weight_sync import WeightSync
@@ -89,11 +89,13 @@ class Checkup:
         """16 bits have no fixed limit: the engine must be about as close to float32 as transformers itself is."""
         self._close()
         self._open(dtype, self._backend)
-        batch, backend = self._sample(n=6, tokens=96), self._engine.stats()["attention_backend"]
+        batch = self._sample(n=6, tokens=96)
+        backend = self._engine.stats()["attention_backend"]
         self._engine.shutdown()
         rounded = _logprobs(self._model, batch)
         exact = _logprobs(_cast(self._model, torch.float32), batch)
-        ours, theirs = (exact - _flat(batch)).abs(), float((exact - rounded).abs().mean())
+        ours = (exact - _flat(batch)).abs()
+        theirs = float((exact - rounded).abs().mean())
         mean, worst = float(ours.mean()), float(ours.max())
         # A trained model has rare tokens that are far off in any 16-bit arithmetic.
         passed = mean <= 1.2 * theirs and (self._folder is not None or worst <= 15 * theirs)

@@ -1,4 +1,4 @@
-"""`rollout doctor`: what this machine has, and whether the engine works on it. docs/cli.md is the manual."""
+"""`rollout doctor`: what this machine has, and whether the engine works on it. docs/quickstart.md is the manual."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rollout.cli import flags
+from rollout.protocol import flags
 
 if TYPE_CHECKING:
     import torch
@@ -35,26 +35,28 @@ def run(args: argparse.Namespace) -> int:
     missing = ", ".join(package for package in _SERVER_PACKAGES if _version(package) is None)
     _show("server", f'lacks {missing}: pip install ".[server]"' if missing else "its packages are installed")
     try:
-        import_module("rollout.engine")
+        import_module("rollout.api.engine")
     except Exception as error:  # a broken installation raises more than ImportError
         _show("import", f"FAILED  {_describe(error)}")
         return 1
     import torch
 
     from rollout.cli.checkup import Checkup
-    from rollout.config import EngineOptions
+    from rollout.common.options import EngineOptions
+    from rollout.core.placement import pick_device, pick_dtype
+    from rollout.weights.hub import Hub
 
     options = EngineOptions.parse(flags.engine_options(args))
-    device = options.pick_device(None)
+    device = pick_device(options, None)
     _show("device", _describe_device(device))
     _show_backends(device)
-    folder = None if name is None else options.hub.find_folder(name, weights=True, revision=options.revision)
+    folder = None if name is None else Hub.of(options).find_folder(name, weights=True, revision=options.revision)
     _show("model", name or "a small random Qwen3")
 
     with Checkup(folder, device, options.attention_backend) as checkup:
         checks = {"parity": checkup.parity, "release": checkup.release, "sync": checkup.sync}
         if device.type == "cuda":
-            dtype = options.pick_dtype(torch.bfloat16, [device])
+            dtype = pick_dtype(options, torch.bfloat16, [device])
             checks[str(dtype).removeprefix("torch.")] = partial(checkup.half, dtype)
         passed = _attempt("start", checkup.start) and all([_attempt(*check) for check in checks.items()])  # noqa: C419
     return 0 if passed else 1

@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 from pathlib import Path
 
+from rollout.api.engine import RolloutEngine
 from rollout.cli.prompts import digest
-from rollout.config import EngineOptions
-from rollout.engine import RolloutEngine
-from rollout.models.checkpoint import open_checkpoint
+from rollout.common.options import EngineOptions
+from rollout.weights.checkpoint import open_checkpoint
+from rollout.weights.hub import Hub
 
 _PROCESSOR_FILES = "*processor_config.json"
 # Merges and special tokens can change while the vocabulary stays.
@@ -27,7 +28,7 @@ _TOKENIZER_FILES = (
 
 
 def fingerprints(engine: RolloutEngine, model: str, options: EngineOptions) -> dict[str, str]:
-    checkpoint = open_checkpoint(options.hub, model, weights=False, revision=options.revision)
+    checkpoint = open_checkpoint(Hub.of(options), model, weights=False, revision=options.revision)
     config = {**checkpoint.config, **options.json_model_override_args}, checkpoint.generation_config
     files = [path for folder in checkpoint.folders for path in sorted(folder.glob(_PROCESSOR_FILES))]
     text, tokenizer = None, engine.tokenizer

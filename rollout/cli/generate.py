@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from rollout.cli import flags
 from rollout.cli.images import forget_changed_images, image_sources, load_images
 from rollout.cli.output import Output, open_output
 from rollout.cli.prompts import TEMPLATE_OPTIONS, Job, check_options, given_options, read_jobs
+from rollout.common.jsonl import parse_object
 from rollout.errors import OutOfMemoryError, SampleError
-from rollout.jsonl import parse_object
+from rollout.protocol import flags
 from rollout.server.probes import plain_prompt
 from rollout.text.images import ImageReader
 
 if TYPE_CHECKING:
-    from rollout.engine import RolloutEngine
+    from rollout.api.engine import RolloutEngine
 
 _SAMPLING_FLAGS = {
     "max_new_tokens": (int, "default: what the context leaves"),
@@ -55,22 +55,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    model, options, sampling = flags.model_name(args), flags.engine_options(args), _sampling(args)
+    model = flags.model_name(args)
+    options = flags.engine_options(args)
+    sampling = _sampling(args)
     jobs = read_jobs(args.input, sampling, args.chat)
     numerics = {name: bool(options.get(name)) for name in ("deterministic", "fp32_head")}
     settings = {**sampling, "chat": args.chat, **numerics}
     with open_output(args.output, args.input, jobs) as output:
         output.check_settings(settings, unknown=("model", "context_length"))
+        from rollout.api.engine import RolloutEngine
         from rollout.cli.fingerprints import fingerprints
-        from rollout.config import EngineOptions
-        from rollout.engine import RolloutEngine
+        from rollout.common.options import EngineOptions
 
         parsed = EngineOptions.parse(options)
-        reader = parsed.image_reader
+        reader = ImageReader.of(parsed)
         with RolloutEngine(model, **options) as engine:
-            if (task := engine.stats()["task"]) != "generate":
+            task = engine.stats()["task"]
+            if task != "generate":
                 raise ValueError(f"{model} is loaded to {task}, and cannot generate: use the engine or rollout serve")
-            context, truncates = engine.stats()["context_length"], bool(args.allow_auto_truncate)
+            context = engine.stats()["context_length"]
+            truncates = bool(args.allow_auto_truncate)
             _check_flags(engine, sampling, None if truncates else context)
             _check_prompts(engine, jobs, args.input)
             settings |= fingerprints(engine, model, parsed)
@@ -90,7 +94,8 @@ def _sampling(args: argparse.Namespace) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"--sampling-params: {error}") from None
     flagged = given_options({name: getattr(args, name) for name in ("n", "stop", *_SAMPLING_FLAGS)})
-    if twice := sampling.keys() & flagged.keys():
+    twice = sampling.keys() & flagged.keys()
+    if twice:
         raise ValueError(f"{min(twice)} is given both as a flag and in --sampling-params")
     # The engine's own seeds come from a count of its calls, which a second run would start again.
     seed = {} if args.random_seed is None else {"seed": args.random_seed}
@@ -125,7 +130,9 @@ def _check_prompts(engine: RolloutEngine, jobs: Sequence[Job], name: Path) -> No
 
 def _complete(sample: Sampler, rows: int, jobs: Sequence[Job], output: Output, name: Path) -> int:
     pending = [job for job in jobs if job not in output]
-    kept, written, failed = len(jobs) - len(pending), 0, 0
+    kept = len(jobs) - len(pending)
+    written = 0
+    failed = 0
 
     def record(job: Job, result: Mapping[str, Any]) -> None:
         nonlocal written, failed

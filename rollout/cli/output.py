@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from rollout.cli.prompts import Job
-from rollout.jsonl import encode_line
+from rollout.common.jsonl import encode_line
 
 _OPENING = b'{"rollout_id": "'  # tells a torn line of ours from the last line of somebody else's file
 # Settings that earlier releases did not record. They are compared with the lines that have them.

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rollout import checks
-from rollout.jsonl import read_lines
-from rollout.params import SamplingParams
+from rollout.common import checks
+from rollout.common.jsonl import read_lines
+from rollout.common.sampling_params import SamplingParams
 from rollout.text.chat.messages import is_chat
 from rollout.text.chat.options import read_options
-from rollout.text.chat.plain import from_json, unpadded
+from rollout.text.plain import from_json, unpadded
 
 logger = logging.getLogger("rollout")
 
@@ -63,7 +63,8 @@ def check_options(options: Mapping[str, Any]) -> None:
     checks.integer("n", rest.pop("n"), 1, _MOST_SAMPLES)
     checks.integer("seed", rest.pop("seed", 0))
     most = checks.integer("max_new_tokens", rest.pop("max_new_tokens", sys.maxsize), 0)
-    if (least := SamplingParams.parse(rest, vocab_size=sys.maxsize).min_new_tokens) > most:
+    least = SamplingParams.parse(rest, vocab_size=sys.maxsize).min_new_tokens
+    if least > most:
         raise ValueError(f"min_new_tokens={least} is more than max_new_tokens={most}")
 
 
@@ -96,7 +97,8 @@ def read_jobs(path: Path, sampling: Mapping[str, Any], chat: bool) -> list[Job]:
     if all(job.error for job in jobs):
         raise ValueError(f"no line of {path} can be run. Line {jobs[0].line}: {jobs[0].error}")
     options = {"n", "max_new_tokens", "max_tokens", "seed", *(one.name for one in dataclasses.fields(SamplingParams))}
-    if misplaced := ", ".join(sorted(used & options)):
+    misplaced = ", ".join(sorted(used & options))
+    if misplaced:
         logger.warning("These fields are only copied, since they are outside of sampling_params: %s", misplaced)
     return jobs
 

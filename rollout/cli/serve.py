@@ -1,4 +1,4 @@
-"""`rollout serve`: its flags, and the checks that come before the model loads."""
+"""`rollout serve`: the checks that come before the model loads."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ import re
 import socket
 from importlib.util import find_spec
 
-from rollout import checks
-from rollout.cli import flags, sglang_flags
-from rollout.parallel.secret import KEY_VARIABLE, find_secret
+from rollout.common import checks
+from rollout.common.secret import KEY_VARIABLE, find_secret
+from rollout.protocol import flags, sglang_flags
+from rollout.protocol.server_flags import add_server_flags
+from rollout.protocol.server_limits import ServerLimits
+from rollout.protocol.sockets import listen
 from rollout.server.openai.parser_names import check_parser_names
 from rollout.server.owner import follow_owner
 from rollout.server.processors import parse_processors
-from rollout.server.settings import Limits, Settings
-from rollout.server.sockets import listen
+from rollout.server.settings import Settings
 
 logger = logging.getLogger("rollout")
 
@@ -27,33 +29,7 @@ _CUMEM_VARIABLE = "NCCL_CUMEM_ENABLE"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_model_argument(parser)
-    add = parser.add_argument_group("server options").add_argument
-    add("--host", default="127.0.0.1", help="default: %(default)s. Any other than loopback needs --api-key")
-    add("--port", type=int, default=30000, help="default: %(default)s; 0 picks a free one")
-    add("--api-key", type=_optional, help=f"wanted by every route but /health; default: ${KEY_VARIABLE}")
-    add("--allow-no-api-key", action="store_true", help="serve on any address without a key")
-    add("--allowed-origins", nargs="+", default=[], metavar="ORIGIN", help="web pages that may call the server (CORS)")
-    add("--served-model-name", type=_optional, metavar="NAME", help="its name in the OpenAI routes; default: MODEL")
-    add("--chat-template", type=_optional, metavar="FILE", help="a Jinja template in place of the tokenizer's")
-    add("--tool-call-parser", type=_optional, metavar="NAME", help="how the model writes calls; default: its own")
-    add("--reasoning-parser", type=_optional, metavar="NAME", help="how the model marks reasoning; default: its own")
-    add("--logit-processors", nargs="+", default=[], metavar="NAME=MODULE:OBJECT", help="those that requests may name")
-    add("--incremental-streaming-output", action="store_true", help="/generate streams deltas")
-    add("--file-storage-path", type=_optional, metavar="FOLDER", help="of /v1/files; default: ./rollout_storage")
-    add("--watchdog-timeout", type=float, default=300, metavar="SECONDS", help="/health fails after so long a stall")
-    add("--weight-version", type=_optional, metavar="VERSION", help="the number or label of the first weights")
-    add("--max-loaded-loras", type=_count, metavar="N", help="beyond it, the adapter used longest ago is unloaded")
-    add("--max-lora-rank", type=_count, metavar="N", help="refuse adapters of a higher rank")
-    for limit in dataclasses.fields(Limits):
-        summary = f"{limit.metadata['what']}; default: %(default)s"
-        add(flags.flag(limit.name), type=int, default=limit.default, metavar="N", help=summary)
-    # RolloutClient.launch hands over a listening socket, and the server ends when that process does.
-    add("--socket-fd", type=int, help=argparse.SUPPRESS)
-    add("--owner-pid", type=int, help=argparse.SUPPRESS)
-    add("--temporary-storage", help=argparse.SUPPRESS)
-    flags.add_engine_flags(parser)
-    sglang_flags.add_flags(parser)
+    add_server_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -67,7 +43,8 @@ def run(args: argparse.Namespace) -> int:
         os.environ.setdefault(_CUMEM_VARIABLE, "0")
     if args.node_rank:
         return _run_node(args)
-    if missing := [name for name in _SERVER_PACKAGES if find_spec(name) is None]:
+    missing = [name for name in _SERVER_PACKAGES if find_spec(name) is None]
+    if missing:
         raise ValueError(f'the server needs {", ".join(missing)}: install the extra, with pip install ".[server]"')
     key = os.environ.get(KEY_VARIABLE) or None if args.api_key is None else args.api_key
     if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() and key):
@@ -109,7 +86,9 @@ def run(args: argparse.Namespace) -> int:
             max_loaded_loras=args.max_loaded_loras,
             max_lora_rank=args.max_lora_rank,
             sets_cumem=sets_cumem,
-            limits=Limits(**{limit.name: getattr(args, limit.name) for limit in dataclasses.fields(Limits)}),
+            limits=ServerLimits(
+                **{limit.name: getattr(args, limit.name) for limit in dataclasses.fields(ServerLimits)}
+            ),
         )
         from rollout.server.process import serve
 
@@ -119,24 +98,13 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_node(args: argparse.Namespace) -> int:
     """The model and every other option come from node 0."""
-    from rollout.config import EngineOptions
-    from rollout.layout import place
-    from rollout.parallel.launch import run_node
+    from rollout.common.options import EngineOptions
+    from rollout.core.placement import place
+    from rollout.distributed.launch import run_node
 
     options = EngineOptions.parse({**flags.engine_options(args), "dist_secret": find_secret(api_key=args.api_key)})
     run_node(options, place(options, None))
     return 0
-
-
-def _optional(value: str) -> str | None:
-    """Launch scripts print an option that is not set as None. As a key, it is what clients without one send."""
-    return None if value == "None" else value
-
-
-def _count(value: str) -> int | None:
-    if value != "None" and not (value.isdecimal() and int(value)):
-        raise argparse.ArgumentTypeError(f"{value!r} is not a whole number from 1 on")
-    return None if value == "None" else int(value)
 
 
 def _origin(value: str) -> str:

@@ -1,4 +1,4 @@
-"""An `awake()` block on a server. Its hold there lasts as long as a stream here."""
+"""An `awake()` block on a server. Its lease there lasts as long as a stream here."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ class Awake:
 
     def __init__(self, client: object, http: Connection) -> None:
         """A client that is collected ends its connection, so the block keeps it."""
-        self._client, self._http, self.stream = client, http, http.prepare_stream("/awake")
+        self._client = client
+        self._http = http
+        self.stream = http.prepare_stream("/awake")
         self.hold: str | None = None
 
     def __enter__(self) -> None:

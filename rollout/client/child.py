@@ -20,12 +20,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rollout import checks
-from rollout.cli import BAD_INPUT
-from rollout.cli.flags import flag
-from rollout.cli.serve import add_arguments
-from rollout.parallel.secret import KEY_VARIABLE, SECRET_VARIABLE, find_secret
-from rollout.server.sockets import listen, url_of
+from rollout.common import checks
+from rollout.common.secret import KEY_VARIABLE, SECRET_VARIABLE, find_secret
+from rollout.protocol.flags import BAD_INPUT, flag
+from rollout.protocol.server_flags import add_server_flags
+from rollout.protocol.sockets import listen, url_of
 
 _STOP_SECONDS = 10
 _DYING_SECONDS = 2  # from a lost connection to the end of the process
@@ -118,7 +117,8 @@ class Child:
         return f"the server {how}" + (f". Its last output:\n{''.join(self._tail)}" if self._tail else "")
 
     def check_running(self) -> None:
-        if (code := self.process.poll()) is not None:
+        code = self.process.poll()
+        if code is not None:
             raise (RefusedError if code == BAD_INPUT else RuntimeError)(self.last_words())
 
     def stop(self) -> None:
@@ -142,7 +142,7 @@ class Child:
 def _check_names(options: Mapping[str, Any]) -> None:
     """Here, because None or False never becomes a flag for the server to refuse."""
     parser = argparse.ArgumentParser()
-    add_arguments(parser)
+    add_server_flags(parser)
     checks.known("option", options, {"log_level", "dist_secret", *vars(parser.parse_args([]))} - _OURS)
     switches = {action.dest for action in parser._actions if action.nargs == 0}
     for name, value in options.items():
@@ -154,7 +154,8 @@ def _words(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [flag(name)] if value else []
     if isinstance(value, Mapping) and name in ("logit_processors", "lora_paths"):
-        if odd := [key for key in value if not isinstance(key, str) or "=" in key]:
+        odd = [key for key in value if not isinstance(key, str) or "=" in key]
+        if odd:
             raise ValueError(f"a name in {name} must be a string without '=', not {odd[0]!r}")
         value = [f"{key}={path}" for key, path in value.items()]
     if isinstance(value, list | tuple | set | frozenset):

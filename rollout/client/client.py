@@ -1,4 +1,4 @@
-"""The client as its users see it. docs/client.md is the manual, and `RolloutEngine` describes the methods."""
+"""The client as its users see it. docs/server.md is the manual, and `RolloutEngine` describes the methods."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
 
-from rollout import checks
-from rollout.calls.arguments import ARGUMENTS
 from rollout.client.awake import Awake
 from rollout.client.child import Child
 from rollout.client.connection import SHUT_DOWN, Connection
 from rollout.client.images import async_pack, pack, pack_template_options
+from rollout.common import checks
+from rollout.common.generate_arguments import ARGUMENTS
 from rollout.errors import StateError
+from rollout.protocol.rollouts_json import Remainder, from_wire, to_wire
 from rollout.results import Rollouts
-from rollout.server.wire import Remainder, from_wire, to_wire
 
 if TYPE_CHECKING:
     import torch
@@ -112,7 +112,8 @@ class RolloutClient:
         return self._tokenizer
 
     def _fetch_tokenizer(self) -> Any | None:
-        if (sent := self._http.call("GET", "/tokenizer").json) is None:
+        sent = self._http.call("GET", "/tokenizer").json
+        if sent is None:
             return None
         from tokenizers import Tokenizer
         from transformers import PreTrainedTokenizerFast
@@ -125,9 +126,14 @@ class RolloutClient:
         return self.tokenizer
 
     def tokenize(
-        self, prompt: Any, *, tools: Any = None, chat_template_kwargs: Mapping[str, Any] | None = None,
-        image_data: Any = None, add_special_tokens: bool = True,
-    ) -> list[int]:  # fmt: skip
+        self,
+        prompt: Any,
+        *,
+        tools: Any = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        image_data: Any = None,
+        add_special_tokens: bool = True,
+    ) -> list[int]:
         [prompt], image_data = pack([prompt], image_data)
         # The route takes these two, as SGLang's does, but the engine does not.
         if isinstance(prompt, str) and not prompt:
@@ -217,17 +223,27 @@ class RolloutClient:
         self.generate(checks.string("text", text), {"max_new_tokens": 0, "seed": 0})
 
     def logprobs(
-        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0,
-        *, lora_path: Any = None, image_data: Any = None,
-    ) -> list[list[float]]:  # fmt: skip
+        self,
+        prompt_ids: Sequence[Sequence[int]],
+        completion_ids: Sequence[Sequence[int]],
+        temperature: float = 1.0,
+        *,
+        lora_path: Any = None,
+        image_data: Any = None,
+    ) -> list[list[float]]:
         body = {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "temperature": temperature}
         _, image_data = pack(None, image_data)
         return list(self._post("/logprobs", **body, lora_path=lora_path, image_data=image_data))
 
     async def async_logprobs(
-        self, prompt_ids: Sequence[Sequence[int]], completion_ids: Sequence[Sequence[int]], temperature: float = 1.0,
-        *, lora_path: Any = None, image_data: Any = None,
-    ) -> list[list[float]]:  # fmt: skip
+        self,
+        prompt_ids: Sequence[Sequence[int]],
+        completion_ids: Sequence[Sequence[int]],
+        temperature: float = 1.0,
+        *,
+        lora_path: Any = None,
+        image_data: Any = None,
+    ) -> list[list[float]]:
         body = {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "temperature": temperature}
         _, image_data = await async_pack(None, image_data)
         return list(await self._async_post("/logprobs", **body, lora_path=lora_path, image_data=image_data))
@@ -274,9 +290,14 @@ class RolloutClient:
             )
 
     def load_lora_adapter_from_tensors(
-        self, lora_name: str, tensors: Mapping[str, torch.Tensor], config_dict: Mapping[str, Any],
-        *, in_flight: str = "wait", check_base: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        lora_name: str,
+        tensors: Mapping[str, torch.Tensor],
+        config_dict: Mapping[str, Any],
+        *,
+        in_flight: str = "wait",
+        check_base: bool = True,
+    ) -> None:
         from rollout.client.tensors import send_adapter
 
         send_adapter(self.channel, lora_name, tensors, config_dict, in_flight, check_base)
@@ -329,25 +350,48 @@ class RolloutClient:
         return send_tensors(self.channel, named_tensors, load_format, flush_cache, weight_version, in_flight)
 
     def init_weights_update_group(
-        self, master_address: str, master_port: int | str, rank_offset: int, world_size: int,
-        group_name: str = "weight_update_group", backend: str = "nccl",
-    ) -> None:  # fmt: skip
+        self,
+        master_address: str,
+        master_port: int | str,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = "weight_update_group",
+        backend: str = "nccl",
+    ) -> None:
         self._post(
-            "/init_weights_update_group", master_address=master_address, master_port=master_port,
-            rank_offset=rank_offset, world_size=world_size, group_name=group_name, backend=backend,
-        )  # fmt: skip
+            "/init_weights_update_group",
+            master_address=master_address,
+            master_port=master_port,
+            rank_offset=rank_offset,
+            world_size=world_size,
+            group_name=group_name,
+            backend=backend,
+        )
 
     def update_weights_from_distributed(
-        self, names: Sequence[str], dtypes: Sequence[str | torch.dtype], shapes: Sequence[Sequence[int]],
-        group_name: str = "weight_update_group", flush_cache: bool = True, load_format: str | None = None,
-        *, weight_version: int | str | None = None, in_flight: str = "wait",
-    ) -> int:  # fmt: skip
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[str | torch.dtype],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = "weight_update_group",
+        flush_cache: bool = True,
+        load_format: str | None = None,
+        *,
+        weight_version: int | str | None = None,
+        in_flight: str = "wait",
+    ) -> int:
         spelt = [*map(str, dtypes)] if checks.is_listing(dtypes) else str(dtypes)  # which the server refuses
         sent = self._post(
-            "/update_weights_from_distributed", names=names, dtypes=spelt,
-            shapes=shapes, group_name=group_name, flush_cache=flush_cache, load_format=load_format,
-            weight_version=weight_version, in_flight=in_flight,
-        )  # fmt: skip
+            "/update_weights_from_distributed",
+            names=names,
+            dtypes=spelt,
+            shapes=shapes,
+            group_name=group_name,
+            flush_cache=flush_cache,
+            load_format=load_format,
+            weight_version=weight_version,
+            in_flight=in_flight,
+        )
         return int(sent["version"])
 
     def destroy_weights_update_group(self, group_name: str = "weight_update_group") -> None:

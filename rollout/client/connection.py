@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import aiohttp
 
 from rollout.errors import ContextLengthError, OutOfMemoryError, SampleError, StateError
-from rollout.server.sockets import tune
+from rollout.protocol.sockets import tune
 
 T = TypeVar("T")
 
@@ -85,7 +85,9 @@ class Stream:
 
     def __init__(self, request: Callable[[], Awaitable[aiohttp.ClientResponse]], soon: Callable[..., None]) -> None:
         """`soon` runs a function on the connection's thread."""
-        self._request, self._soon, self._pending = request, soon, bytearray()
+        self._request = request
+        self._soon = soon
+        self._pending = bytearray()
 
     async def open(self) -> None:
         self._response = await self._request()
@@ -93,7 +95,8 @@ class Stream:
     async def read(self) -> list[bytearray] | None:
         """The events that have arrived whole; None after the last."""
         assert self._response is not None
-        if not (data := await self._response.content.readany()):
+        data = await self._response.content.readany()
+        if not data:
             return None
         searched = max(len(self._pending) - 1, 0)
         self._pending += data
@@ -122,7 +125,9 @@ class Connection:
 
     def __init__(self, url: str, api_key: str | None, explain: Callable[[], str]) -> None:
         """`explain` says what is known of why the server cannot be reached."""
-        self._url, self._explain, self.process = url, explain, os.getpid()
+        self._url = url
+        self._explain = explain
+        self.process = os.getpid()
         self._headers = {"Content-Type": "application/json"}
         if api_key is not None:
             self._headers["Authorization"] = f"Bearer {api_key}"

@@ -8,10 +8,10 @@ from typing import Any
 
 from rollout.text.chat.messages import is_chat, read_chat, with_images
 from rollout.text.chat.options import read_options
-from rollout.text.chat.plain import is_null
 from rollout.text.chat.tools import read_tools
 from rollout.text.images import image_source, is_image_list, to_data_url
 from rollout.text.parts import blame, count_prompts, may_hold_images
+from rollout.text.plain import is_null
 
 
 def pack(prompts: Any, image_data: Any) -> tuple[Any, Any]:

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from rollout import checks
-from rollout.update import Versions, check_sglang_options, gather_tensors
-from weight_sync import remote
+from rollout.common import checks
+from rollout.weights.update import Versions, check_sglang_options, gather_tensors
 from weight_sync.deadline import finish, spawn
 from weight_sync.manifest import Bucket, Manifest
 from weight_sync.modes import keeping_grad_mode
-from weight_sync.sources import ModelSource
-from weight_sync.survey import magnitudes
-from weight_sync.transports import Links
+from weight_sync.sources.model import ModelSource
+from weight_sync.sources.survey import magnitudes
+from weight_sync.transport import remote
+from weight_sync.transport.selection import Links
 
 _SECONDS, _REPORT_SECONDS = 600, 10
 
@@ -52,7 +52,7 @@ def _send(channel: remote.Channel, named_tensors: Any, version: int | str | None
 def send_live_adapter(
     channel: remote.Channel, name: Any, model: torch.nn.Module, in_flight: str, check_base: bool
 ) -> None:
-    from rollout.models.loading import read_live_adapter  # which imports transformers
+    from rollout.weights.loader import read_live_adapter  # which imports transformers
 
     source = ModelSource(model)
     manifest, buckets = read_live_adapter(checks.string("lora_name", name), source).for_base(check_base)
@@ -62,18 +62,23 @@ def send_live_adapter(
 def send_adapter(
     channel: remote.Channel, name: Any, tensors: Any, settings: Any, in_flight: str, check_base: bool
 ) -> None:
-    from rollout.models.loading import read_adapter
+    from rollout.weights.loader import read_adapter
 
-    settings, bucket = checks.mapping("config_dict", settings), gather_tensors(tensors)
+    settings = checks.mapping("config_dict", settings)
+    bucket = gather_tensors(tensors)
     manifest, buckets = read_adapter(checks.string("lora_name", name), settings, dict(bucket)).for_base(check_base)
     _deliver(remote.ask(channel, _SECONDS)(), manifest, buckets(), bucket[0][1].device, None, in_flight)
 
 
 @keeping_grad_mode()
 def _deliver(
-    server: remote.Server, manifest: Manifest, buckets: Iterable[Bucket], device: torch.device,
-    version: int | str | None, in_flight: str,
-) -> int:  # fmt: skip
+    server: remote.Server,
+    manifest: Manifest,
+    buckets: Iterable[Bucket],
+    device: torch.device,
+    version: int | str | None,
+    in_flight: str,
+) -> int:
     with closing(Links("auto", _SECONDS, address=None)) as links:
         [link] = links.to([server], manifest.shapes, device)
         with link.open_update(manifest, in_flight) as update:

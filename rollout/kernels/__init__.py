@@ -1,7 +1,7 @@
-"""Each module holds torch references, and its `_triton` twin holds the GPU kernels with the same arguments.
+"""Each folder is an operator: `reference.py` is in torch, and `triton.py` has GPU kernels with the same arguments.
 
-The twins are apart so that the CPU path runs where Triton is not installed. Everything writes into tensors that the
-caller owns: a captured graph then allocates nothing.
+They are apart so that the CPU path runs where Triton is not installed. Everything writes into tensors that the caller
+owns, so a captured graph allocates nothing.
 """
 
 from __future__ import annotations
@@ -12,17 +12,19 @@ from typing import NamedTuple
 
 
 class Kernels(NamedTuple):
-    rows: ModuleType
+    embedding: ModuleType
     layers: ModuleType
-    experts: ModuleType
+    moe: ModuleType
     lora: ModuleType
-    sampler: ModuleType
-    drafts: ModuleType
-    fixed: bool  # a token's sums are to run in an order that no other token has a say in
+    sampling: ModuleType
+    speculative: ModuleType
+    batch_invariant: bool  # a token's sums run in an order that the rest of the batch does not affect
 
 
-def load_kernels(triton: bool, fixed: bool) -> Kernels:
-    names = {name: name + "_triton" * triton for name in Kernels._fields[:-1]}
-    if fixed and not triton:
-        names.update(layers="linewise", experts="linewise")
-    return Kernels(**{field: import_module(f"{__name__}.{name}") for field, name in names.items()}, fixed=fixed)
+def load_kernels(triton: bool, batch_invariant: bool) -> Kernels:
+    implementation = "triton" if triton else "reference"
+    paths = {operator: f"{operator}.{implementation}" for operator in Kernels._fields[:-1]}
+    if batch_invariant and not triton:
+        paths["layers"] = paths["moe"] = "layers.batch_invariant"
+    modules = {operator: import_module(f"{__name__}.{path}") for operator, path in paths.items()}
+    return Kernels(**modules, batch_invariant=batch_invariant)

@@ -1,4 +1,4 @@
-"""What all Triton kernels share: constants, dependent launch, and what differs under Triton's interpreter."""
+"""What all Triton kernels share: constants, programmatic dependent launch (PDL), and the interpreter's quirks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from rollout import step
+from rollout.common import step
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 RUNNING = tl.constexpr(step.RUNNING)
@@ -25,12 +25,12 @@ def launch_options(device: torch.device, fp_fusion: bool = True) -> dict[str, An
     there in another. It is always given, because its default differs between releases of Triton.
     """
     if device.type == "cuda" and not INTERPRETED and torch.cuda.get_device_capability(device)[0] >= 9:
-        return {"OVERLAP": True, "launch_pdl": True, "enable_fp_fusion": fp_fusion}
-    return {"OVERLAP": False, "enable_fp_fusion": fp_fusion}
+        return {"USE_PDL": True, "launch_pdl": True, "enable_fp_fusion": fp_fusion}
+    return {"USE_PDL": False, "enable_fp_fusion": fp_fusion}
 
 
 @cache
-def processors(device: torch.device) -> int:
+def num_sms(device: torch.device) -> int:
     # The interpreter pretends to be a small GPU, so that small tests split their work too.
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
 
@@ -44,25 +44,29 @@ def shared_memory(device: torch.device) -> int:
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
     """Wait for the previous kernel to end, then let the next one start.
 
     In that order, a kernel can only overlap its direct predecessor. So before this call it may read whatever older
     kernels wrote, and it must write nothing. Every program has to come through here, even one with no work.
     """
-    if OVERLAP:
+    if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def prefetch(addresses: tl.tensor, sizes: tl.tensor, OVERLAP: tl.constexpr) -> None:
+def prefetch(addresses: tl.tensor, sizes: tl.tensor, USE_PDL: tl.constexpr) -> None:
     """Start some bytes on their way into the L2 cache, in multiples of 16. The GPUs that can overlap can do this."""
-    if OVERLAP:
+    if USE_PDL:
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
-            "=r,l,r", [addresses, sizes], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
+            "=r,l,r",
+            [addresses, sizes],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 @triton.jit

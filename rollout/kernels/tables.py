@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rollout.common.request import STOP_SLOTS
+from rollout.common.step import RECENT, BatchLimits
 from rollout.memory import Region
-from rollout.step import RECENT, Limits
-from rollout.types import STOP_SLOTS
 
 
 class RowTables:
     """Every field is [rows] unless it says otherwise. The last row is never used: padding points at it."""
 
-    def __init__(self, region: Region, limits: Limits) -> None:
+    def __init__(self, region: Region, limits: BatchLimits) -> None:
         self.rows = -(-(limits.rows + 1) // 4) * 4  # keeps each field 16-byte aligned
         self.page_size = limits.page_size
         self.tokens = region.take((self.rows, limits.context), torch.int32)
@@ -31,10 +31,12 @@ class RowTables:
         # One block, so that a single copy admits any number of samples.
         self.settings = region.take((16 + STOP_SLOTS, self.rows), torch.int32)
         self.seed_low, self.seed_high, self.prompt_length, self.max_length, self.top_k, self.mode = self.settings[:6]
-        self.adapter, self.family, self.rope_shift = self.settings[6:9]  # the last is added for RoPE, after images
+        self.adapter, self.prompt_hash, self.rope_shift = self.settings[6:9]  # the last is added for RoPE, after images
         floats = self.settings[9:15].view(torch.float32)
         self.temperature, self.top_p, self.min_p, self.repetition, self.frequency, self.presence = floats
-        self.hint = self.settings[15]  # what the last step drew for the next position, behind a wrong guess; or -1
+        self.hint = self.settings[
+            15
+        ]  # what the last step drew for the next position, behind a wrong draft token; or -1
         self.stop_ids = self.settings[16:]  # [STOP_SLOTS, rows], -1 where unused
 
 
@@ -42,8 +44,8 @@ class StepTokens(NamedTuple):
     """The tokens that one step computes; each field is int32 [tokens]."""
 
     rows: Tensor
-    behind: Tensor  # the row's length minus the token's position: 1 for the newest token, less for a guess
-    positions: Tensor  # found on the device; -1 for padding, a missing guess, and rows that have finished
+    behind: Tensor  # the row's length minus the token's position: 1 for the newest token, less for a draft token
+    positions: Tensor  # found on the device; -1 for padding, a missing draft token, and rows that have finished
     slots: Tensor  # page * page_size + offset, likewise
 
     def first(self, count: int) -> StepTokens:

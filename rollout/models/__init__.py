@@ -1,1 +1,1 @@
-"""One configurable decoder, its weights, and where they come from."""
+"""The forward pass: our own decoder for the families that it knows, and transformers' modules for the rest."""

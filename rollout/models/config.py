@@ -8,17 +8,32 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from rollout import checks
+from rollout.common import checks
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
 _LEGACY = ("rope_scaling", "rope_theta", "torch_dtype", "head_dim")
 # Parts of the names of settings that trainers change, and that leave the function of the weights alone.
 _IMMATERIAL = (
-    "token_id", "drop", "cache", "dtype", "architectures", "name_or_path", "version", "label", "problem_type",
-    "tie_", "output_attentions", "output_hidden", "output_router", "return_dict", "initializer", "loss", "jitter",
+    "token_id",
+    "drop",
+    "cache",
+    "dtype",
+    "architectures",
+    "name_or_path",
+    "version",
+    "label",
+    "problem_type",
+    "tie_",
+    "output_attentions",
+    "output_hidden",
+    "output_router",
+    "return_dict",
+    "initializer",
+    "loss",
+    "jitter",
     "implementation",
-)  # fmt: skip
+)
 # Models obey these even where their configuration's class does not declare them.
 _UNDECLARED = ("model_type", "rope_parameters", "is_causal", "head_dim", "sliding_window", "per_layer_config")
 
@@ -48,7 +63,8 @@ def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], sized:
 
 def material_settings(config: Any) -> dict[str, Any]:
     """Those that decide what the weights compute."""
-    values, known = config.to_dict(), getattr(type(config), "__dataclass_fields__", vars(config))
+    values = config.to_dict()
+    known = getattr(type(config), "__dataclass_fields__", vars(config))
     return {
         name: material_settings(inner) if hasattr(inner := vars(config).get(name), "model_type") else values[name]
         for name in (*known, *_UNDECLARED)

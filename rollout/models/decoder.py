@@ -8,42 +8,58 @@ import torch
 from torch import Tensor
 
 from rollout.attention import Attention
+from rollout.common.step import BatchLimits
 from rollout.kernels import Kernels
-from rollout.kernels.experts import Experts, Routing
-from rollout.kernels.layers import LINE_PADDING, Linear, Norm, Normed, Rotation, Scratch
-from rollout.kernels.lora import LowRank, Planes
+from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks
+from rollout.kernels.moe.reference import MoEWeights, Routing
+from rollout.kernels.operands import M_PADDING, Linear, Normed, RMSNorm, RopeArgs, Scratch
 from rollout.kernels.tables import RowTables, StepTokens
+from rollout.layers.rope import rope_table
 from rollout.memory import Region
+from rollout.models.decoder_weights import Layer, Mlp
 from rollout.models.network import ImageTokens
-from rollout.models.stack import Layer, Mlp
-from rollout.models.weights import Weights
-from rollout.step import Limits
+from rollout.models.parameters import Weights
 
 
 class Decoder:
     def __init__(
-        self, weights: Weights, kernels: Kernels, limits: Limits, region: Region,
-        tables: RowTables, cache: Tensor, planes: Planes,
-    ) -> None:  # fmt: skip
+        self,
+        weights: Weights,
+        kernels: Kernels,
+        limits: BatchLimits,
+        region: Region,
+        tables: RowTables,
+        cache: Tensor,
+        lora_blocks: LoRABlocks,
+    ) -> None:
         assert weights.stack is not None
-        self._weights, self._stack, self._kernels = weights, weights.stack, kernels
-        self._tables, self._cache, self._context = tables, cache, limits.context
-        spec, lines = weights.stack.spec, -(-limits.tokens // LINE_PADDING) * LINE_PADDING
-        heads, kv_heads, dim = spec.attention.heads, spec.attention.kv_heads, spec.attention.dim
+        self._weights = weights
+        self._stack = weights.stack
+        self._kernels = kernels
+        self._tables = tables
+        self._cache = cache
+        self._context = limits.context
+        spec, lines = weights.stack.spec, -(-limits.tokens // M_PADDING) * M_PADDING
+        heads = spec.attention.heads
+        kv_heads = spec.attention.kv_heads
+        dim = spec.attention.dim
         # In torch's own memory: no release may take it, because no update would bring it back. The lines after the
         # context's are for the tokens of images.
-        self._rope = spec.rope_table(limits.context + lines * bool(spec.rope_axes)).to(weights.device)
+        positions = limits.context + (lines if spec.rope_axes else 0)
+        self._rope = rope_table(spec.rope_frequencies, spec.rope_scale, positions).to(weights.device)
         self._axes = None if spec.rope_axes is None else torch.tensor(2 * spec.rope_axes, device=weights.device)
         self._angles = region.take((lines,), torch.int32)  # each token's line of that table
-        self._adapted = [_adapted(layer, weights, planes) for layer in self._stack.layers]
-        self.work: int | None = sum(_work(layer, spec.mixture.chosen if spec.mixture else 0) for layer in self._adapted)
+        self._adapted = [_adapted(layer, weights, lora_blocks) for layer in self._stack.layers]
+        self.work: int | None = sum(_work(layer, spec.moe.top_k if spec.moe else 0) for layer in self._adapted)
 
         def buffer(*shape: int, dtype: torch.dtype = weights.dtype) -> Tensor:
             return region.take((lines, *shape), dtype)
 
-        inner = 8 if spec.mixture is not None and all(spec.mixture.layers) else spec.intermediate_size
+        inner = 8 if spec.moe is not None and all(spec.moe.layers) else spec.intermediate_size
         self.hidden = buffer(spec.hidden_size)  # the residual stream
-        self._qkv, self._attended, self._gated = buffer(heads + 2 * kv_heads, dim), buffer(heads, dim), buffer(inner)
+        self._qkv = buffer(heads + 2 * kv_heads, dim)
+        self._attended = buffer(heads, dim)
+        self._gated = buffer(inner)
         squares, partial, arrivals = kernels.layers.scratch_size(spec.hidden_size)
         self._scratch = Scratch(
             normed=buffer(spec.hidden_size),
@@ -52,22 +68,23 @@ class Decoder:
             partial=region.take((partial,), torch.float32),
             arrivals=region.take((arrivals,), torch.int32),
             aligned=all(x[0].nbytes % 16 == 0 for x in (self.hidden, self._attended, self._gated)),
-            fixed=kernels.fixed,
+            batch_invariant=kernels.batch_invariant,
         )
         self._final = self._scratch.normed  # the input of the head, in its dtype
         if weights.embedding.dtype != weights.dtype:
             self._final = buffer(spec.hidden_size, dtype=weights.embedding.dtype)
         self.routes: Tensor | None = None
-        if (mixture := spec.mixture) is not None:
-            self.routes = region.take((len(mixture.layers), lines, mixture.chosen), torch.int32)
+        moe = spec.moe
+        if moe is not None:
+            self.routes = region.take((len(moe.layers), lines, moe.top_k), torch.int32)
             self._routing = Routing(
-                logits=buffer(mixture.experts, dtype=torch.float32),
-                chosen=self.routes[0],
-                shares=buffer(mixture.chosen, dtype=torch.float32),
-                counts=region.take((mixture.experts,), torch.int32),
-                choices=region.take((mixture.experts, lines), torch.int32),
-                gated=buffer(mixture.chosen, mixture.inner),
-                outputs=buffer(mixture.chosen, spec.hidden_size),
+                logits=buffer(moe.experts, dtype=torch.float32),
+                topk_ids=self.routes[0],
+                topk_weights=buffer(moe.top_k, dtype=torch.float32),
+                counts=region.take((moe.experts,), torch.int32),
+                sorted_ids=region.take((moe.experts, lines), torch.int32),
+                gated=buffer(moe.top_k, moe.intermediate_size),
+                outputs=buffer(moe.top_k, spec.hidden_size),
             )
 
     def forward(self, tokens: StepTokens, attention: Attention, adapted: bool, images: ImageTokens | None) -> None:
@@ -101,7 +118,7 @@ class Decoder:
         self._kernels.layers.head(x, self._weights.head, out, self._scratch._replace(normed=x))
 
     def _embed(self, tokens: StepTokens) -> None:
-        self._kernels.rows.embed(self._tables, tokens, self._stack.embedding, self.hidden[: len(tokens.rows)])
+        self._kernels.embedding.embed(self._tables, tokens, self._stack.embedding, self.hidden[: len(tokens.rows)])
 
     def _run_layers(
         self,
@@ -111,9 +128,13 @@ class Decoder:
         images: ImageTokens | None,
     ) -> None:
         """`attend(layer, qkv, out)` reads the cache that this has just written."""
-        ops, count, layers = self._kernels.layers, len(tokens.rows), self._adapted if adapted else self._stack.layers
+        ops = self._kernels.layers
+        count = len(tokens.rows)
+        layers = self._adapted if adapted else self._stack.layers
         hidden, qkv, attended, gated = (x[:count] for x in (self.hidden, self._qkv, self._attended, self._gated))
-        flat_attended, scratch, turned = attended.flatten(1), self._scratch_for(count), self._turn(tokens, images)
+        flat_attended = attended.flatten(1)
+        scratch = self._scratch_for(count)
+        turned = self._rope_positions(tokens, images)
         after = [(layer.attention_norm, layer.qkv.weight) for layer in layers[1:]]
         after.append((self._stack.norm, self._stack.norm.weight if self._weights.head is None else self._weights.head))
 
@@ -121,38 +142,42 @@ class Decoder:
             hidden[images.lines] = images.features[0]
         x = ops.rms_norm(hidden, layers[0].attention_norm, scratch.normed)
         for index, (layer, (next_norm, next_weight)) in enumerate(zip(layers, after, strict=True)):
-            rotation, mlp = Rotation(turned, self._rope, layer.qk_norms, self._cache[:, index]), layer.mlp
-            ops.project_qkv(x, layer.qkv, qkv, rotation, scratch, ahead=layer.output.weight)
+            rope_args = RopeArgs(turned, self._rope, layer.qk_norms, self._cache[:, index])
+            mlp = layer.mlp
+            ops.project_qkv(x, layer.qkv, qkv, rope_args, scratch, next_weight=layer.output.weight)
             attend(index, qkv, attended)
             if isinstance(mlp, Mlp):
-                x = self._add(flat_attended, layer.output, layer.mlp_norm, scratch, mlp.gate_up.weight)
-                ops.project_gated(x, mlp.gate_up, gated, scratch, ahead=mlp.down.weight)
-                x = self._add(gated, mlp.down, next_norm, scratch, ahead=next_weight)
+                x = self._add_and_norm(flat_attended, layer.output, layer.mlp_norm, scratch, mlp.gate_up.weight)
+                ops.project_gated(x, mlp.gate_up, gated, scratch, next_weight=mlp.down.weight)
+                x = self._add_and_norm(gated, mlp.down, next_norm, scratch, next_weight=next_weight)
             else:
-                x = self._add(flat_attended, layer.output, layer.mlp_norm, scratch, mlp.router)
+                x = self._add_and_norm(flat_attended, layer.output, layer.mlp_norm, scratch, mlp.router)
                 x = ops.rms_norm(hidden, layer.mlp_norm, scratch.normed) if x.parts else x
-                self._mix(x.values, mlp, index, tokens, scratch)
+                self._moe(x.values, mlp, index, tokens, scratch)
                 x = ops.rms_norm(hidden, next_norm, scratch.normed)
             if images is not None and index + 1 < len(images.features):
                 hidden[images.lines] += images.features[index + 1]
                 x = ops.rms_norm(hidden, next_norm, scratch.normed)
 
-    def _add(self, x: Tensor, layer: Linear, norm: Norm, scratch: Scratch, ahead: Tensor) -> Normed:
-        normed: Normed = self._kernels.layers.add_and_norm(x, layer, self.hidden[: len(x)], norm, scratch, ahead)
+    def _add_and_norm(self, x: Tensor, layer: Linear, norm: RMSNorm, scratch: Scratch, next_weight: Tensor) -> Normed:
+        normed: Normed = self._kernels.layers.add_and_norm(x, layer, self.hidden[: len(x)], norm, scratch, next_weight)
         return normed
 
-    def _mix(self, x: Tensor, experts: Experts, layer: int, tokens: StepTokens, scratch: Scratch) -> None:
+    def _moe(self, x: Tensor, experts: MoEWeights, layer: int, tokens: StepTokens, scratch: Scratch) -> None:
         assert self.routes is not None
         whole, count = self._routing, len(x)
         routing = whole._replace(
-            logits=whole.logits[:count], chosen=self.routes[layer, :count], shares=whole.shares[:count],
-            gated=whole.gated[:count], outputs=whole.outputs[:count],
-        )  # fmt: skip
+            logits=whole.logits[:count],
+            topk_ids=self.routes[layer, :count],
+            topk_weights=whole.topk_weights[:count],
+            gated=whole.gated[:count],
+            outputs=whole.outputs[:count],
+        )
         self._kernels.layers.head(x, experts.router, routing.logits, scratch)
-        self._kernels.experts.route(routing, tokens.positions, experts.renormalize)
-        self._kernels.experts.mix(x, experts, routing, self.hidden[:count])
+        self._kernels.moe.topk_softmax(routing, tokens.positions, experts.renormalize)
+        self._kernels.moe.fused_moe(x, experts, routing, self.hidden[:count])
 
-    def _turn(self, tokens: StepTokens, images: ImageTokens | None) -> StepTokens:
+    def _rope_positions(self, tokens: StepTokens, images: ImageTokens | None) -> StepTokens:
         """The tokens with their lines of the RoPE table as positions. An image takes fewer of those than tokens."""
         if self._axes is None:
             return tokens
@@ -168,16 +193,17 @@ class Decoder:
         return self._scratch._replace(normed=self._scratch.normed[:count], gate_up=self._scratch.gate_up[:count])
 
 
-def _adapted(layer: Layer, weights: Weights, planes: Planes) -> Layer:
+def _adapted(layer: Layer, weights: Weights, lora_blocks: LoRABlocks) -> Layer:
     def adapt(linear: Linear) -> Linear:
-        return linear._replace(low_rank=LowRank(planes, weights.adapters.places[id(linear.weight)]))
+        return linear._replace(lora_args=LoRAArgs(lora_blocks, weights.adapters.places[id(linear.weight)]))
 
     mlp = Mlp(*map(adapt, layer.mlp)) if isinstance(layer.mlp, Mlp) else layer.mlp
     return layer._replace(qkv=adapt(layer.qkv), output=adapt(layer.output), mlp=mlp)
 
 
-def _work(layer: Layer, chosen: int) -> int:
-    attention, mlp = layer.qkv.weight.numel() + layer.output.weight.numel(), layer.mlp
+def _work(layer: Layer, topk_ids: int) -> int:
+    attention = layer.qkv.weight.numel() + layer.output.weight.numel()
+    mlp = layer.mlp
     if isinstance(mlp, Mlp):
         return attention + mlp.gate_up.weight.numel() + mlp.down.weight.numel()
-    return attention + chosen * (mlp.gate_up[0].numel() + mlp.down[0].numel())
+    return attention + topk_ids * (mlp.gate_up[0].numel() + mlp.down[0].numel())

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from rollout.attention import Attention
+from rollout.common.step import BatchLimits
 from rollout.kernels import Kernels
-from rollout.kernels.attention import Scoring
-from rollout.kernels.lora import LowRank, Planes
+from rollout.kernels.attention.reference import ScoreMod
+from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks
 from rollout.kernels.tables import RowTables, StepTokens
+from rollout.layers.cache_spec import AttentionShape
 from rollout.memory import Region
-from rollout.models.families import AttentionShape
-from rollout.models.hosted import Hosted, parameter
+from rollout.models.hosted import TransformersModel, parameter
 from rollout.models.network import ImageTokens
-from rollout.models.weights import Weights
-from rollout.step import Limits
+from rollout.models.parameters import Weights
 
 IMPLEMENTATION = "rollout"
 
@@ -39,7 +39,7 @@ def attention_function(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *mask
 
 
 @contextmanager
-def attending(hosted: Hosted, attend: Attend) -> Iterator[None]:
+def attending(hosted: TransformersModel, attend: Attend) -> Iterator[None]:
     """Within the block, the model's attention is this."""
     if "rollout_attention" not in vars(hosted.model):
         shared: list[Attend] = []
@@ -65,18 +65,32 @@ class Probed(NamedTuple):
     width: int  # of those
 
 
-class Generic:
+class GenericDecoder:
     routes: Tensor | None = None
     work: int | None = None
 
     def __init__(
-        self, weights: Weights, kernels: Kernels, limits: Limits, region: Region,
-        tables: RowTables, cache: Tensor, planes: Planes, probed: Probed,
-    ) -> None:  # fmt: skip
+        self,
+        weights: Weights,
+        kernels: Kernels,
+        limits: BatchLimits,
+        region: Region,
+        tables: RowTables,
+        cache: Tensor,
+        lora_blocks: LoRABlocks,
+        probed: Probed,
+    ) -> None:
         assert weights.hosted is not None
-        self._weights, self._hosted, self._kernels, self._probed = weights, weights.hosted, kernels, probed
-        self._tables, self._cache, self._planes = tables, cache, planes
-        heads, kv_heads, dim = probed.attention.heads, probed.attention.kv_heads, probed.attention.dim
+        self._weights = weights
+        self._hosted = weights.hosted
+        self._kernels = kernels
+        self._probed = probed
+        self._tables = tables
+        self._cache = cache
+        self._lora_blocks = lora_blocks
+        heads = probed.attention.heads
+        kv_heads = probed.attention.kv_heads
+        dim = probed.attention.dim
         self.hidden = region.take((limits.tokens, probed.width), weights.dtype)
         self._embedded = region.take((limits.tokens, weights.embedding.shape[1]), weights.dtype)
         self._qkv = region.take((limits.tokens, heads + 2 * kv_heads, dim), weights.dtype)
@@ -84,7 +98,9 @@ class Generic:
 
     def forward(self, tokens: StepTokens, attention: Attention, adapted: bool, images: ImageTokens | None) -> None:
         count = len(tokens.rows)
-        self._kernels.rows.embed(self._tables, tokens, self._weights.embedding, self._embedded[:count])  # for positions
+        self._kernels.embedding.embed(
+            self._tables, tokens, self._weights.embedding, self._embedded[:count]
+        )  # for positions
         attention.begin(tokens)
         positions, live = tokens.positions.clamp(min=0).long(), tokens.positions >= 0
         ids = self._tables.tokens[tokens.rows.long(), positions].long() * live
@@ -95,13 +111,16 @@ class Generic:
         with attending(self._hosted, attend), ExitStack() as hooks:
             for module, place in self._weights.adapters.places.items() if adapted else ():
                 assert isinstance(module, nn.Module)
-                hooks.enter_context(module.register_forward_hook(partial(self._adapt, LowRank(self._planes, place))))
+                hooks.enter_context(
+                    module.register_forward_hook(partial(self._adapt, LoRAArgs(self._lora_blocks, place)))
+                )
             output = self._probed.body(input_ids=ids[None], position_ids=positions[None], use_cache=False)
         self.hidden[:count] = output.last_hidden_state[0]
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         """By the model's own forward, which may scale or cap them, with its body answering from `hidden`."""
-        body, output = self._probed.body, self._probed.output(last_hidden_state=hidden[None])
+        body = self._probed.body
+        output = self._probed.output(last_hidden_state=hidden[None])
         bind_head(self._weights)
         vars(body)["forward"] = lambda *_, **__: output
         try:
@@ -120,9 +139,18 @@ class Generic:
         pass
 
     def _attend(
-        self, attention: Attention, layers: Iterator[int], stored: Tensor, pages: Tensor, offsets: Tensor,
-        q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any],
-    ) -> Tensor:  # fmt: skip
+        self,
+        attention: Attention,
+        layers: Iterator[int],
+        stored: Tensor,
+        pages: Tensor,
+        offsets: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Any,
+        options: dict[str, Any],
+    ) -> Tensor:
         """Keys and values that are narrower than the cache are padded with zeros."""
         layer, qkv, (_, heads, width), kv_heads = next(layers), self._qkv[: len(q)], q.shape, k.shape[1]
         if min(width, v.shape[2]) < qkv.shape[2]:
@@ -133,9 +161,9 @@ class Generic:
         scale = options.get("scaling") or width**-0.5
         scale = None if math.isclose(scale, qkv.shape[2] ** -0.5) else float(scale)
         out = torch.empty_like(qkv[:, :heads], memory_format=torch.contiguous_format)
-        attention.attend(layer, qkv, out, Scoring(scale, float(options.get("softcap") or 0), options.get("s_aux")))
+        attention.attend(layer, qkv, out, ScoreMod(scale, float(options.get("softcap") or 0), options.get("s_aux")))
         return out[..., : v.shape[2]].to(q.dtype).contiguous()
 
-    def _adapt(self, low_rank: LowRank, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        x = inputs[0].reshape(-1, low_rank.place.inputs).contiguous()
-        self._kernels.lora.add(x, low_rank, output.view(len(x), -1))
+    def _adapt(self, lora_args: LoRAArgs, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        x = inputs[0].reshape(-1, lora_args.place.inputs).contiguous()
+        self._kernels.lora.add(x, lora_args, output.view(len(x), -1))

@@ -11,15 +11,17 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from rollout.layers.lora import Projection
+from rollout.layers.parameter_table import ParameterTable
 from rollout.models.spec import ModelSpec
-from rollout.models.stack import Projection
-from rollout.models.table import Table
 
 _SWITCHED_OFF = ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits")
 
 
-class Hosted:
-    def __init__(self, spec: ModelSpec, table: Table, device: torch.device, left_out: tuple[str, ...] = ()) -> None:
+class TransformersModel:
+    def __init__(
+        self, spec: ModelSpec, table: ParameterTable, device: torch.device, left_out: tuple[str, ...] = ()
+    ) -> None:
         """Modules whose names start with one of `left_out` get no memory, and must not be called."""
         self.model = model = _build(spec, device)
         names = {module: name for name, module in model.named_modules()}

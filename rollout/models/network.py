@@ -25,7 +25,7 @@ class Network(Protocol):
     work: int | None  # the weights that a token is multiplied by; None if `forward` cannot go into a CUDA graph
 
     def forward(self, tokens: StepTokens, attention: Attention, adapted: bool, images: ImageTokens | None) -> None:
-        """Find the tokens' positions, and take them through every layer. If `adapted`, with the planes in use."""
+        """Find the tokens' positions, and take them through every layer. If `adapted`, with the LoRA blocks in use."""
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         """Write fp32 logits for some lines of `hidden` to the first lines of `out`, and return those."""

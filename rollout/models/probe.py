@@ -9,13 +9,16 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from rollout.models.families import AttentionShape, LayerCache
+from rollout.layers.cache_spec import AttentionShape, KVCacheSpec
 from rollout.models.generic import IMPLEMENTATION, Probed, attending, attention_function, bind_head
-from rollout.models.hosted import Hosted
+from rollout.models.hosted import TransformersModel
+from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
-from rollout.models.weights import Weights
 
-_IMPLEMENTATION, _TOKENS, _WIDEST, _ROUNDING = "rollout-probe", 7, 256, 0.02
+_IMPLEMENTATION = "rollout-probe"
+_TOKENS = 7
+_WIDEST = 256
+_ROUNDING = 0.02
 _KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position", "position_embeddings", "inputs_embeds", "input_ids")
 
 
@@ -44,7 +47,7 @@ def probe(spec: ModelSpec, weights: Weights, context: int) -> Probed:
         raise ValueError(f"{spec.class_name} cannot be served, because {reason}") from error
 
 
-def _probe(weights: Weights, hosted: Hosted, context: int) -> Probed:
+def _probe(weights: Weights, hosted: TransformersModel, context: int) -> Probed:
     """One pass in which each token attends to itself alone, and all tokens but the last are NaN."""
     calls: list[tuple[int, int, int, int | None]] = []  # heads, key heads, width, window
     bodies: list[tuple[nn.Module, Any]] = []
@@ -83,14 +86,15 @@ def _probe(weights: Weights, hosted: Hosted, context: int) -> Probed:
         raise ValueError("some of its layers mix tokens outside attention, as recurrent and convolutional ones do")
     if len({call[:2] for call in calls}) > 1:
         raise ValueError("its layers differ in their numbers of heads")
-    if (dim := max(call[2] for call in calls)) > _WIDEST:
+    dim = max(call[2] for call in calls)
+    if dim > _WIDEST:
         raise ValueError(f"its heads are {dim} wide, and attention takes at most {_WIDEST}")
     weights.adapters.keep_only({module for module, seen in shapes.items() if set(seen) == {count}})
-    layers = tuple(LayerCache(kv_heads, dim, window) for _, kv_heads, _, window in calls)
+    layers = tuple(KVCacheSpec(kv_heads, dim, window) for _, kv_heads, _, window in calls)
     return Probed(AttentionShape(calls[0][0], layers), body, type(output), output.last_hidden_state.shape[-1])
 
 
-def _check_positions(weights: Weights, hosted: Hosted, context: int) -> None:
+def _check_positions(weights: Weights, hosted: TransformersModel, context: int) -> None:
     """By the first layer's attention scores: in the logits, the rounding of 16 bits could hide this."""
 
     def scores(ids: Tensor, positions: Tensor | None) -> Tensor:
@@ -121,9 +125,11 @@ def _for_each_query_head(q: Tensor, shared: Tensor) -> Tensor:
 
 def _window(mask: Any, context: int, device: torch.device) -> int | None:
     """From the mask, which is what the model's own forward pass obeys: some models pass no `sliding_window`."""
-    if (rule := getattr(mask, "rule", None)) is None:
+    rule = getattr(mask, "rule", None)
+    if rule is None:
         raise ValueError("its attention is not causal" if mask is None else "it makes its own attention mask")
-    zero, keys = torch.zeros((), dtype=torch.int64, device=device), torch.arange(context, device=device)
+    zero = torch.zeros((), dtype=torch.int64, device=device)
+    keys = torch.arange(context, device=device)
     queries = torch.linspace(0, context - 1, 23, device=device).round().long()[:, None].clamp(max=context - 1)
     visible = rule(zero, zero, queries, keys[None]).expand(len(queries), context)
     window = int(visible.sum(1).max())

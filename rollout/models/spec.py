@@ -9,9 +9,10 @@ from typing import Any, Literal
 import torch
 from transformers.models.auto import modeling_auto as auto
 
-from rollout import checks
+from rollout.common import checks
 from rollout.models.config import build_config, material_settings
-from rollout.models.families import FAMILIES, VISION_FAMILIES, DecoderSpec, read_decoder
+from rollout.models.decoder_spec import DecoderSpec, read_decoder
+from rollout.models.families import FAMILIES, VISION_FAMILIES
 
 Task = Literal["generate", "score", "encode"]
 
@@ -26,7 +27,7 @@ class ModelSpec:
     value_head: bool  # it scores by TRL's `v_head`, beside generating or instead
     decoder: DecoderSpec | None  # None on the generic path, where transformers' own modules compute
     tower: bool = True  # whether a vision model comes with it
-    wide_head: bool = False  # the head is kept in fp32, and so is the embedding, to which it may be tied
+    fp32_head: bool = False  # the head is kept in fp32, and so is the embedding, to which it may be tied
 
     @property
     def text(self) -> Any:
@@ -75,7 +76,8 @@ class ModelSpec:
         else:
             names = [auto.MODEL_MAPPING_NAMES]
         for known in names:
-            if (name := known.get(self.config.model_type)) is not None:
+            name = known.get(self.config.model_type)
+            if name is not None:
                 return str(name if isinstance(name, str) else name[0])
         raise ValueError(f"transformers has no {self.config.model_type} decoder that can {self.task}")
 
@@ -103,9 +105,13 @@ class ModelSpec:
 
 
 def read_spec(
-    values: Mapping[str, Any], overrides: Mapping[str, Any],
-    *, generic: bool = False, pooling: bool = False, value_head: bool = False,
-) -> ModelSpec:  # fmt: skip
+    values: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    *,
+    generic: bool = False,
+    pooling: bool = False,
+    value_head: bool = False,
+) -> ModelSpec:
     """From the contents of a config.json. With `pooling`, a language model is not to generate."""
     config = build_config(values, overrides, sized={**values, **overrides}.get("model_type") in FAMILIES)
     if getattr(config, "is_encoder_decoder", False):

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import numpy as np
 
+from rollout.common.request import STOP_SLOTS
+from rollout.common.sampling_params import LOGPROB_MODES
+from rollout.common.step import FULL, RUNNING, Admission, StepPlan
 from rollout.kernels.tables import RowTables
 from rollout.memory.staging import upload
-from rollout.params import LOGPROB_MODES
-from rollout.step import FULL, RUNNING, Admission, StepPlan
-from rollout.types import STOP_SLOTS
 
 
 def update_tables(tables: RowTables, plan: StepPlan) -> None:
     device = tables.tokens.device
     if plan.admitted:
         _write_settings(tables, plan.admitted)
-        if leaders := [a for a in plan.admitted if a.leader is None]:
+        leaders = [a for a in plan.admitted if a.leader is None]
+        if leaders:
             cells = np.concatenate([a.row * tables.tokens.shape[1] + np.arange(len(a.tokens)) for a in leaders])
             tokens = np.concatenate([a.tokens for a in leaders])
             tables.tokens.view(-1)[upload(cells, device)] = upload(tokens, device, np.int32)
         # A forked row never computes its prompt, but penalties and drafts read it.
-        if forks := [a for a in plan.admitted if a.leader is not None]:
+        forks = [a for a in plan.admitted if a.leader is not None]
+        if forks:
             targets, sources = upload([[a.row for a in forks], [a.leader for a in forks]], device)
             longest = max(len(a.tokens) for a in forks)
             tables.tokens[targets, :longest] = tables.tokens[sources, :longest]
@@ -33,11 +35,21 @@ def _write_settings(tables: RowTables, admitted: list[Admission]) -> None:
     for _, sample, tokens, _ in admitted:
         prompt, p = sample.prompt, sample.prompt.params
         # In the order of RowTables.progress and RowTables.settings.
-        integers.append((
-            len(tokens), RUNNING, sample.seed & 0xFFFFFFFF, sample.seed >> 32,
-            len(prompt.ids), len(prompt.ids) + sample.max_new_tokens, p.top_k, LOGPROB_MODES.index(p.logprob_mode),
-            prompt.adapter_number, prompt.family, prompt.rope_shift,
-        ))  # fmt: skip
+        integers.append(
+            (
+                len(tokens),
+                RUNNING,
+                sample.seed & 0xFFFFFFFF,
+                sample.seed >> 32,
+                len(prompt.ids),
+                len(prompt.ids) + sample.max_new_tokens,
+                p.top_k,
+                LOGPROB_MODES.index(p.logprob_mode),
+                prompt.adapter_number,
+                prompt.prompt_hash,
+                prompt.rope_shift,
+            )
+        )
         floats.append((p.temperature, p.top_p, p.min_p, p.repetition_penalty, p.frequency_penalty, p.presence_penalty))
         stops.append((*prompt.stop_ids, *(-1,) * STOP_SLOTS)[:STOP_SLOTS])
     hints = np.full((len(admitted), 1), -1)

@@ -7,8 +7,8 @@ import math
 import torch
 
 from rollout.errors import OutOfMemoryError
+from rollout.layers.cache_spec import AttentionShape
 from rollout.memory import gib, new_region
-from rollout.models.families import AttentionShape
 
 _LEAST_GROWTH, _MOST_GROWTH = 1 << 24, 1 << 30
 _HEADROOM = 1 << 30  # left to torch, for the temporaries of details and scores

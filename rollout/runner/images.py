@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.common.request import Picture
 from rollout.errors import SampleError
 from rollout.memory.staging import upload
 from rollout.models.network import ImageTokens
-from rollout.models.weights import Weights
+from rollout.models.parameters import Weights
 from rollout.runner.pending import PendingStep
-from rollout.types import Picture
 
 
 class ImageEncoder:
@@ -33,7 +33,8 @@ class ImageEncoder:
         failures: dict[bytes, str] = {}
         for entry in range(plan.decoding, len(plan.rows)):
             sample, start = plan.sample(plan.rows[entry]), int(plan.starts[entry])
-            if (images := sample.prompt.images) is None or start >= images.end:
+            images = sample.prompt.images
+            if images is None or start >= images.end:
                 continue
             end, to_line = start + int(plan.counts[entry]), int(first_lines[entry]) - start
             for picture in images.pictures:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.common.request import Ints, PromptLogprobs, Sample
+from rollout.common.step import RECENT, StepPlan, StepResult
 from rollout.errors import SampleError
 from rollout.sampling.details import PendingDetails
-from rollout.step import RECENT, StepPlan, StepResult
-from rollout.types import Ints, Sample, Scores
 
 
 @dataclass
@@ -21,7 +21,7 @@ class PendingStep:
     progress: Tensor = field(init=False)  # the host's copy of RowTables.progress
     done: torch.cuda.Event | None = None
     details: list[tuple[list[int], PendingDetails]] = field(default_factory=list)  # with their draws
-    scores: list[tuple[Sample, Scores, int, PendingDetails]] = field(default_factory=list)
+    scores: list[tuple[Sample, PromptLogprobs, int, PendingDetails]] = field(default_factory=list)
     pooled: tuple[list[Sample], Tensor] | None = None  # on the host, as are the routes
     routes: Tensor | None = None  # [layers, tokens, K]
     spoiled: bool = False
@@ -36,7 +36,7 @@ class PendingStep:
         first, rows = plan.draw_positions, plan.draw_rows
         first[: plan.decoding] = lengths[rows[: plan.decoding]]
         lengths[:] = progress[0]
-        recent = (first[:, None] + np.arange(plan.repeats * plan.width)) % RECENT + 2
+        recent = (first[:, None] + np.arange(plan.num_decode_steps * plan.width)) % RECENT + 2
         result = StepResult(
             tokens=progress[recent, rows[:, None]],
             logprobs=progress[recent + RECENT, rows[:, None]].view(np.float32),

@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 
 from rollout.attention import Setup, create_backend
+from rollout.common.request import Ints, Needs
+from rollout.common.step import DRAFT_SHAPES, FULL, MAX_DECODE_STEPS, BatchLimits, StepPlan, StepResult, draft_shape
 from rollout.errors import OutOfMemoryError
 from rollout.kernels import load_kernels
-from rollout.kernels.lora import Planes
+from rollout.kernels.lora.reference import LoRABlocks
 from rollout.kernels.tables import RowTables, StepTokens
+from rollout.layers.cache_spec import AttentionShape
 from rollout.memory import new_region
 from rollout.memory.staging import download, upload, upload_into
 from rollout.models.decoder import Decoder
-from rollout.models.families import AttentionShape
-from rollout.models.generic import Generic, Probed
+from rollout.models.generic import GenericDecoder, Probed
 from rollout.models.network import ImageTokens, Network
-from rollout.models.weights import Weights
+from rollout.models.parameters import Weights
 from rollout.runner.admit import retire_scorers, update_tables
 from rollout.runner.cache import KVCache
 from rollout.runner.graphs import Graphs
@@ -29,8 +31,6 @@ from rollout.runner.images import ImageEncoder
 from rollout.runner.pending import PendingStep
 from rollout.runner.pooling import pool
 from rollout.runner.sampler import Sampler
-from rollout.step import DRAFT_SHAPES, FULL, MAX_REPEATS, Limits, StepPlan, StepResult, draft_shape
-from rollout.types import Ints, Needs
 
 # Tokens times weights. A step with more takes the device longer than launching it without a graph takes the host.
 _GRAPHED_WORK = 4 * 10**12
@@ -38,36 +38,50 @@ _GRAPHED_WORK = 4 * 10**12
 
 class Runner:
     def __init__(
-        self, weights: Weights, probed: Probed | None, cache: KVCache, limits: Limits, backend: str,
-        *, vocab_size: int | None, use_graphs: bool, expect_adapters: bool, expect_drafts: bool, fixed: bool,
+        self,
+        weights: Weights,
+        probed: Probed | None,
+        cache: KVCache,
+        limits: BatchLimits,
+        backend: str,
+        *,
+        vocab_size: int | None,
+        use_graphs: bool,
+        expect_adapters: bool,
+        expect_drafts: bool,
+        batch_invariant: bool,
         decoder: Callable[..., Network] = Decoder,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`probed` is None for our own decoder. The graphs of what is expected are captured at the start.
 
         Without a `vocab_size`, another rank draws.
         """
         self.cache, self.backend, self.device = cache, backend, weights.device
-        self._weights, self._limits, self._expect_adapters = weights, limits, expect_adapters
+        self._weights = weights
+        self._limits = limits
+        self._expect_adapters = expect_adapters
         on_gpu = self.device.type == "cuda"
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None
-        self._kernels = kernels = load_kernels(on_gpu or backend == "triton", fixed)
+        self._kernels = kernels = load_kernels(on_gpu or backend == "triton", batch_invariant)
 
         # All that a step reads or writes besides weights and KV. It matters only while samples are running.
         self.workspace = region = new_region(self.device, "the engine's workspace")
         self._tables = tables = RowTables(region, limits)
         self._tokens = StepTokens(*(region.take((limits.tokens,), torch.int32) for _ in StepTokens._fields))
-        self._planes = Planes(
+        self._lora_blocks = LoRABlocks(
             region, tables, self._tokens.rows, weights.dtype, kernels.lora.scratch_size(limits.tokens)
         )
-        parts = weights, kernels, limits, region, tables, cache.tensor, self._planes
-        self._network: Network = decoder(*parts) if probed is None else Generic(*parts, probed)
+        parts = weights, kernels, limits, region, tables, cache.tensor, self._lora_blocks
+        self._network: Network = decoder(*parts) if probed is None else GenericDecoder(*parts, probed)
         self._images = ImageEncoder(weights) if probed is None and weights.hosted is not None else None
         self._sampler = None
         if weights.head is not None and vocab_size is not None:
             self._sampler = Sampler(self._network, kernels, tables, limits, region, vocab_size)
         heads, layers = attention_shape(weights, probed)
         windows = [layer.window for layer in layers]
-        self._attention = create_backend(backend, Setup(heads, windows, cache.tensor, tables, limits, region, fixed))
+        self._attention = create_backend(
+            backend, Setup(heads, windows, cache.tensor, tables, limits, region, batch_invariant)
+        )
 
         work = None if weights.head is None else self._network.work  # a model that only reads prompts needs no graphs
         graphed = on_gpu and use_graphs and self._attention.capturable and work is not None
@@ -80,15 +94,15 @@ class Runner:
         self._staged_width = 1
         self._lengths = np.zeros(tables.rows, np.int32)  # as of the last result
         self._drafts = [shape for shape in DRAFT_SHAPES if expect_drafts and draft_shape(shape.rows, limits.rows)]
-        self._in_use: list[int] | None = None  # the adapters whose planes the device has listed
+        self._in_use: list[int] | None = None  # the adapters whose LoRA blocks the device has listed
 
     @property
     def graph_sizes(self) -> list[int]:
         return [] if self._graphs is None else [size for size in self._graphs.sizes if size <= self._limits.rows]
 
     @property
-    def max_repeats(self) -> int:
-        return MAX_REPEATS if self._graphs is not None and self._attention.follows_device else 1
+    def max_decode_steps(self) -> int:
+        return MAX_DECODE_STEPS if self._graphs is not None and self._attention.follows_device else 1
 
     def context(self) -> AbstractContextManager[object]:
         """For the thread that launches steps. It has a stream of its own, so the trainer's is never held up."""
@@ -108,7 +122,7 @@ class Runner:
             with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                 self._tables.status.fill_(FULL)
                 self._tables.settings.zero_()  # padding reads its row's
-                self._planes.use([])
+                self._lora_blocks.use([])
                 self._network.reset()
 
     def settle(self) -> None:
@@ -125,13 +139,13 @@ class Runner:
 
     def close(self) -> None:
         self.release(cache=True)
-        self.forget_planes()
+        self.forget_lora_blocks()
         self._weights.close()
         self._graphs = None
 
-    def forget_planes(self) -> None:
+    def forget_lora_blocks(self) -> None:
         """Before adapters are replaced or moved."""
-        self._in_use, self._planes.listed = None, []
+        self._in_use, self._lora_blocks.listed = None, []
 
     def warm_up(self) -> None:
         """Compile every kernel and capture every graph now, so that no later step stalls. Holds no memory after."""
@@ -142,7 +156,7 @@ class Runner:
         self._stage(self._idle_plan(1), None)
         self._forward(1, False)
         self._network.warm_up(self._tokens, False)
-        self._kernels.rows.copy_pages(self.cache.tensor, upload([(0, 0, 0)], self.device, np.int32))
+        self._kernels.embedding.copy_pages(self.cache.tensor, upload([(0, 0, 0)], self.device, np.int32))
         generates = self._weights.head is not None
         # Kernels are chosen by powers of two.
         for size in sorted({min(2**power, self._limits.rows) for power in range(14)}) if generates else ():
@@ -200,16 +214,16 @@ class Runner:
             self._stage(plan, None if graphs is None else count)
 
         if graphs is not None and plan.only_decodes and not plan.needs & Needs.ADJUSTMENT.value:
-            for _ in range(plan.repeats):
+            for _ in range(plan.num_decode_steps):
                 graphs.replay(("step", adapted, 1), count)
             return True
-        assert plan.repeats == 1
+        assert plan.num_decode_steps == 1
         if graphs is None:
             self._forward(count, adapted, images)
         else:
             graphs.replay(("forward", adapted), count)
         if plan.copies:
-            self._kernels.rows.copy_pages(self.cache.tensor, upload(plan.copies, self.device, np.int32))
+            self._kernels.embedding.copy_pages(self.cache.tensor, upload(plan.copies, self.device, np.int32))
         return False
 
     def _verify_drafts(self, plan: StepPlan, adapted: bool) -> None:
@@ -218,7 +232,7 @@ class Runner:
         size = None if self._graphs is None else shape.rows * shape.width
         if len(plan.repaged) or not self._is_staged(lanes):  # a row's tokens share the pages that were full by then
             self._stage(lanes, size)
-        for _ in range(plan.repeats):
+        for _ in range(plan.num_decode_steps):
             if self._graphs is None or size is None:
                 self._step(len(lanes.rows), adapted, plan.width)
             else:
@@ -229,12 +243,12 @@ class Runner:
         return alike and self._staged is not None and np.array_equal(plan.rows, self._staged)
 
     def _use_adapters(self, plan: StepPlan) -> bool:
-        """List the planes that the plan needs, and tell whether there are any."""
-        resident = self._weights.adapters.planes
+        """List the LoRA blocks that the plan needs, and tell whether there are any."""
+        resident = self._weights.adapters.lora_blocks
         assert resident.keys() >= set(plan.adapters), "a sample would silently go without its adapter"
         numbers = [number for number in (0, *plan.adapters) if number in resident]
         if numbers and numbers != self._in_use:
-            self._planes.use([(plane, number) for number in numbers for plane in resident[number]])
+            self._lora_blocks.use([(lora_block, number) for number in numbers for lora_block in resident[number]])
             self._in_use = numbers
         return bool(numbers)
 

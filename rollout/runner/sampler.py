@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.common.request import Needs
+from rollout.common.step import DRAFT_SHAPES, RECENT, BatchLimits
 from rollout.kernels import Kernels
-from rollout.kernels.drafts import SOURCES
+from rollout.kernels.speculative.reference import SOURCES
 from rollout.kernels.tables import RowTables
 from rollout.memory import Region
 from rollout.memory.staging import upload
@@ -15,41 +17,48 @@ from rollout.models.network import Network
 from rollout.runner.pending import PendingStep
 from rollout.sampling.adjust import adjust
 from rollout.sampling.details import PendingDetails, describe_draws
-from rollout.step import DRAFT_SHAPES, RECENT, Limits
-from rollout.types import Needs
 
-_DETAIL_CELLS = 1 << 24  # logits described or scored at once, which bounds the memory for any number of tokens
+_DETAIL_ELEMENTS = 1 << 24  # logits described or scored at once, which bounds the memory for any number of tokens
 
 
 class Sampler:
     def __init__(
-        self, network: Network, kernels: Kernels, tables: RowTables, limits: Limits, region: Region, vocab_size: int
+        self,
+        network: Network,
+        kernels: Kernels,
+        tables: RowTables,
+        limits: BatchLimits,
+        region: Region,
+        vocab_size: int,
     ) -> None:
-        self._network, self._kernels, self._tables = network, kernels.sampler, tables
-        self._drafts, self._fixed = kernels.drafts, kernels.fixed
-        self._block = max(1, min(_DETAIL_CELLS // vocab_size, limits.tokens))
+        self._network = network
+        self._kernels = kernels.sampling
+        self._tables = tables
+        self._drafts, self._batch_invariant = kernels.speculative, kernels.batch_invariant
+        self._block = max(1, min(_DETAIL_ELEMENTS // vocab_size, limits.tokens))
         self._logits = region.take((max(limits.rows, self._block), vocab_size), torch.float32)
-        self._cuts = region.take((limits.rows,), torch.float32)
-        self._reports = region.take((len(self._logits), kernels.sampler.scratch_size(vocab_size)), torch.float32)
+        self._thresholds = region.take((limits.rows,), torch.float32)
+        self._reports = region.take((len(self._logits), kernels.sampling.scratch_size(vocab_size)), torch.float32)
         self._matches = region.take((DRAFT_SHAPES[-1].rows, SOURCES), torch.int64)
 
     def propose(self, rows: Tensor, width: int) -> None:
         self._drafts.propose(rows, self._tables, width, self._matches)
 
     def draw(self, hidden: Tensor, rows: Tensor, step: PendingStep | None = None, width: int = 1) -> None:
-        """For each line of `hidden` that follows no wrong guess. Without a `step`, it can go into a graph."""
+        """For each line of `hidden` that follows no wrong draft token. Without a `step`, it can go into a graph."""
         logits = self._network.logits(hidden, self._logits)
         if step is not None and step.plan.needs & Needs.ADJUSTMENT.value:
             step.errors += adjust(logits, step.plan, self._tables)
-        rows, cuts = rows[: len(logits)], self._cuts[: len(logits)]
-        self._kernels.find_cuts(logits, rows, self._tables, cuts)
-        self._kernels.draw(logits, rows, self._tables, cuts, self._reports, width)
+        rows, thresholds = rows[: len(logits)], self._thresholds[: len(logits)]
+        self._kernels.top_k_top_p_threshold(logits, rows, self._tables, thresholds)
+        self._kernels.draw(logits, rows, self._tables, thresholds, self._reports, width)
 
     def score(self, step: PendingStep, entry: int, first_token: int) -> None:
         """Logprobs of the prompt's own tokens, for the positions that this entry has just computed."""
         row, start = int(step.plan.rows[entry]), int(step.plan.starts[entry])
         sample = step.plan.sample(row)
-        if (scores := sample.prompt.scores) is None:
+        scores = sample.prompt.scores
+        if scores is None:
             return
         end = min(start + int(step.plan.counts[entry]), len(sample.prompt.ids) - 1)
         for low in range(max(start, scores.start + len(scores.details)), end, self._block):
@@ -57,7 +66,11 @@ class Sampler:
             hidden = self._network.hidden[first_token + low - start : first_token + high - start]
             logits = self._network.logits(hidden, self._logits)
             targets = self._tables.tokens[row, low + 1 : high + 1]
-            known = self._kernels.score(logits, targets, scores.temperature, self._reports) if self._fixed else None
+            known = (
+                self._kernels.score(logits, targets, scores.temperature, self._reports)
+                if self._batch_invariant
+                else None
+            )
             if scores.temperature != 1:
                 logits.sub_(logits.amax(1, keepdim=True)).div_(scores.temperature)
             pending = PendingDetails(
@@ -80,8 +93,10 @@ class Sampler:
                 raw = self._network.logits(hidden[draws], torch.empty_like(logits))
             # A row that drew nothing points at an older token, which may never have been uploaded.
             tokens = tables.tokens[rows, tables.length[rows] - 1].clamp(0, logits.shape[1] - 1)
-            known = tables.recent_logprobs[(tables.length[rows] - 1) % RECENT, rows] if self._fixed else None
+            known = tables.recent_logprobs[(tables.length[rows] - 1) % RECENT, rows] if self._batch_invariant else None
             if known is not None and raw is not None:
                 unadjusted = self._kernels.score(raw, tokens, 1.0, self._reports)
                 known = torch.where(upload(apart, raw.device, bool), unadjusted, known)
-            step.details.append((block.tolist(), describe_draws(logits, raw, self._cuts[draws], tokens, params, known)))
+            step.details.append(
+                (block.tolist(), describe_draws(logits, raw, self._thresholds[draws], tokens, params, known))
+            )

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.common.request import Needs, Sample
+from rollout.common.step import StepPlan
 from rollout.kernels.tables import RowTables
 from rollout.memory.staging import upload
-from rollout.step import StepPlan
-from rollout.types import Needs, Sample
 
-_BLOCK_CELLS = 1 << 22  # bounds the temporaries
+_BLOCK_ELEMENTS = 1 << 22  # bounds the temporaries
 
 Errors = list[tuple[Sample, Exception]]
 
@@ -28,7 +28,8 @@ def adjust(logits: Tensor, plan: StepPlan, tables: RowTables) -> Errors:
 
 def _draws(plan: StepPlan, needs: Needs) -> Iterator[tuple[int, Sample]]:
     for draw in np.flatnonzero(plan.draw_needs & needs.value).tolist():
-        if (sample := plan.sample(plan.draw_rows[draw])).max_new_tokens:
+        sample = plan.sample(plan.draw_rows[draw])
+        if sample.max_new_tokens:
             yield draw, sample
 
 
@@ -39,7 +40,7 @@ def _penalize(logits: Tensor, plan: StepPlan, tables: RowTables) -> None:
         return
     width, flat = int(plan.draw_positions[chosen].max()), logits.view(-1)
     positions = torch.arange(width, device=logits.device)
-    for block in np.array_split(chosen, min(len(chosen), -(-len(chosen) * width // _BLOCK_CELLS))):
+    for block in np.array_split(chosen, min(len(chosen), -(-len(chosen) * width // _BLOCK_ELEMENTS))):
         draws, rows = upload([block, plan.draw_rows[block]], logits.device)[:, :, None]  # [rows, 1] each
         length, prompt_length = tables.length[rows], tables.prompt_length[rows]
         # Positions outside a span repeat one inside it. Writing the same value twice is harmless.
@@ -120,7 +121,7 @@ def _constrain(logits: Tensor, plan: StepPlan) -> Errors:
             mask = longer if longer.any() else mask  # a grammar that must end, ends
         draws.append(draw)
         masks.append(mask)
-    stride = max(1, 4 * _BLOCK_CELLS // vocab)
+    stride = max(1, 4 * _BLOCK_ELEMENTS // vocab)
     for start in range(0, len(draws), stride):
         block = upload(draws[start : start + stride], logits.device)
         bits = torch.arange(8, dtype=torch.uint8, device=logits.device)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.common.request import LogprobDetails
+from rollout.common.sampling_params import SamplingParams
 from rollout.memory.staging import download, upload
-from rollout.params import SamplingParams
-from rollout.types import Details
 
 _LOWEST = torch.finfo(torch.float32).min  # stands for an impossible token, because JSON has no infinity
 
@@ -20,9 +20,13 @@ class PendingDetails:
     """Starts the work on the device. `result` may be called once the stream has got past it."""
 
     def __init__(
-        self, logprobs: Tensor, targets: Tensor, params: Sequence[SamplingParams], known: Tensor | None,
+        self,
+        logprobs: Tensor,
+        targets: Tensor,
+        params: Sequence[SamplingParams],
+        known: Tensor | None,
         survivors: Tensor | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`logprobs` is [N, vocab], and each line has a target token and options. `survivors` is a bool [N, vocab].
 
         `known` [N] are the targets' logprobs, where those must be the sampler's own to the bit.
@@ -46,7 +50,7 @@ class PendingDetails:
             wanted = upload([p.return_candidates for p in params], logprobs.device, bool)
             self._candidates = download((survivors & wanted[:, None]).nonzero().T)  # [2, candidates]: line, id
 
-    def result(self) -> list[Details]:
+    def result(self) -> list[LogprobDetails]:
         count = len(self._params)
         values, ids = (x.tolist() for x in self._top)
         targets, chosen = self._target.tolist(), self._chosen.tolist()
@@ -56,7 +60,7 @@ class PendingDetails:
             lines, tokens = self._candidates.numpy()
             candidates = [part.tolist() for part in np.split(tokens, np.searchsorted(lines, range(1, count)))]
         return [
-            Details(
+            LogprobDetails(
                 logprob=targets[line],
                 top=[
                     (token, value)
@@ -72,16 +76,20 @@ class PendingDetails:
 
 
 def describe_draws(
-    logits: Tensor, raw: Tensor | None, cuts: Tensor, tokens: Tensor, params: Sequence[SamplingParams],
+    logits: Tensor,
+    raw: Tensor | None,
+    thresholds: Tensor,
+    tokens: Tensor,
+    params: Sequence[SamplingParams],
     known: Tensor | None,
-) -> PendingDetails:  # fmt: skip
+) -> PendingDetails:
     """Details of drawn `tokens` [N], each in its own logprob mode. `raw` is given if `logits` were adjusted."""
     columns = [(p.temperature == 0, p.logprob_mode == "raw", p.logprob_mode == "sampled") for p in params]
     greedy, is_raw, is_sampled = upload(columns, logits.device, bool).T[:, :, None]  # [N, 1] each
     temperatures = [1.0 if p.logprob_mode == "raw" else p.temperature or 1.0 for p in params]
 
     drawn = torch.arange(logits.shape[1], device=logits.device) == tokens[:, None]
-    survivors = torch.where(greedy, drawn, (logits >= cuts[:, None]) & (logits > -math.inf))
+    survivors = torch.where(greedy, drawn, (logits >= thresholds[:, None]) & (logits > -math.inf))
     if raw is not None:
         logits = torch.where(is_raw, raw, logits)
     logits = (logits - logits.amax(1, keepdim=True)) / upload(temperatures, logits.device, np.float32)[:, None]

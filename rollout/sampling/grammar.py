@@ -10,8 +10,8 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher
 
-from rollout.limits import MAX_GRAMMAR_OPTIONALS, MAX_SCHEMA_REFERENCES
-from rollout.trial import check_cost
+from rollout.common.limits import MAX_GRAMMAR_OPTIONALS, MAX_SCHEMA_REFERENCES
+from rollout.common.sandbox import check_cost
 
 # With free whitespace, a weak model can fill its whole budget with it.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

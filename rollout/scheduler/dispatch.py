@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from rollout.common.request import Request, Sample
 from rollout.scheduler.queue import WaitingQueue, group_name, groups_of
 from rollout.scheduler.scheduler import Scheduler
-from rollout.types import Request, Sample
 
 # The replica with a prompt's prefix is chosen while its load is within this many samples, or a quarter, of the least.
 _SLACK = 32
@@ -47,7 +47,8 @@ class Dispatcher:
         return scheduler.load + len(self._promised[scheduler])
 
     def _choose(self, sample: Sample) -> Scheduler:
-        name, loads = group_name(sample), {scheduler: self._load(scheduler) for scheduler in self._schedulers}
+        name = group_name(sample)
+        loads = {scheduler: self._load(scheduler) for scheduler in self._schedulers}
         for scheduler, queue in self._promised.items():
             if name in queue or name in scheduler.waiting:
                 return scheduler

@@ -7,8 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
+from rollout.common.request import Ints
 from rollout.scheduler.prefix import PrefixIndex
-from rollout.types import Ints
 
 
 class PageStore(Protocol):

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from hashlib import blake2b
 
-from rollout.types import Ints, Marks
+from rollout.common.request import ExtraHashKeys, Ints
 
 
-def page_keys(tokens: Ints, page_size: int, marks: Marks, known: Iterable[bytes] = ()) -> list[bytes]:
-    """A key for each full page, which covers every token and mark up to its end. `known` are the first keys."""
+def page_keys(tokens: Ints, page_size: int, extra_hash_keys: ExtraHashKeys, known: Iterable[bytes] = ()) -> list[bytes]:
+    """A key for each full page, which covers every token and extra key up to its end. `known` are the first keys."""
     keys = list(known)
     for start in range(len(keys) * page_size, len(tokens) - page_size + 1, page_size):
         data = (keys[-1] if keys else bytes(16)) + tokens[start : start + page_size].tobytes()
-        data += b"".join(b"%d:%b" % mark for mark in marks if start <= mark[0] < start + page_size)
+        data += b"".join(b"%d:%b" % mark for mark in extra_hash_keys if start <= mark[0] < start + page_size)
         keys.append(blake2b(data, digest_size=16).digest())
     return keys
 
@@ -31,7 +31,8 @@ class PrefixIndex:
     def match(self, keys: Iterable[bytes]) -> list[int]:
         pages = []
         for key in keys:
-            if (page := self._pages.get(key)) is None:
+            page = self._pages.get(key)
+            if page is None:
                 break
             pages.append(page)
         return pages

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from rollout.types import Ints, Request, Sample
+from rollout.common.request import Ints, Request, Sample
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ def groups_of(request: Request) -> Iterator[list[Sample]]:
 def group_name(sample: Sample) -> Hashable:
     # Scores are collected for one prompt, so a scored prompt cannot ride on another's prefill.
     prompt = sample.prompt
-    return sample.tokens().tobytes(), prompt.scores, prompt.marks, prompt.params.return_routed_experts
+    return sample.tokens().tobytes(), prompt.scores, prompt.extra_hash_keys, prompt.params.return_routed_experts
 
 
 class WaitingQueue:
@@ -62,7 +62,8 @@ class WaitingQueue:
 
     def add(self, samples: list[Sample], *, front: bool = False) -> None:
         """Queue samples that have the same prompt and the same tokens so far."""
-        if (group := self._groups.get(name := group_name(samples[0]))) is None:
+        group = self._groups.get(name := group_name(samples[0]))
+        if group is None:
             group = self._groups[name] = Group(name, samples[0].tokens())
             self.tokens += len(group.tokens)
         for sample in samples:

@@ -8,14 +8,14 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.common.request import Ints, Needs, Sample
+from rollout.common.step import RECENT, BatchLimits
 from rollout.scheduler.pages import PagePool
 from rollout.scheduler.prefix import page_keys
-from rollout.step import RECENT, Limits
-from rollout.types import Ints, Needs, Sample
 
 
 class Rows:
-    def __init__(self, limits: Limits, pool: PagePool) -> None:
+    def __init__(self, limits: BatchLimits, pool: PagePool) -> None:
         self._pool = pool
         self._page_size = limits.page_size
         self._free = list(range(limits.rows))
@@ -31,8 +31,8 @@ class Rows:
         self.final = np.zeros(limits.rows, np.int32)  # `computed` once the last allowed token is drawn
         self.min_length = np.zeros(limits.rows, np.int32)
         self.drawn = np.zeros(limits.rows, np.int32)  # completion tokens that have reached the host
-        self.turn = np.zeros(limits.rows, np.int64)  # the order of admission
-        self._turns = itertools.count()
+        self.admission_order = np.zeros(limits.rows, np.int64)
+        self._admissions = itertools.count()
         self.last_step = np.zeros(limits.rows, np.int64)  # the latest step that names the row
 
         # A row holds pages[row, first_page:end_page]. Earlier ones have left the attention window.
@@ -61,11 +61,11 @@ class Rows:
             prompt, length = sample.prompt, len(sample.prompt.ids)
             self.samples[row], self.keys[row], self.open[row] = sample, keys, True
             self.row_of[sample] = row
-            self.needs[row] = prompt.needs if sample.request.listener is None else prompt.needs | Needs.ATTENDANCE
+            self.needs[row] = prompt.needs if sample.request.listener is None else prompt.needs | Needs.HOST_CHECK
             self.adapter[row] = prompt.adapter_number
             self.final[row] = length + sample.max_new_tokens - 1
             self.min_length[row] = length + prompt.params.min_new_tokens
-            self.drawn[row], self.turn[row] = len(sample.ids), next(self._turns)
+            self.drawn[row], self.admission_order[row] = len(sample.ids), next(self._admissions)
             self.computed[row], self.end_page[row] = len(shared) * self._page_size, end
             self.pages[row, : len(shared)] = shared
             if fresh:
@@ -108,7 +108,7 @@ class Rows:
         known = self.keys[row]
         end = len(tokens) // self._page_size
         if known is not None and since < end:
-            keys = page_keys(tokens, self._page_size, self.sample(row).prompt.marks, known)
+            keys = page_keys(tokens, self._page_size, self.sample(row).prompt.extra_hash_keys, known)
             for index in range(max(since, int(self.first_page[row])), end):
                 self._pool.index.add(keys[index], int(self.pages[row, index]))
 

@@ -12,15 +12,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollout.common.request import Finish, Ints, Needs, Request, RoutedExperts, Sample
+from rollout.common.step import (
+    BROKEN,
+    MAX_DECODE_STEPS,
+    RUNNING,
+    STOPPED,
+    Admission,
+    BatchLimits,
+    StepPlan,
+    StepResult,
+    no_rows,
+)
 from rollout.errors import SampleError
-from rollout.scheduler.drafting import Drafting
 from rollout.scheduler.pages import PagePool, PageStore
 from rollout.scheduler.prefix import page_keys
 from rollout.scheduler.queue import Group, WaitingQueue, groups_of
-from rollout.scheduler.routes import record_routes
+from rollout.scheduler.routed_experts import record_routes
 from rollout.scheduler.rows import Rows
-from rollout.step import BROKEN, MAX_REPEATS, RUNNING, STOPPED, Admission, Limits, StepPlan, StepResult, no_rows
-from rollout.types import Finish, Ints, Needs, Request, Routes, Sample
+from rollout.scheduler.speculation import SpeculationPolicy
 
 # Repeating a step spares the host, but finished rows ride along until the end; so only small batches repeat.
 _REPEAT_ROWS = 128
@@ -37,7 +47,7 @@ class Counters:
     cached_tokens: int = 0
     preemptions: int = 0
     draft_steps: int = 0  # counted for each row
-    accepted_tokens: int = 0  # guesses that were right
+    accepted_tokens: int = 0  # draft tokens that were right
 
 
 class _Filling(NamedTuple):
@@ -60,12 +70,21 @@ class _Prefill:
 
 class Scheduler:
     def __init__(
-        self, limits: Limits, store: PageStore, *, window: int | None, prefix_cache: bool, max_repeats: int,
+        self,
+        limits: BatchLimits,
+        store: PageStore,
+        *,
+        window: int | None,
+        prefix_cache: bool,
+        max_decode_steps: int,
         speculation: str,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`window` is the furthest that any layer looks back."""
-        assert max_repeats <= MAX_REPEATS
-        self._limits, self._window, self._prefix_cache, self._max_repeats = limits, window, prefix_cache, max_repeats
+        assert max_decode_steps <= MAX_DECODE_STEPS
+        self._limits = limits
+        self._window = window
+        self._prefix_cache = prefix_cache
+        self._max_repeats = max_decode_steps
         self.pool = PagePool(store)
         self.waiting = WaitingQueue()
         self.counters = Counters()
@@ -75,7 +94,7 @@ class Scheduler:
         self._filling: _Filling | None = None
         self._closed: list[int] = []  # rows that wait for the last step that names them
         self._planned = self._committed = 0
-        self._drafting = Drafting(speculation, limits.rows)
+        self._drafting = SpeculationPolicy(speculation, limits.rows)
         self._guessed = 0  # for each row, in the steps in flight
         self._short_of_pages = False  # at the last attempt to admit a group
 
@@ -112,7 +131,7 @@ class Scheduler:
         return not self.is_full and self.waiting.tokens < self._limits.chunk
 
     def prefix_keys(self, sample: Sample) -> list[bytes]:
-        return page_keys(sample.tokens()[:-1], self._limits.page_size, sample.prompt.marks)
+        return page_keys(sample.tokens()[:-1], self._limits.page_size, sample.prompt.extra_hash_keys)
 
     def add(self, request: Request) -> None:
         for samples in groups_of(request):
@@ -130,15 +149,15 @@ class Scheduler:
             if in_flight:
                 return None
             self._preempt_youngest()
-        decoding, repeats, width, repaged = paged
+        decoding, num_decode_steps, width, repaged = paged
         prefill = self._plan_prefill()
         if not len(decoding) and not prefill.entries:
             return None
         plan = self._assemble(decoding, repaged, prefill)
         if not prefill.entries:
-            plan.repeats, plan.width = repeats, width
-        self._guessed += plan.repeats * (plan.width - 1)
-        rows.computed[decoding] += plan.repeats
+            plan.num_decode_steps, plan.width = num_decode_steps, width
+        self._guessed += plan.num_decode_steps * (plan.width - 1)
+        rows.computed[decoding] += plan.num_decode_steps
         self._planned += 1
         rows.last_step[plan.rows] = rows.last_step[plan.draw_rows] = self._planned
         return plan
@@ -147,7 +166,7 @@ class Scheduler:
         """Take in the result of the oldest step in flight."""
         rows = self._rows
         self._committed += 1
-        self.counters.steps += plan.repeats
+        self.counters.steps += plan.num_decode_steps
         for scores, offset, details in result.scores:
             # A sibling that was admitted in the meantime may score the same tokens again.
             scores.details += details[len(scores.details) - offset :]
@@ -167,7 +186,7 @@ class Scheduler:
         rows.append(plan.draw_rows, result.tokens, result.logprobs, counts)
         self.counters.generated_tokens += int(counts.sum())
         self._count_drafts(plan, counts, result.status)
-        attended = (counts > 0) & (plan.draw_needs & Needs.ATTENDANCE.value > 0)
+        attended = (counts > 0) & (plan.draw_needs & Needs.HOST_CHECK.value > 0)
         for draw in np.flatnonzero(attended | (result.status != RUNNING)).tolist():
             row = int(plan.draw_rows[draw])
             if attended[draw] and rows.open[row]:
@@ -192,7 +211,7 @@ class Scheduler:
     def retract(self) -> None:
         """Send every running sample back to the queue, to be recomputed when its turn comes."""
         running = np.flatnonzero(self._rows.open)
-        self._retract(running[np.argsort(-self._rows.turn[running])].tolist())
+        self._retract(running[np.argsort(-self._rows.admission_order[running])].tolist())
 
     def change_weights(self, version: int) -> None:
         """Nothing computed so far may serve another sample. Running rows go on from the keys and values they have."""
@@ -208,7 +227,7 @@ class Scheduler:
             if _unscored_from(sample) is not None and sample.prompt.scores is not None:
                 sample.prompt.scores.details.clear()
             if sample.routes is not None and not sample.ids:
-                sample.routes = Routes()
+                sample.routes = RoutedExperts()
 
     def audit(self) -> None:
         self._rows.audit()
@@ -219,7 +238,7 @@ class Scheduler:
         self._rows.keys[:] = [None] * len(self._rows.keys)
 
     def _page_decoding_rows(self) -> tuple[Ints, int, int, Ints] | None:
-        """The rows that decode next, their repeats and width, and which gained pages; None if pages are short."""
+        """The rows that decode next, their steps and width, and which gained pages. None without room."""
         rows = self._rows
         alive = rows.open[self._decoding] & (rows.computed[self._decoding] < rows.final[self._decoding])
         decoding = self._decoding = self._decoding[alive]
@@ -228,24 +247,26 @@ class Scheduler:
         if self._window is not None:
             rows.slide(decoding, self._window)
         computed = rows.computed[decoding]
-        repeats = min(self._max_repeats, self._limits.page_size, max(1, _REPEAT_ROWS // len(decoding)))
+        num_decode_steps = min(self._max_repeats, self._limits.page_size, max(1, _REPEAT_ROWS // len(decoding)))
         shape = self._drafting.shape(len(decoding))
-        if repeats > 1 or shape is not None:
+        if num_decode_steps > 1 or shape is not None:
             plain = not (self._needs(decoding, computed + 1) & _EACH_STEP).any()
-            repeats = min(repeats, int((rows.final[decoding] - computed).max())) if plain else 1
+            num_decode_steps = min(num_decode_steps, int((rows.final[decoding] - computed).max())) if plain else 1
             if plain and shape is not None:
-                drafts = min(repeats, self._drafting.repeats(shape))
-                if (repaged := self._page(decoding, drafts * shape.width)) is not None:
+                drafts = min(num_decode_steps, self._drafting.num_decode_steps(shape))
+                repaged = self._page(decoding, drafts * shape.width)
+                if repaged is not None:
                     return decoding, drafts, shape.width, repaged
-        repaged = self._page(decoding, repeats)
-        return None if repaged is None else (decoding, repeats, 1, repaged)
+        repaged = self._page(decoding, num_decode_steps)
+        return None if repaged is None else (decoding, num_decode_steps, 1, repaged)
 
     def _page(self, decoding: Ints, tokens: int) -> Ints | None:
-        """Give the rows pages for so many more tokens, even if every guess in flight is right. Returns who got any."""
+        """Give the rows pages for so many more tokens, even if every draft in flight is right. Returns who got any."""
         rows = self._rows
         ends = np.minimum(rows.computed[decoding] + (self._guessed + tokens), rows.final[decoding])
         missing = -(-ends // self._limits.page_size) - rows.end_page[decoding]
-        if len(short := decoding[missing > 0]):
+        short = decoding[missing > 0]
+        if len(short):
             if not self.pool.reserve(int(missing[missing > 0].sum())):
                 return None
             for page in range(int(missing.max())):
@@ -254,8 +275,8 @@ class Scheduler:
 
     def _count_drafts(self, plan: StepPlan, counts: Ints, status: Ints) -> None:
         if plan.width > 1:
-            self._guessed -= plan.repeats * (plan.width - 1)
-            accepted = np.maximum(counts - plan.repeats, 0)
+            self._guessed -= plan.num_decode_steps * (plan.width - 1)
+            accepted = np.maximum(counts - plan.num_decode_steps, 0)
             self._rows.computed[plan.rows] += accepted
             self.counters.draft_steps += int((counts - accepted).sum())
             self.counters.accepted_tokens += int(accepted.sum())
@@ -267,7 +288,9 @@ class Scheduler:
         return self._rows.needs[rows] & ~(long_enough * np.int32(Needs.MIN_LENGTH.value))
 
     def _plan_prefill(self) -> _Prefill:
-        prefill, rows, budget = _Prefill(), self._rows, self._limits.chunk
+        prefill = _Prefill()
+        rows = self._rows
+        budget = self._limits.chunk
         # A step with a prompt costs more and cannot repeat. So a full engine refills rows in batches, not as each ends.
         if self._filling is None and rows.free < min(len(self.waiting), self._occupied // _REFILL_SHARE):
             return prefill
@@ -293,7 +316,7 @@ class Scheduler:
         while self.waiting and self._rows.free:
             group, size = self.waiting.head, self._limits.page_size
             if self._prefix_cache:
-                group.keys = page_keys(group.tokens, size, group.first.prompt.marks, group.keys)
+                group.keys = page_keys(group.tokens, size, group.first.prompt.extra_hash_keys, group.keys)
             cached = np.array(self.pool.index.match(group.keys[: _reusable(group) // size]), np.int32)
             self.pool.hold(cached)
             fresh = -(-len(group.tokens) // size) - len(cached)
@@ -314,7 +337,9 @@ class Scheduler:
         """Let the rest of a group draw from the leader's logits and share its full pages."""
         rows, (leader, group, cached) = self._rows, filled
         full, rest = divmod(len(group.tokens), self._limits.page_size)
-        count, fresh, drawing = min(len(group.samples), rows.free), int(rest > 0), np.array([leader], np.int32)
+        count = min(len(group.samples), rows.free)
+        fresh = int(rest > 0)
+        drawing = np.array([leader], np.int32)
         if count and not self.pool.reserve(count * (fresh + 1) + self._occupied - 1):  # as if admitted one by one
             count = (self.pool.available - self._occupied + 1) // (fresh + 1)
         if count > 0:
@@ -346,8 +371,12 @@ class Scheduler:
         return rows
 
     def _assemble(self, decoding: Ints, repaged: Ints, prefill: _Prefill) -> StepPlan:
-        rows, starts, counts = decoding, self._rows.computed[decoding], np.ones(len(decoding), np.int32)
-        lengths, draw_rows, draw_entries = starts + 1, decoding, np.arange(len(decoding), dtype=np.int32)
+        rows = decoding
+        starts = self._rows.computed[decoding]
+        counts = np.ones(len(decoding), np.int32)
+        lengths = starts + 1
+        draw_rows = decoding
+        draw_entries = np.arange(len(decoding), dtype=np.int32)
         if prefill.entries:
             entries = np.array(prefill.entries, np.int32).T
             rows, starts, counts, lengths = np.concatenate([np.stack([rows, starts, counts, lengths]), entries], axis=1)
@@ -378,7 +407,8 @@ class Scheduler:
         """Show a row's new tokens to its sample one by one, and drop those drawn past a stop."""
         sample = self._rows.sample(row)
         tokens, logprobs = self._rows.unrecorded(row)
-        if (details := result.details.get(draw)) is not None:
+        details = result.details.get(draw)
+        if details is not None:
             sample.details.append(details)
             logprobs = [details.logprob]
         for token, logprob in zip(tokens, logprobs, strict=True):
@@ -442,7 +472,7 @@ class Scheduler:
         self._retract_youngest()
 
     def _retract_youngest(self) -> None:
-        self._retract([int(np.where(self._rows.open, self._rows.turn, -1).argmax())])
+        self._retract([int(np.where(self._rows.open, self._rows.admission_order, -1).argmax())])
 
     def _retract(self, youngest_first: list[int]) -> None:
         for row in youngest_first:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 
-import rollout
 from rollout.server.openai import routes as openai
 from rollout.server.openai.batches import Batches
 from rollout.server.routes import adapters, control, generation, info, labels, rollouts, scoring, sync, tokens, weights
 from rollout.server.service import Service
 from rollout.server.transport import error_reply
+from rollout.version import __version__
 
 _ERROR = {"description": "The body's `message` names the cause"}
 
@@ -18,9 +18,8 @@ _ERROR = {"description": "The body's `message` names the cause"}
 def create_app(service: Service, batches: Batches) -> FastAPI:
     # No /docs: its page would load scripts from another host.
     app = FastAPI(
-        title="rollout", version=rollout.__version__, docs_url=None, redoc_url=None,
-        responses={"4XX": _ERROR, 503: _ERROR},
-    )  # fmt: skip
+        title="rollout", version=__version__, docs_url=None, redoc_url=None, responses={"4XX": _ERROR, 503: _ERROR}
+    )
     app.state.service, app.state.batches = service, batches
     app.add_exception_handler(HTTPException, lambda _, error: error_reply(error))
     for part in (generation, rollouts, scoring, labels, tokens, control, weights, adapters, sync, info, openai):

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from rollout.errors import ContextLengthError
+from rollout.protocol.server_limits import ServerLimits
 from rollout.server.errors import BusyError
 from rollout.server.json_reader import JsonReader
-from rollout.server.settings import Limits
 
 _VALUE_BYTES = 40  # of memory: a number, and its place in a list
 _READ_TOGETHER_BYTES = 256 << 20  # of memory. Beyond it, large bodies are read one after another
@@ -46,7 +46,7 @@ class _Turn:
 class Bodies:
     """For one event loop. Only a body of more than one piece counts, so a command never waits behind a batch."""
 
-    def __init__(self, limits: Limits, context: int) -> None:
+    def __init__(self, limits: ServerLimits, context: int) -> None:
         self._limits, self._context = limits, context
         self._longest = max(_LONGEST_LIST, context, limits.max_batch_size)
         self._reading = self._held = 0  # bytes of memory: of bodies that are arriving, and of all not yet answered

@@ -46,7 +46,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     )
     message, param = str(error), None
     if isinstance(error, HTTPException):
-        status, kind, message = error.status_code, "invalid_request_error", error.detail
+        status = error.status_code
+        kind = "invalid_request_error"
+        message = error.detail
     elif isinstance(error, RequestValidationError | ValidationError):
         # A union reports each of its branches, and the deepest comes closest to what was meant.
         fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
@@ -59,7 +61,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         message = f"{type(error).__name__}: {error}"
     if len(message) > _LONGEST:  # it quotes the request, and the body repeats it
         message = f"{message[: _LONGEST // 2]} ... {message[-_LONGEST // 2 :]}"
-    message, param = message.encode(errors="replace").decode(), param and param[:_LONGEST]
+    message = message.encode(errors="replace").decode()
+    param = param and param[:_LONGEST]
     fields = {"message": message, "type": kind, "param": param, "code": status}
     nested = {**fields, "retryable": status == 503}
     if isinstance(error, ContextLengthError):  # OpenAI's clients read the nested code, and SGLang's the flat one

@@ -13,8 +13,9 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rollout.protocol.server_limits import ServerLimits
 from rollout.server.errors import BusyError
-from rollout.server.settings import Limits, Settings
+from rollout.server.settings import Settings
 from rollout.server.transport import error_reply
 
 _LINGER_SECONDS = 10
@@ -62,7 +63,7 @@ class Gate:
 class _Exchange:
     """Holds a request's body to its limits of size and time."""
 
-    def __init__(self, limits: Limits, headers: Headers, receive: Receive, send: Send) -> None:
+    def __init__(self, limits: ServerLimits, headers: Headers, receive: Receive, send: Send) -> None:
         self._limits, self._receive, self._send = limits, receive, send
         self._arriving = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
         self._announced = int(headers.get("content-length", 0))
@@ -101,7 +102,7 @@ class _Exchange:
             pass
 
 
-def _check_size(limits: Limits, size: int) -> None:
+def _check_size(limits: ServerLimits, size: int) -> None:
     try:
         limits.check("max_body_bytes", size)
     except ValueError as error:

@@ -6,9 +6,9 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
-from rollout.engine import RolloutEngine
+from rollout.api.engine import RolloutEngine
+from rollout.core.stats import EngineStats
 from rollout.errors import StateError
 from rollout.server import probes
 from rollout.server.errors import BusyError
@@ -17,7 +17,7 @@ from rollout.server.threads import in_thread
 _PROBE_SECONDS = 20
 
 
-def _computes(stats: dict[str, Any]) -> bool:
+def _computes(stats: EngineStats) -> bool:
     return stats["state"] == "ready" and not stats["updating"]
 
 
@@ -63,7 +63,8 @@ class Health:
         """For calls that need an idle engine, and must not fail over a health check."""
         self._quiet += 1
         try:
-            if (probe := self._probe) is not None and (probe.cancel() or probe.cancelled()):
+            probe = self._probe
+            if probe is not None and (probe.cancel() or probe.cancelled()):
                 await asyncio.wait([probe])
                 # The engine lists the probe until its step has ended. An empty abort waits for just that.
                 await in_thread(self._engine.abort_request, "")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from rollout.params import OPTION_NAMES
+from rollout.common.sampling_params import OPTION_NAMES
 
 logger = logging.getLogger("rollout")
 

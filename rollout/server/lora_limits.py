@@ -7,22 +7,25 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from rollout.config import EngineOptions
-from rollout.engine import RolloutEngine
-from rollout.models.folder import read_json
+from rollout.api.engine import RolloutEngine
+from rollout.common.options import EngineOptions
 from rollout.server.settings import Settings
+from rollout.weights.folder import read_json
+from rollout.weights.hub import Hub
 from weight_sync.manifest import Manifest, factor_names
 
 
 class LoraLimits:
     def __init__(self, engine: RolloutEngine, settings: Settings) -> None:
-        self._engine, self._most, self._max_rank = engine, settings.max_loaded_loras, settings.max_lora_rank
+        self._engine = engine
+        self._most = settings.max_loaded_loras
+        self._max_rank = settings.max_lora_rank
         self._pinned: set[str] = set()
         self._last_use: dict[str, float] = {}
         if self._most is None and self._max_rank is None:
             return
         options = EngineOptions.parse(settings.engine_options)
-        self._hub, first = options.hub, options.lora_paths or {}
+        self._hub, first = Hub.of(options), options.lora_paths or {}
         if self._most is not None and len(first) > self._most:
             raise ValueError(f"--lora-paths names {len(first)} adapters, more than --max-loaded-loras {self._most}")
         for path in first.values():

@@ -11,7 +11,8 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rollout.engine import RolloutEngine
+from rollout.api.engine import RolloutEngine
+from rollout.core.stats import EngineStats
 
 _SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 _COUNTERS = {
@@ -53,7 +54,7 @@ class Metrics(Collector):
         pages, prompt_tokens = stats["pages"], stats["cached_tokens"] + stats["prefilled_tokens"]
         held = pages["held"] * pages["size"]
         for name, what in _COUNTERS.items():
-            yield CounterMetricFamily(f"rollout_{name}", what, stats[name])
+            yield CounterMetricFamily(f"rollout_{name}", what, stats[name])  # type: ignore[literal-required]
         for name, what, value in (
             ("tokens_per_second", "Tokens drawn, since the last scrape that is a second old", self._rate(stats)),
             ("running_samples", "Samples that have a row", stats["running"]),
@@ -77,7 +78,7 @@ class Metrics(Collector):
         labels = {name: stats[name] for name in ("state", "weight_label", "device", "dtype", "attention_backend")}
         yield InfoMetricFamily("rollout_engine", "What is in effect", labels)
 
-    def _rate(self, stats: dict[str, int]) -> float:
+    def _rate(self, stats: EngineStats) -> float:
         now, readings = time.monotonic(), self._readings
         readings.append((now, stats["generated_tokens"]))
         while now - readings[1][0] >= 1:

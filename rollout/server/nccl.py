@@ -1,8 +1,8 @@
-"""The server's NCCL_CUMEM_ENABLE, which must be that of a trainer on its machine: see `weight_sync.cumem`."""
+"""The server's NCCL_CUMEM_ENABLE, which must be that of a trainer on its machine: see `weight_sync.transport.cumem`."""
 
 import os
 
-from weight_sync import cumem
+from weight_sync.transport import cumem
 
 
 class CuMem:

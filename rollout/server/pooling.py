@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rollout import checks
-from rollout.calls.intake import blame
-from rollout.engine import RolloutEngine
+from rollout.api.engine import RolloutEngine
+from rollout.api.intake import blame
+from rollout.common import checks
 from rollout.server.service import Service
 from rollout.server.threads import off_loop
 from rollout.text.parts import may_hold_images

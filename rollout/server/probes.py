@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rollout.engine import RolloutEngine
+    from rollout.api.engine import RolloutEngine
 
 
 def plain_prompt(engine: RolloutEngine) -> list[int]:

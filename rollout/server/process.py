@@ -20,12 +20,12 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from rollout.errors import ClosedError
+from rollout.protocol.sockets import BACKLOG
 from rollout.server.gate import Gate
 from rollout.server.openai.storage import Storage
 from rollout.server.processors import import_processor
 from rollout.server.readers import Readers
 from rollout.server.settings import Settings
-from rollout.server.sockets import BACKLOG
 from rollout.text.template import read_template
 
 logger = logging.getLogger("rollout")
@@ -53,7 +53,7 @@ def serve(settings: Settings, listener: socket.socket) -> None:
 
         engine = stack.enter_context(warm_engine(settings, template))
         service = Service(engine, settings, processors, readers)
-        stack.callback(service.holds.drop_all)
+        stack.callback(service.leases.drop_all)
         batches = stack.enter_context(closing(Batches(service, storage)))
         app = create_app(service, batches)
         # The engine's thread shares the interpreter with the routes. It must get it back before the device runs dry,
@@ -129,12 +129,18 @@ def _speaking_http(
         app = CORSMiddleware(gate, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"])
     debug = logger.isEnabledFor(logging.DEBUG)
     config = uvicorn.Config(
-        app, http=_Protocol, lifespan="off", ws="none", backlog=BACKLOG,
+        app,
+        http=_Protocol,
+        lifespan="off",
+        ws="none",
+        backlog=BACKLOG,
         timeout_graceful_shutdown=_FAREWELL_SECONDS + 2,
-        log_config=None, log_level="info" if debug else "error", access_log=debug,
+        log_config=None,
+        log_level="info" if debug else "error",
+        access_log=debug,
         # Clients pool connections across a training step, and lose a request if we close one just as they reuse it.
         timeout_keep_alive=3600,
-    )  # fmt: skip
+    )
     server = _Server(config, readers)
     thread = threading.Thread(target=server.run, args=([listener],), name="rollout-http", daemon=True)
     thread.start()

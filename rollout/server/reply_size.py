@@ -76,10 +76,28 @@ class Demands:
 
 
 _NAMES = {
-    "n", "max_new_tokens", "min_new_tokens", "ignore_eos", "top_logprobs_num", "token_ids_logprob", "logprob_start_len",
-    "return_candidates", "temperature", "top_k", "top_p", "min_p", "return_routed_experts", "routed_experts_start_len",
-    "stream", "incremental", "coalesce", "stream_interval", "lora_path", "rows_have_prompts", "pooled",
-}  # fmt: skip
+    "n",
+    "max_new_tokens",
+    "min_new_tokens",
+    "ignore_eos",
+    "top_logprobs_num",
+    "token_ids_logprob",
+    "logprob_start_len",
+    "return_candidates",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "return_routed_experts",
+    "routed_experts_start_len",
+    "stream",
+    "incremental",
+    "coalesce",
+    "stream_interval",
+    "lora_path",
+    "rows_have_prompts",
+    "pooled",
+}
 
 
 def _longest(ids: list[Any]) -> int:

@@ -5,12 +5,12 @@ from typing import Annotated, Any, TypeVar
 import pydantic_core
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, Strict, field_validator
 
-from rollout import checks
+from rollout.common import checks
 from rollout.errors import ContextLengthError
+from rollout.protocol.rollouts_json import from_wire, group_sizes
 from rollout.results import Rollouts
 from rollout.server.service import Service
 from rollout.server.transport import ListOf, Unchecked
-from rollout.server.wire import from_wire, group_sizes
 
 T = TypeVar("T")
 Count = Annotated[int, Field(ge=1)]
@@ -22,9 +22,12 @@ Rows = ListOf[Annotated[ListOf[T], AfterValidator(lambda row: row)]]
 _MOST_SAMPLING_TEXT = 1 << 24
 
 _ASKED_FOR_BY = {
-    "top_logprobs": "top_logprobs_num", "token_ids_logprobs": "token_ids_logprob", "entropies": "return_entropy",
-    "candidates": "return_candidates", "routed_experts": "return_routed_experts",
-}  # fmt: skip
+    "top_logprobs": "top_logprobs_num",
+    "token_ids_logprobs": "token_ids_logprob",
+    "entropies": "return_entropy",
+    "candidates": "return_candidates",
+    "routed_experts": "return_routed_experts",
+}
 
 
 class _Exact(BaseModel):
@@ -86,11 +89,13 @@ class Returned(_Exact):
         """The limits come first, because `n` multiplies what a small body holds."""
         sizes = checks.listing("n", group_sizes(self.n, len(self.prompt_ids)), len(self.prompt_ids))
         service.settings.limits.check("max_n", max(sizes, default=0))
-        rows, remainders = sum(sizes), [each for each in self.remainders or () if each is not None]
+        rows = sum(sizes)
+        remainders = [each for each in self.remainders or () if each is not None]
         budgets = {"max_new_tokens": [each.max_new_tokens for each in remainders], "rows_have_prompts": True}
         prompt_tokens = sum(size * len(ids) for size, ids in zip(sizes, self.prompt_ids, strict=True))
         service.measure(rows, [budgets, *(each.sampling for each in remainders)], prompt_tokens)
-        longest, context = max(map(len, self.prompt_ids), default=0), service.engine.stats()["context_length"]
+        longest = max(map(len, self.prompt_ids), default=0)
+        context = service.engine.stats()["context_length"]
         if longest > context:
             raise ContextLengthError(f"a prompt has {longest} tokens, more than the context length of {context}")
 

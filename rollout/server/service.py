@@ -10,12 +10,12 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
-from rollout import checks
-from rollout.engine import RolloutEngine
+from rollout.api.engine import RolloutEngine
+from rollout.common import checks
 from rollout.server.bodies import Bodies
 from rollout.server.errors import BusyError, NotFoundError
 from rollout.server.health import Health
-from rollout.server.holds import Holds
+from rollout.server.leases import Leases
 from rollout.server.lora_limits import LoraLimits
 from rollout.server.metrics import Metrics
 from rollout.server.nccl import CuMem
@@ -34,13 +34,15 @@ class Service:
         processors: Mapping[str, Processor],
         readers: Readers | None = None,
     ) -> None:
-        self.engine, self.settings, self._processors = engine, settings, processors
+        self.engine = engine
+        self.settings = settings
+        self._processors = processors
         self.model_path = settings.model_path  # where the weights were last read from
         self.id = uuid.uuid4().hex  # tells a restarted server from the one before
         self.started = int(time.time())
         self.health = Health(engine, settings.watchdog_timeout)
         self.metrics = Metrics(engine)
-        self.holds = Holds()
+        self.leases = Leases()
         self._readers, self._model_facts = readers or Readers(), engine.stats()
         self.bodies = Bodies(settings.limits, self._model_facts["context_length"])
         self.lora_limits = LoraLimits(engine, settings)
@@ -109,7 +111,8 @@ class Service:
             return lora_path or None
         loaded = self.engine.stats()["adapters"]
         readings = (model, *(model.removeprefix(f"{name}:") for name in own))
-        if (adapter := next((name for name in readings if name in loaded), None)) is None:
+        adapter = next((name for name in readings if name in loaded), None)
+        if adapter is None:
             adapters = f", with the adapters {', '.join(loaded)}" if loaded else ""
             raise NotFoundError(f"the model {model!r:.80} is not served here; {own[0]!r} is{adapters}")
         if lora_path and lora_path != adapter:

@@ -6,12 +6,13 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rollout.config import EngineOptions
-from rollout.engine import RolloutEngine
-from rollout.models.checkpoint import open_checkpoint
-from rollout.parallel.secret import find_secret
+from rollout.api.engine import RolloutEngine
+from rollout.common.options import EngineOptions
+from rollout.common.secret import find_secret
 from rollout.server.probes import probe
 from rollout.server.settings import Settings
+from rollout.weights.checkpoint import open_checkpoint
+from rollout.weights.hub import Hub
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def warm_engine(settings: Settings, template: str | None) -> Iterator[RolloutEng
 
 def _check_gptq(settings: Settings) -> None:
     options = EngineOptions.parse(settings.engine_options)
-    checkpoint = open_checkpoint(options.hub, settings.model_path, weights=False, revision=options.revision)
+    checkpoint = open_checkpoint(Hub.of(options), settings.model_path, weights=False, revision=options.revision)
     if checkpoint.quantization is None:  # it refuses every other kind
         raise ValueError(f"--quantization asks for GPTQ, but {settings.model_path} is not a GPTQ checkpoint")
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rollout.params import SamplingParams
+from rollout.common.request import Ints, Sample
+from rollout.common.sampling_params import SamplingParams
 from rollout.text.tokenizer import UNFINISHED, Tokenizer
-from rollout.types import Ints, Sample
 
 _CONTEXT_TOKENS = 16  # of the prompt: enough to get past a template's special tokens
 
@@ -23,7 +23,9 @@ class GrowingText:
     """Decodes only the last few tokens each time. `text` never ends in part of a character."""
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams | None, prompt_ids: Ints) -> None:
-        self._tokenizer, self._params, self._prompt_ids = tokenizer, params, prompt_ids
+        self._tokenizer = tokenizer
+        self._params = params
+        self._prompt_ids = prompt_ids
         self._settled = ""
         # A token's text can depend on the one before it, so the last settled tokens stay as context.
         self._context: list[int] | None = None

@@ -5,10 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
-
-T = TypeVar("T")
+from typing import Any, NamedTuple
 
 
 class Guarded(NamedTuple):
@@ -37,14 +34,3 @@ def _writable(value: Any) -> Any:
     """
     backend = getattr(getattr(value, "tokenizer", value), "backend_tokenizer", None)
     return copy.deepcopy(value) if backend is not None and (backend.padding or backend.truncation) else value
-
-
-class lazy(Generic[T]):  # noqa: N801
-    """`functools.cached_property` without the lock that it has before Python 3.12."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self._compute = compute
-
-    def __get__(self, instance: Any, owner: Any = None) -> T:
-        value: T = instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
-        return value

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from rollout import checks
-from rollout.models.folder import ModelFolder
-from rollout.models.hub import Hub, local_folder
-from rollout.models.origin import ROUNDING, readable_folders
-from weight_sync.sources import ModelSource
+from rollout.common import checks
+from rollout.weights.folder import ModelFolder
+from rollout.weights.hub import Hub, local_folder
+from rollout.weights.origin import ROUNDING, readable_folders
+from weight_sync.sources.model import ModelSource
 
 Home = list[Path]  # the model's folder and then, if that is a subfolder, the one around it
 

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from rollout import checks
-from rollout.limits import MAX_SAMPLES
+from rollout.common import checks
+from rollout.common.limits import MAX_SAMPLES
+from rollout.common.options import EngineOptions
 from rollout.text import fetch
-from rollout.text.chat.plain import holds_objects, is_null, length
+from rollout.text.plain import holds_objects, is_null, length
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -41,6 +42,15 @@ class ImageReader:
     max_pixels: int
     folder: str | None  # files are read only beneath it
     domains: tuple[str, ...]  # URLs are fetched only from these: "host" for any of its ports, or "host:port"
+
+    @classmethod
+    def of(cls, options: EngineOptions) -> ImageReader:
+        return cls(
+            options.max_image_bytes,
+            options.max_image_pixels,
+            options.allowed_local_media_path,
+            options.allowed_media_domains,
+        )
 
     def read(self, source: Any) -> Image:
         """A new RGB image, fully loaded, with the pixels that transformers' `load_image` gives."""
@@ -70,7 +80,8 @@ class ImageReader:
             raise ValueError(f"an image must be a PIL image, bytes, base64, a path or a URL, not {source!r:.80}")
         if is_url(source):
             return fetch.download(source, self.domains, self.max_bytes)
-        if (path := file_of(source)) is not None:
+        path = file_of(source)
+        if path is not None:
             guess = "is neither a URL nor an image in base64, and as a file it " if path == source else ""
             return self._file(path, guess)
         if source[:5].lower() != "data:":
@@ -103,7 +114,8 @@ def file_of(source: str) -> str | None:
     """The path that a string other than a host's URL names. None if it holds the image itself."""
     if source[:5].lower() == "data:":
         return None
-    if local := re.match(r"(?i)file:(//localhost|//)?(?=/(?!/))", source):
+    local = re.match(r"(?i)file:(//localhost|//)?(?=/(?!/))", source)
+    if local:
         return unquote(source[local.end() :])
     if re.match(r"[\w+.-]{1,20}://", source):
         raise ValueError(f"an image's URL must begin with http://, https://, file:/// or data:, not {source:.40}")
@@ -204,7 +216,8 @@ def _rgb(image: Image) -> Image:
 def check_message(message: Mapping[Any, Any]) -> None:
     """A template would drop these without a word."""
     for key in ("image", "images", "image_url"):
-        if (value := message.get(key)) is not None and not (checks.is_listing(value) and not len(value)):
+        value = message.get(key)
+        if value is not None and not (checks.is_listing(value) and not len(value)):
             raise ValueError(f"a message has the key {key!r}, but images go in its content, as parts of type 'image'")
     content = message.get("content")
     kind = content.get("type") if isinstance(content, Mapping) and message.get("role") != "tool" else None

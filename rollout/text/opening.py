@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 
 import transformers
 
-from rollout.config import EngineOptions
-from rollout.models.checkpoint import Checkpoint
-from rollout.models.origin import readable_folders
+from rollout.common.options import EngineOptions
 from rollout.models.spec import ModelSpec
 from rollout.text.home import LiveTraits
+from rollout.text.images import ImageReader
 from rollout.text.saved import SavedTokenizers, files_digest, usage_difference, vocabulary_difference
 from rollout.text.tokenizer import Tokenizer
 from rollout.text.vision import Vision
-from weight_sync.sources import ModelSource
+from rollout.weights.checkpoint import Checkpoint
+from rollout.weights.hub import Hub
+from rollout.weights.origin import readable_folders
+from weight_sync.sources.model import ModelSource
 
 _ASK = "pass the model's tokenizer as tokenizer=, or skip_tokenizer_init=True to use only token ids"
 
@@ -31,13 +33,15 @@ class TokenizerGuard:
     ) -> None:
         """If the user has `chosen` the tokenizer, it stands in for whichever is in the model's own `folders`."""
         self._spec, self._options, self._chosen = spec, options, chosen
-        self._tokenizer, self._template = tokenizer, getattr(tokenizer, "chat_template", None)
+        self._tokenizer = tokenizer
+        self._template = getattr(tokenizer, "chat_template", None)
         self._accepted = None if tokenizer is None else files_digest(folders)
 
     def check(self, folders: Sequence[Path]) -> None:
         if self._tokenizer is None or (digest := files_digest(folders)) == self._accepted:
             return
-        if (found := _saved_tokenizers(self._spec, self._options).first(folders)) is None:
+        found = _saved_tokenizers(self._spec, self._options).first(folders)
+        if found is None:
             return
         (folder, theirs), ours = found, self._tokenizer
         difference = vocabulary_difference(ours, theirs)
@@ -72,8 +76,9 @@ def open_text(given: Any, source: Checkpoint | ModelSource, spec: ModelSpec, opt
     folders, found = own_folders, None
     if named is not None:
         if not (isinstance(source, Checkpoint) and str(named) == source.name):  # which has the model's revision
-            folders = [options.hub.find_folder(named, weights=False)]
-        if (found := saved.first(folders)) is None:
+            folders = [Hub.of(options).find_folder(named, weights=False)]
+        found = saved.first(folders)
+        if found is None:
             raise ValueError(f"{str(named)!r} holds no tokenizer")
     elif given is None and not options.skip_tokenizer_init:
         found = saved.first(folders) if traits is None else _find_for_live_model(traits, saved, options)
@@ -88,12 +93,12 @@ def open_text(given: Any, source: Checkpoint | ModelSource, spec: ModelSpec, opt
     def load_processor() -> Any:
         if processor is not None:
             return processor
-        homes = [folders] if folders or traits is None else traits.find_homes(options.hub)
+        homes = [folders] if folders or traits is None else traits.find_homes(Hub.of(options))
         return _load_processor([folder for home in homes for folder in home], spec, options)
 
     return Text(
         None if inner is None else Tokenizer(inner),
-        Vision(spec.config, load_processor, options.image_reader) if spec.sees_images else None,
+        Vision(spec.config, load_processor, ImageReader.of(options)) if spec.sees_images else None,
         TokenizerGuard(inner, any(choices.values()), own_folders, spec, options),
     )
 
@@ -116,12 +121,14 @@ def _tokenizer_of(given: Any, processor: Any) -> Any:
 def _find_for_live_model(traits: LiveTraits, saved: SavedTokenizers, options: EngineOptions) -> tuple[Path, Any] | None:
     """None if no tokenizer was saved with it. The engine then takes token ids, and says so when it is given text."""
     fitting, refusals = [], []
-    for home in traits.find_homes(options.hub):
-        if (found := saved.first(home)) is None:
+    for home in traits.find_homes(Hub.of(options)):
+        found = saved.first(home)
+        if found is None:
             continue
         folder, tokenizer = found
         signs = (traits.misfit(each, tokenizer) for each in readable_folders({home[0], folder}))
-        if (sign := next(filter(None, signs), None)) is None:
+        sign = next(filter(None, signs), None)
+        if sign is None:
             fitting.append(found)
         else:
             refusals.append(f"the tokenizer in {folder} may not be the model's, because {sign}: {_ASK}")
@@ -132,7 +139,8 @@ def _find_for_live_model(traits: LiveTraits, saved: SavedTokenizers, options: En
     (folder, tokenizer), *others = fitting
     for other_folder, other in others:
         for pair in () if other is tokenizer else ((tokenizer, other), (other, tokenizer)):
-            if (difference := vocabulary_difference(*pair) or usage_difference(*pair)) is not None:
+            difference = vocabulary_difference(*pair) or usage_difference(*pair)
+            if difference is not None:
                 raise ValueError(
                     f"the model may have come from {folder} or from {other_folder}, "
                     f"whose tokenizers differ in {difference}: {_ASK}"

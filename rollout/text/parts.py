@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from rollout import checks
+from rollout.common import checks
+from rollout.common.limits import MAX_SAMPLES
 from rollout.errors import ContextLengthError
-from rollout.limits import MAX_SAMPLES
 from rollout.text.chat.messages import MAX_MESSAGES, is_chat
-from rollout.text.chat.plain import length
+from rollout.text.plain import length
 
 
 @contextmanager

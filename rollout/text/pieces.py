@@ -19,7 +19,8 @@ def piece_bytes(tokenizer: Any, token: int) -> bytes:
         return b""
     if token in _added(tokenizer):
         return name.encode()
-    if fallback := re.fullmatch("<0x([0-9A-F]{2})>", name):
+    fallback = re.fullmatch("<0x([0-9A-F]{2})>", name)
+    if fallback:
         return bytes.fromhex(fallback[1])
     if tokenizer.convert_tokens_to_string(["a", "Ġ", "a"]) == "a a" and set(name) <= _BYTES.keys():
         return bytes(_BYTES[character] for character in name)

@@ -7,13 +7,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rollout.models.folder import read_optional_json
 from rollout.text.tokenizer import load_tokenizer
+from rollout.weights.folder import read_optional_json
 
 _FILES = (
-    "tokenizer*", "vocab.*", "merges.txt", "*.tiktoken", "tekken.json", "added_tokens.json", "special_tokens_map.json",
-    "chat_template.*", "additional_chat_templates/*", "processor_config.json",
-)  # fmt: skip
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.tiktoken",
+    "tekken.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "processor_config.json",
+)
 _PROBE = "The cat's 12345 answers,  naïve 日本:\n\n\tEND."
 
 

@@ -6,10 +6,10 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from rollout.params import SamplingParams
+from rollout.common.request import Ints
+from rollout.common.sampling_params import SamplingParams
 from rollout.text.decoding import GrowingText
 from rollout.text.tokenizer import Tokenizer
-from rollout.types import Ints
 
 # A sample's patterns are searched on the engine's thread, where one that backtracks holds up every other request.
 _SEARCH_SECONDS = 2
@@ -72,7 +72,8 @@ class StopWatcher:
         deadline = time.thread_time() + min(self._seconds + _SECONDS_PER_TOKEN, _SEARCH_SECONDS)
 
         def left() -> float:
-            if (seconds := deadline - time.thread_time()) <= 0:
+            seconds = deadline - time.thread_time()
+            if seconds <= 0:
                 raise TimeoutError
             return seconds
 

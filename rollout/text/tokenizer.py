@@ -9,12 +9,13 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from rollout.common.lazy import lazy
+from rollout.common.sampling_params import SamplingParams
 from rollout.errors import ContextLengthError
-from rollout.params import SamplingParams
 from rollout.text.chat.formatter import Formatter, apply_template
-from rollout.text.chat.plain import MAX_CHARACTERS
 from rollout.text.chat.rewrites import Chat
-from rollout.text.forks import PerProcess, lazy
+from rollout.text.forks import PerProcess
+from rollout.text.plain import MAX_CHARACTERS
 
 # Without one of these, transformers makes up an empty tokenizer from config.json.
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "*.tiktoken")

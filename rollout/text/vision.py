@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollout.common.lazy import lazy
+from rollout.common.request import Images, Ints, Picture
 from rollout.errors import StateError
-from rollout.text.forks import PerProcess, lazy
+from rollout.text.forks import PerProcess
 from rollout.text.images import ImageReader
-from rollout.types import Images, Ints, Picture
 
 
 class Processed(NamedTuple):
@@ -77,9 +78,11 @@ class Vision:
             raise ValueError("it holds the model's video token, and video is not supported")
         pieces, pictures, done, length = [], [], 0, 0
         for index, image in enumerate(images):
-            if not len(later := np.flatnonzero(ids[done:] == self.token)):
+            later = np.flatnonzero(ids[done:] == self.token)
+            if not len(later):
                 raise ValueError(f"it has a place for {index} of its {len(images)} images (token {self.token})")
-            own, at = np.flatnonzero(image.ids == self.token).astype(np.int32), done + int(later[0])
+            own = np.flatnonzero(image.ids == self.token).astype(np.int32)
+            at = done + int(later[0])
             start = at - int(own[0])
             spelt = start >= done and np.array_equal(ids[start : start + len(image.ids)], image.ids)
             pieces += [ids[done : start if spelt else at], image.ids]
@@ -103,5 +106,6 @@ def _axes(pictures: Sequence[Picture], grids: Sequence[tuple[int, int]]) -> Ints
         text = int(picture.places[0]) - done
         parts += [np.tile(np.arange(text), (3, 1)) + position, np.indices((1, height, width)).reshape(3, -1)]
         parts[-1] += position + text
-        done, position = done + text + height * width, position + text + max(height, width)
+        done = done + text + height * width
+        position = position + text + max(height, width)
     return np.concatenate(parts, 1).astype(np.int32)

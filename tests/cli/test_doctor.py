@@ -7,7 +7,7 @@ from support import tiny_model
 from rollout import RolloutEngine
 from rollout.cli import main
 from rollout.cli.checkup import Checkup
-from rollout.models.weights import Weights
+from rollout.models.parameters import Weights
 from rollout.runner.runner import Runner
 from rollout.scheduler.scheduler import Scheduler
 from weight_sync import WeightSync

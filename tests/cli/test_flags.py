@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollout.cli import flags, main, make_parser, sglang_flags
-from rollout.config import EngineOptions
-from rollout.layout import place
+from rollout.cli import main, make_parser
+from rollout.common.options import EngineOptions
+from rollout.core.placement import place
+from rollout.protocol import flags, sglang_flags
 
 LLAMA_FACTORY = """
     --model-path org/model --dtype auto --context-length 4096 --mem-fraction-static 0.7 --tp-size 1
@@ -66,10 +67,17 @@ def test_values_that_ask_for_the_default():
 
 def test_the_launch_command_of_areal(caplog):
     assert options_of(f"{AREAL} --skip-tokenizer-init") == EngineOptions(
-        dtype=torch.bfloat16, device=torch.device("cuda:2"), context_length=32768, mem_fraction_static=0.9,
-        chunked_prefill_size=-1, disable_radix_cache=True, random_seed=1, trust_remote_code=True,
-        skip_tokenizer_init=True, dist_init_addr=("localhost", 20000),
-    )  # fmt: skip
+        dtype=torch.bfloat16,
+        device=torch.device("cuda:2"),
+        context_length=32768,
+        mem_fraction_static=0.9,
+        chunked_prefill_size=-1,
+        disable_radix_cache=True,
+        random_seed=1,
+        trust_remote_code=True,
+        skip_tokenizer_init=True,
+        dist_init_addr=("localhost", 20000),
+    )
     [warning] = caplog.messages
     assert all(name in warning for name in ("--attention-backend fa3", "--schedule-policy", "--cpu-offload-gb"))
 

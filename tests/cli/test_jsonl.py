@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rollout.jsonl import Line, encode_line, read_lines
+from rollout.common.jsonl import Line, encode_line, read_lines
 
 OBJECTS = [{"prompt": "café\u2028au\x85lait 🙂", "id": 1}, {"prompt": [1, 2], "meta": {"tags": [{"a": None}]}}]
 LINES = [json.dumps(value, ensure_ascii=False) for value in OBJECTS]

@@ -12,7 +12,7 @@ import pytest
 from support import assert_matches, random_prompts, tiny_model
 from tiny_tokenizers import byte_level
 
-from rollout.models.hub import Hub
+from rollout.weights.hub import Hub
 
 REPOSITORY = "/api/v1/models/org/tiny"
 

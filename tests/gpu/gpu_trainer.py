@@ -14,7 +14,7 @@ from torch_sender import TorchSender
 
 from rollout import RolloutClient, RolloutEngine
 from weight_sync import WeightSync
-from weight_sync.broadcast import Group
+from weight_sync.transport.broadcast import Group
 
 DEVICE, BACKEND = torch.device("cuda", 0), "nccl"
 

@@ -62,8 +62,9 @@ def test_released_bytes_are_free_and_another_process_can_take_them(make_engine, 
 
 
 def test_resume_after_the_trainer_has_grown(make_engine, leave_free):
-    model = tiny_model(num_hidden_layers=8, num_attention_heads=32, num_key_value_heads=32, head_dim=128,
-                       initializer_range=0.02)  # fmt: skip
+    model = tiny_model(
+        num_hidden_layers=8, num_attention_heads=32, num_key_value_heads=32, head_dim=128, initializer_range=0.02
+    )
     engine, prompts = make_engine(model, device="cuda"), random_prompts(*[400] * 12)
     with engine.awake():
         engine.rollout(prompts, max_new_tokens=60)

@@ -56,9 +56,13 @@ def test_groups_chunks_and_preemption(make_engine, backend, family, shape, dtype
         parameter.data = parameter.data.to(dtype)
     exact = copy.deepcopy(rounded).float()
     engine = make_engine(
-        rounded, device="cuda", attention_backend=backend, disable_cuda_graph=not graphs,
-        chunked_prefill_size=100, max_total_tokens=768,
-    )  # fmt: skip
+        rounded,
+        device="cuda",
+        attention_backend=backend,
+        disable_cuda_graph=not graphs,
+        chunked_prefill_size=100,
+        max_total_tokens=768,
+    )
     batch = engine.rollout(random_prompts(3, 64, 150, 17), n=6, max_new_tokens=[150, 90, 20, 120], seed=0)
     assert engine.stats()["preemptions"]
     ours, theirs = gaps(exact, batch), own_gap(exact, rounded, batch)
@@ -71,9 +75,14 @@ def test_a_full_graph_of_wide_groups(make_engine, backend):
     shape = {"hidden_size": 256, "num_attention_heads": 14, "head_dim": 64, "initializer_range": 0.05}
     exact = tiny_model("qwen2", **shape).cuda()
     engine = make_engine(
-        exact, device="cuda", dtype="bfloat16", attention_backend=backend,
-        page_size=None, max_running_requests=1024, chunked_prefill_size=2048,
-    )  # fmt: skip
+        exact,
+        device="cuda",
+        dtype="bfloat16",
+        attention_backend=backend,
+        page_size=None,
+        max_running_requests=1024,
+        chunked_prefill_size=2048,
+    )
     batch = engine.rollout(random_prompts(*range(20, 148)), n=8, max_new_tokens=24, seed=0)
     assert engine.stats()["steps"] < 40  # all ran at once
     assert gaps(exact, batch).max() < 0.1

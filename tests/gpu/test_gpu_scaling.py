@@ -7,7 +7,7 @@ import time
 import pytest
 import serving
 import torch
-from engine.harness import in_thread, wait_until
+from core.harness import in_thread, wait_until
 from support import assert_matches, gaps, random_prompts, tiny_model
 from test_gpu_parity import own_gap
 from test_gpu_sync import trainer
@@ -65,7 +65,7 @@ def test_two_ranks_in_bfloat16(family):
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
 def test_a_rank_that_fails_inside_a_graph_leaves_the_gpu_usable(blow):
     with RolloutEngine(tiny_model().cuda(), dist_timeout=4, **RANKS) as engine:
-        [worker] = engine._parts.followers[0]._workers._processes.values()
+        [worker] = engine._parts.drivers[0]._workers._processes.values()
         call = in_thread(engine.rollout, PROMPTS, n=4, max_new_tokens=350)
         wait_until(lambda: engine.stats()["generated_tokens"] > 50)
         began = time.monotonic()

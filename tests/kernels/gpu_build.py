@@ -19,8 +19,8 @@ from kernel_cases import integers, make_tables  # noqa: E402
 from support import tiny_model  # noqa: E402
 
 from rollout import RolloutEngine  # noqa: E402
-from rollout.kernels.attention import Scoring  # noqa: E402
-from rollout.kernels.attention_triton import PagedAttention  # noqa: E402
+from rollout.kernels.attention.reference import ScoreMod  # noqa: E402
+from rollout.kernels.attention.triton import PagedAttention  # noqa: E402
 from rollout.kernels.tables import StepTokens  # noqa: E402
 from rollout.memory import new_region  # noqa: E402
 
@@ -31,8 +31,8 @@ built, launch = {}, JITFunction.run
 
 
 def compile_only(kernel, *arguments, grid, warmup, **options):
-    if "OVERLAP" in options and CAPABILITY >= 90:
-        options.update(OVERLAP=True, launch_pdl=True)
+    if "USE_PDL" in options and CAPABILITY >= 90:
+        options.update(USE_PDL=True, launch_pdl=True)
     # The launcher would refuse it, though the compiler does not.
     given = {**dict(zip(kernel.arg_names, arguments, strict=False)), **options}
     assert not [p.name for p in kernel.params if p.annotation_type and given[p.name] is None]
@@ -67,20 +67,20 @@ def deterministic(rows, dtype=HALF):
     sizes = {"max_running_requests": int(rows), "chunked_prefill_size": 32}
     with runner_of("llama", {}, deterministic=True, speculation="on", dtype=dtype, **sizes) as runner:
         runner.warm_up()
-        runner._kernels.sampler.score(torch.zeros(1, 320), torch.zeros(1), 1.0, torch.zeros(1, 5))
+        runner._kernels.sampling.score(torch.zeros(1, 320), torch.zeros(1), 1.0, torch.zeros(1, 5))
 
 
 def attention(dtype, dim, page, group=8, order="any"):
     """With a soft cap and sinks, which only the generic path uses."""
     dtype, dim, page, group = getattr(torch, HALF if dtype == "half" else dtype), int(dim), int(page), int(group)
-    fixed = order == "fixed"
+    batch_invariant = order == "fixed"
     tables, cache = make_tables(512, 256, page), torch.zeros(1, 2, 1, page, dim, dtype=dtype)
-    kernels = PagedAttention(new_region(cache.device, "parts"), tables, group, cache, None, 512, fixed)
-    scoring = Scoring(0.1, 30.0, None if fixed else cache[0, 0, 0, 0, :group])
+    kernels = PagedAttention(new_region(cache.device, "parts"), tables, group, cache, None, 512, batch_invariant)
+    score_mod = ScoreMod(0.1, 30.0, None if batch_invariant else cache[0, 0, 0, 0, :group])
     for count in (1, 512):
         tokens, qkv = StepTokens(*[integers(range(count))] * 4), torch.zeros(count, group + 2, dim, dtype=dtype)
-        kernels.decode(qkv, cache, tokens, qkv, scoring)
-    kernels.prefill(qkv, cache, tokens, tokens.rows, 1, qkv, scoring)
+        kernels.decode(qkv, cache, tokens, qkv, score_mod)
+    kernels.prefill(qkv, cache, tokens, tokens.rows, 1, qkv, score_mod)
 
 
 driver = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from rollout.common.step import BatchLimits
 from rollout.kernels.tables import RowTables
 from rollout.memory import new_region
-from rollout.step import Limits
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # The interpreter has no bfloat16 arithmetic.
@@ -28,7 +28,7 @@ def integers(values):
 def make_tables(rows, context, page_size=16):
     """Zeroed tables. They keep their region alive."""
     region = new_region(DEVICE, "tables")
-    tables = RowTables(region, Limits(rows, context, page_size, chunk=context))
+    tables = RowTables(region, BatchLimits(rows, context, page_size, chunk=context))
     region.map()
     for block in (tables.tokens, tables.pages, tables.progress, tables.settings):
         block.zero_()

@@ -5,10 +5,10 @@ import pytest
 import torch
 from kernel_cases import DEVICE, DTYPES, assert_close, assert_same, integers, make_tables, normal, poison
 
-from rollout.attention.sharing import find_runs
-from rollout.kernels import attention
-from rollout.kernels.attention_triton import PagedAttention
-from rollout.kernels.items_triton import count_segments
+from rollout.attention.shared_prefix import find_runs
+from rollout.kernels.attention import reference as attention
+from rollout.kernels.attention.triton import PagedAttention
+from rollout.kernels.attention.work_items_triton import count_segments
 from rollout.kernels.tables import StepTokens
 from rollout.memory import new_region
 
@@ -16,14 +16,16 @@ from rollout.memory import new_region
 class Case:
     """Groups of rows over shuffled pages. Cells that no row has written hold NaN."""
 
-    def __init__(self, seed, dtype, window, groups, longest, fixed=False, dim=None, page=None):
+    def __init__(self, seed, dtype, window, groups, longest, batch_invariant=False, dim=None, page=None):
         chance = random.Random(seed)
         torch.manual_seed(seed)
         self.kv_heads, self.dim = chance.randint(1, 2), dim or chance.choice([16, 24, 64, 128])
         self.heads, page = self.kv_heads * chance.choice([1, 2, 4, 7]), page or chance.choice([16, 64])
         self.window, self.dtype, self.page = window, dtype, page
-        self.scoring = (
-            attention.Scoring(0.3, 2.0, normal(self.heads, dtype=dtype)) if seed % 2 and not fixed else attention.USUAL
+        self.score_mod = (
+            attention.ScoreMod(0.3, 2.0, normal(self.heads, dtype=dtype))
+            if seed % 2 and not batch_invariant
+            else attention.NO_SCORE_MOD
         )
 
         self.lengths, held, pages = [], [], 0
@@ -43,7 +45,9 @@ class Case:
             self.cache[shuffled[ids[-1]], :, :, (length - 1) % page + 1 :] = torch.nan
 
         self.region = new_region(DEVICE, "attention")
-        self.kernels = PagedAttention(self.region, self.tables, self.heads, self.cache, window, len(held), fixed)
+        self.kernels = PagedAttention(
+            self.region, self.tables, self.heads, self.cache, window, len(held), batch_invariant
+        )
         self.region.map()
 
     def queries(self, count):
@@ -55,7 +59,7 @@ class Case:
         cache = self.cache.double()
         view = attention.locate(cache, self.tables.pages[rows], positions, self.window)
         queries = qkv[:, : self.heads].double().unflatten(0, positions.shape)
-        return attention.attend(queries, cache, view, self.scoring).flatten(0, 1)
+        return attention.attend(queries, cache, view, self.score_mod).flatten(0, 1)
 
 
 SIZES = [(2, 150), pytest.param(1, 9000, marks=pytest.mark.gpu), pytest.param(80, 700, marks=pytest.mark.gpu)]
@@ -80,7 +84,7 @@ def check_decode(case):
     tokens, (qkv, out) = StepTokens(rows, rows, positions, rows), case.queries(count)
     case.kernels.list_items(tokens, *map(integers, runs))
     # The copy stands in for the kernels that a layer runs between these two.
-    case.kernels.decode(qkv.clone(), case.cache, tokens, out, case.scoring)
+    case.kernels.decode(qkv.clone(), case.cache, tokens, out, case.score_mod)
     if left_out:
         assert not out[-1].any()
         positions[-1] = -1
@@ -102,14 +106,14 @@ def check_prefill(case, seed):
     positions, (qkv, out) = integers(range(start, length)), case.queries(length - start)
     programs = [len(items), len(items) + 3, 2, 1][seed]  # a graph has as many as it was captured with
     tokens, items = StepTokens(*[positions] * 4), integers([[len(items)] * 4, *items])
-    case.kernels.prefill(qkv, case.cache, tokens, items, programs, out, case.scoring)
+    case.kernels.prefill(qkv, case.cache, tokens, items, programs, out, case.score_mod)
     assert_close(out, case.expected(qkv, [0], positions[None]))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("room", "dim", "window"), [(232448, 256, None), (101376, 128, 37), (65536, 256, None)])
 def test_a_page_is_read_in_pieces_where_shared_memory_is_short(monkeypatch, room, dim, window, dtype):
-    monkeypatch.setattr("rollout.kernels.attention_triton.shared_memory", lambda device: room)
+    monkeypatch.setattr("rollout.kernels.attention.triton.shared_memory", lambda device: room)
     case = Case(1, dtype, window, 1, 520, dim=dim, page=128)
     check_decode(case)
     check_prefill(case, 1)
@@ -120,7 +124,7 @@ def test_a_page_is_read_in_pieces_where_shared_memory_is_short(monkeypatch, room
 @pytest.mark.parametrize(("groups", "longest"), [(1, 400), pytest.param(12, 9000, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("seed", "window"), [(1, None), (5, None), (3, 100)])
 def test_in_fixed_order_a_token_decodes_as_it_prefills(seed, window, groups, longest, dtype):
-    case = Case(seed, dtype, window, groups, longest, fixed=True)
+    case = Case(seed, dtype, window, groups, longest, batch_invariant=True)
     count, ends = len(case.lengths), np.array(case.lengths) - 1
     rows, positions, (qkv, decoded) = integers(range(count)), integers(ends), case.queries(count)
     runs = find_runs(

@@ -4,7 +4,9 @@ import pytest
 import torch
 from kernel_cases import DEVICE, integers, make_tables
 
-from rollout.kernels import drafts, drafts_triton, sampler
+from rollout.kernels.sampling import reference as sampler
+from rollout.kernels.speculative import reference as drafts
+from rollout.kernels.speculative import triton as drafts_triton
 
 both = pytest.mark.parametrize("kernels", [drafts, drafts_triton])
 
@@ -12,9 +14,9 @@ both = pytest.mark.parametrize("kernels", [drafts, drafts_triton])
 def tables_of(texts, context=14):
     """Of (family, text, hint), at temperature 0."""
     tables = make_tables(len(texts), context)
-    for row, (family, text, hint) in enumerate(texts):
+    for row, (prompt_hash, text, hint) in enumerate(texts):
         tables.tokens[row, : len(text)] = integers(text)
-        tables.family[row], tables.length[row], tables.hint[row] = family, len(text), hint
+        tables.prompt_hash[row], tables.length[row], tables.hint[row] = prompt_hash, len(text), hint
     tables.prompt_length[:], tables.max_length[:] = 2, context
     return tables
 
@@ -53,22 +55,22 @@ def test_among_equal_matches_the_guess_is_the_token_that_is_then_drawn(kernels):
     count, followers = 16, [3, 4, 5, 6]
     tables = tables_of([(row + 1, [9, 9, 1, 3, 1, 4, 1, 5, 1, 6, 1], -1) for row in range(count)], context=16)
     tables.temperature[:], tables.stop_ids[:], tables.seed_low[:count] = 1, -1, integers(range(count))
-    guesses = [guess[0] for guess in guesses_of(kernels, tables, count)]
+    draft_tokens = [draft_token[0] for draft_token in guesses_of(kernels, tables, count)]
     logits = torch.full((count, 10), -torch.inf, device=DEVICE)
     logits[:, followers] = 0
     sampler.draw(logits, integers(range(count)), tables, logits[:, 0], logits[:, 0])
-    assert set(guesses) == set(followers)
-    assert (tables.tokens[:count, 11] == integers(guesses)).sum() >= count - 1
+    assert set(draft_tokens) == set(followers)
+    assert (tables.tokens[:count, 11] == integers(draft_tokens)).sum() >= count - 1
 
 
 @pytest.mark.parametrize(("count", "longest"), [(6, 2100), pytest.param(32, 9000, marks=pytest.mark.gpu)])
 def test_the_twins_agree(count, longest):
-    chance, guesses = random.Random(0), []
+    chance, draft_tokens = random.Random(0), []
     lengths = [2048, *(chance.randrange(3, longest) for _ in range(count - 1))]
     texts = [(1 + row // 20, chance.choices(range(60), k=n), chance.randrange(-1, 70)) for row, n in enumerate(lengths)]
     for kernels in (drafts, drafts_triton):
         tables = tables_of(texts, longest + 4)
         tables.temperature[:count] = torch.tensor([1, 0.6, 1.5, 0] * count)[:count]
         tables.seed_low[:count], tables.seed_high[:count] = integers(range(count)), -7
-        guesses.append(guesses_of(kernels, tables, count))
-    assert guesses[0] == guesses[1]
+        draft_tokens.append(guesses_of(kernels, tables, count))
+    assert draft_tokens[0] == draft_tokens[1]

@@ -9,11 +9,30 @@ from pathlib import Path
 import pytest
 
 KERNELS = {
-    "_embed", "_copy_pages", "_rms_norm", "_project", "_silu_mul", "_rotate_and_store", "list_items",
-    "_attend_prompts", "_attend_parts", "_merge_parts", "_find_cuts", "_draw_slices", "_advance",
-    "_lower", "_raise", "_route", "_list_choices", "_multiply_grouped", "_combine",
-    "_merge_segments", "_score", "_search", "_guess",
-}  # fmt: skip
+    "_embed",
+    "_copy_pages",
+    "_rms_norm",
+    "_fused_gemm",
+    "_silu_mul",
+    "_rope_and_store_kv",
+    "list_items",
+    "_prefill_attention",
+    "_decode_attention",
+    "_merge_kv_splits",
+    "_top_k_top_p_threshold",
+    "_draw_slices",
+    "_advance",
+    "_lora_shrink",
+    "_lora_expand",
+    "_topk_softmax",
+    "_sort_by_expert",
+    "_grouped_gemm",
+    "_combine",
+    "_merge_segments",
+    "_score",
+    "_search_ngrams",
+    "_write_drafts",
+}
 WIDEST = ["attention,half,256,128", "attention,float32,128,64"]
 # Each has its compute capability, the shared memory of a program, and what gpu_build.py is to build.
 GPUS = {
@@ -36,7 +55,7 @@ def test_the_kernels_compile_and_fit(gpu):
     command = [sys.executable, Path(__file__).with_name("gpu_build.py"), str(capability), str(room), *parts]
     kernels = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
     names = {kernel["name"] for kernel in kernels}
-    assert names == KERNELS if gpu == "H100" else {"_attend_parts", "_multiply_grouped", "_lower"} < names
+    assert names == KERNELS if gpu == "H100" else {"_decode_attention", "_grouped_gemm", "_lora_shrink"} < names
     assert [kernel for kernel in kernels if kernel["shared"] > room] == []
     for kernel in kernels:  # one that is launched early and never waits would race with the one before it
         assert kernel["waits"] == (capability >= 90 and kernel["name"] not in ("_copy_pages", "_score"))

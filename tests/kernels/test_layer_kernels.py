@@ -4,12 +4,16 @@ import pytest
 import torch
 from kernel_cases import DEVICE, DTYPES, assert_close, assert_same, integers, make_tables, normal, poison
 
-from rollout.kernels import layers, layers_triton, lora_triton, rows, rows_triton
-from rollout.kernels.layers import LINE_PADDING, Linear, Norm, Rotation, Scratch
-from rollout.kernels.lora import LowRank, Place, Planes
+from rollout.common.step import STOPPED
+from rollout.kernels.embedding import reference as rows
+from rollout.kernels.embedding import triton as rows_triton
+from rollout.kernels.layers import reference as layers
+from rollout.kernels.layers import triton as layers_triton
+from rollout.kernels.lora import triton as lora_triton
+from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks, LoRAOffsets
+from rollout.kernels.operands import M_PADDING, Linear, RMSNorm, RopeArgs, Scratch
 from rollout.kernels.tables import StepTokens
 from rollout.memory import new_region
-from rollout.step import STOPPED
 
 pytestmark = [pytest.mark.parametrize("dtype", DTYPES), pytest.mark.parametrize("seed", range(3))]
 
@@ -25,24 +29,26 @@ def random_linear(outputs, inputs, bias, dtype):
 
 
 def with_adapters(chance, linears, count, parts):
-    """Adapter 1 has two planes and adapter 2 one. A third of the tokens have neither."""
-    dtype, region, tables = linears[0].weight.dtype, new_region(DEVICE, "planes"), make_tables(3, 16)
+    """Adapter 1 has two LoRA blocks and adapter 2 one. A third of the tokens have neither."""
+    dtype, region, tables = linears[0].weight.dtype, new_region(DEVICE, "the LoRA blocks"), make_tables(3, 16)
     tables.adapter[:3] = integers([0, 1, 2])
     rows = integers(chance.choices(range(3), k=count))
-    planes, places = Planes(region, tables, rows, dtype, lora_triton.scratch_size(count)), []
+    lora_blocks, places = LoRABlocks(region, tables, rows, dtype, lora_triton.scratch_size(count)), []
     region.map()
-    planes.lowered.fill_(torch.nan)
-    planes.kept = region, tables
+    lora_blocks.shrunk.fill_(torch.nan)
+    lora_blocks.kept = region, tables
     for linear, sizes in zip(linears, parts, strict=True):
-        places.append(Place(places[-1].end if places else 0, linear.weight.shape[1], sizes))
+        places.append(LoRAOffsets(places[-1].end if places else 0, linear.weight.shape[1], sizes))
     values = normal(3, places[-1].end, dtype=dtype) / (4 * max(place.inputs for place in places) ** 0.25)
-    planes.use(list(zip(values, (1, 2, 1), strict=True)))
-    return [linear._replace(low_rank=LowRank(planes, place)) for linear, place in zip(linears, places, strict=True)]
+    lora_blocks.use(list(zip(values, (1, 2, 1), strict=True)))
+    return [
+        linear._replace(lora_args=LoRAArgs(lora_blocks, place)) for linear, place in zip(linears, places, strict=True)
+    ]
 
 
 def padded(values):
     """With NaN in the lines beyond, which a product may read."""
-    buffer = poison(-(-len(values) // LINE_PADDING) * LINE_PADDING, values.shape[1], dtype=values.dtype)
+    buffer = poison(-(-len(values) // M_PADDING) * M_PADDING, values.shape[1], dtype=values.dtype)
     return buffer[: len(values)].copy_(values)
 
 
@@ -51,25 +57,29 @@ def random_rotation(chance, count, dim, qk_norm, dtype):
     pages = count // 16 + 2
     slots = integers([-1, *chance.sample(range(pages * 16), count - 1)])
     positions = integers([-1, *chance.choices(range(100), k=count - 1)])
-    norms = (Norm(normal(dim, dtype=dtype), 1e-6), Norm(normal(dim, dtype=dtype), 1e-6)) if qk_norm else None
+    norms = (RMSNorm(normal(dim, dtype=dtype), 1e-6), RMSNorm(normal(dim, dtype=dtype), 1e-6)) if qk_norm else None
     cache = normal(pages, 2, 2, chance.randint(1, 2), 16, dim, dtype=dtype)
-    return Rotation(StepTokens(slots, slots, positions, slots), normal(100, dim), norms, cache)
+    return RopeArgs(StepTokens(slots, slots, positions, slots), normal(100, dim), norms, cache)
 
 
-def run_layer(kernels, x, residual, norm, linears, rotation, fixed=False):
+def run_layer(kernels, x, residual, norm, linears, rope_args, batch_invariant=False):
     """Each op feeds the next, as in a layer, because a fused product finishes the norm of the one before."""
     (count, hidden), dtype, (into, gated, qkv) = residual.shape, x.dtype, linears
     squares, partial, arrivals = kernels.scratch_size(hidden)
     scratch = Scratch(
-        padded(poison(count, hidden, dtype=dtype)), poison(count, len(gated.weight), dtype=dtype),
-        poison(squares), poison(partial), integers([0] * arrivals), aligned=hidden % 8 == x.shape[1] % 8 == 0,
-        fixed=fixed,
-    )  # fmt: skip
-    kv_heads, _, dim = rotation.cache.shape[3:]
+        padded(poison(count, hidden, dtype=dtype)),
+        poison(count, len(gated.weight), dtype=dtype),
+        poison(squares),
+        poison(partial),
+        integers([0] * arrivals),
+        aligned=hidden % 8 == x.shape[1] % 8 == 0,
+        batch_invariant=batch_invariant,
+    )
+    kv_heads, _, dim = rope_args.cache.shape[3:]
 
     def attention_inputs(normed):
-        out, cache = poison(count, len(qkv.weight) // dim, dim, dtype=dtype), rotation.cache.clone()
-        kernels.project_qkv(normed, qkv, out, rotation._replace(cache=cache[:, 1]), scratch, into.weight)
+        out, cache = poison(count, len(qkv.weight) // dim, dim, dtype=dtype), rope_args.cache.clone()
+        kernels.project_qkv(normed, qkv, out, rope_args._replace(cache=cache[:, 1]), scratch, into.weight)
         return out[:, : -2 * kv_heads], cache.flatten(0, 4)
 
     residual, activated = residual.clone(), poison(count, len(gated.weight) // 2, dtype=dtype)
@@ -109,36 +119,36 @@ def test_layer_with_adapters(chance, dtype, seed, sizes, scale):
 @pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
 @pytest.mark.parametrize(("most", "scale"), [(40, 0.5), pytest.param(1100, 8, marks=pytest.mark.gpu)])
 def test_layer_in_fixed_order(chance, dtype, seed, most, scale):
-    check_layer(chance, dtype, seed, most, scale, adapted=seed == 2, fixed=True)
+    check_layer(chance, dtype, seed, most, scale, adapted=seed == 2, batch_invariant=True)
 
 
-def check_layer(chance, dtype, seed, most, scale, adapted, fixed=False):
+def check_layer(chance, dtype, seed, most, scale, adapted, batch_invariant=False):
     count, unit = chance.randint(most - 6, most), 8 if seed else 1
     hidden, inner = (chance.randint(-(-8 // unit), int(150 * scale) // unit) * unit for _ in range(2))
     dim = chance.choice([[8, 24], [16, 32, 64, 128], [64, 128]][seed])
-    rotation = random_rotation(chance, count, dim, qk_norm=seed == most % 3 != 1, dtype=dtype)
-    heads = rotation.cache.shape[3] * (chance.randint(1, 1 + int(scale)) + 2)
+    rope_args = random_rotation(chance, count, dim, qk_norm=seed == most % 3 != 1, dtype=dtype)
+    heads = rope_args.cache.shape[3] * (chance.randint(1, 1 + int(scale)) + 2)
     shapes = (hidden, 2 * inner), (2 * inner, hidden), (heads * dim, hidden)
     linears = [random_linear(*shape, seed == 1, dtype) for shape in shapes]
     if adapted:
-        keys = rotation.cache.shape[3] * dim
+        keys = rope_args.cache.shape[3] * dim
         parts = (hidden,), (inner, inner), (heads * dim - 2 * keys, keys, keys)
         linears = with_adapters(chance, linears, count, parts)
-    norm, x, residual = Norm(normal(hidden, dtype=dtype), 1e-5), normal(count, 2 * inner), normal(count, hidden)
+    norm, x, residual = RMSNorm(normal(hidden, dtype=dtype), 1e-5), normal(count, 2 * inner), normal(count, hidden)
     residual[0] *= 3000  # some tokens carry huge values, which must not overflow before their norm
-    inputs = x.to(dtype), residual.to(dtype), norm, linears, rotation
-    results = run_layer(layers_triton, *inputs, fixed)
+    inputs = x.to(dtype), residual.to(dtype), norm, linears, rope_args
+    results = run_layer(layers_triton, *inputs, batch_invariant)
     for got, expected in zip(results, run_layer(layers, *inputs), strict=True):
         assert_close(got, expected, slack=3)
-    for few in [few for few in (3, 16, 64, 300) if fixed and few < count]:
+    for few in [few for few in (3, 16, 64, 300) if batch_invariant and few < count]:
         part = run_layer(
             layers_triton,
             inputs[0][:few],
             inputs[1][:few],
             norm,
             linears,
-            rotation._replace(tokens=rotation.tokens.first(few)),
-            fixed,
+            rope_args._replace(tokens=rope_args.tokens.first(few)),
+            batch_invariant,
         )
         for got, expected in zip(part[:3], results, strict=False):
             assert_same(got, expected[:few])

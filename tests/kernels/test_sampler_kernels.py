@@ -5,8 +5,9 @@ import pytest
 import torch
 from kernel_cases import DEVICE, integers, make_tables, normal, poison
 
-from rollout.kernels import sampler, sampler_triton
-from rollout.step import BROKEN, FULL, RUNNING, STOPPED
+from rollout.common.step import BROKEN, FULL, RUNNING, STOPPED
+from rollout.kernels.sampling import reference as sampler
+from rollout.kernels.sampling import triton as sampler_triton
 
 # The interpreter's NumPy warns of the infinities that the kernels compute with on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -43,8 +44,8 @@ def random_logits(count, vocab, seed):
     return logits
 
 
-def run_draw(kernels, logits, rows, tables, cuts):
-    kernels.draw(logits, rows, tables, cuts, poison(len(rows), kernels.scratch_size(logits.shape[1])))
+def run_draw(kernels, logits, rows, tables, thresholds):
+    kernels.draw(logits, rows, tables, thresholds, poison(len(rows), kernels.scratch_size(logits.shape[1])))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -53,10 +54,10 @@ def test_cuts_keep_the_same_tokens(vocab, count, seed):
     logits, tables, rows = random_logits(count, vocab, seed), random_tables(count, seed), integers(range(count))
     kept = []
     for kernels in (sampler_triton, sampler):
-        cuts = poison(count)
-        kernels.find_cuts(logits, rows, tables, cuts)
-        assert not cuts.isnan().any()
-        kept.append((logits >= cuts[:, None]) & (logits > -math.inf))
+        thresholds = poison(count)
+        kernels.top_k_top_p_threshold(logits, rows, tables, thresholds)
+        assert not thresholds.isnan().any()
+        kept.append((logits >= thresholds[:, None]) & (logits > -math.inf))
     # Where the mass reaches top_p within rounding, the token at the border may fall either way.
     probabilities = (logits / tables.temperature[:count, None].clamp(min=1e-3)).softmax(1)
     disputed = kept[0] != kept[1]
@@ -68,13 +69,13 @@ def test_cuts_keep_the_same_tokens(vocab, count, seed):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("vocab", "count"), SIZES)
 def test_draws_agree(vocab, count, seed):
-    logits, cuts = random_logits(count, vocab, seed), poison(count)
+    logits, thresholds = random_logits(count, vocab, seed), poison(count)
     rows = integers(random.Random(seed).sample(range(count), count))
     got, expected = random_tables(count, seed), random_tables(count, seed)
-    sampler.find_cuts(logits, rows, expected, cuts)
+    sampler.top_k_top_p_threshold(logits, rows, expected, thresholds)
     for kernels, tables in ((sampler_triton, got), (sampler, expected)):
         tables.stop_ids[7, rows.long()] = logits.argmax(1).int()
-        run_draw(kernels, logits, rows, tables, cuts)
+        run_draw(kernels, logits, rows, tables, thresholds)
     for name in ("tokens", "recent_tokens", "length", "status", "hint"):
         assert torch.equal(getattr(got, name), getattr(expected, name)), name
     torch.testing.assert_close(got.recent_logprobs, expected.recent_logprobs, atol=2e-5, rtol=1e-5)
@@ -85,12 +86,12 @@ def test_draws_agree(vocab, count, seed):
 @pytest.mark.parametrize("kernels", [sampler_triton, sampler])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_row_without_a_distribution_is_marked_broken(kernels, temperature):
-    logits, tables, rows, cuts = normal(4, 5003), make_tables(4, context=8), integers(range(4)), poison(4)
+    logits, tables, rows, thresholds = normal(4, 5003), make_tables(4, context=8), integers(range(4)), poison(4)
     logits[0, 4500], logits[1, 7], logits[2] = math.nan, math.inf, -math.inf
     tables.temperature.fill_(temperature), tables.top_k.fill_(5), tables.top_p.fill_(0.9)
     tables.length.fill_(1), tables.max_length.fill_(8), tables.stop_ids.fill_(-1)
-    kernels.find_cuts(logits, rows, tables, cuts)
-    run_draw(kernels, logits, rows, tables, cuts)
+    kernels.top_k_top_p_threshold(logits, rows, tables, thresholds)
+    run_draw(kernels, logits, rows, tables, thresholds)
     assert tables.status[:4].tolist() == [BROKEN, BROKEN, BROKEN, RUNNING]
     assert tables.length[:4].tolist() == [1, 1, 1, 2]
 
@@ -108,23 +109,25 @@ def test_a_score_has_the_bits_of_the_draw(kernels, vocab, count):
 @pytest.mark.parametrize("kernels", [sampler, sampler_triton])
 def test_a_row_advances_while_it_draws_its_guesses(kernels):
     count, width = 8, 4
-    logits, cuts = random_logits(count * width, 300, 0), torch.full((count * width,), -math.inf, device=DEVICE)
+    logits, thresholds = random_logits(count * width, 300, 0), torch.full((count * width,), -math.inf, device=DEVICE)
     plain, got, rows = random_tables(count, 0), random_tables(count, 0), integers(range(count))
     starts = plain.length.clone()
     for lane in range(width):
-        run_draw(sampler, logits[lane::width], rows, plain, cuts)
+        run_draw(sampler, logits[lane::width], rows, plain, thresholds)
     got.tokens.copy_(plain.tokens)
     for row in range(count):
         miss = starts[row] + row % 5
-        got.tokens[row, miss] = -1 if row == 6 else plain.tokens[row, miss] ^ 1  # no guess, or its first wrong one
+        got.tokens[row, miss] = (
+            -1 if row == 6 else plain.tokens[row, miss] ^ 1
+        )  # no draft token, or its first wrong one
     kernels.draw(
-        logits, rows.repeat_interleave(width), got, cuts, poison(count * width, kernels.scratch_size(300)), width
+        logits, rows.repeat_interleave(width), got, thresholds, poison(count * width, kernels.scratch_size(300)), width
     )
     for row in range(count):
         end = min(int(starts[row]) + row % 5 + 1, int(plain.length[row]))
         assert got.length[row] == end
         assert torch.equal(got.tokens[row, : end * bool(row)], plain.tokens[row, : end * bool(row)])
-    # Each line's logits are given, so the line behind a wrong guess draws what plain decoding draws next.
+    # Each line's logits are given, so the line behind a wrong draft token draws what plain decoding draws next.
     hinted = [row for row in (1, 2, 5, 7) if got.length[row] < plain.length[row]]
     hints = [int(plain.tokens[row, got.length[row]]) if row in hinted else -1 for row in range(1, count)]
     assert len(hinted) >= 2

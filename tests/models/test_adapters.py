@@ -8,7 +8,7 @@ import peft
 import pytest
 import safetensors.torch
 import torch
-from engine.harness import PATIENCE, PROMPT, A, B, in_flight, in_thread, queued, results, settled_stats, wait_until
+from core.harness import PATIENCE, PROMPT, A, B, in_flight, in_thread, queued, results, settled_stats, wait_until
 from support import assert_matches, gaps, random_prompts, reference_logprobs, tiny_model
 from sync.recording import Watched
 from transformers import AutoModelForSequenceClassification
@@ -334,7 +334,7 @@ def test_a_push_that_stops_half_way_leaves_the_old_adapter(make_engine, monkeypa
     sync.push()
     train(model)
     with monkeypatch.context() as patch:
-        patch.setattr("rollout.update.Update.commit", lambda *_: 1 / 0)
+        patch.setattr("rollout.weights.update.Update.commit", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             sync.push()
     assert_serves(engine, {"x": X})

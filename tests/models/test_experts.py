@@ -52,7 +52,7 @@ def interrupt(engine, launches, action):
         plans.append(plan)
         if len(plans) == launches:
             thread.start()
-            while thread.is_alive() and not (loop._turns_wanted or loop._cancelled):
+            while thread.is_alive() and not (loop._exclusive_waiters or loop._cancelled):
                 thread.join(0.001)
         return launch(plan)
 

@@ -12,11 +12,11 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from engine.harness import PATIENCE, A, Gate, queued, results, settled_stats, wait_until
+from core.harness import PATIENCE, A, Gate, queued, results, settled_stats, wait_until
 from PIL import Image, ImageDraw
 from vision_models import FAMILIES, never_drawn, picture, placeholder, reference, tiny_processor, tiny_vision_model
 
-from rollout.calls import attachments
+from rollout.api import attachments
 from rollout.errors import OutOfMemoryError, SampleError
 from weight_sync import WeightSync
 
@@ -270,7 +270,7 @@ def test_a_push_in_the_middle_of_an_image_encodes_it_again(make_seer):
 
     def held_launch(plan):
         launched.append(plan)
-        wait_until(lambda: len(launched) > 1 or loop._turns_wanted)
+        wait_until(lambda: len(launched) > 1 or loop._exclusive_waiters)
         return launch(plan)
 
     loop.replicas[0].runner.launch = held_launch

@@ -13,11 +13,12 @@ import uvicorn
 from tiny_tokenizers import ids_of
 
 from rollout import RolloutEngine
+from rollout.protocol.server_limits import ServerLimits
 from rollout.server.app import create_app
 from rollout.server.openai.batches import Batches
 from rollout.server.openai.storage import Storage
 from rollout.server.service import Service
-from rollout.server.settings import Limits, Settings
+from rollout.server.settings import Settings
 
 CHAT = [{"role": "user", "content": "the cat"}]
 SLOW_LINE = {
@@ -76,7 +77,13 @@ def on_a_thread(model, tokenizer=None, *, storage=None, name="tiny", path="tiny"
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         port = listener.getsockname()[1]
-        given = {"model_path": path, "served_model_name": name, "host": "127.0.0.1", "port": port, "limits": Limits()}
+        given = {
+            "model_path": path,
+            "served_model_name": name,
+            "host": "127.0.0.1",
+            "port": port,
+            "limits": ServerLimits(),
+        }
         given.update(flags or {})
         settings = Settings(**{field.name: given.get(field.name) for field in dataclasses.fields(Settings)})
         stored = stack.enter_context(closing(Storage(storage and str(storage))))

@@ -11,11 +11,21 @@ HERMES = Reading(THINK, CALL_FORMATS["hermes"])
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 CALL, F = f'{OPEN}\n{{"name": "f", "arguments": {{"a": 1}}}}\n{CLOSE}', ("f", '{"a": 1}')
 MALFORMED = [
-    "", "f()", "[]", '{"name": 3}', '{"arguments": {}}', '{"name": "f", "arguments": {}} x',
-    '{"name": "f", "arguments": [1]}', '{"name": "f", "arguments": "x"}', '{"name": "f", "arguments": {"a": NaN}}',
-    '{"name": "f", "arguments": {"a": 1e999}}', '{"name": "f", "arguments": {"a": "\\ud800"}}', '{"name": "f',
-    '{"name": "f", "arguments": {}, "parameters": {"a": 1}}', '{"name": "f", "args": {}}',
-]  # fmt: skip
+    "",
+    "f()",
+    "[]",
+    '{"name": 3}',
+    '{"arguments": {}}',
+    '{"name": "f", "arguments": {}} x',
+    '{"name": "f", "arguments": [1]}',
+    '{"name": "f", "arguments": "x"}',
+    '{"name": "f", "arguments": {"a": NaN}}',
+    '{"name": "f", "arguments": {"a": 1e999}}',
+    '{"name": "f", "arguments": {"a": "\\ud800"}}',
+    '{"name": "f',
+    '{"name": "f", "arguments": {}, "parameters": {"a": 1}}',
+    '{"name": "f", "args": {}}',
+]
 CASES = [
     (" a < b <tool> \n", " a < b <tool> \n", []),
     ("a <tool_cal", "a <tool_cal", []),
@@ -68,8 +78,10 @@ def test_random_texts_read_the_same_in_random_pieces_and_lose_no_letter():
 def test_text_that_cannot_be_a_call_is_not_held_back():
     reader = TagReader(HERMES)
     assert [reader.read(piece, last=False).content for piece in ["a <to", "y", f" {OPEN}x{CLOSE}b"]] == [
-        "a", " <toy", f" {OPEN}x{CLOSE}b",
-    ]  # fmt: skip
+        "a",
+        " <toy",
+        f" {OPEN}x{CLOSE}b",
+    ]
 
 
 def test_deep_nesting_stays_content():

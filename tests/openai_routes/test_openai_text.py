@@ -297,7 +297,7 @@ def test_two_turns_without_tokenising_again(client, saved):
         ([{"role": "assistant", "content": "a"}], {"continue_final_message": True}, "assistant\na"),
         (CHAT, {"chat_template_kwargs": {"opening": "<think>"}}, "user\nthe cat<|turn|>assistant\n<think>"),
     ],
-)  # fmt: skip
+)
 def test_what_the_template_is_given(client, messages, extra, text):
     reply = chat(client, messages, max_tokens=0, extra_body={"return_token_ids": True, **extra})
     assert reply.prompt_token_ids == [BOS, TURN, *ids_of(TOKENIZER, text)]
@@ -330,13 +330,38 @@ def test_json_object(client):
 @pytest.mark.parametrize("create", [complete, chat])
 def test_neutral_and_harmless_fields_change_nothing(client, create):
     neutral = {
-        "user": "me", "store": True, "metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "k",
-        "prompt_cache_options": {"mode": "implicit"}, "temperature": 1, "top_p": 1, "top_k": 0, "n": 1, "best_of": 1,
-        "frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "stop": "", "logprobs": False, "echo": False,
-        "suffix": "", "tools": [], "functions": [], "function_call": "none", "reasoning_effort": None, "regex": "",
-        "use_beam_search": False, "length_penalty": 1.0, "do_sample": True, "return_hidden_states": False,
-        "lora_path": None, "add_special_tokens": create is complete, "stream": False, "stream_options": None,
-    }  # fmt: skip
+        "user": "me",
+        "store": True,
+        "metadata": {"a": "b"},
+        "service_tier": "auto",
+        "prompt_cache_key": "k",
+        "prompt_cache_options": {"mode": "implicit"},
+        "temperature": 1,
+        "top_p": 1,
+        "top_k": 0,
+        "n": 1,
+        "best_of": 1,
+        "frequency_penalty": 0,
+        "presence_penalty": 0,
+        "logit_bias": {},
+        "stop": "",
+        "logprobs": False,
+        "echo": False,
+        "suffix": "",
+        "tools": [],
+        "functions": [],
+        "function_call": "none",
+        "reasoning_effort": None,
+        "regex": "",
+        "use_beam_search": False,
+        "length_penalty": 1.0,
+        "do_sample": True,
+        "return_hidden_states": False,
+        "lora_path": None,
+        "add_special_tokens": create is complete,
+        "stream": False,
+        "stream_options": None,
+    }
     plain, dressed = (create(client, seed=3, max_tokens=8, extra_body=extra).choices for extra in ({}, neutral))
     assert dressed == plain
 
@@ -345,12 +370,22 @@ def test_neutral_and_harmless_fields_change_nothing(client, create):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("suffix", "x"), ("best_of", 3), ("functions", [{"name": "f"}]), ("reasoning_effort", "low"),
-        ("web_search_options", {}), ("structural_tag", "{}"), ("temprature", 0),
-        ("length_penalty", 0), ("length_penalty", True), ("do_sample", False), ("use_beam_search", 0),
-        ("return_hidden_states", True), ("enable_thinking", False), ("chat_template", "{{ 1 }}"),
+        ("suffix", "x"),
+        ("best_of", 3),
+        ("functions", [{"name": "f"}]),
+        ("reasoning_effort", "low"),
+        ("web_search_options", {}),
+        ("structural_tag", "{}"),
+        ("temprature", 0),
+        ("length_penalty", 0),
+        ("length_penalty", True),
+        ("do_sample", False),
+        ("use_beam_search", 0),
+        ("return_hidden_states", True),
+        ("enable_thinking", False),
+        ("chat_template", "{{ 1 }}"),
     ],
-)  # fmt: skip
+)
 def test_a_field_that_we_lack_is_refused_by_name(client, create, name, value):
     with pytest.raises(openai.BadRequestError, match=f"{name} is not supported"):
         create(client, max_tokens=1, extra_body={name: value})

@@ -42,8 +42,10 @@ def test_a_folder_of_format_1_opens_whole_and_its_batch_goes_on(saved, tmp_path)
         assert (completed.status, completed.metadata) == ("completed", {"run": "1"})
         assert completed.request_counts.model_dump() == {"total": 2, "completed": 1, "failed": 1}
         assert [completed.input_file_id, completed.output_file_id, completed.error_file_id] == [
-            first_input.id, output.id, errors.id,
-        ]  # fmt: skip
+            first_input.id,
+            output.id,
+            errors.id,
+        ]
         assert [row["custom_id"] for row in rows(client, first_input.id)] == ["good", "bad"]
         assert [row["response"]["body"]["choices"][0]["text"] for row in rows(client, output.id)] == [" sat"]
         assert [row["error"]["line"] for row in rows(client, errors.id)] == [2]

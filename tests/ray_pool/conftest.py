@@ -27,9 +27,14 @@ def start_ray():
             for name, value in (usual | environment).items():
                 patch.setenv(name, value)
             ray.init(
-                "local", num_cpus=2, num_gpus=gpus, include_dashboard=False, object_store_memory=100 << 20,
-                _node_ip_address="127.0.0.1", _temp_dir=str(home),
-            )  # fmt: skip
+                "local",
+                num_cpus=2,
+                num_gpus=gpus,
+                include_dashboard=False,
+                object_store_memory=100 << 20,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=str(home),
+            )
         try:
             yield
         finally:

@@ -32,7 +32,7 @@ from integrations.ray.pool import REFUSED
 from integrations.ray.record import Call, Record
 from rollout import RolloutEngine, Rollouts, StateError
 from weight_sync import Manifest, WeightSync
-from weight_sync.fanout import seat
+from weight_sync.transport.fanout import seat
 
 OPTIONS = {"device": "cpu", "page_size": 16, "max_running_requests": 4, "chunked_prefill_size": 256, "random_seed": 5}
 PROMPTS = random_prompts(5, 40, 9, 17, 3, 22)

@@ -7,10 +7,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from rollout.params import SamplingParams
+from rollout.common.request import LogprobDetails, Needs, Prompt, PromptLogprobs, Request, Sample
+from rollout.common.sampling_params import SamplingParams
+from rollout.common.step import FULL, RUNNING, STOPPED, BatchLimits, StepResult
 from rollout.scheduler.scheduler import Scheduler
-from rollout.step import FULL, RUNNING, STOPPED, Limits, StepResult
-from rollout.types import Details, Needs, Prompt, Request, Sample, Scores
 
 VOCAB = 12  # small, so that samples often agree for a while, and stop at uneven lengths
 STOP, HOST_STOP = 0, 1  # the device knows of the first; the second stands for a stop string
@@ -51,7 +51,7 @@ class StopOnHost:
 def new_request(*prompts, n=1, max_new_tokens=8, seed=0, stops=False, scored_from=None, **options):
     request = Request()
     for ids in prompts:
-        scores = None if scored_from is None else Scores(scored_from)
+        scores = None if scored_from is None else PromptLogprobs(scored_from)
         prompt = Prompt(np.array(ids, np.int32), SamplingParams(**options), (STOP,) * stops, scores=scores)
         for budget in max_new_tokens if isinstance(max_new_tokens, list) else [max_new_tokens] * n:
             index = len(request.samples)
@@ -97,11 +97,11 @@ class Device:
             self.rows[row] = DeviceRow(sample, prefixes(tokens.tolist()), [self.version] * len(tokens))
         for row in plan.repaged.tolist():
             self.rows[row].pages = plan.page_table[row].tolist()
-        shape = len(plan.draw_rows), plan.repeats * plan.width
+        shape = len(plan.draw_rows), plan.num_decode_steps * plan.width
         counts, status = np.zeros((2, shape[0]), np.int32)
         result = StepResult(np.full(shape, -1, np.int32), np.full(shape, np.nan, np.float32), counts, status)
         assert shape[1] == 1 or plan.decoding == len(plan.rows)
-        for _ in range(plan.repeats):
+        for _ in range(plan.num_decode_steps):
             self._forward(plan, result)
             for source, target, count in plan.copies:
                 self.cells.update({(target, offset): self.cells[source, offset] for offset in range(count)})
@@ -112,7 +112,7 @@ class Device:
         return result
 
     def _verify(self, plan, draw, result):
-        """Some guesses are right, and are as further steps. The others leave wrong keys and values behind."""
+        """Some draft tokens are right, and are as further steps. The others leave wrong keys and values behind."""
         row = self.rows[int(plan.draw_rows[draw])]
         right = hash(row.prefixes[-1]) % (plan.width + 2)
         for guess in range(plan.width - 1) if row.status == RUNNING else ():
@@ -152,7 +152,7 @@ class Device:
         if (scores := row.sample.prompt.scores) is not None:
             positions = range(max(start, scores.start + len(scores.details)), min(end, len(row.sample.prompt.ids) - 1))
             if positions:
-                details = [Details((row.prefixes[position], self.version), [], []) for position in positions]
+                details = [LogprobDetails((row.prefixes[position], self.version), [], []) for position in positions]
                 result.scores.append((scores, positions[0] - scores.start, details))
 
     def _draw(self, plan, draw, result):
@@ -172,23 +172,38 @@ class Device:
             result.tokens[cell], result.logprobs[cell] = token, self.version
             result.counts[draw] += 1
             if needs & Needs.DETAILS:
-                result.details[draw] = Details(float(self.version), [(token, 0.0)], [])
+                result.details[draw] = LogprobDetails(float(self.version), [(token, 0.0)], [])
             full = drawn + 1 == sample.max_new_tokens
             row.status = STOPPED if token in sample.prompt.stop_ids else FULL if full else RUNNING
         result.status[draw] = row.status
 
 
-class Host:
+class RankService:
     """Plans up to `lead` steps beyond the one it waits for, and audits the books after every step."""
 
     def __init__(
-        self, *, rows=8, page_size=4, chunk=64, pages=1000, spare=None, window=None, cache=True, lead=1, repeats=1,
+        self,
+        *,
+        rows=8,
+        page_size=4,
+        chunk=64,
+        pages=1000,
+        spare=None,
+        window=None,
+        cache=True,
+        lead=1,
+        num_decode_steps=1,
         speculation="off",
-    ):  # fmt: skip
-        self.limits = Limits(rows=rows, context=64, page_size=page_size, chunk=chunk)
+    ):
+        self.limits = BatchLimits(rows=rows, context=64, page_size=page_size, chunk=chunk)
         self.store = Store(pages, pages if spare is None else spare)
         self.scheduler = Scheduler(
-            self.limits, self.store, window=window, prefix_cache=cache, max_repeats=repeats, speculation=speculation
+            self.limits,
+            self.store,
+            window=window,
+            prefix_cache=cache,
+            max_decode_steps=num_decode_steps,
+            speculation=speculation,
         )
         self.device = Device(page_size, window, self.store)
         self.lead, self.in_flight, self.plans = lead, deque(), []

@@ -7,7 +7,7 @@ import random
 from collections import Counter
 
 import pytest
-from simulation import Host, alone, new_request, prefixes, tokens
+from simulation import RankService, alone, new_request, prefixes, tokens
 
 WINDOWS = [None, None, None, 1, 7]  # one run with each
 OPTIONS = [{}, {}, {}, {"stop": ("stop",)}, {"regex": "."}, {"top_logprobs_num": 1}, {"presence_penalty": 1.0}]
@@ -20,7 +20,7 @@ class Traffic:
         longest = 64 // page_size
         # A starved pool cannot hold the longest samples even when they are alone.
         pages = {"starved": longest // 2, "tight": longest, "growing": 100 * longest}[pool]
-        self.host = Host(
+        self.host = RankService(
             rows=64 if "speculation" in settings else chance.choice([2, 5, 16]),
             page_size=page_size,
             chunk=chance.choice([3, 16, 64]),
@@ -112,11 +112,13 @@ def check_scores(prompt):
 
 
 @pytest.mark.parametrize("pool", ["starved", "tight", "growing"])
-@pytest.mark.parametrize(("lead", "repeats"), [(0, 1), (0, 4), (1, 1), (1, 2), (1, 4), (2, 3)])
-def test_every_sample_ends_as_it_would_alone(lead, repeats, pool):
+@pytest.mark.parametrize(("lead", "num_decode_steps"), [(0, 1), (0, 4), (1, 1), (1, 2), (1, 4), (2, 3)])
+def test_every_sample_ends_as_it_would_alone(lead, num_decode_steps, pool):
     seen = Counter()
     for run, window in enumerate(WINDOWS):
-        traffic = Traffic(f"{run} {lead} {repeats} {pool}", pool, lead=lead, repeats=repeats, window=window)
+        traffic = Traffic(
+            f"{run} {lead} {num_decode_steps} {pool}", pool, lead=lead, num_decode_steps=num_decode_steps, window=window
+        )
         traffic.run()
         for request in traffic.requests:
             traffic.check(request)
@@ -124,27 +126,32 @@ def test_every_sample_ends_as_it_would_alone(lead, repeats, pool):
         seen.update(
             vars(traffic.host.scheduler.counters),
             forks=sum(admission.leader is not None for plan in plans for admission in plan.admitted),
-            repeated=sum(plan.repeats > 1 for plan in plans),
+            repeated=sum(plan.num_decode_steps > 1 for plan in plans),
             aborts=len(traffic.aborted),
             retractions=sum(sample.retractions for sample in samples),
             mixed=sum(len(set(sample.logprobs)) > 1 for sample in samples),
             refusals=sum(request.future.exception() is not None for request in traffic.requests),
         )
     assert all(seen[event] for event in ("cached_tokens", "forks", "aborts", "retractions", "mixed"))
-    assert bool(seen["repeated"]) == (repeats > 1)
+    assert bool(seen["repeated"]) == (num_decode_steps > 1)
     assert bool(seen["refusals"]) == (pool == "starved")
     assert bool(seen["preemptions"]) == (pool != "growing")
 
 
 @pytest.mark.parametrize("pool", ["tight", "growing"])
 @pytest.mark.parametrize("speculation", ["on", "auto"])
-@pytest.mark.parametrize(("lead", "repeats"), [(0, 1), (1, 1), (1, 4), (2, 3)])
-def test_and_with_drafts(lead, repeats, speculation, pool, monkeypatch):
-    monkeypatch.setattr("rollout.scheduler.drafting._OPENING", 0)
+@pytest.mark.parametrize(("lead", "num_decode_steps"), [(0, 1), (1, 1), (1, 4), (2, 3)])
+def test_and_with_drafts(lead, num_decode_steps, speculation, pool, monkeypatch):
+    monkeypatch.setattr("rollout.scheduler.speculation._OPENING", 0)
     accepted = 0
     for run, window in enumerate(WINDOWS):
         traffic = Traffic(
-            f"{run} {lead} {pool}", pool, lead=lead, repeats=repeats, window=window, speculation=speculation
+            f"{run} {lead} {pool}",
+            pool,
+            lead=lead,
+            num_decode_steps=num_decode_steps,
+            window=window,
+            speculation=speculation,
         )
         traffic.run()
         for request in traffic.requests:

@@ -24,9 +24,31 @@ ENVIRONMENT = {
 }
 PROCESSORS = {**serving.PROCESSORS, "crash": "server.mishaps:crash", "hang": "server.mishaps:hang"}
 ODD_VALUES = [
-    True, -1, 0, 2, 2**63, 10**400, 0.5, 1e-45, 1e300, float("nan"), float("-inf"), "", "a", "\0(",
-    [], [None], [[]], [1], [[2**40]], ["a", 1], [{}], {}, {"1": 1e30}, {"²": None},
-]  # fmt: skip
+    True,
+    -1,
+    0,
+    2,
+    2**63,
+    10**400,
+    0.5,
+    1e-45,
+    1e300,
+    float("nan"),
+    float("-inf"),
+    "",
+    "a",
+    "\0(",
+    [],
+    [None],
+    [[]],
+    [1],
+    [[2**40]],
+    ["a", 1],
+    [{}],
+    {},
+    {"1": 1e30},
+    {"²": None},
+]
 
 
 class Http:

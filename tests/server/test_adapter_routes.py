@@ -14,7 +14,8 @@ from serving import with_adapter
 from support import assert_matches, reference_logprobs
 from transformers import AutoModelForCausalLM
 
-from weight_sync import WeightSync, links
+from weight_sync import WeightSync
+from weight_sync.transport import links
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from tiny_tokenizers import byte_level, ids_of
 
 from rollout import RolloutClient, StateError
 from rollout.errors import ContextLengthError
-from rollout.server.sockets import listen
+from rollout.protocol.sockets import listen
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from weight_sync import cumem
-from weight_sync.staging import machine_name
+from weight_sync.transport import cumem
+from weight_sync.transport.staging import machine_name
 
 HERE = machine_name()
 

@@ -68,10 +68,18 @@ def test_the_client_has_every_method_with_the_same_arguments():
 
 def test_seeded_rollouts_are_equal_in_every_field(local, server):
     options = {
-        "n": 3, "seed": 2**64 - 1, "max_new_tokens": [4, [1, 0, 9], 7], "temperature": 0.7, "top_p": 0.9,
-        "top_logprobs_num": 2, "token_ids_logprob": {7, 9}, "return_entropy": True, "return_candidates": True,
-        "logit_bias": {7: float("-inf"), 30: 2}, "stop": ("cat",),
-    }  # fmt: skip
+        "n": 3,
+        "seed": 2**64 - 1,
+        "max_new_tokens": [4, [1, 0, 9], 7],
+        "temperature": 0.7,
+        "top_p": 0.9,
+        "top_logprobs_num": 2,
+        "token_ids_logprob": {7, 9},
+        "return_entropy": True,
+        "return_candidates": True,
+        "logit_bias": {7: float("-inf"), 30: 2},
+        "stop": ("cat",),
+    }
     ours, theirs = (each.rollout(["the cat", CHAT, np.array(PROMPTS[0])], **options) for each in (local, server))
     for field in dataclasses.fields(ours):
         if field.compare:

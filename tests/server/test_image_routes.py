@@ -33,14 +33,16 @@ ROUTES = {
     "/iter_rollouts": lambda image: {"prompts": [chat(image)], "sampling": {"max_new_tokens": 1}},
     "/continue_rollout": lambda image: altered(stopped(image_data=[image]), prompt_ids=[[MODEL.config.image_token_id]]),
     "/logprobs": lambda image: {
-        "prompt_ids": [[MODEL.config.image_token_id]], "completion_ids": [[5]], "image_data": [image],
+        "prompt_ids": [[MODEL.config.image_token_id]],
+        "completion_ids": [[5]],
+        "image_data": [image],
     },
     "/tokenize": lambda image: {"prompt": chat(image)},
     "/v1/chat/completions": lambda image: {"messages": chat(image), "max_tokens": 1, "return_token_ids": True},
-}  # fmt: skip
+}
 
 
-class Host(BaseHTTPRequestHandler):
+class RankService(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked += 1
         self.server.open.wait(15)
@@ -54,7 +56,7 @@ class Host(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def host():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Host) as host:
+    with ThreadingHTTPServer(("127.0.0.1", 0), RankService) as host:
         host.asked, host.open, host.url = 0, threading.Event(), f"http://127.0.0.1:{host.server_port}/a.png"
         host.open.set()
         threading.Thread(target=host.serve_forever, args=(0.05,), daemon=True).start()

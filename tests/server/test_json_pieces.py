@@ -8,9 +8,9 @@ from itertools import groupby
 import pydantic_core
 import pytest
 
+from rollout.protocol.server_limits import ServerLimits
 from rollout.server import bodies, json_reader, json_writer
 from rollout.server.json_reader import JsonReader
-from rollout.server.settings import Limits
 
 TEXTS = ["", ",", "a,b", '"', "\\", '\\"', '\\\\",[', "]}", "日本,語", "😀", "\n"]
 
@@ -55,10 +55,23 @@ def test_reading_agrees_with_the_parser_on_good_and_damaged_text(monkeypatch, pi
 
 @pytest.mark.parametrize(
     "text",
-    ["[1,]", "[,1]", "[1,,2]", '{"a":1,}', '{"a",1}', '{"a":,1}', "1,2", "[1],[2]", "[1,2",
-     "[" * 300 + "1,2" + "]" * 300,
-     '{"a":[1,2],"b":3,"a":[4,5,6],"":[7,8]}', "[NaN,-Infinity,1]", '["a"  ,  "b"]   ', "[1]\ufeff"],
-)  # fmt: skip
+    [
+        "[1,]",
+        "[,1]",
+        "[1,,2]",
+        '{"a":1,}',
+        '{"a",1}',
+        '{"a":,1}',
+        "1,2",
+        "[1],[2]",
+        "[1,2",
+        "[" * 300 + "1,2" + "]" * 300,
+        '{"a":[1,2],"b":3,"a":[4,5,6],"":[7,8]}',
+        "[NaN,-Infinity,1]",
+        '["a"  ,  "b"]   ',
+        "[1]\ufeff",
+    ],
+)
 def test_reading_odd_text(monkeypatch, text):
     for piece in range(2, 12):
         monkeypatch.setattr(json_reader, "PIECE_BYTES", piece)
@@ -95,7 +108,7 @@ def test_bodies_take_turns_but_not_behind_one_that_has_stalled(monkeypatch):
         yield b"1]"
 
     async def main():
-        reader = bodies.Bodies(Limits(), 1000)
+        reader = bodies.Bodies(ServerLimits(), 1000)
         stalled = asyncio.create_task(reader.read(chunks("stalled", stalls=True)))
         results = await asyncio.wait_for(asyncio.gather(*(reader.read(chunks(name)) for name in "ab")), 30)
         stalled.cancel()

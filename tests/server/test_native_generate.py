@@ -13,9 +13,16 @@ from tiny_tokenizers import EOS, byte_level, ids_of
 
 TOKENIZER = byte_level()
 SLIME = {
-    "temperature": 0.8, "top_p": 1.0, "top_k": -1, "max_new_tokens": 12, "stop": None, "stop_token_ids": None,
-    "skip_special_tokens": False, "no_stop_trim": True, "spaces_between_special_tokens": False,
-}  # fmt: skip
+    "temperature": 0.8,
+    "top_p": 1.0,
+    "top_k": -1,
+    "max_new_tokens": 12,
+    "stop": None,
+    "stop_token_ids": None,
+    "skip_special_tokens": False,
+    "no_stop_trim": True,
+    "spaces_between_special_tokens": False,
+}
 
 
 @pytest.fixture
@@ -154,9 +161,15 @@ def test_slime_replays_top_p(http, model, stream):
 
 def test_areal_goes_on_after_an_interruption(http, saved):
     sampling = {
-        "top_p": 1.0, "top_k": int(1e8), "max_new_tokens": 400, "temperature": 1.0, "stop_token_ids": [EOS],
-        "ignore_eos": True, "skip_special_tokens": True, "frequency_penalty": 0.0,
-    }  # fmt: skip
+        "top_p": 1.0,
+        "top_k": int(1e8),
+        "max_new_tokens": 400,
+        "temperature": 1.0,
+        "stop_token_ids": [EOS],
+        "ignore_eos": True,
+        "skip_special_tokens": True,
+        "frequency_penalty": 0.0,
+    }
     body = {"image_data": [], "sampling_params": sampling, "return_logprob": True, "stream": False}
     running = http.start_slow(**body)
     http.post("/pause_generation")
@@ -175,9 +188,16 @@ def test_areal_goes_on_after_an_interruption(http, saved):
 def test_llama_factory(http):
     assert http.get("/v1/models")["data"][0]["id"] == "tiny"
     sampling = {
-        "temperature": 0.95, "top_p": 0.7, "top_k": 50, "stop": None, "stop_token_ids": [EOS], "max_new_tokens": 64,
-        "repetition_penalty": 1.0, "skip_special_tokens": True, "seed": 1,
-    }  # fmt: skip
+        "temperature": 0.95,
+        "top_p": 0.7,
+        "top_k": 50,
+        "stop": None,
+        "stop_token_ids": [EOS],
+        "max_new_tokens": 64,
+        "repetition_penalty": 1.0,
+        "skip_special_tokens": True,
+        "seed": 1,
+    }
     body = {**saying("the cat 日本\u2028🙂", **sampling), "stream": True}
     lines = [line.decode() for line in http.send("POST", "/generate", body, stream=True).iter_lines() if line]
     assert lines.pop() == "data: [DONE]"

@@ -32,17 +32,33 @@ def scrape(http):
 def test_the_old_and_new_descriptions(http, saved):
     folder = saved[0].folder
     model = {
-        "model_path": folder, "tokenizer_path": folder, "served_model_name": "tiny", "is_generation": True,
-        "weight_version": "0", "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"],
-        "preferred_sampling_params": None, "has_image_understanding": False, "has_audio_understanding": False,
-    }  # fmt: skip
+        "model_path": folder,
+        "tokenizer_path": folder,
+        "served_model_name": "tiny",
+        "is_generation": True,
+        "weight_version": "0",
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        "preferred_sampling_params": None,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+    }
     assert http.get("/get_model_info") == http.get("/model_info") == model
     launch = {
-        "model_path": folder, "host": "127.0.0.1", "port": int(http.url.rpartition(":")[2]), "dtype": "auto",
-        "tp_size": 1, "context_length": 512, "max_req_input_len": 511, "max_running_requests": 64,
-        "chunked_prefill_size": 256, "enable_memory_saver": False, "enable_return_routed_experts": False,
-        "version": rollout.__version__, "max_total_num_tokens": http.get("/stats")["max_total_tokens"],
-    }  # fmt: skip
+        "model_path": folder,
+        "host": "127.0.0.1",
+        "port": int(http.url.rpartition(":")[2]),
+        "dtype": "auto",
+        "tp_size": 1,
+        "context_length": 512,
+        "max_req_input_len": 511,
+        "max_running_requests": 64,
+        "chunked_prefill_size": 256,
+        "enable_memory_saver": False,
+        "enable_return_routed_experts": False,
+        "version": rollout.__version__,
+        "max_total_num_tokens": http.get("/stats")["max_total_tokens"],
+    }
     for path in ("/server_info", "/get_server_info", "/get_server_args"):
         info = http.get(path)
         assert {name: info[name] for name in launch} == launch
@@ -104,9 +120,14 @@ def test_metrics_count_what_happened(http, saved):
     http.post("/release_memory_occupation")
     after = scrape(http)
     growth = {
-        "generated_tokens_total": 10, "prefilled_tokens_total": 48, "cached_tokens_total": 32, "preemptions_total": 0,
-        "sync_seconds_count.disk": 1, "handover_seconds_count.release": 1, "handover_seconds_count.resume": 0,
-    }  # fmt: skip
+        "generated_tokens_total": 10,
+        "prefilled_tokens_total": 48,
+        "cached_tokens_total": 32,
+        "preemptions_total": 0,
+        "sync_seconds_count.disk": 1,
+        "handover_seconds_count.release": 1,
+        "handover_seconds_count.resume": 0,
+    }
     assert {name: after[name] - before[name] for name in growth} == growth
     assert 0 < after["sync_seconds_sum.disk"] - before["sync_seconds_sum.disk"] < 60
     assert (cached, after["kv_cached_tokens"], after["kv_bytes"], after["weight_version"]) == (32, 0, 0, 9)

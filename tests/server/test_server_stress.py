@@ -17,7 +17,7 @@ from serving import until
 from support import random_prompts
 
 from rollout import RolloutClient
-from rollout.params import SamplingParams
+from rollout.common.sampling_params import SamplingParams
 from rollout.server.openai import routes as openai
 from rollout.server.returned import Returned
 from rollout.server.routes import control, generation, info, rollouts, scoring

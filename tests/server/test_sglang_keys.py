@@ -20,11 +20,20 @@ def http(server):
 
 def test_a_key_that_asks_for_another_result_is_refused(http):
     asking = {
-        "max_thinking_tokens": 0, "require_reasoning": True, "mm_processor_kwargs": {"max_pixels": 5},
-        "token_ids_logprob_rows": [[1]], "watermark": {"key": 1}, "bidir_prefix_len": 3, "bootstrap_room": 0,
-        "max_tokens": 3, "logprobs": True, "skip_special_tokens": False, "do_sample": False,
-        "add_special_tokens": False, "temperature": 0,
-    }  # fmt: skip
+        "max_thinking_tokens": 0,
+        "require_reasoning": True,
+        "mm_processor_kwargs": {"max_pixels": 5},
+        "token_ids_logprob_rows": [[1]],
+        "watermark": {"key": 1},
+        "bidir_prefix_len": 3,
+        "bootstrap_room": 0,
+        "max_tokens": 3,
+        "logprobs": True,
+        "skip_special_tokens": False,
+        "do_sample": False,
+        "add_special_tokens": False,
+        "temperature": 0,
+    }
     for key, value in asking.items():
         assert http.refusal("/generate", request(**{key: value})).startswith(key)
     for path, body, key in (
@@ -53,10 +62,21 @@ def test_a_misspelt_key_is_refused(http):
 
 def test_what_a_router_adds_changes_nothing(http):
     added = {
-        "model": "unknown", "log_metrics": True, "no_logs": False, "background": False, "priority": 1,
-        "return_hidden_states": False, "return_entropy": False, "require_reasoning": False, "mm_processor_kwargs": {},
-        "routed_experts_start_len": 0, "bidir_prefix_len": -1, "extra_key": None, "cache_salt": "", "colour": "red",
-    }  # fmt: skip
+        "model": "unknown",
+        "log_metrics": True,
+        "no_logs": False,
+        "background": False,
+        "priority": 1,
+        "return_hidden_states": False,
+        "return_entropy": False,
+        "require_reasoning": False,
+        "mm_processor_kwargs": {},
+        "routed_experts_start_len": 0,
+        "bidir_prefix_len": -1,
+        "extra_key": None,
+        "cache_salt": "",
+        "colour": "red",
+    }
     plain, routed = (http.post("/generate", request(6, {"seed": 1}, **fields)) for fields in ({}, added))
     assert plain["output_ids"] == routed["output_ids"]
 

@@ -20,9 +20,10 @@ from trainers import ODD, WithValueHead, adapted, tied
 from two_ranks import record
 
 from rollout import RolloutClient, RolloutEngine
-from weight_sync import WeightSync, merge
-from weight_sync.sources import ModelSource
-from weight_sync.transports import Links
+from weight_sync import WeightSync
+from weight_sync.sources import merge
+from weight_sync.sources.model import ModelSource
+from weight_sync.transport.selection import Links
 
 SCENARIOS = dict(group_scenarios.SCENARIOS)
 

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from rollout import RolloutClient
 from rollout.models.families import FAMILIES
-from weight_sync import WeightSync, survey
+from weight_sync import WeightSync
+from weight_sync.sources import survey
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch.distributed as dist
 
-from weight_sync import nccl
+from weight_sync.transport import nccl
 
 
 @pytest.mark.parametrize("key", ["0", "weights/nccl_storekey_0"], ids=["up to torch 2.14", "from 2.15"])

@@ -16,9 +16,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from weight_sync.shards import Sharded
-from weight_sync.sources import ModelSource, Reading
-from weight_sync.staging import copy_all
+from weight_sync.sources.model import ModelSource, Reading
+from weight_sync.sources.shards import Sharded
+from weight_sync.transport.staging import copy_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -453,7 +453,7 @@ def test_an_unknown_wrapper_is_refused():
 def test_libraries_are_imported_only_when_the_model_needs_them():
     script = """
 import sys
-from weight_sync.sources import ModelSource
+from weight_sync.sources.model import ModelSource
 assert not {"transformers", "rollout"} & sys.modules.keys()
 from transformers import GPT2Config, GPT2LMHeadModel
 list(ModelSource(GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1))).read().buckets())

@@ -30,9 +30,18 @@ def outcomes(request, shared_server, saved, tmp_path_factory):
     }
     with own_port() as port:
         command = [
-            sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1",
-            f"--master-port={port}", HERE / "rank_scenarios.py", shared_server.url, saved[1].folder, folder, *names,
-        ]  # fmt: skip
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+            HERE / "rank_scenarios.py",
+            shared_server.url,
+            saved[1].folder,
+            folder,
+            *names,
+        ]
         return outcomes_of(command, folder, env=environment)
 
 

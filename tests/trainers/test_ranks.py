@@ -22,9 +22,18 @@ def launch(request, test, config, url, checkpoint, folder, **environment):
     usual = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     with own_port() as port:
         command = [
-            sys.executable, "-m", "accelerate.commands.launch", "--config_file", EXAMPLES / config,
-            f"--main_process_port={port}", HERE / "trainer_scenarios.py", url, checkpoint, folder, *names,
-        ]  # fmt: skip
+            sys.executable,
+            "-m",
+            "accelerate.commands.launch",
+            "--config_file",
+            EXAMPLES / config,
+            f"--main_process_port={port}",
+            HERE / "trainer_scenarios.py",
+            url,
+            checkpoint,
+            folder,
+            *names,
+        ]
         return outcomes_of(command, folder, env={**os.environ, **usual, **environment}, cwd=folder)
 
 

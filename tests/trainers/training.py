@@ -14,9 +14,17 @@ def policy(seed=0, **overrides):
 
 def arguments(folder, kind=TrainingArguments, **changes):
     usual = {
-        "max_steps": 3, "learning_rate": 1e-2, "logging_steps": 1, "save_strategy": "no", "report_to": [],
-        "use_cpu": True, "bf16": False, "disable_tqdm": True, "gradient_checkpointing": False, "optim": "adamw_torch",
-    }  # fmt: skip
+        "max_steps": 3,
+        "learning_rate": 1e-2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "use_cpu": True,
+        "bf16": False,
+        "disable_tqdm": True,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch",
+    }
     return kind(output_dir=str(folder), **{**usual, **changes})
 
 
@@ -30,9 +38,14 @@ class Reinforce(Trainer):
     def __init__(self, model, args, callback, late=False, **more):
         rows = [{"input_ids": [10 + index, 20, 30], "labels": [0, 0, 0]} for index in range(16)]
         super().__init__(
-            model, args, train_dataset=rows, eval_dataset=rows[:2], processing_class=byte_level(),
-            callbacks=[] if late else [callback], **more,
-        )  # fmt: skip
+            model,
+            args,
+            train_dataset=rows,
+            eval_dataset=rows[:2],
+            processing_class=byte_level(),
+            callbacks=[] if late else [callback],
+            **more,
+        )
         if late:
             self.add_callback(callback)
         self.callback, self.batches, self.gaps = callback, [], []

@@ -6,8 +6,8 @@ import asyncio
 import uuid
 from collections.abc import Sequence
 
+from rollout.common.jsonl import Line, encode_line, read_lines
 from rollout.errors import AbortedError, ClosedError, OutOfMemoryError, StateError
-from rollout.jsonl import Line, encode_line, read_lines
 from rollout.server.errors import BusyError, describe
 from rollout.server.openai.chat import Chat
 from rollout.server.openai.completions import Completion
@@ -40,7 +40,9 @@ def read_batch(data: bytes, name: str) -> list[Line]:
 
 class LineRunner:
     def __init__(self, service: Service, endpoint: str, lines: Sequence[Line]) -> None:
-        self._service, self._endpoint, self._kind = service, endpoint, _BODIES[endpoint]
+        self._service = service
+        self._endpoint = endpoint
+        self._kind = _BODIES[endpoint]
         self._first_uses = {_custom_id(line): line.number for line in reversed(lines)}
 
     async def answer(self, line: Line) -> Result:

@@ -11,8 +11,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from rollout.common.jsonl import Line
 from rollout.errors import ClosedError
-from rollout.jsonl import Line
 from rollout.server.errors import BusyError, describe
 from rollout.server.openai.batch_lines import LineRunner, Result, read_batch
 from rollout.server.openai.exchange import Json
@@ -90,7 +90,8 @@ class Batches:
         """The stored record, with what could not be stored. One that cannot run now says why."""
         if batch["status"] != RUNNING:
             return batch
-        if ending := self._endings.get(batch["id"]):
+        ending = self._endings.get(batch["id"])
+        if ending:
             unfiled = _errors("storage_error", "its finished lines get their files when the storage can be written")
             earlier = ending["errors"]["data"] if ending["errors"] else []
             return {**batch, **ending, "errors": {**unfiled, "data": [*earlier, *unfiled["data"]]}}
@@ -175,7 +176,8 @@ class Batches:
             self._end(name, "failed", _errors("invalid_file", str(error)))
             return
         runner = LineRunner(self._service, batch["endpoint"], lines)
-        todo, running = (line for line in lines if line.number not in finished), set[asyncio.Task[Result]]()
+        todo = (line for line in lines if line.number not in finished)
+        running = set[asyncio.Task[Result]]()
         while True:
             running |= {asyncio.create_task(runner.answer(line)) for line in islice(todo, window - len(running))}
             done: set[asyncio.Task[Result]] = set()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from rollout.calls.generate import Reply
+from rollout.api.generate import Reply
 from rollout.server.openai.context import check_length
 from rollout.server.openai.effort import with_effort
 from rollout.server.openai.exchange import Exchange, Json
@@ -22,7 +22,9 @@ from rollout.text.chat.tools import read_tools
 
 
 class Chat(Exchange):
-    id_prefix, reply_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatRequest) -> None:
         super().__init__(service, body)
@@ -85,7 +87,8 @@ class Chat(Exchange):
         if self._body.reasoning_effort is not None:
             options = with_effort(dialect, options, self._body.reasoning_effort)
         if tools and isinstance(dialect.calls, DeepSeekV31) and not dialect.shows_tools:
-            messages, tools = with_tools_in_system_message(messages, read_tools(tools) or [], dialect.calls), None
+            messages = with_tools_in_system_message(messages, read_tools(tools) or [], dialect.calls)
+            tools = None
         return self._service.engine.tokenize(messages, tools=tools, chat_template_kwargs=options)
 
     async def _generate(self, **streaming: Any) -> Any:

@@ -6,8 +6,8 @@ import codecs
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout.calls.generate import Reply
-from rollout.calls.intake import blame
+from rollout.api.generate import Reply
+from rollout.api.intake import blame
 from rollout.server.openai.context import check_length
 from rollout.server.openai.exchange import Exchange, Json
 from rollout.server.openai.schema import CompletionRequest, as_batch
@@ -32,7 +32,9 @@ class _Choice:
 
 
 class Completion(Exchange):
-    id_prefix, reply_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    reply_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, service: Service, body: CompletionRequest) -> None:
         super().__init__(service, body)

@@ -28,7 +28,8 @@ def openai_wording(
     except ContextLengthError as error:
         if isinstance(error, _WordedError):
             raise
-        context, read = service.engine.stats()["context_length"], max(map(len, prompts), default=0)
+        context = service.engine.stats()["context_length"]
+        read = max(map(len, prompts), default=0)
         if read >= context:
             excess = f"your messages resulted in {read} tokens"
         elif max_tokens and read + max_tokens > context:

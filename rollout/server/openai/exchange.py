@@ -12,7 +12,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, ClassVar
 
-from rollout.calls.generate import Reply
+from rollout.api.generate import Reply
 from rollout.server.openai.context import openai_wording
 from rollout.server.openai.schema import Shared
 from rollout.server.service import Service
@@ -33,12 +33,15 @@ class Exchange(ABC):
 
     def __init__(self, service: Service, body: Shared) -> None:
         self._adapter = service.choose_adapter(body.model, body.lora_path)
-        self._service, self._shared, self.tokenizer = service, body, service.engine.tokenizer
+        self._service = service
+        self._shared = body
+        self.tokenizer = service.engine.tokenizer
         self.prompts: list[list[int]] = []
         self.sampling = body.sampling()
         self.options: Json = {"rid": body.rid, "lora_path": self._adapter, "cache_salt": body.salt()}
         self.n = body.n or 1
-        self._id, self._created = f"{self.id_prefix}-{uuid.uuid4().hex}", int(time.time())
+        self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._created = int(time.time())
         self._usage = _Usage(self.n)
         self._announced: set[int] = set()  # the choices whose prompt ids have been sent
         if self.tokenizer is None and not body.return_token_ids:
@@ -115,7 +118,8 @@ class Exchange(ABC):
             return {**self._envelope(self.chunk_object, [choice]), "usage": usage, **extra}
 
         async with aclosing(replies):
-            if (opening := self.opening()) is not None:
+            opening = self.opening()
+            if opening is not None:
                 empty = dict.fromkeys(["finish_reason", "matched_stop", "weight_version", "weight_versions"])
                 for index in range(len(self.prompts) * self.n):
                     yield chunk({"index": index, **empty, **opening, **self._ids(index, None)})

@@ -6,7 +6,7 @@ import secrets
 import string
 from typing import Any
 
-from rollout.calls.generate import Reply
+from rollout.api.generate import Reply
 from rollout.server.openai.exchange import Json
 from rollout.server.openai.parsing.dialect import THINK, Dialect, reader_for
 from rollout.server.openai.parsing.grammar import Promises, reply_grammar
@@ -129,7 +129,9 @@ class Messages:
 
 class _Choice:
     def __init__(self, reader: Reader | TemplatedReader | None, specials: SpecialFilter, word_space: str) -> None:
-        self._reader, self._specials, self._word_space = reader, specials, word_space
+        self._reader = reader
+        self._specials = specials
+        self._word_space = word_space
         self.calls = 0
 
     def read(self, reply: Reply) -> Json:

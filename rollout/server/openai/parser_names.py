@@ -1,6 +1,6 @@
 """SGLang's names for --tool-call-parser and --reasoning-parser. They are checked before torch is imported."""
 
-from rollout import checks
+from rollout.common import checks
 
 # Where a name has several formats, the chat template chooses, or else it is the first.
 CALL_PARSERS = {

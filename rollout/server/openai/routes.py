@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Form, Query, Request, Response, UploadFile
 from fastapi.responses import StreamingResponse
 
-from rollout.limits import MAX_NAME_LENGTH
+from rollout.common.limits import MAX_NAME_LENGTH
 from rollout.server.errors import NotFoundError
 from rollout.server.openai.batch_lines import read_batch
 from rollout.server.openai.batches import RUNNING, Batches
@@ -21,7 +21,8 @@ router = APIRouter(prefix="/v1", route_class=Route)
 
 
 def _model(service: Service, adapter: str | None) -> Json:
-    name, context = service.settings.served_model_name, service.engine.stats()["context_length"]
+    name = service.settings.served_model_name
+    context = service.engine.stats()["context_length"]
     facts = {"created": service.started, "owned_by": "rollout", "root": service.model_path, "max_model_len": context}
     return {"id": adapter or name, "object": "model", "parent": adapter and name, **facts}
 
@@ -91,7 +92,8 @@ def upload_file(
 ) -> Response:
     if expiry is not None:
         raise ValueError("expires_after is not supported: a file stays until it is deleted")
-    data, name = file.file.read(), (file.filename or "file").encode(errors="replace").decode()
+    data = file.file.read()
+    name = (file.filename or "file").encode(errors="replace").decode()
     if len(name) > MAX_NAME_LENGTH:
         raise ValueError(f"the file's name is over the limit of {MAX_NAME_LENGTH} characters")
     if purpose == "batch":

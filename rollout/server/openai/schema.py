@@ -7,23 +7,42 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from rollout.limits import MAX_NAME_LENGTH
+from rollout.common.limits import MAX_NAME_LENGTH
 from rollout.server.transport import ListOf
 from rollout.text.chat.messages import MAX_MESSAGES
 from rollout.text.chat.tools import MAX_TOOLS
 
 # Fields that do not bear on the result.
 _HARMLESS = {
-    "user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
-    "prompt_cache_options", "prediction", "priority", "separate_reasoning", "stream_reasoning",
-}  # fmt: skip
+    "user",
+    "store",
+    "metadata",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prompt_cache_options",
+    "prediction",
+    "priority",
+    "separate_reasoning",
+    "stream_reasoning",
+}
 # Fields of other servers, each with the value that asks for what we do anyway. There is no rule for false or 0:
 # `do_sample: false` asks for greedy decoding.
 _NEUTRAL = {
-    "best_of": 1, "echo": False, "function_call": "none", "tool_choice": "none", "verbosity": "medium",
-    "do_sample": True, "use_beam_search": False, "early_stopping": False, "length_penalty": 1,
-    "include_stop_str_in_output": False, "routed_experts_start_len": 0, "use_audio_in_video": False,
-}  # fmt: skip
+    "best_of": 1,
+    "echo": False,
+    "function_call": "none",
+    "tool_choice": "none",
+    "verbosity": "medium",
+    "do_sample": True,
+    "use_beam_search": False,
+    "early_stopping": False,
+    "length_penalty": 1,
+    "include_stop_str_in_output": False,
+    "routed_experts_start_len": 0,
+    "use_audio_in_video": False,
+}
 _COUNTS = (
     "n",
     "seed",

@@ -124,7 +124,8 @@ def _is_new(database: sqlite3.Connection) -> bool:
         return True
     if version != FORMAT or not tables >= {"files", "chunks", "batches", "results"}:
         raise OSError(f"its {_DATABASE} is another program's")
-    if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+    verdict = database.execute("PRAGMA quick_check(1)").fetchone()[0]
+    if verdict != "ok":
         raise OSError(f"its {_DATABASE} is damaged ({verdict.splitlines()[-1]})")
     return False
 
@@ -136,7 +137,8 @@ class Records:
         self._run = database.execute
 
     def get(self, table: Table, name: str) -> Json:
-        if (row := self._run(f"SELECT record FROM {table} WHERE id = ?", [name]).fetchone()) is None:
+        row = self._run(f"SELECT record FROM {table} WHERE id = ?", [name]).fetchone()
+        if row is None:
             raise NotFoundError(f"there is no {'file' if table == 'files' else 'batch'} with the id {name!r:.80}")
         record: Json = json.loads(row[0])
         return record
@@ -161,7 +163,8 @@ class Records:
         return self.put("files", {"id": name, "object": "file", **facts, "status": "processed"})
 
     def chunk(self, file: str, place: int) -> bytes:
-        if (row := self._run("SELECT data FROM chunks WHERE file = ? AND place = ?", [file, place]).fetchone()) is None:
+        row = self._run("SELECT data FROM chunks WHERE file = ? AND place = ?", [file, place]).fetchone()
+        if row is None:
             raise NotFoundError("the file was deleted while it was being read")
         return bytes(row[0])
 

@@ -12,7 +12,7 @@ from rollout.server.routes.weights import tensors_for
 from rollout.server.service import Served, Service
 from rollout.server.threads import in_thread
 from rollout.server.transport import ListOf, Route, Unchecked, reply
-from rollout.update import gather_tensors
+from rollout.weights.update import gather_tensors
 
 router = APIRouter(route_class=Route)
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
+from rollout.core.stats import EngineStats
 from rollout.errors import StateError
 from rollout.server.keys import Body
 from rollout.server.service import Served, Service
@@ -74,7 +75,7 @@ async def flush_cache(service: Served, timeout: Seconds = 0, force: bool = False
     return reply({"success": True, "message": "Cache flushed."})
 
 
-def _is_busy(stats: dict[str, Any]) -> bool:
+def _is_busy(stats: EngineStats) -> bool:
     return bool(stats["running"] or (stats["waiting"] and not stats["paused"]))
 
 
@@ -115,12 +116,12 @@ def _timed_awake(service: Service) -> Iterator[None]:
 @router.post("/awake")
 async def awake(service: Served) -> Response:
     """An `awake()` block that lasts until its hold is deleted or its connection ends. Clients' blocks nest."""
-    return service.holds.open(_timed_awake(service))
+    return service.leases.open(_timed_awake(service))
 
 
 @router.delete("/holds/{name}")
 async def end_hold(name: str, service: Served) -> Response:
-    await service.holds.close(name)
+    await service.leases.close(name)
     return reply(None)
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
-from rollout import checks
-from rollout.calls.generate import Reply, is_given
+from rollout.api.generate import Reply, is_given
+from rollout.common import checks
 from rollout.server.keys import Body, OwnBody
 from rollout.server.reply_size import count_tokens
 from rollout.server.service import Served, Service
@@ -151,7 +151,8 @@ def _ask_for_top_p_ids(sampling: Any) -> bool:
 
 def _pack_top_p_ids(result: Reply) -> Reply:
     meta = result["meta_info"]
-    if (candidates := meta.pop("output_token_candidates", None)) is not None:
+    candidates = meta.pop("output_token_candidates", None)
+    if candidates is not None:
         columns = {"ids": chain.from_iterable(candidates), "offsets": accumulate(map(len, candidates), initial=0)}
         for name, values in columns.items():
             meta[f"top_p_token_{name}"] = base64.b64encode(np.fromiter(values, "<i4").tobytes()).decode()

@@ -5,11 +5,11 @@ import dataclasses
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-import rollout
-from rollout.config import EngineOptions
+from rollout.common.options import EngineOptions
 from rollout.server.service import Served
 from rollout.server.threads import in_thread
 from rollout.server.transport import Route, reply
+from rollout.version import __version__
 
 router = APIRouter(route_class=Route)
 
@@ -28,18 +28,20 @@ async def health_generate(service: Served) -> Response:
 @router.get("/model_info")
 async def model_info(service: Served) -> Response:
     settings, stats = service.settings, service.engine.stats()
-    return reply({
-        "model_path": service.model_path,
-        "tokenizer_path": settings.engine_options.get("tokenizer_path", settings.model_path),
-        "served_model_name": settings.served_model_name,
-        "is_generation": stats["task"] == "generate",
-        "weight_version": stats["weight_label"],
-        "model_type": stats["model_type"],
-        "architectures": stats["architectures"],
-        "preferred_sampling_params": None,
-        "has_image_understanding": stats["images"],
-        "has_audio_understanding": False,
-    })  # fmt: skip
+    return reply(
+        {
+            "model_path": service.model_path,
+            "tokenizer_path": settings.engine_options.get("tokenizer_path", settings.model_path),
+            "served_model_name": settings.served_model_name,
+            "is_generation": stats["task"] == "generate",
+            "weight_version": stats["weight_label"],
+            "model_type": stats["model_type"],
+            "architectures": stats["architectures"],
+            "preferred_sampling_params": None,
+            "has_image_understanding": stats["images"],
+            "has_audio_understanding": False,
+        }
+    )
 
 
 @router.get("/get_server_args", name="get_server_args")
@@ -49,28 +51,36 @@ async def server_info(service: Served) -> Response:
     settings, stats = service.settings, service.engine.stats()
     # Named one by one, so that a new setting is never published by accident.
     public = (
-        "served_model_name", "host", "port", "incremental_streaming_output", "enable_memory_saver",
-        "enable_return_routed_experts", "max_loaded_loras", "max_lora_rank",
-    )  # fmt: skip
-    return reply({
-        **dataclasses.asdict(EngineOptions()),
-        **{name: stats[name] for name in ("device", "context_length", "max_running_requests", "attention_backend")},
-        "dtype": "auto",
-        "allowed_local_media_path": None,
-        "is_embedding": stats["task"] != "generate",
-        "page_size": stats["pages"]["size"],
-        "tokenizer_path": settings.model_path,
-        **settings.engine_options,
-        **{name: getattr(settings, name) for name in public},
-        **dataclasses.asdict(settings.limits),
-        "model_path": service.model_path,
-        "logit_processors": list(settings.logit_processors),
-        "weight_version": stats["weight_label"],
-        "version": rollout.__version__,
-        "max_total_num_tokens": stats["max_total_tokens"],
-        "max_req_input_len": stats["context_length"] - 1,
-        "internal_states": [stats],
-    })  # fmt: skip
+        "served_model_name",
+        "host",
+        "port",
+        "incremental_streaming_output",
+        "enable_memory_saver",
+        "enable_return_routed_experts",
+        "max_loaded_loras",
+        "max_lora_rank",
+    )
+    return reply(
+        {
+            **dataclasses.asdict(EngineOptions()),
+            **{name: stats[name] for name in ("device", "context_length", "max_running_requests", "attention_backend")},
+            "dtype": "auto",
+            "allowed_local_media_path": None,
+            "is_embedding": stats["task"] != "generate",
+            "page_size": stats["pages"]["size"],
+            "tokenizer_path": settings.model_path,
+            **settings.engine_options,
+            **{name: getattr(settings, name) for name in public},
+            **dataclasses.asdict(settings.limits),
+            "model_path": service.model_path,
+            "logit_processors": list(settings.logit_processors),
+            "weight_version": stats["weight_label"],
+            "version": __version__,
+            "max_total_num_tokens": stats["max_total_tokens"],
+            "max_req_input_len": stats["context_length"] - 1,
+            "internal_states": [stats],
+        }
+    )
 
 
 @router.get("/v1/loads")
@@ -102,7 +112,8 @@ async def metrics(service: Served) -> Response:
 @router.get("/tokenizer")
 async def tokenizer(service: Served) -> Response:
     """The tokenizer as data, for a client that cannot reach the server's files; null if there is none."""
-    if (own := service.engine.tokenizer) is None:
+    own = service.engine.tokenizer
+    if own is None:
         return reply(None)
     if not hasattr(own, "backend_tokenizer"):
         raise ValueError(f"a {type(own).__name__} is code, which the server does not send; load it from its folder")

@@ -6,7 +6,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from rollout import checks
+from rollout.common import checks
 from rollout.errors import AbortedError
 from rollout.server.keys import Body
 from rollout.server.pooling import pool

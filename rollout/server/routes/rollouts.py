@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from rollout.protocol.rollouts_json import Remainder, to_wire
 from rollout.results import Rollouts
 from rollout.server.keys import OwnBody
 from rollout.server.reply_size import count_tokens
@@ -15,7 +16,6 @@ from rollout.server.routes.generation import Prompt
 from rollout.server.service import Served, Service, check_template_options
 from rollout.server.threads import off_loop
 from rollout.server.transport import EventStream, Route, Unchecked, reply, while_connected
-from rollout.server.wire import Remainder, to_wire
 
 router = APIRouter(route_class=Route)
 
@@ -47,7 +47,8 @@ async def iter_rollouts(body: Rollout, service: Served) -> Response:
 
 
 async def _call(method: Callable[..., Awaitable[Any]], body: Rollout, service: Service) -> Any:
-    if misplaced := body.sampling.keys() & {"self", "prompts", "n"}:
+    misplaced = body.sampling.keys() & {"self", "prompts", "n"}
+    if misplaced:
         raise ValueError(f"{min(misplaced)} cannot be given in sampling")
     check_template_options(body.sampling.get("chat_template_kwargs"))
     prompts = body.prompts if isinstance(body.prompts, list) else []

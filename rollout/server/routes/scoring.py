@@ -7,8 +7,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from rollout import checks
-from rollout.calls.generate import is_given
+from rollout.api.generate import is_given
+from rollout.common import checks
 from rollout.server.keys import Body, OwnBody
 from rollout.server.pooling import Task, pool
 from rollout.server.routes.generation import Ids, Images, Prompt
@@ -36,7 +36,8 @@ class Embed(Body):
 
     def prompts(self) -> tuple[bool, list[Any]]:
         """Whether it is a batch, and its prompts."""
-        if len(names := [name for name in _FORMS if getattr(self, name) is not None]) != 1:
+        names = [name for name in _FORMS if getattr(self, name) is not None]
+        if len(names) != 1:
             raise ValueError("give one of text, input_ids and conv")
         given, (kind, what) = getattr(self, names[0]), _FORMS[names[0]]
 
@@ -110,7 +111,8 @@ async def embed(body: Pool, request: Request, service: Served) -> Response:
 
 
 async def _call(method: Callable[..., Awaitable[Any]], body: Pool, request: Request, service: Service) -> Response:
-    if misplaced := body.options.keys() & {"self", "prompts"}:
+    misplaced = body.options.keys() & {"self", "prompts"}
+    if misplaced:
         raise ValueError(f"{min(misplaced)} cannot be given in options")
     check_template_options(body.options.get("chat_template_kwargs"))
 

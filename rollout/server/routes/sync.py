@@ -1,4 +1,4 @@
-"""WeightSync's own routes. A link carries buckets for many pushes, and an update is one push; both are holds."""
+"""WeightSync's own routes. A link carries buckets for many pushes, and an update is one push; both are leases."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -11,21 +11,21 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from rollout.server.errors import NotFoundError
-from rollout.server.holds import Hold
 from rollout.server.keys import Body
+from rollout.server.leases import Lease
 from rollout.server.service import Served, Service
 from rollout.server.threads import in_thread, off_loop
 from rollout.server.transport import ListOf, Route, Unchecked, reply
-from weight_sync import staging
-from weight_sync.broadcast import Group
-from weight_sync.inbox import BroadcastInbox, HandleInbox, Inbox, receive
 from weight_sync.manifest import Manifest, read_dtype
 from weight_sync.receiver import MissingBaseError, Update
+from weight_sync.transport import staging
+from weight_sync.transport.broadcast import Group
+from weight_sync.transport.receivers import BroadcastBucketReceiver, BucketReceiver, IpcBucketReceiver, receive
 
 router = APIRouter(prefix="/weight_sync", route_class=Route)
 
 Seconds = Annotated[float, Field(gt=0, le=86400)]
-_INBOXES = HandleInbox, BroadcastInbox
+_INBOXES = IpcBucketReceiver, BroadcastBucketReceiver
 _GIVEN_UP = "the server has given up this push: it timed out, or a connection was lost"
 
 
@@ -36,24 +36,26 @@ def _device(service: Service) -> torch.device:
 @router.get("")
 async def describe(request: Request, service: Served) -> Response:
     stats = service.engine.stats()
-    return reply({
-        "id": service.id,
-        "dtype": stats["dtype"],
-        "wide": stats["fp32_weights"],
-        "tied": stats["tied_weights"],
-        "gpu": staging.gpu_name(_device(service)),
-        "machine": staging.machine_name(),
-        "cumem": service.cumem.enabled,
-        "links": service.holds.names(_INBOXES),
-        "sender_address": request.client and request.client.host.removeprefix("::ffff:"),
-    })  # fmt: skip
+    return reply(
+        {
+            "id": service.id,
+            "dtype": stats["dtype"],
+            "wide": stats["fp32_weights"],
+            "tied": stats["tied_weights"],
+            "gpu": staging.gpu_name(_device(service)),
+            "machine": staging.machine_name(),
+            "cumem": service.cumem.enabled,
+            "links": service.leases.names(_INBOXES),
+            "sender_address": request.client and request.client.host.removeprefix("::ffff:"),
+        }
+    )
 
 
 class Handles(BaseModel):
     kind: Literal["cuda", "shared"]
     handle: str
     size: int = Field(lt=1 << 48)
-    bell: str | None = None
+    control: str | None = None
 
 
 class Broadcast(BaseModel):
@@ -71,29 +73,29 @@ class OpenLink(Body):
 
 
 @contextmanager
-def _opened(link: Handles, device: torch.device) -> Iterator[HandleInbox]:
-    with closing(HandleInbox(link.kind, link.handle, link.size, device, link.bell)) as inbox:
-        yield inbox
+def _opened(link: Handles, device: torch.device) -> Iterator[IpcBucketReceiver]:
+    with closing(IpcBucketReceiver(link.kind, link.handle, link.size, device, link.control)) as receiver:
+        yield receiver
 
 
 @contextmanager
-def _joined(link: Broadcast, group: Group) -> Iterator[Inbox]:
-    with closing(BroadcastInbox(group)) as inbox:
+def _joined(link: Broadcast, group: Group) -> Iterator[BucketReceiver]:
+    with closing(BroadcastBucketReceiver(group)) as receiver:
         group.join((link.address, link.port), "weight_sync", link.rank, link.size)
-        yield inbox
+        yield receiver
 
 
 @router.post("/links")
 async def open_link(body: OpenLink, service: Served) -> Response:
     link, device = body.link, _device(service)
     if isinstance(link, Handles):
-        return service.holds.open(_opened(link, device), lambda inbox: {"bell": inbox.bell is not None})
+        return service.leases.open(_opened(link, device), lambda receiver: {"control": receiver.control is not None})
     if link.rank >= link.size:
         raise ValueError(f"a group of {link.size} has no rank {link.rank}")
     if link.kind == "nccl":
         service.cumem.settle(link.cumem)
     group = Group(link.kind, device, link.timeout)
-    return service.holds.open(_joined(link, group), interrupt=group.close)
+    return service.leases.open(_joined(link, group), interrupt=group.close)
 
 
 class OpenUpdate(Body):
@@ -111,9 +113,9 @@ class _Push:
     committed: bool = False
     broadcast: bool = False
 
-    def load(self, inbox: Inbox, slot: int, names: list[str]) -> None:
-        self.broadcast = isinstance(inbox, BroadcastInbox)
-        self.update.write(receive(inbox, slot, names, self.manifest, self.dtypes))
+    def load(self, receiver: BucketReceiver, slot: int, names: list[str]) -> None:
+        self.broadcast = isinstance(receiver, BroadcastBucketReceiver)
+        self.update.write(receive(receiver, slot, names, self.manifest, self.dtypes))
 
 
 @contextmanager
@@ -123,7 +125,8 @@ def _push(service: Service, manifest: Manifest, in_flight: str, seconds: float) 
     with ExitStack() as timing:
         timing.enter_context(service.metrics.timing("sync", "push"))
         with ExitStack() as stack:
-            if name := (manifest.adapter or {}).get("name"):
+            name = (manifest.adapter or {}).get("name")
+            if name:
                 service.lora_limits.check_manifest(manifest)
                 stack.enter_context(service.lora_limits.loading(name))
             with suppress(MissingBaseError):
@@ -145,12 +148,12 @@ async def open_update(body: OpenUpdate, service: Served) -> Response:
 
     manifest = await off_loop(Manifest.from_json, body.manifest)
     push = _push(service, manifest, body.in_flight, body.timeout)
-    return service.holds.open(push, opened, body.timeout)
+    return service.leases.open(push, opened, body.timeout)
 
 
-def _find(service: Service, name: str, kind: Any) -> Hold:
+def _find(service: Service, name: str, kind: Any) -> Lease:
     try:
-        return service.holds.find(name, kind)
+        return service.leases.find(name, kind)
     except NotFoundError:  # which the sender would take for a bad argument
         raise ConnectionError(_GIVEN_UP) from None
 
@@ -164,8 +167,9 @@ class Load(Body):
 @router.post("/updates/{name}/buckets")
 async def load_bucket(name: str, body: Load, service: Served) -> Response:
     """The reply means that the bucket has been copied."""
-    hold, inbox = _find(service, name, _Push), _find(service, body.link, _INBOXES).value
-    await hold.run(hold.value.load, inbox, body.slot, body.names)
+    lease = _find(service, name, _Push)
+    receiver = _find(service, body.link, _INBOXES).value
+    await lease.run(lease.value.load, receiver, body.slot, body.names)
     return reply(None)
 
 
@@ -173,15 +177,16 @@ class Answer(Body):
     link: str
 
 
-@router.post("/updates/{name}/bell")
-async def answer_bell(name: str, body: Answer, service: Served) -> Response:
-    """Load the buckets that the link's bell announces. The reply means that the last has been copied."""
-    hold, inbox = _find(service, name, _Push), _find(service, body.link, HandleInbox).value
+@router.post("/updates/{name}/control")
+async def serve_control_socket(name: str, body: Answer, service: Served) -> Response:
+    """Load the buckets that the link's control socket announces. The reply means that the last has been copied."""
+    lease = _find(service, name, _Push)
+    receiver = _find(service, body.link, IpcBucketReceiver).value
     try:
-        await hold.run(inbox.answer, partial(hold.value.load, inbox), hold.value.seconds)
+        await lease.run(receiver.answer, partial(lease.value.load, receiver), lease.value.seconds)
     except Exception as error:
         with suppress(NotFoundError):  # a sender that has stalled must not get its patience a second time
-            await service.holds.close(name)
+            await service.leases.close(name)
         if isinstance(error, TimeoutError | ConnectionError):
             raise ConnectionError(_GIVEN_UP) from None
         raise
@@ -194,11 +199,11 @@ class Commit(Body):
 
 @router.post("/updates/{name}/commit")
 async def commit(name: str, body: Commit, service: Served) -> Response:
-    hold = _find(service, name, _Push)
-    version = await hold.run(hold.value.update.commit, body.version)
-    hold.value.committed = True
+    lease = _find(service, name, _Push)
+    version = await lease.run(lease.value.update.commit, body.version)
+    lease.value.committed = True
     with suppress(NotFoundError):  # it has ended meanwhile, and the commit stands
-        await service.holds.close(name)
+        await service.leases.close(name)
     return reply({"version": version})
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from rollout import checks
-from rollout.calls.intake import blame
-from rollout.engine import RolloutEngine
-from rollout.params import SamplingParams
+from rollout.api.engine import RolloutEngine
+from rollout.api.intake import blame
+from rollout.common import checks
+from rollout.common.sampling_params import SamplingParams
 from rollout.server.keys import Body
 from rollout.server.routes.generation import Ids, Images, Prompt
 from rollout.server.service import Served, Service, check_template_options
@@ -70,7 +70,9 @@ async def tokenize(body: Tokenize, service: Served) -> Response:
 
 def _tokenize(service: Service, body: Tokenize) -> tuple[Any, Any]:
     """The ids and their count, or a list of each for a list of texts."""
-    engine, prompt, options = service.engine, body.prompt, body.options()
+    engine = service.engine
+    prompt = body.prompt
+    options = body.options()
     if body.messages is not None:
         prompt = checks.listing("messages", body.messages)
         if not (prompt and isinstance(prompt[0], dict)):
@@ -81,7 +83,9 @@ def _tokenize(service: Service, body: Tokenize) -> tuple[Any, Any]:
         ids = _ids(engine, prompt, options)
         return ids, len(ids)
     service.settings.limits.check("max_batch_size", len(prompt))
-    images, batch, total = checks.each("image_data", body.image_data, len(prompt)), [], 0
+    images = checks.each("image_data", body.image_data, len(prompt))
+    batch = []
+    total = 0
     for index, text in enumerate(prompt):
         with blame(index):
             batch.append(_ids(engine, text, {**options, "image_data": images[index]}))
@@ -112,7 +116,8 @@ async def detokenize(body: Detokenize, service: Served) -> Response:
 
 
 def _detokenize(service: Service, body: Detokenize) -> str | list[str]:
-    tokenizer, vocab_size = _decoder(_need_tokenizer(service.engine)), service.engine.stats()["vocab_size"]
+    tokenizer = _decoder(_need_tokenizer(service.engine))
+    vocab_size = service.engine.stats()["vocab_size"]
     skip = body.skip_special_tokens is None or checks.flag("skip_special_tokens", body.skip_special_tokens)
     params = SamplingParams(skip_special_tokens=skip)
 

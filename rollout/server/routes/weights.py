@@ -7,14 +7,14 @@ import torch
 from fastapi import APIRouter, Request, Response
 from pydantic import model_validator
 
-from rollout import checks
-from rollout.engine import RolloutEngine
+from rollout.api.engine import RolloutEngine
+from rollout.common import checks
 from rollout.server.keys import Body
 from rollout.server.service import Served
 from rollout.server.threads import in_thread
 from rollout.server.transport import ListOf, Route, Unchecked, reply
 from weight_sync.manifest import Bucket
-from weight_sync.payloads import read_payload
+from weight_sync.sglang.payloads import read_payload
 
 _PARTS_OF_A_SERIES = ("/update_weights_from_tensor", "/update_weights_from_distributed")
 
@@ -149,9 +149,14 @@ def _update_from_group(engine: RolloutEngine, sent: Any) -> int:
         engine.fail_weight_update(str(error), name if isinstance(name, str) and name else None)
         raise
     return engine.update_weights_from_distributed(
-        body.names, body.dtypes, body.shapes, body.group_name,
-        load_format=body.load_format, weight_version=body.weight_version, in_flight=body.mode,
-    )  # fmt: skip
+        body.names,
+        body.dtypes,
+        body.shapes,
+        body.group_name,
+        load_format=body.load_format,
+        weight_version=body.weight_version,
+        in_flight=body.mode,
+    )
 
 
 @router.post("/destroy_weights_update_group")

@@ -8,21 +8,11 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
-from rollout import checks
+from rollout.common import checks
 from rollout.errors import ContextLengthError
-from rollout.text.chat.plain import (
-    Copier,
-    fields,
-    from_json,
-    holds_objects,
-    is_null,
-    is_record,
-    items,
-    length,
-    unpadded,
-)
 from rollout.text.chat.tools import Json, function_of
 from rollout.text.images import MAX_IMAGES, PART_TYPES, check_message, split_part
+from rollout.text.plain import Copier, fields, from_json, holds_objects, is_null, is_record, items, length, unpadded
 
 MAX_MESSAGES = 10_000
 MAX_PARTS = 10_000  # of one message
@@ -124,7 +114,8 @@ class _Reader:
             raise ValueError(f"it has tool_calls, but its role is {message['role']!r} and not 'assistant'")
         if content is not None:
             message["content"] = self._content(content, message)
-        if refusal := message.pop("refusal", None):
+        refusal = message.pop("refusal", None)
+        if refusal:
             message["content"] = _followed_by(message.get("content"), refusal)
         if calls:
             message["tool_calls"] = calls

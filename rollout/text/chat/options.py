@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from rollout import checks
-from rollout.text.chat.plain import Copier, from_json, is_null
+from rollout.common import checks
 from rollout.text.chat.tools import Json
+from rollout.text.plain import Copier, from_json, is_null
 
 # `apply_chat_template` would take these, and pass over them when it gives text.
 _ENCODING = (

@@ -105,7 +105,8 @@ def fold_system_messages(chat: Chat) -> Chat:
     rest = chat.messages[len(leading) :]
     if not leading or not rest or rest[0]["role"] != "user" or not isinstance(rest[0].get("content"), str | list):
         return chat
-    opening, content = "".join(text_of(message["content"]) + "\n\n" for message in leading), rest[0]["content"]
+    opening = "".join(text_of(message["content"]) + "\n\n" for message in leading)
+    content = rest[0]["content"]
     content = opening + content if isinstance(content, str) else [*in_form(opening, "part"), *content]
     return Chat([{**rest[0], "content": content}, *rest[1:]], chat.tools)
 
@@ -156,7 +157,9 @@ def answered_calls(messages: list[Json]) -> dict[int, tuple[int, int]]:
     places: defaultdict[tuple[str, str | None], deque[int]] = defaultdict(deque)  # by what a result may name them
     for index, message in enumerate(messages):
         if "tool_calls" in message:
-            turn, answered, places = index, set(), defaultdict(deque)
+            turn = index
+            answered = set()
+            places = defaultdict(deque)
             for place, call in enumerate(message["tool_calls"]):
                 for key in (("id", call.get("id")), ("name", function_of(call)["name"]), ("name", None)):
                     places[key].append(place)
@@ -180,7 +183,9 @@ def name_results(chat: Chat) -> Chat:
 
 def renumber_calls(chat: Chat) -> Chat:
     """Ids of nine letters and digits, which suit the strictest rule. They stay the same as the chat grows."""
-    answers, taken, numbers = answered_calls(chat.messages), set[str](), count()
+    answers = answered_calls(chat.messages)
+    taken = set[str]()
+    numbers = count()
 
     def renumbered(call: Json) -> Json:
         given = call.get("id", "")
@@ -211,7 +216,8 @@ def write_calls_into_content(chat: Chat) -> Chat:
 
     def written(call: Json) -> str:
         function = function_of(arguments_as_object(call))
-        name, arguments = json.dumps(function["name"], ensure_ascii=False), text_of(function["arguments"])
+        name = json.dumps(function["name"], ensure_ascii=False)
+        arguments = text_of(function["arguments"])
         return f'<tool_call>\n{{"name": {name}, "arguments": {arguments}}}\n</tool_call>'
 
     def write(message: Json) -> Json:
@@ -251,7 +257,8 @@ def complete_tools(chat: Chat) -> Chat:
 
     def complete(tool: Json) -> Json:
         function = function_of(tool)
-        if not isinstance(parameters := function.get("parameters", {}), dict):
+        parameters = function.get("parameters", {})
+        if not isinstance(parameters, dict):
             return tool
         parameters = {"type": "object", "properties": {}, **parameters}
         return with_fields(tool, description=function.get("description", ""), parameters=parameters)

@@ -6,7 +6,7 @@ import inspect
 import reprlib
 from typing import Any
 
-from rollout.text.chat.plain import Copier, from_json, items, unpadded
+from rollout.text.plain import Copier, from_json, items, unpadded
 
 Json = dict[str, Any]
 

@@ -110,7 +110,8 @@ def bare_value(lark: Lark, signature: Signature, schema: Any, closer: str, paddi
     terminals = []
     for branch in branches(schema, root):
         kind = branch.get("type")
-        if (choices := _choices(signature, branch)) is not None:
+        choices = _choices(signature, branch)
+        if choices is not None:
             terminals += [quoted(value if isinstance(value, str) else json.dumps(value)) for value in choices]
         elif kind in (None, "string"):
             terminals.append(_string(signature, branch))
@@ -149,8 +150,11 @@ class GemmaArguments:
         return self._rules[key]
 
     def _forms(self, branch: Schema, depth: int) -> list[str]:
-        lark, signature, kind = self._lark, self._signature, branch.get("type")
-        if (choices := _choices(signature, branch)) is not None:
+        lark = self._lark
+        signature = self._signature
+        kind = branch.get("type")
+        choices = _choices(signature, branch)
+        if choices is not None:
             return [*map(self._constant, choices)]
         if kind is None:
             kinds = ("string", "number", "boolean", "null", "array", "object")

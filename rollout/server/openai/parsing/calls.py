@@ -116,7 +116,8 @@ class MistralList(BlockFormat):
 
     def read(self, cursor: Cursor, functions: Functions, emit: Emit) -> Parser[None]:
         yield from cursor.space()
-        if name := (yield from cursor.span(NAME)):
+        name = yield from cursor.span(NAME)
+        if name:
             if (yield from cursor.accept("[CALL_ID]")):
                 yield from cursor.span(NAME)
             yield from cursor.expect("[ARGS]")
@@ -278,7 +279,8 @@ class Dsml(_Section):
                 forms.append(f'"false\\">" {value} {lark.text(self._value_closer)}')
             return f'{lark.text(self._key_opener)} {key} "\\" string=\\"" {either(forms)} "\\n"'
 
-        head, arguments = lark.text(f'{signature.name}">\n'), keyed_arguments(lark, signature, member)
+        head = lark.text(f'{signature.name}">\n')
+        arguments = keyed_arguments(lark, signature, member)
         return f'{head} {arguments} "\\n"? {lark.text(self._call_closer)} "\\n"'
 
     def block_rule(self, lark: Lark, call: str, single: bool) -> str:

@@ -39,7 +39,9 @@ CALL_FORMATS: dict[str, calls.CallFormat] = {
     "llama3": calls.Llama3(),
 }
 
-_QUESTION, _NAME, _ARGUMENTS = "a question to look for", "function_to_look_for", {"place": "Cork"}
+_QUESTION = "a question to look for"
+_NAME = "function_to_look_for"
+_ARGUMENTS = {"place": "Cork"}
 _PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "description": "A town"}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "The tide", "parameters": _PARAMETERS}}]
 _ASKED = [{"role": "user", "content": _QUESTION}]

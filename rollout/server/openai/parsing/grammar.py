@@ -40,7 +40,8 @@ def reply_grammar(lark: Lark, reading: Reading, promises: Promises) -> str:
         call = lark.rule(" | ".join(reading.calls.call_rule(lark, signature) for signature in promises.signatures))
     answer = None if promises.answer is None or promises.forced else lark.json(promises.answer, strict=True)
     if reading.reasoning == harmony.ANALYSIS:
-        start, stops = _messages(lark, reading, promises, call, answer), harmony.ANALYSIS.stops
+        start = _messages(lark, reading, promises, call, answer)
+        stops = harmony.ANALYSIS.stops
     else:
         start = f"{_reasoning(lark, reading, promises)} {_body(lark, reading, promises, call, answer)}"
         stops = () if reading.calls is None else reading.calls.stops

@@ -24,7 +24,8 @@ class Harmony(CallFormat):
 
     def call_rule(self, lark: Lark, signature: Signature) -> str:
         """The template puts the recipient before the channel, and the model mostly after it."""
-        recipient, channel = lark.text(f" to=functions.{signature.name}"), channel_rule(lark, "commentary")
+        recipient = lark.text(f" to=functions.{signature.name}")
+        channel = channel_rule(lark, "commentary")
         header = f"({recipient} {channel} | {channel} {recipient}) {json_rule(lark)}"
         return f"{header} {lark.text(MESSAGE)} {signature.as_json(lark)}"
 
@@ -56,7 +57,8 @@ class HarmonyReader(Reader):
                 self._say(cursor.commit())
 
     def _message(self, header: str) -> Parser[None]:
-        if recipient := _RECIPIENT.search(header):
+        recipient = _RECIPIENT.search(header)
+        if recipient:
             yield from self._call(recipient[1])
         elif f"{CHANNEL}analysis" in header:
             yield from self._think_until(*_ENDS)

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
-from rollout.limits import MAX_GRAMMAR_LENGTH
+from rollout.common.limits import MAX_GRAMMAR_LENGTH
 from rollout.sampling.grammar import JSON_STYLE
 from rollout.server.openai.parsing.schemas import Schema, resolve, without_definitions
 

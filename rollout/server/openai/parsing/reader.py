@@ -50,7 +50,8 @@ class _Text:
         self._space: list[str] = []
 
     def add(self, text: str) -> None:
-        if words := text.rstrip():
+        words = text.rstrip()
+        if words:
             self.keep_space()
             self._parts.append(words)
         self._space.append(text[len(words) :])

@@ -1,0 +1,1 @@
+"""What a user calls: `RolloutEngine`, which turns arguments into requests and requests into results."""

@@ -1,0 +1,82 @@
+"""From a finished request to `Rollouts`, to the logprobs that it scored, or to its scores or embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rollout.api.intake import Intake
+from rollout.common.request import LogprobDetails, Request, Sample
+from rollout.errors import AbortedError
+from rollout.results import Rollouts
+from rollout.text.decoding import final_text
+
+
+def collect(samples: Sequence[Sample], intake: Intake, pad_token_id: int) -> Rollouts:
+    tokenizer = intake.tokenizer
+    origins = [sample.prompt.origin for sample in samples if sample.prompt.origin]
+    prompts = {prompt: prompt.ids.tolist() for prompt in {sample.prompt for sample in samples}}
+    batch = Rollouts(
+        prompt_ids=[prompts[sample.prompt].copy() for sample in samples],
+        completion_ids=[sample.ids.copy() for sample in samples],  # the texts are decoded later, from the originals
+        logprobs=[sample.logprobs for sample in samples],
+        weight_versions=[_versions(sample) for sample in samples],
+        seeds=[sample.seed for sample in samples],
+        finish_reasons=[sample.finish.reason for sample in samples if sample.finish],
+        prompt_indices=[index for index, _ in origins],
+        pad_token_id=pad_token_id,
+        _decode=None if tokenizer is None else [partial(final_text, tokenizer, sample) for sample in samples],
+    )
+    aborted = batch.aborted_rows
+    if aborted:
+        batch.remainders, asked = [None] * len(samples), [samples[row].prompt.params for row in aborted]
+        # The caller may go on to change its lists and images. A processor and its state are meant to be shared.
+        copied = {id(own): own for p in asked for own in (p.custom_logit_processor, *p.custom_params.values())}
+        for row in aborted:
+            batch.remainders[row] = {**deepcopy(origins[row][1], copied), "max_new_tokens": samples[row].max_new_tokens}
+    if samples:
+        params = samples[0].prompt.params
+
+        def column(asked: object, read: Callable[[LogprobDetails], Any]) -> list[list[Any]] | None:
+            return [[read(details) for details in sample.details] for sample in samples] if asked else None
+
+        batch.top_logprobs = column(params.top_logprobs_num, lambda details: dict(details.top))
+        batch.token_ids_logprobs = column(params.token_ids_logprob, lambda details: dict(details.chosen))
+        batch.entropies = column(params.return_entropy, lambda details: details.entropy)
+        batch.candidates = column(params.return_candidates, lambda details: details.candidates)
+        if params.return_routed_experts:
+            batch.routed_experts = [*map(intake.routed_experts, samples)]
+    return batch
+
+
+def collect_scores(request: Request) -> list[list[float]]:
+    _check_whole(request)
+    scores = [sample.prompt.scores for sample in request.samples]
+    return [[details.logprob for details in scored.details] for scored in scores if scored is not None]
+
+
+def collect_pooled(request: Request, normalize: bool = False) -> list[list[float]]:
+    _check_whole(request)
+    rows = [sample.pooled or [] for sample in request.samples]
+    if not normalize or not rows:
+        return rows
+    values = np.array(rows)
+    return list((values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)).tolist())
+
+
+def _check_whole(request: Request) -> None:
+    if any(sample.finish and sample.finish.reason == "abort" for sample in request.samples):
+        raise AbortedError("scoring was aborted before it had finished; repeat the call")
+
+
+def _versions(sample: Sample) -> list[int]:
+    if len(sample.versions) == 1:
+        return [sample.versions[0][1]] * len(sample.ids)
+    versions: list[int] = []
+    for version, start, end in sample.version_spans(len(sample.ids)):
+        versions += [version] * (end - start)
+    return versions

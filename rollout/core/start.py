@@ -1,0 +1,314 @@
+"""Builds an engine's parts from a model and options. Whatever can be refused is refused before memory is taken."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
+
+from rollout.attention import choose_backend
+from rollout.common.options import EngineOptions
+from rollout.common.step import BatchLimits
+from rollout.core import determinism
+from rollout.core.loop import Loop
+from rollout.core.placement import pick_dtype, place
+from rollout.core.replica import Replica
+from rollout.core.seeds import derive
+from rollout.core.verify import verify
+from rollout.distributed.launch import launch_workers
+from rollout.distributed.sharding import shard_model_spec
+from rollout.distributed.tp_driver import TPDriver
+from rollout.distributed.tp_runner import TPDriverCache, TPDriverRunner
+from rollout.distributed.tp_weights import TPDriverWeights
+from rollout.models.config import declared_eos_ids
+from rollout.models.decoder_spec import DecoderSpec
+from rollout.models.parameters import VALUE_NAMES, Weights
+from rollout.models.probe import probe
+from rollout.models.spec import ModelSpec, read_spec
+from rollout.runner.cache import KVCache
+from rollout.runner.runner import Runner, attention_shape
+from rollout.scheduler.scheduler import Scheduler
+from rollout.text.opening import TokenizerGuard, open_text
+from rollout.text.tokenizer import Tokenizer
+from rollout.text.vision import Vision
+from rollout.weights.checkpoint import Checkpoint, open_checkpoint
+from rollout.weights.hub import Hub
+from rollout.weights.live import check_rope, read_live_config
+from rollout.weights.loader import Load, read_adapter_folder, read_checkpoint, read_live_adapter
+from rollout.weights.origin import Origin, Provenance
+from rollout.weights.shared import SharedWeights
+from rollout.weights.update import Update
+from weight_sync.manifest import OWN_ADAPTER
+from weight_sync.sources.model import ModelSource
+
+logger = logging.getLogger("rollout")
+
+_TOKEN_TABLE_ELEMENTS = 1 << 27  # a very long context gets fewer rows by default, not a table of gigabytes
+
+
+class Parts(NamedTuple):
+    spec: ModelSpec
+    copies: list[Weights]  # one for each replica
+    drivers: list[TPDriver]  # likewise, or none
+    loop: Loop
+    context: int
+    tokenizer: Tokenizer | None
+    vision: Vision | None
+    eos_ids: tuple[int, ...]
+    normalizes: bool  # embeddings have length one
+    origin: Origin
+    tokenizer_guard: TokenizerGuard
+
+
+def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver | None = None) -> Parts:
+    """`joined` are the other ranks, if they are there already."""
+    if options.node_rank:
+        raise ValueError("only node 0 has an engine to call. On the others, run `rollout serve` with their --node-rank")
+    began = time.monotonic()
+    own = options if joined is None else replace(options, tp_size=1)
+    source, normalizes = _open(model, options), None
+    if isinstance(source, Checkpoint):
+        config, generation = source.config, source.generation_config
+        stored = options.load_format != "dummy" or source.has_weights
+        names: Collection[str] = source.shapes if stored else ()
+        normalizes = source.normalizes
+    else:
+        reading = source.read()
+        config, generation = read_live_config(source.model)
+        names = reading.tensors
+    spec = read_spec(
+        config,
+        options.json_model_override_args,
+        generic=options.model_impl == "transformers",
+        pooling=options.is_embedding or normalizes is not None,
+        value_head=VALUE_NAMES[0] in names,
+    )
+
+    if isinstance(source, Checkpoint):
+        devices = place(own, None)
+        # Most CPUs emulate 16-bit arithmetic, at a fraction of the speed.
+        dtype = pick_dtype(options, spec.dtype if devices[0].type == "cuda" else None, devices)
+    else:
+        check_rope(source.model, config)
+        devices = place(own, reading.device)
+        if options.share_weights and options.device is None and options.devices is None:
+            devices = [reading.device]
+        dtype = pick_dtype(options, reading.dtype, devices)
+        del reading, names
+    if options.tp_size > 1:
+        shard_model_spec(spec, options.tp_size)
+    backend = choose_backend(options.attention_backend, devices[0])
+    if options.fp32_head and (spec.decoder is None or spec.task != "generate"):
+        raise ValueError("fp32_head needs a model that generates, on our own decoder")
+    if options.speculation == "on" and backend == "flashinfer":
+        raise ValueError("speculation='on' does not work with FlashInfer, whose steps are planned on the host")
+    spec, limits = replace(spec, fp32_head=options.fp32_head), _limits(options, spec, devices[0])
+    if options.deterministic:
+        determinism.check_options(spec, options, backend, limits)
+    text, vision, guard = open_text(tokenizer, source, spec, options)
+    adapters = [
+        read_adapter_folder(name, Hub.of(options).find_folder(path, weights=True))
+        for name, path in options.lora_paths.items()
+    ]
+    tokenizers_eos = {} if text is None else {"eos_token_id": text.inner.eos_token_id}
+    eos_ids = declared_eos_ids({**config, **options.json_model_override_args}, generation, tokenizers_eos)
+
+    size = len(devices) // options.dp_size
+    layout = [devices[first : first + size] for first in range(0, len(devices), size)]
+    alone = options.tp_size == 1 or joined is not None
+
+    with nullcontext([joined] if joined else []) if alone else launch_workers(layout, options) as drivers:
+        with torch.inference_mode():
+            for driver, ranks in zip(drivers, layout, strict=False):
+                driver.init_tp_group(ranks[0])
+            places = list(zip_longest((ranks[0] for ranks in layout), drivers))
+            copies = _load(source, spec, dtype, places, options)
+            replicas = [
+                _replica(spec, weights, driver, limits, backend, options)
+                for weights, (_, driver) in zip(copies, places, strict=True)
+            ]
+        context = min(replica.scheduler.context for replica in replicas)
+        path = "transformers' modules" if spec.decoder is None else "our decoder"
+        where = ", ".join(map(str, devices))
+        logger.info("Starting %s on %s in %s, with %s attention", path, where, dtype, backend)
+        loop = Loop(replicas, frugal=spec.task != "generate")
+        try:
+            loop.start()
+            if spec.decoder is None:
+                verify(spec, copies[0], loop, context)
+            if options.deterministic and devices[0].type == "cuda" and spec.task == "generate":
+                determinism.check_device(loop, spec.vocab_size, context)
+            origin = Origin(spec, copies[0], Hub.of(options), options.json_model_override_args)
+            origin.note_load(_provenance(source, options), dummies=options.load_format == "dummy")
+            for load in adapters:
+                origin.check_base(origin.find_base(load.manifest), readable=True)
+                _write(copies, load)
+            if isinstance(source, ModelSource) and copies[0].keeps_adapter_apart and source.read(OWN_ADAPTER).adapter:
+                _write(copies, read_live_adapter(OWN_ADAPTER, source))
+        except BaseException as error:
+            for driver in drivers:
+                driver.end(error)
+            loop.close()
+            raise
+    logger.info("Ready after %.1f s, with a context of %d tokens", time.monotonic() - began, context)
+    drawable = tuple(token for token in eos_ids if token < spec.vocab_size)
+    return Parts(spec, copies, drivers, loop, context, text, vision, drawable, normalizes is not False, origin, guard)
+
+
+def _replica(
+    spec: ModelSpec,
+    weights: Weights,
+    drivers: TPDriver | None,
+    limits: BatchLimits,
+    backend: str,
+    options: EngineOptions,
+) -> Replica:
+    probed = probe(spec, weights, limits.context) if spec.decoder is None else None
+    shape = attention_shape(weights, probed)
+    cache = (KVCache if drivers is None else partial(TPDriverCache, drivers))(
+        shape,
+        limits.page_size,
+        weights.dtype,
+        weights.device,
+        max_tokens=options.max_total_tokens,
+        fraction=options.mem_fraction_static,
+        weight_bytes=weights.size,
+        hosted=weights.hosted is not None,
+    )
+    if spec.task != "generate":
+        cache.spare_pages = 0
+    room = min(cache.max_pages * limits.page_size, options.max_total_tokens or limits.context)
+    limits = replace(limits, context=min(limits.context, room))
+    speculation = _speculation(spec, weights.device, backend, options)
+    runner = (Runner if drivers is None else partial(TPDriverRunner, drivers))(
+        weights,
+        probed,
+        cache,
+        limits,
+        backend,
+        vocab_size=spec.vocab_size,
+        use_graphs=not options.disable_cuda_graph,
+        expect_drafts=speculation != "off",
+        batch_invariant=options.deterministic,
+        expect_adapters=options.enable_lora or bool(options.lora_paths) or weights.keeps_adapter_apart,
+    )
+    scheduler = Scheduler(
+        limits,
+        cache,
+        window=shape.max_window,
+        prefix_cache=not options.disable_radix_cache,
+        max_decode_steps=runner.max_decode_steps,
+        speculation=speculation,
+    )
+    return Replica(scheduler, runner, lead=0 if options.disable_overlap_schedule else 1)
+
+
+def _speculation(spec: ModelSpec, device: torch.device, backend: str, options: EngineOptions) -> str:
+    """The mode "auto" knows what drafts cost only where a step is one graph that reads the weights once, on one GPU."""
+    dense = spec.decoder is not None and spec.decoder.moe is None
+    known = dense and device.type == "cuda" and backend == "triton" and not options.disable_cuda_graph
+    return "off" if options.speculation == "auto" and not (known and options.tp_size == 1) else options.speculation
+
+
+def _open(model: Any, options: EngineOptions) -> Checkpoint | ModelSource:
+    if isinstance(model, str | os.PathLike):
+        if options.share_weights:
+            raise ValueError("share_weights needs a live model, not a folder or a hub name")
+        return open_checkpoint(
+            Hub.of(options), model, weights=options.load_format != "dummy", revision=options.revision
+        )
+    if not isinstance(model, torch.nn.Module):
+        raise ValueError(f"model must be a hub name, a folder or a transformers model, not a {type(model).__name__}")
+    if options.revision is not None:
+        raise ValueError("revision applies to a hub name, not to a live model")
+    if options.share_weights and options.load_format == "dummy":
+        raise ValueError("share_weights and load_format='dummy' cannot be combined")
+    return ModelSource(model)
+
+
+def _provenance(source: Checkpoint | ModelSource, options: EngineOptions) -> Provenance:
+    if isinstance(source, Checkpoint):
+        return Provenance.of_checkpoint(source)
+    return Provenance(source.model.name_or_path, merged=not options.share_weights and source.differs_from_base())
+
+
+def _limits(options: EngineOptions, spec: ModelSpec, device: torch.device) -> BatchLimits:
+    context = options.context_length or spec.max_context
+    if context > spec.max_context:
+        raise ValueError(
+            f"context_length={context} is more than the model's {spec.max_context}; if you mean it, "
+            "raise max_position_embeddings through json_model_override_args"
+        )
+    rows, page_size, chunk = (1024, 64, 8192) if device.type == "cuda" else (256, 16, 2048)
+    if spec.decoder is None:  # its temporaries come from torch, beside a cache that may have taken the rest
+        chunk = 2048
+    return BatchLimits(
+        rows=options.max_running_requests or max(8, min(rows, _TOKEN_TABLE_ELEMENTS // context)),
+        context=context,
+        page_size=options.page_size or page_size,
+        chunk=context if options.chunked_prefill_size == -1 else options.chunked_prefill_size or chunk,
+    )
+
+
+def _check_sizes(spec: DecoderSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """A configuration of a far larger model would otherwise show only as a shortage of memory."""
+    hidden = spec.hidden_size
+    layer = f"{spec.prefix}.layers.0"
+    queries = spec.attention.heads * spec.attention.dim
+    for name, shape, origin in (
+        (f"{spec.prefix}.embed_tokens.weight", (spec.vocab_size, hidden), "vocab_size and hidden_size"),
+        (f"{layer}.mlp.down_proj.weight", (hidden, spec.intermediate_size), "hidden_size and intermediate_size"),
+        (f"{layer}.self_attn.o_proj.weight", (hidden, queries), "num_attention_heads and head_dim"),
+    ):
+        if shapes.get(name, shape) != shape:
+            raise ValueError(f"{name} has shape {shapes[name]}, but the model's {origin} give {shape}")
+
+
+def _load(
+    source: Checkpoint | ModelSource,
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    places: Sequence[tuple[torch.device, TPDriver | None]],
+    options: EngineOptions,
+) -> list[Weights]:
+    def lay_out(tied: bool) -> list[Weights]:
+        return [
+            Weights(spec, dtype, device, tied) if driver is None else TPDriverWeights(driver, spec, dtype, device, tied)
+            for device, driver in places
+        ]
+
+    if options.load_format == "dummy":
+        copies = lay_out(spec.tied)
+        for weights in copies:
+            weights.randomize(derive(options.random_seed or 0))
+        return copies
+    if isinstance(source, Checkpoint):
+        shapes, tied = source.shapes, spec.tied
+    elif options.share_weights:
+        return [SharedWeights(spec, dtype, places[0][0], source)]
+    else:
+        reading = source.read()
+        shapes, tied = dict(reading.manifest().shapes), bool(reading.tied)
+    if spec.decoder is not None:
+        _check_sizes(spec.decoder, shapes)
+    copies = lay_out(tied)
+    if isinstance(source, Checkpoint):
+        _write(copies, read_checkpoint(source, spec, copies[0]))
+    else:
+        _write(copies, Load(reading.manifest(), reading.buckets))
+    return copies
+
+
+def _write(copies: Sequence[Weights], load: Load) -> None:
+    with closing(Update(copies, load.manifest, make_way=lambda: None, advance=lambda _: 0)) as update:
+        for bucket in load.buckets():
+            update.write(bucket)
+        update.commit()

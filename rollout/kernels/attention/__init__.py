@@ -1,0 +1,1 @@
+"""Paged attention, for prefill and for decode."""

@@ -1,0 +1,729 @@
+"""Paged FlashAttention in Triton, with split-KV decoding and cascade attention over a group's shared prefix.
+
+All work is a list of items: some consecutive tokens, and a range of one row's pages. A program takes one item and one
+KV head, and packs the tokens' query heads of that GQA group into one tile. A prefill chunk makes items that see their
+whole range. Decoding makes two kinds, on the device: siblings against the pages they share, which are thus read once,
+and each token against its own. Long ranges are split so that they fill the GPU, and the KV splits are merged by their
+log-sum-exp (LSE), which is kept in base 2.
+
+With BATCH_INVARIANT, a query's result does not depend on the step that it is in. Ranges are then split at the ends of
+segments, which lie at absolute positions, in prefill too; and the segments are merged one by one, from the first.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels.attention.reference import NO_SCORE_MOD, ScoreMod
+from rollout.kernels.attention.work_items_triton import (
+    ITEM,
+    NO_WINDOW,
+    count_segments,
+    list_items,
+    segment_of,
+    segment_start,
+)
+from rollout.kernels.launch_triton import LOG2_E, launch_options, masked_if, num_sms, pdl_wait, prefetch, shared_memory
+from rollout.kernels.tables import RowTables, StepTokens
+from rollout.memory import Region
+
+
+class AttentionConfig(NamedTuple):
+    block_m: int  # queries in the tile of a prompt's tokens, or of siblings
+    num_stages: int
+    num_warps: int
+    waves: int  # programs for each SM that ranges are split for
+
+
+def _pick_block_n(page_size: int, head_bytes: int, shared_bytes: int) -> int:
+    """Keys at a time: as many as leave shared memory for two stages of keys and values, and for 32 queries."""
+    fitting = (keys for keys in (64, 32) if keys <= page_size and (4 * keys + 32) * head_bytes < shared_bytes)
+    return next(fitting, 16)
+
+
+def _pick_config(
+    count: int, gqa_group: int, dim: int, head_bytes: int, shared_bytes: int, batch_invariant: bool
+) -> AttentionConfig:
+    """For `count` decoding tokens, from sweeps on an H100. `shared_bytes` is the shared memory of a program."""
+    least = max(16, triton.next_power_of_2(gqa_group))
+    if 96 * head_bytes >= shared_bytes:
+        return AttentionConfig(least, 1, 4, waves=2)
+    if 512 * head_bytes >= shared_bytes:
+        return AttentionConfig(max(32, least), 2, 4, waves=2)
+    if dim <= 64:
+        return AttentionConfig(max(64, least), 5, 4, waves=1 if count <= 8 else 2 if count <= 128 else 4)
+    # Segments are short, as are most of very many items, and light programs hide each other's start.
+    if count > (16 if batch_invariant else 256):
+        return AttentionConfig(max(32, least), 3, 2, waves=4)
+    return AttentionConfig(max(64, least), 5, 4, waves=1 if count <= 64 else 2)
+
+
+@triton.jit
+def _merge(
+    merged: tl.tensor, row_max: tl.tensor, total: tl.tensor, values: tl.tensor, lse: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Take in one more segment. One in which nothing is visible changes no bit."""
+    new_max = tl.maximum(row_max, lse)
+    share, alpha = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
+    return merged * alpha[:, None] + values * share[:, None], new_max, total * alpha + share
+
+
+@triton.jit
+def _attend_item(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    first_token: tl.tensor,
+    count: tl.tensor,
+    first_page: tl.tensor,
+    end_page: tl.tensor,
+    window: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    BATCH_INVARIANT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Each query's output and LSE; then its token, its head and whether it is real."""
+    GQA_GROUP: tl.constexpr = HEADS // KV_HEADS
+    TILES_PER_PAGE: tl.constexpr = PAGE // BLOCK_N
+    kv_head = tl.program_id(0) % KV_HEADS
+    lines = tl.arange(0, BLOCK_M)
+    dims = tl.arange(0, BLOCK_DIM)
+    offsets = tl.arange(0, BLOCK_N)
+    real = lines < count * GQA_GROUP
+    token, head = first_token + lines // GQA_GROUP, kv_head * GQA_GROUP + lines % GQA_GROUP
+    in_dim = dims[None, :] < DIM
+    q_offsets = (token.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head)[:, None] * DIM + dims[None, :]
+    q = tl.load(qkv + q_offsets, real[:, None] & in_dim, other=0.0)
+    position = tl.load(positions + token, real, other=-1)
+    last = tl.max(position)
+
+    row_max = tl.full([BLOCK_M], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_M], tl.float32)
+    out = tl.zeros([BLOCK_M, BLOCK_DIM], tl.float32)
+    tile = cache + kv_head * (PAGE * DIM) + offsets[:, None] * DIM + dims[None, :]
+    for index in range(first_page * TILES_PER_PAGE, end_page * TILES_PER_PAGE):
+        page = (
+            tile
+            + tl.load(pages + index // TILES_PER_PAGE).to(tl.int64) * PAGE_STRIDE
+            + index % TILES_PER_PAGE * (BLOCK_N * DIM)
+        )
+        keys = index * BLOCK_N + offsets
+        written = (keys <= last)[:, None] & in_dim  # the rest may hold NaN
+        k = tl.load(page, written, other=0.0)
+        v = tl.load(page + KV_HEADS * PAGE * DIM, written, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if CAP > 0:  # tanh(x) is 2 sigmoid(2x) - 1
+            scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (LOG2_E * CAP)
+        else:
+            scores *= LOG2_E * SCALE
+        # Unsigned, a key ahead of the query is further away than any window.
+        distance = (position[:, None] - keys[None, :]).to(tl.uint32, bitcast=True)
+        scores = tl.where(distance < window.to(tl.uint32), scores, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        p = tl.exp2(scores - new_max[:, None])
+        alpha = tl.exp2(row_max - new_max)
+        if BATCH_INVARIANT:  # in whole multiples of 2 ** -23, whose sum is the same in any order
+            units = tl.sum((p + 1).to(tl.int32, bitcast=True) - 0x3F800000, 1)
+            total = total * alpha + units.to(tl.float32) * 2.0**-23
+        else:
+            total = total * alpha + tl.sum(p, 1)
+        out = tl.dot(p.to(v.dtype), v, out * alpha[:, None], input_precision="ieee")
+        row_max = new_max
+    total = tl.where(total == 0, 1.0, total)  # no key was visible: the KV split gets an LSE of -1e30
+    return out * (1 / total)[:, None], row_max + tl.log2(total), token, head, real
+
+
+@triton.jit
+def _sink_weight(sinks: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """The weight that a sink takes, as a multiple of 2 ** unit."""
+    return tl.exp2(tl.minimum(sinks.to(tl.float32) * LOG2_E - unit, 100.0))
+
+
+@triton.jit(do_not_specialize=["window"])
+def _prefill_attention(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    items: tl.tensor,
+    out: tl.tensor,
+    sinks: tl.tensor,
+    row_pages: int,
+    window: int,
+    BLOCK_M: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    BATCH_INVARIANT: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    for index in range(tl.program_id(0) // KV_HEADS, tl.load(items), tl.num_programs(0) // KV_HEADS):
+        item = items + (1 + index) * 4
+        first_token = tl.load(item)
+        count = tl.load(item + 1)
+        row = tl.load(item + 2)
+        start = tl.load(item + 3)
+        first_page = tl.maximum(start - window + 1, 0) // PAGE
+        end_page = tl.cdiv(start + count, PAGE)
+        segment = segment_of(first_page)
+        result, lse, token, head, real = _attend_item(
+            qkv,
+            cache,
+            pages + row * row_pages,
+            positions,
+            first_token,
+            count,
+            first_page,
+            tl.minimum(segment_start(segment + 1), end_page) if BATCH_INVARIANT else end_page,
+            window,
+            BLOCK_M,
+            HEADS,
+            KV_HEADS,
+            DIM,
+            BLOCK_DIM,
+            PAGE,
+            PAGE_STRIDE,
+            BLOCK_N,
+            SCALE,
+            CAP,
+            BATCH_INVARIANT,
+        )
+        if BATCH_INVARIANT:
+            total = tl.full([BLOCK_M], 1.0, tl.float32)
+            for later in range(segment + 1, segment_of(end_page - 1) + 1):
+                values, own, token, head, real = _attend_item(
+                    qkv,
+                    cache,
+                    pages + row * row_pages,
+                    positions,
+                    first_token,
+                    count,
+                    segment_start(later),
+                    tl.minimum(segment_start(later + 1), end_page),
+                    window,
+                    BLOCK_M,
+                    HEADS,
+                    KV_HEADS,
+                    DIM,
+                    BLOCK_DIM,
+                    PAGE,
+                    PAGE_STRIDE,
+                    BLOCK_N,
+                    SCALE,
+                    CAP,
+                    BATCH_INVARIANT,
+                )
+                result, lse, total = _merge(result, lse, total, values, own)
+            result *= (1 / total)[:, None]
+        if sinks is not None:
+            result /= 1 + _sink_weight(tl.load(sinks + head, real, 0.0), lse)[:, None]
+        tl.store(out + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
+
+
+@triton.jit
+def _attend_split(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    first_splits: tl.tensor,
+    kv_splits: tl.tensor,
+    lses: tl.tensor,
+    first_token: tl.tensor,
+    count: tl.tensor,
+    first_page: tl.tensor,
+    end_page: tl.tensor,
+    kv_split: tl.tensor,
+    window: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    BATCH_INVARIANT: tl.constexpr,
+) -> None:
+    lines = tl.arange(0, BLOCK_M) // (HEADS // KV_HEADS)
+    kv_split += tl.load(first_splits + first_token + lines, lines < count, other=0)
+    result, lse, _, head, real = _attend_item(
+        qkv,
+        cache,
+        pages,
+        positions,
+        first_token,
+        count,
+        first_page,
+        end_page,
+        window,
+        BLOCK_M,
+        HEADS,
+        KV_HEADS,
+        DIM,
+        BLOCK_DIM,
+        PAGE,
+        PAGE_STRIDE,
+        BLOCK_N,
+        SCALE,
+        CAP,
+        BATCH_INVARIANT,
+    )
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    tl.store(kv_splits + (kv_split * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
+    tl.store(lses + kv_split * HEADS + head, lse, real)
+
+
+@triton.jit
+def _attend_split_in_either_tile(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    first_splits: tl.tensor,
+    kv_splits: tl.tensor,
+    lses: tl.tensor,
+    first_token: tl.tensor,
+    count: tl.tensor,
+    first_page: tl.tensor,
+    end_page: tl.tensor,
+    kv_split: tl.tensor,
+    window: tl.tensor,
+    SHARED_BLOCK_M: tl.constexpr,
+    PRIVATE_BLOCK_M: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    BATCH_INVARIANT: tl.constexpr,
+) -> None:
+    if count * (HEADS // KV_HEADS) <= PRIVATE_BLOCK_M:
+        _attend_split(
+            qkv,
+            cache,
+            pages,
+            positions,
+            first_splits,
+            kv_splits,
+            lses,
+            first_token,
+            count,
+            first_page,
+            end_page,
+            kv_split,
+            window,
+            PRIVATE_BLOCK_M,
+            HEADS,
+            KV_HEADS,
+            DIM,
+            BLOCK_DIM,
+            PAGE,
+            PAGE_STRIDE,
+            BLOCK_N,
+            SCALE,
+            CAP,
+            BATCH_INVARIANT,
+        )
+    else:
+        _attend_split(
+            qkv,
+            cache,
+            pages,
+            positions,
+            first_splits,
+            kv_splits,
+            lses,
+            first_token,
+            count,
+            first_page,
+            end_page,
+            kv_split,
+            window,
+            SHARED_BLOCK_M,
+            HEADS,
+            KV_HEADS,
+            DIM,
+            BLOCK_DIM,
+            PAGE,
+            PAGE_STRIDE,
+            BLOCK_N,
+            SCALE,
+            CAP,
+            BATCH_INVARIANT,
+        )
+
+
+@triton.jit(do_not_specialize=["window"])
+def _decode_attention(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    items: tl.tensor,
+    first_splits: tl.tensor,
+    kv_splits: tl.tensor,
+    lses: tl.tensor,
+    row_pages: int,
+    window: int,
+    SHARED_BLOCK_M: tl.constexpr,
+    PRIVATE_BLOCK_M: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    BATCH_INVARIANT: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    index, listed = tl.program_id(0) // KV_HEADS, tl.load(items)
+    item = items + (1 + index) * ITEM  # after the count of items
+    exists = index < listed
+    first_token = tl.load(item)
+    count = tl.load(item + 1)
+    row = tl.load(item + 2)
+    first_page = tl.load(item + 3)
+    end_page = tl.load(item + 4)
+    kv_split = tl.load(item + 5)
+    # The first page can be on its way while the queries are still being made.
+    halves = tl.arange(0, 128)  # a lane each for keys and values
+    first = cache + tl.load(item + 6).to(tl.int64) * PAGE_STRIDE
+    first += (halves * KV_HEADS + tl.program_id(0) % KV_HEADS) * (PAGE * DIM)
+    size = tl.load(item + 7) * (DIM * cache.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
+    prefetch(first.to(tl.int64), tl.where(exists & (halves < 2), size, 0), USE_PDL)
+    pdl_wait(USE_PDL)
+    if BATCH_INVARIANT:  # segments can be many more than programs
+        # Each turn reads its own item. Triton 3.6 loses a value that a loop carries on only as an inner loop's bound.
+        for turn in range(index, listed, tl.num_programs(0) // KV_HEADS):
+            own = items + (1 + turn) * ITEM
+            _attend_split_in_either_tile(
+                qkv,
+                cache,
+                pages + tl.load(own + 2) * row_pages,
+                positions,
+                first_splits,
+                kv_splits,
+                lses,
+                tl.load(own),
+                tl.load(own + 1),
+                tl.load(own + 3),
+                tl.load(own + 4),
+                tl.load(own + 5),
+                window,
+                SHARED_BLOCK_M,
+                PRIVATE_BLOCK_M,
+                HEADS,
+                KV_HEADS,
+                DIM,
+                BLOCK_DIM,
+                PAGE,
+                PAGE_STRIDE,
+                BLOCK_N,
+                SCALE,
+                CAP,
+                BATCH_INVARIANT,
+            )
+    elif exists:
+        _attend_split_in_either_tile(
+            qkv,
+            cache,
+            pages + row * row_pages,
+            positions,
+            first_splits,
+            kv_splits,
+            lses,
+            first_token,
+            count,
+            first_page,
+            end_page,
+            kv_split,
+            window,
+            SHARED_BLOCK_M,
+            PRIVATE_BLOCK_M,
+            HEADS,
+            KV_HEADS,
+            DIM,
+            BLOCK_DIM,
+            PAGE,
+            PAGE_STRIDE,
+            BLOCK_N,
+            SCALE,
+            CAP,
+            BATCH_INVARIANT,
+        )
+
+
+@triton.jit
+def _merge_segments(
+    kv_splits: tl.tensor,
+    lses: tl.tensor,
+    first_splits: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    first, end = tl.load(first_splits + token), tl.load(first_splits + token + 1)
+    pdl_wait(USE_PDL)
+    row_max = tl.full([BLOCK_HEADS], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_HEADS], tl.float32)
+    merged = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
+    for start in range(first, end, BLOCK_SPLITS):
+        for index in tl.static_range(BLOCK_SPLITS):  # spelt out, so that the loads go together
+            lines = (start + index) * HEADS + heads
+            inside = masked_if(start + index < end, heads < HEADS)
+            values = tl.load(kv_splits + lines[:, None] * DIM + dims, inside[:, None] & (dims < DIM), other=0.0)
+            merged, row_max, total = _merge(
+                merged, row_max, total, values, tl.load(lses + lines, inside, float("-inf"))
+            )
+    merged *= (1 / tl.where(total == 0, 1.0, total))[:, None]
+    tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, (heads[:, None] < HEADS) & (dims < DIM))
+
+
+@triton.jit
+def _merge_kv_splits(
+    kv_splits: tl.tensor,
+    lses: tl.tensor,
+    first_splits: tl.tensor,
+    out: tl.tensor,
+    sinks: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    dims = tl.arange(0, BLOCK_DIM)
+    first, end = tl.load(first_splits + token), tl.load(first_splits + token + 1)
+    pdl_wait(USE_PDL)
+    row_max = tl.full([BLOCK_HEADS], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_HEADS], tl.float32)
+    merged = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
+    for start in range(first, end, BLOCK_SPLITS):
+        index = start + tl.arange(0, BLOCK_SPLITS)[:, None]
+        lines, inside = index * HEADS + heads[None, :], (index < end) & (heads[None, :] < HEADS)
+        lse = tl.load(lses + lines, inside, other=float("-inf"))
+        values = tl.load(kv_splits + lines[:, :, None] * DIM + dims, inside[:, :, None] & (dims < DIM), other=0.0)
+        new_max = tl.maximum(row_max, tl.max(lse, 0))
+        lse, alpha = tl.exp2(lse - new_max[None, :]), tl.exp2(row_max - new_max)
+        total = total * alpha + tl.sum(lse, 0)
+        merged = merged * alpha[:, None] + tl.sum(values * lse[:, :, None], 0)
+        row_max = new_max
+    if sinks is not None:
+        total += _sink_weight(tl.load(sinks + heads, heads < HEADS, 0.0), row_max)
+    merged /= tl.where(total == 0, 1.0, total)[:, None]
+    tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, (heads[:, None] < HEADS) & (dims < DIM))
+
+
+class PagedAttention:
+    """The kernels above and their buffers, for the layers that have one window."""
+
+    def __init__(
+        self,
+        region: Region,
+        tables: RowTables,
+        heads: int,
+        cache: Tensor,
+        window: int | None,
+        max_decoding: int,
+        batch_invariant: bool = False,
+    ) -> None:
+        """`cache` is any one layer's [pages, 2, kv_heads, page_size, dim]."""
+        kv_heads, page_size, dim = cache.shape[2:]
+        self._tables, self._device = tables, cache.device
+        self._heads, self._kv_heads, self._dim = heads, kv_heads, dim
+        self._window = NO_WINDOW.value if window is None else window
+        self._max_decoding, self._batch_invariant = max_decoding, batch_invariant
+        self._gqa_group = heads // kv_heads
+        block_dim = max(16, triton.next_power_of_2(dim))
+        self._head_bytes = block_dim * cache.itemsize
+        self._shared_bytes = shared_memory(cache.device)
+        self._shape = {
+            "HEADS": heads,
+            "KV_HEADS": kv_heads,
+            "DIM": dim,
+            "BLOCK_DIM": block_dim,
+            "PAGE": page_size,
+            "PAGE_STRIDE": cache.stride(0),
+            "BLOCK_N": _pick_block_n(page_size, self._head_bytes, self._shared_bytes),
+        }
+        counts = range(1, max_decoding + 1)
+        kv_splits = max(self._wanted(count) * self.tokens_per_tile(count) + 2 * count for count in counts)
+        items = max(map(self._programs, counts))
+        if batch_invariant:
+            kv_splits = max_decoding * count_segments(tables.pages.shape[1])
+        self._items = region.take((1 + max(items, kv_splits * batch_invariant), ITEM.value), torch.int32)
+        self._first_splits = region.take((max_decoding + 1,), torch.int32)
+        self._kv_splits = region.take((kv_splits, heads, dim), torch.float32)
+        self._lse = region.take((kv_splits, heads), torch.float32)
+
+    def tokens_per_tile(self, count: int = 0) -> int:
+        """The most siblings in an item when `count` tokens decode; by default, the most tokens of a prompt."""
+        return self._pick_config(count).block_m // self._gqa_group
+
+    def _pick_config(self, count: int) -> AttentionConfig:
+        return _pick_config(
+            count, self._gqa_group, self._dim, self._head_bytes, self._shared_bytes, self._batch_invariant
+        )
+
+    def _wanted(self, count: int) -> int:
+        return -(-self._pick_config(count).waves * num_sms(self._device) // self._kv_heads)
+
+    def _programs(self, count: int) -> int:
+        if self._batch_invariant:
+            return self._wanted(count) + 4 * count
+        # As many as there can be items. Each range may round up by one; a token has one, and two can share another.
+        return self._wanted(count) + count + count // 2
+
+    def list_items(self, tokens: StepTokens, shared: Tensor, siblings: Tensor) -> None:
+        """Plan the decoding of `tokens`, for all layers.
+
+        Token t shares its first `shared[t]` pages with a run of neighbours. `siblings[t]` is the length of the run at
+        its first token (from 2 to `tokens_per_tile`), and 0 elsewhere. A token with a negative `shared[t]` is left out.
+        """
+        count, pages = len(tokens.rows), self._tables.pages
+        list_items[(count,)](
+            tokens.rows,
+            tokens.positions,
+            shared,
+            siblings,
+            self._items,
+            self._first_splits,
+            pages,
+            pages.stride(0),
+            count,
+            self._window,
+            self._wanted(count),
+            PAGE=self._tables.page_size,
+            BLOCK=triton.next_power_of_2(self._max_decoding),
+            BATCH_INVARIANT=self._batch_invariant,
+            **launch_options(self._device),
+        )
+
+    def decode(
+        self, qkv: Tensor, cache: Tensor, tokens: StepTokens, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD
+    ) -> None:
+        """Write [T, heads, dim] to `out`, for the tokens of `list_items`.
+
+        It reads the items while the previous kernel may still run, so that must not be `list_items` itself.
+        """
+        count, pages = len(tokens.rows), self._tables.pages
+        config = self._pick_config(count)
+        _decode_attention[(self._programs(count) * self._kv_heads,)](
+            qkv,
+            cache,
+            pages,
+            tokens.positions,
+            self._items,
+            self._first_splits,
+            self._kv_splits,
+            self._lse,
+            pages.stride(0),
+            self._window,
+            SHARED_BLOCK_M=config.block_m,
+            PRIVATE_BLOCK_M=max(16, triton.next_power_of_2(self._gqa_group)),
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
+            **self._constants(score_mod),
+        )
+        # Few tokens have many KV splits each, and many tokens have few.
+        block_heads, block_splits = (
+            (1, 16) if count <= 16 else (2, 4) if count <= 256 else (max(1, 512 // self._shape["BLOCK_DIM"]), 2)
+        )
+        merge, more = (_merge_segments, {}) if self._batch_invariant else (_merge_kv_splits, {"sinks": score_mod.sinks})
+        merge[(count, triton.cdiv(self._heads, block_heads))](
+            self._kv_splits,
+            self._lse,
+            self._first_splits,
+            out,
+            **more,
+            HEADS=self._heads,
+            DIM=self._dim,
+            BLOCK_DIM=self._shape["BLOCK_DIM"],
+            BLOCK_HEADS=block_heads,
+            BLOCK_SPLITS=block_splits,
+            num_warps=4 if block_heads >= 8 else 1,
+            num_stages=1,
+            **launch_options(self._device, fp_fusion=not self._batch_invariant),
+        )
+
+    def prefill(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        tokens: StepTokens,
+        items: Tensor,
+        programs: int,
+        out: Tensor,
+        score_mod: ScoreMod = NO_SCORE_MOD,
+    ) -> None:
+        """`items` starts with their count. Each further line is (first token, tokens, row, first position).
+
+        An item has up to `tokens_per_tile` tokens. Any number of `programs` works; one for each item is best.
+        """
+        config, pages = self._pick_config(0), self._tables.pages
+        _prefill_attention[(programs * self._kv_heads,)](
+            qkv,
+            cache,
+            pages,
+            tokens.positions,
+            items,
+            out,
+            score_mod.sinks,
+            pages.stride(0),
+            self._window,
+            BLOCK_M=config.block_m,
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
+            **self._constants(score_mod),
+        )
+
+    def _constants(self, score_mod: ScoreMod) -> dict[str, Any]:
+        assert not self._batch_invariant or score_mod.sinks is None
+        own = {
+            "SCALE": score_mod.scale or self._dim**-0.5,
+            "CAP": score_mod.cap,
+            "BATCH_INVARIANT": self._batch_invariant,
+        }
+        return {**self._shape, **own, **launch_options(self._device, fp_fusion=not self._batch_invariant)}

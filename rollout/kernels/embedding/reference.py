@@ -1,0 +1,28 @@
+"""Between the row tables and a step: finding its tokens, and forking a page."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rollout.common.step import RUNNING
+from rollout.kernels.tables import RowTables, StepTokens
+
+
+def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) -> None:
+    """Fill in the tokens' positions and slots, and write their embeddings to `out` [T, hidden]."""
+    rows, size = tokens.rows.long(), tables.page_size
+    positions = tables.length[rows] - tokens.behind
+    live = (tables.status[rows] == RUNNING) & (positions < tables.tokens.shape[1])
+    live &= tables.tokens[rows, positions * live] >= 0
+    positions *= live
+    slots = tables.pages[rows, positions // size] * size + positions % size
+    tokens.positions.copy_(torch.where(live, positions, -1))
+    tokens.slots.copy_(torch.where(live, slots, -1))
+    torch.mul(weight[tables.tokens[rows, positions] * live], live[:, None], out=out)
+
+
+def copy_pages(cache: Tensor, copies: Tensor) -> None:
+    """`cache` is [pages, layers, 2, kv_heads, page_size, dim]; a line of `copies` is (source, target, tokens)."""
+    for source, target, count in copies.tolist():
+        cache[target, ..., :count, :] = cache[source, ..., :count, :]

@@ -1,0 +1,86 @@
+"""The embedding lookup and the page copy in Triton."""
+
+from __future__ import annotations
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels.launch_triton import RUNNING, launch_options, masked_if, pdl_wait
+from rollout.kernels.tables import RowTables, StepTokens
+
+
+@triton.jit
+def _embed(
+    rows: tl.tensor,
+    behind: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    status: tl.tensor,
+    length: tl.tensor,
+    ids: tl.tensor,
+    pages: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    context: int,
+    row_pages: int,
+    PAGE: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    token = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + token).to(tl.int64)
+    position = tl.load(length + row) - tl.load(behind + token)
+    live = (tl.load(status + row) == RUNNING) & (position < context)
+    page = tl.load(pages + row * row_pages + position // PAGE, mask=live, other=0)
+    token_id = tl.load(ids + row * context + position, mask=live, other=-1).to(tl.int64)
+    live = token_id >= 0
+    tl.store(positions + token, tl.where(live, position, -1))
+    tl.store(slots + token, tl.where(live, page * PAGE + position % PAGE, -1))
+    columns = tl.arange(0, BLOCK)
+    embedding = tl.load(weight + token_id * HIDDEN + columns, mask=masked_if(live, columns < HIDDEN), other=0.0)
+    tl.store(out + token * HIDDEN + columns, embedding, mask=columns < HIDDEN)
+
+
+def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) -> None:
+    count, hidden = out.shape
+    _embed[(count,)](
+        *tokens,
+        tables.status,
+        tables.length,
+        tables.tokens,
+        tables.pages,
+        weight,
+        out,
+        tables.tokens.stride(0),
+        tables.pages.stride(0),
+        PAGE=tables.page_size,
+        HIDDEN=hidden,
+        BLOCK=triton.next_power_of_2(hidden),
+        **launch_options(out.device),
+    )
+
+
+@triton.jit
+def _copy_pages(
+    cache: tl.tensor, copies: tl.tensor, HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    copy = copies + tl.program_id(0) * 3
+    source = tl.load(copy).to(tl.int64)
+    target = tl.load(copy + 1).to(tl.int64)
+    count = tl.load(copy + 2)
+    offsets = tl.arange(0, BLOCK)
+    head = cache + tl.program_id(1) * (PAGE * DIM) + offsets
+    filled = offsets < count * DIM
+    tl.store(head + target * (HEADS * PAGE * DIM), tl.load(head + source * (HEADS * PAGE * DIM), filled), filled)
+
+
+def copy_pages(cache: Tensor, copies: Tensor) -> None:
+    heads, (page, dim) = math.prod(cache.shape[1:4]), cache.shape[4:]
+    _copy_pages[(len(copies), heads)](
+        cache, copies, HEADS=heads, PAGE=page, DIM=dim, BLOCK=triton.next_power_of_2(page * dim), enable_fp_fusion=False
+    )

@@ -1,0 +1,1 @@
+"""Triton GEMMs with fused epilogues. Their torch reference is `layers.reference`."""

@@ -1,0 +1,85 @@
+"""Batch-invariant `layers` and `moe` on the CPU, one token at a time.
+
+BLAS picks the order of its sums by the number of rows, and vectorised functions round the ends of arrays differently.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rollout.kernels.layers import reference as layers
+from rollout.kernels.layers.reference import scratch_size
+from rollout.kernels.moe import reference as experts
+from rollout.kernels.moe.reference import MoEWeights, Routing, topk_softmax
+from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
+from rollout.kernels.tables import StepTokens
+
+__all__ = [
+    "add",
+    "add_and_norm",
+    "fused_moe",
+    "head",
+    "project_gated",
+    "project_qkv",
+    "rms_norm",
+    "scratch_size",
+    "topk_softmax",
+]
+
+
+def _rows(x: Tensor) -> list[tuple[slice, Tensor]]:
+    """Each row in memory of its own, because BLAS also looks at its alignment."""
+    return [(slice(index, index + 1), x[index : index + 1].clone()) for index in range(len(x))]
+
+
+def _at(layer: Linear, row: slice) -> Linear:
+    return layer._replace(lora_args=layer.lora_args and layer.lora_args._replace(first=row.start))
+
+
+def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> Normed:
+    for row, values in _rows(x):
+        layers.rms_norm(values, norm, out[row])
+    return Normed(out)
+
+
+def project_qkv(
+    x: Normed, layer: Linear, qkv: Tensor, rope_args: RopeArgs, scratch: Scratch, next_weight: Tensor
+) -> None:
+    for row, values in _rows(x.values):
+        own = rope_args._replace(tokens=StepTokens(*(field[row] for field in rope_args.tokens)))
+        result = torch.empty_like(qkv[row])
+        layers.project_qkv(Normed(values), _at(layer, row), result, own, scratch, next_weight)
+        qkv[row] = result
+
+
+def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
+    scratch = scratch._replace(gate_up=scratch.gate_up[:1])
+    for row, values in _rows(x.values):
+        layers.project_gated(Normed(values), _at(layer, row), out[row], scratch, next_weight)
+
+
+def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
+    for (row, values), (_, total) in zip(_rows(x), _rows(residual), strict=True):
+        layers.linear_add(values, _at(layer, row), total)
+        residual[row] = total
+
+
+def add_and_norm(
+    x: Tensor, layer: Linear, residual: Tensor, norm: RMSNorm, scratch: Scratch, next_weight: Tensor
+) -> Normed:
+    add(x, layer, residual, scratch, next_weight)
+    return rms_norm(residual, norm, scratch.normed)
+
+
+def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:
+    result = torch.empty_like(out[:1])
+    for row, values in _rows(x):
+        layers.head(values, weight, result, scratch)
+        out[row] = result
+
+
+def fused_moe(x: Tensor, weights: MoEWeights, routing: Routing, residual: Tensor) -> None:
+    for row, values in _rows(x):
+        own = routing._replace(topk_ids=routing.topk_ids[row], topk_weights=routing.topk_weights[row])
+        experts.fused_moe(values, weights, own, residual[row])

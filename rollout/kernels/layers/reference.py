@@ -1,0 +1,111 @@
+"""The parts of a decoder layer other than attention. Elementwise arithmetic is in fp32, rounded once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rollout.kernels.lora import reference as lora
+from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
+
+Adapt = Callable[[Tensor, lora.LoRAArgs, Tensor], None]
+
+
+def scratch_size(hidden: int) -> tuple[int, int, int]:
+    return 1, 1, 1
+
+
+def _few_on_cpu(x: Tensor) -> bool:
+    """For a few tokens, the CPU's BLAS is up to twice as fast with the weights as the left operand."""
+    return x.is_cpu and x.dtype == torch.float32 and 1 < len(x) <= 64
+
+
+def linear(x: Tensor, layer: Linear, out: Tensor, adapt: Adapt = lora.add) -> None:
+    if _few_on_cpu(x):
+        torch.add((layer.weight @ x.T).T, 0 if layer.bias is None else layer.bias, out=out)
+    elif layer.bias is None:
+        torch.mm(x, layer.weight.T, out=out)
+    else:
+        torch.addmm(layer.bias, x, layer.weight.T, out=out)
+    if layer.lora_args is not None:
+        adapt(x, layer.lora_args, out)
+
+
+def linear_add(x: Tensor, layer: Linear, residual: Tensor, adapt: Adapt = lora.add) -> None:
+    if _few_on_cpu(x):
+        residual += (layer.weight @ x.T).T
+    else:
+        residual.addmm_(x, layer.weight.T)
+    if layer.bias is not None:
+        residual += layer.bias
+    if layer.lora_args is not None:
+        adapt(x, layer.lora_args, residual)
+
+
+def _normed(x: Tensor, norm: RMSNorm) -> Tensor:
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> Normed:
+    return Normed(out.copy_(_normed(x, norm)))
+
+
+def project_qkv(
+    x: Normed, layer: Linear, qkv: Tensor, rope_args: RopeArgs, scratch: Scratch, next_weight: Tensor
+) -> None:
+    """Here and below, `next_weight` is the weights of the next GEMM, which a kernel may start to fetch."""
+    linear(x.values, layer, qkv.flatten(1))
+    rope_and_store_kv(qkv, rope_args)
+
+
+def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
+    """out = silu(gate) * up, where gate and up are the halves of layer(x)"""
+    linear(x.values, layer, scratch.gate_up)
+    gate, up = scratch.gate_up.float().chunk(2, dim=1)
+    out.copy_(functional.silu(gate) * up)
+
+
+def add_and_norm(
+    x: Tensor, layer: Linear, residual: Tensor, norm: RMSNorm, scratch: Scratch, next_weight: Tensor
+) -> Normed:
+    """residual += layer(x), and then its norm for the next projection."""
+    linear_add(x, layer, residual)
+    return rms_norm(residual, norm, scratch.normed)
+
+
+def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
+    """The same without the norm."""
+    linear_add(x, layer, residual)
+
+
+def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:
+    """Logits [S, vocab] in fp32, whatever the model's dtype."""
+    if x.dtype == torch.float32:
+        linear(x, Linear(weight, None), out)
+    elif x.is_cuda:
+        torch.mm(x, weight.T, out_dtype=torch.float32, out=out)
+    else:
+        out.copy_(x @ weight.T)
+
+
+def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
+    """Norm and rotate queries and keys; leave the queries in place, and write keys and values to their slots.
+
+    `qkv` is [T, heads + 2 * kv_heads, dim].
+    """
+    tokens, rope, norms, cache = rope_args
+    kv_heads, page_size = cache.shape[2:4]
+    heads = qkv.shape[1] - 2 * kv_heads
+    both = qkv[:, :-kv_heads].float()
+    if norms is not None:
+        both = torch.cat([_normed(both[:, :heads], norms[0]), _normed(both[:, heads:], norms[1])], dim=1)
+    cos, sin = rope[tokens.positions.clamp(min=0), None].chunk(2, dim=-1)
+    low, high = both.chunk(2, dim=-1)
+    qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    live = tokens.slots >= 0
+    slots = tokens.slots[live].long()
+    cache[slots // page_size, :, :, slots % page_size] = qkv[live, heads:].unflatten(1, (2, kv_heads))

@@ -1,0 +1,86 @@
+"""LoRA's term in a projection, for tokens with different adapters: shrink by A, then expand by B.
+
+An adapter is stored as blocks. A block holds RANK ranks of every projection, at offsets that all blocks share. Every
+token goes through every block in use, and keeps the result only of its own adapter's: nothing is sorted or gathered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rollout.kernels.tables import RowTables
+from rollout.memory import Region
+from rollout.memory.staging import upload_into
+
+RANK, MAX_BLOCKS = 16, 64
+
+
+class LoRAOffsets(NamedTuple):
+    """Of one projection in a LoRA block. Each of its parts, such as q, k and v, has its own A and its own rows of B."""
+
+    start: int
+    inputs: int
+    parts: tuple[int, ...]  # rows
+
+    @property
+    def b_start(self) -> int:
+        return self.start + len(self.parts) * RANK * self.inputs
+
+    @property
+    def end(self) -> int:
+        return self.b_start + sum(self.parts) * RANK
+
+    def a(self, lora_blocks: Tensor, part: int) -> Tensor:
+        """[..., RANK, inputs]"""
+        return lora_blocks[..., self.start : self.b_start].unflatten(-1, (-1, RANK, self.inputs))[..., part, :, :]
+
+    def b(self, lora_blocks: Tensor, part: int) -> Tensor:
+        """[..., rows, RANK]"""
+        return lora_blocks[..., self.b_start : self.end].unflatten(-1, (-1, RANK)).split(list(self.parts), -2)[part]
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The first rows of the second and third part."""
+        ends = [*accumulate(self.parts), sum(self.parts)]
+        return ends[0], ends[1]
+
+
+class LoRABlocks:
+    """Those that a step uses. Kernels find them by address, so a graph outlives any adapter."""
+
+    def __init__(self, region: Region, tables: RowTables, rows: Tensor, dtype: torch.dtype, elements: int) -> None:
+        """`rows` is each token's row, and `elements` is from `scratch_size`."""
+        self.rows, self.adapters = rows, tables.adapter
+        self.listed: list[tuple[Tensor, int]] = []  # with the number of its adapter
+        self.table = region.take((1 + MAX_BLOCKS, 2), torch.int64)  # their count; then (address, adapter) of each
+        self.shrunk = region.take((MAX_BLOCKS, elements), dtype)  # x times A, as [K splits, tokens, parts * RANK]
+
+    def use(self, listed: Sequence[tuple[Tensor, int]]) -> None:
+        self.listed = list(listed)
+        lines = [(len(listed), 0), *((lora_block.data_ptr(), adapter) for lora_block, adapter in listed)]
+        upload_into(self.table[: len(lines)], lines)
+
+
+class LoRAArgs(NamedTuple):
+    lora_blocks: LoRABlocks
+    place: LoRAOffsets
+    first: int = 0  # the token that the input's first row is
+
+
+def scratch_size(tokens: int) -> int:
+    return 1
+
+
+def add(x: Tensor, lora_args: LoRAArgs, out: Tensor) -> None:
+    """out += x A^T B^T, with each token's own A and B."""
+    lora_blocks, place, first = lora_args
+    adapters = lora_blocks.adapters[lora_blocks.rows[first : first + len(x)].long(), None]
+    for lora_block, adapter in lora_blocks.listed:
+        for part, columns in enumerate(out.split(list(place.parts), 1)):
+            shrunk = torch.where(adapters == adapter, x @ place.a(lora_block, part).T, 0)
+            columns.addmm_(shrunk, place.b(lora_block, part).T)

@@ -1,0 +1,239 @@
+"""The fused MoE in Triton. The host never learns of the routing, so all of it goes into a graph.
+
+Each expert lists the choices that fell on it. A grouped GEMM launches as many programs as any routing could need,
+and each finds its expert and its block of that list from the counts. Only the weights of chosen experts are read.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels.launch_triton import NEVER, launch_options, masked_if, pdl_wait, shared_memory
+from rollout.kernels.moe.reference import MoEWeights, Routing
+
+
+class GroupedGemmConfig(NamedTuple):
+    block_m: int  # of one expert's tokens
+    block_n: int  # for the gated GEMM, half are gates
+    block_k: int
+    num_stages: int
+    num_warps: int
+
+
+def pick_gemm_config(m: int, experts: int, itemsize: int, shared_bytes: int) -> GroupedGemmConfig:
+    """From sweeps on an H100. `shared_bytes` is the shared memory of a program."""
+    if itemsize == 4 or shared_bytes < 200_000:
+        return GroupedGemmConfig(16 if m <= 16 * experts else 64, 64, 64, 3, 4)
+    if m <= 8 * experts:
+        return GroupedGemmConfig(16, 64, 128, 4, 4)
+    return GroupedGemmConfig(64, 128, 64, 4, 4) if m <= 96 * experts else GroupedGemmConfig(128, 256, 64, 3, 8)
+
+
+@triton.jit
+def _topk_softmax(
+    logits: tl.tensor,
+    positions: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    token = tl.program_id(0)
+    experts = tl.arange(0, BLOCK)
+    ks = tl.arange(0, BLOCK_TOP_K)
+    values = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, NEVER)
+    weights = tl.exp(values - tl.max(values))
+    total = tl.sum(weights)
+    # Their bits are in the same order, and even a token of NaN then gets K different experts.
+    left = tl.where(experts < EXPERTS, weights.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    best = tl.zeros([BLOCK_TOP_K], tl.int32)
+    bits = tl.zeros([BLOCK_TOP_K], tl.int32)
+    for k in tl.static_range(TOP_K):
+        largest = tl.max(left)
+        expert = tl.min(tl.where(left == largest, experts, BLOCK))
+        best, bits = tl.where(ks == k, expert, best), tl.where(ks == k, largest, bits)
+        left = tl.where(experts == expert, -1, left)
+    kept = bits.to(tl.float32, bitcast=True) / total
+    if RENORMALIZE:
+        kept /= tl.sum(tl.where(ks < TOP_K, kept, 0.0))
+    tl.store(topk_ids + token * TOP_K + ks, tl.where(tl.load(positions + token) >= 0, best, -1), ks < TOP_K)
+    tl.store(topk_weights + token * TOP_K + ks, kept, ks < TOP_K)
+
+
+def topk_softmax(routing: Routing, positions: Tensor, renormalize: bool) -> None:
+    (count, experts), k = routing.logits.shape, routing.topk_ids.shape[1]
+    _topk_softmax[(count,)](
+        routing.logits,
+        positions,
+        routing.topk_ids,
+        routing.topk_weights,
+        EXPERTS=experts,
+        BLOCK=triton.next_power_of_2(experts),
+        TOP_K=k,
+        BLOCK_TOP_K=triton.next_power_of_2(k),
+        RENORMALIZE=renormalize,
+        num_warps=1,
+        **launch_options(positions.device),
+    )
+
+
+@triton.jit(do_not_specialize=["total"])
+def _sort_by_expert(
+    topk_ids: tl.tensor,
+    counts: tl.tensor,
+    sorted_ids: tl.tensor,
+    total: int,
+    stride: int,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    expert, count = tl.program_id(0), 0
+    for start in range(0, total, BLOCK):
+        numbers = start + tl.arange(0, BLOCK)
+        mine = (tl.load(topk_ids + numbers, numbers < total, -1) == expert).to(tl.int32)
+        tl.store(sorted_ids + expert * stride + count + tl.cumsum(mine, 0) - 1, numbers, mine > 0)
+        count += tl.sum(mine)
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def _grouped_gemm(
+    x: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    sorted_ids: tl.tensor,
+    stride: int,
+    K: tl.constexpr,
+    N: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """out[choice] = x[choice // TOP_K] times its expert's weights. If GATED, those are N gates and as many ups."""
+    WIDTH: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    pdl_wait(USE_PDL)
+    block = tl.program_id(0) // tl.cdiv(N, WIDTH)
+    tile = tl.program_id(0) % tl.cdiv(N, WIDTH)
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    sizes = tl.load(counts + experts, experts < EXPERTS, 0)
+    blocks = tl.cdiv(sizes, BLOCK_M)
+    before = tl.cumsum(blocks, 0) <= block
+    expert = tl.sum(before.to(tl.int32))
+    if expert < EXPERTS:
+        listed = (block - tl.sum(tl.where(before, blocks, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+        real = listed < tl.sum(tl.where(experts == expert, sizes, 0))
+        numbers = tl.load(sorted_ids + expert * stride + listed, real, 0).to(tl.int64)
+        index, depth = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
+        if GATED:  # each gate beside its up
+            offs_n = expert * (2 * N) + tl.minimum(tile * WIDTH + index // 2, N - 1) + index % 2 * N
+        else:
+            offs_n = expert * N + tl.minimum(tile * WIDTH + index, N - 1)
+        xs = x + numbers[:, None] // TOP_K * K + depth
+        ws = weights + offs_n[:, None].to(tl.int64) * K + depth
+        total = tl.zeros([BLOCK_N, BLOCK_M] if BLOCK_M < 64 else [BLOCK_M, BLOCK_N], tl.float32)
+        for at in range(0, K, BLOCK_K):
+            if K % BLOCK_K:
+                values = tl.load(xs + at, real[:, None] & (at + depth < K), 0.0)
+                w = tl.load(ws + at, at + depth < K, 0.0)
+            else:
+                values, w = tl.load(xs + at, real[:, None], 0.0), tl.load(ws + at)
+            if BLOCK_M < 64:  # the tall tile is the left operand
+                total = tl.dot(w, tl.trans(values), total, input_precision="ieee")
+            else:
+                total = tl.dot(values, tl.trans(w), total, input_precision="ieee")
+        y = tl.trans(total) if BLOCK_M < 64 else total
+        if GATED:
+            gate, up = tl.split(tl.reshape(y, [BLOCK_M, WIDTH, 2]))
+            y = gate * tl.sigmoid(gate) * up
+        columns = tile * WIDTH + tl.arange(0, WIDTH)[None, :]
+        tl.store(out + numbers[:, None] * N + columns, y, real[:, None] & (columns < N))
+
+
+def _launch_grouped_gemm(x: Tensor, weights: Tensor, out: Tensor, routing: Routing, gated: bool) -> None:
+    (experts, n, inputs), m = weights.shape, routing.topk_ids.numel()
+    config = pick_gemm_config(m, experts, x.itemsize, shared_memory(x.device))
+    blocks = min(m, experts + m // config.block_m)  # each expert may leave one partly empty
+    _grouped_gemm[(blocks * triton.cdiv(n, config.block_n),)](
+        x,
+        weights,
+        out,
+        routing.counts,
+        routing.sorted_ids,
+        routing.sorted_ids.stride(0),
+        K=inputs,
+        N=out.shape[-1],
+        EXPERTS=experts,
+        BLOCK_EXPERTS=triton.next_power_of_2(experts),
+        TOP_K=routing.topk_ids.shape[1] if gated else 1,
+        GATED=gated,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        num_stages=config.num_stages,
+        num_warps=config.num_warps,
+        **launch_options(x.device),
+    )
+
+
+@triton.jit
+def _combine(
+    outputs: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
+    residual: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = masked_if(tl.load(topk_ids + token * TOP_K) >= 0, columns < HIDDEN)
+    total = tl.load(residual + token * HIDDEN + columns, inside).to(tl.float32)
+    pdl_wait(USE_PDL)
+    for k in tl.static_range(TOP_K):
+        total += tl.load(topk_weights + token * TOP_K + k) * tl.load(
+            outputs + (token * TOP_K + k) * HIDDEN + columns, inside
+        )
+    tl.store(residual + token * HIDDEN + columns, total, inside)
+
+
+def fused_moe(x: Tensor, experts: MoEWeights, routing: Routing, residual: Tensor) -> None:
+    (count, k), hidden = routing.topk_ids.shape, x.shape[1]
+    _sort_by_expert[(len(routing.counts),)](
+        routing.topk_ids,
+        routing.counts,
+        routing.sorted_ids,
+        count * k,
+        routing.sorted_ids.stride(0),
+        BLOCK=1024,
+        **launch_options(x.device),
+    )
+    _launch_grouped_gemm(x, experts.gate_up, routing.gated, routing, gated=True)
+    _launch_grouped_gemm(routing.gated, experts.down, routing.outputs, routing, gated=False)
+    _combine[(count, triton.cdiv(hidden, 1024))](
+        routing.outputs,
+        routing.topk_ids,
+        routing.topk_weights,
+        residual,
+        HIDDEN=hidden,
+        TOP_K=k,
+        BLOCK=1024,
+        **launch_options(x.device),
+    )

@@ -1,0 +1,29 @@
+"""Qwen2, which includes Qwen2.5, and Qwen3, dense or with experts."""
+
+from typing import Any
+
+from rollout.common import checks
+from rollout.models.families.family import Biases, Family, MoESpec
+
+
+def _qwen3_biases(config: Any) -> Biases:
+    return Biases(qkv=bool(config.attention_bias), output=bool(config.attention_bias))
+
+
+def _moe(config: Any) -> MoESpec | None:
+    if not config.num_experts:
+        return None
+    step = checks.integer("the model's decoder_sparse_step", config.decoder_sparse_step, 1)
+    indices = range(config.num_hidden_layers)
+    return MoESpec(
+        experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate_size=config.moe_intermediate_size,
+        renormalize=bool(config.norm_topk_prob),
+        layers=tuple(index not in config.mlp_only_layers and (index + 1) % step == 0 for index in indices),
+    )
+
+
+QWEN2 = Family(biases=lambda config: Biases(qkv=True), sliding="layer_types")
+QWEN3 = Family(qk_norm=True, biases=_qwen3_biases, sliding="layer_types")
+QWEN3_MOE = Family(qk_norm=True, biases=_qwen3_biases, sliding="all", moe=_moe)

@@ -1,1 +1,0 @@
-"""Tensor parallelism. Rank 0 leads: it schedules and draws, and its followers hold no request."""

@@ -1,0 +1,1 @@
+"""What the server and its client both know: flags, limits, sockets and the JSON form of results."""

@@ -1,0 +1,1 @@
+"""How weights get into an engine: checkpoints, the loader, and updates."""

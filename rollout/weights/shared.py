@@ -1,0 +1,160 @@
+"""Weights that are a live model's own parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from rollout.errors import StateError
+from rollout.layers.parameter_table import Shapes
+from rollout.models.parameters import MetaWeights, Weights, some
+from rollout.models.spec import ModelSpec
+from weight_sync.manifest import OWN_ADAPTER, Bucket
+from weight_sync.sources.model import ModelSource, Reading
+from weight_sync.sources.survey import fingerprints
+
+_ALIGNMENT = 16  # what the kernels' wide loads need
+_REFUSAL = "share_weights is not possible, because {}. Without it, the engine keeps a copy"
+
+
+class SharedWeights(Weights):
+    """Where the decoder wants matrices stacked, the trainer's parameters are moved side by side, once."""
+
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, source: ModelSource) -> None:
+        self._source, self.keeps_adapter_apart = source, source.uses_peft
+        reading = self.read_model()
+        if reading.sharded:
+            raise ValueError(_REFUSAL.format("the model is sharded, and no rank holds its weights whole"))
+        # Laid out twice: first on no device, so that a model that does not fit is refused before it is touched.
+        outline = MetaWeights(spec, dtype, bool(reading.tied))
+        names = outline.check_manifest(reading.manifest())
+        if reading.adapter is not None:
+            outline.adapters.stage(reading.manifest(), outline.own_name)
+        tensors = {name: tensor for name, tensor in reading.tensors.items() if isinstance(tensor, Tensor)}
+        self._parameters = {name: tensor for name, tensor in tensors.items() if name in names}
+        obstacle = _misfit(self._parameters, outline, device)
+        if obstacle is not None:
+            raise ValueError(_REFUSAL.format(obstacle))
+        self._by_own_name = {outline.stored_name(name): tensor for name, tensor in self._parameters.items()}
+        outline.measure(list(self._parameters.items()))
+        with torch.inference_mode(False), torch.no_grad():
+            self._lay_out(spec, dtype, device, bool(reading.tied))
+        self._writes = self._count_writes()
+        self._fingerprints: dict[str, float] = {}
+        if device.type == "cuda":
+            self._synchronize()
+            torch.cuda.empty_cache()
+
+    @property
+    def mapped(self) -> int:
+        return self.adapters.mapped
+
+    @property
+    def parked(self) -> bool:
+        return True
+
+    @property
+    def size(self) -> int:
+        return sum(parameter.nbytes for parameter in self._parameters.values())
+
+    def read_model(self) -> Reading:
+        """An adapter cannot be merged into weights that are shared, so it is kept beside them."""
+        return self._source.read(OWN_ADAPTER if self.keeps_adapter_apart else None)
+
+    def look(self) -> bool:
+        """Wait for the trainer's kernels, and tell whether torch has seen a write since the last look."""
+        try:
+            reading = self.read_model()
+        except ValueError as error:
+            raise StateError(f"the model whose weights the engine shares has changed: {error}") from None
+        if self.adapters.has(OWN_ADAPTER) and not self._source.uses_peft:
+            raise StateError("the model whose weights the engine shares has lost or merged its adapter: push it again")
+        present = reading.tensors.keys() - reading.manifest().adapter_names
+        names = self._parameters.keys() | {name for name in present if not self.is_unused(name)}
+        moved = {name for name in names if not self._is_own(name, reading.tensors.get(name))}
+        moved = moved | reading.adapted.keys()
+        if moved:
+            raise StateError(
+                f"the engine shares the model's weights, but {some(moved)} have since been moved, replaced or given "
+                "an adapter: create the engine after the model has been prepared for training"
+            )
+        self._synchronize()
+        before, self._writes = self._writes, self._count_writes()
+        return before != self._writes
+
+    def values_changed(self) -> bool:
+        """Since the last call. It reads them all, because torch does not see a fused optimizer's writes."""
+        before, self._fingerprints = self._fingerprints, fingerprints(self._parameters)
+        return before != self._fingerprints
+
+    def check_bucket(self, bucket: Bucket, measured: Mapping[str, float]) -> None:
+        foreign = [name for name, tensor in bucket if not self._is_own(name, tensor)]
+        if foreign:
+            raise ValueError(
+                f"the engine shares a model's weights, and would overwrite that model's {some(foreign)}: "
+                "load new values into the model itself, and push that"
+            )
+
+    def write(self, bucket: Bucket) -> None:
+        self._synchronize()
+
+    def forget_value_head(self) -> None:
+        self.stale_values = set()
+
+    def set_tied(self, tied: bool) -> None:
+        if tied != self.tied:
+            raise ValueError("the engine shares a model's weights, so its head cannot be tied or untied")
+
+    def release(self, keep: bool) -> int:
+        return self.adapters.park()
+
+    def restore(self) -> None:
+        self.adapters.restore()
+
+    def close(self) -> None:
+        self.adapters.close()
+
+    def _readable(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _is_own(self, name: str, tensor: object) -> bool:
+        own = self._slices.get(name)
+        if own is None or not isinstance(tensor, Tensor):
+            return False
+        same = (tensor.data_ptr(), tensor.dtype, tensor.shape) == (own.data_ptr(), own.dtype, own.shape)
+        return same and tensor.is_contiguous()
+
+    def _count_writes(self) -> int:
+        return sum(parameter._version for parameter in self._parameters.values() if not parameter.is_inference())
+
+    def _allocate_head(self, name: str, tied: bool) -> Tensor:
+        return self.embedding if tied else self._allocate({name: self.embedding.shape}, self.embedding.dtype)
+
+    def _allocate(self, shapes: Shapes, dtype: torch.dtype) -> Tensor:
+        parameters = [self._by_own_name[name] for name in shapes]
+        first = parameters[0]
+        if len(parameters) == 1 and first.is_contiguous() and first.data_ptr() % _ALIGNMENT == 0:
+            return first.data
+        whole = torch.cat(parameters).contiguous()
+        for parameter, part in zip(parameters, whole.split([len(p) for p in parameters]), strict=True):
+            # Through DLPack each gets a storage of its own. Views of one would pass for tied, and checkpoint writers
+            # drop or clone those.
+            parameter.data = from_dlpack(part)
+        return whole
+
+
+def _misfit(parameters: Mapping[str, Tensor], outline: MetaWeights, device: torch.device) -> str | None:
+    places: dict[int, str] = {}
+    for name, tensor in parameters.items():
+        if (tensor.dtype, tensor.device) != (dtype := outline.dtype_of(name), device):
+            return f"{name} is {tensor.dtype} on {tensor.device}, and the engine computes in {dtype} on {device}"
+        storage = tensor.untyped_storage()
+        # A mapped checkpoint is one large storage too, but not one that can be resized.
+        if storage.resizable() and storage.nbytes() > tensor.nbytes:
+            return f"{name} lies in a flat buffer, such as ZeRO's, that its optimizer depends on"
+        if places.setdefault(tensor.data_ptr(), name) != name:
+            return f"{name} is tied to {places[tensor.data_ptr()]}"
+    return None

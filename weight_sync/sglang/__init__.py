@@ -1,0 +1,1 @@
+"""Reads the serialised tensor handles that SGLang's clients send."""

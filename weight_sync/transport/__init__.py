@@ -1,0 +1,1 @@
+"""Carries buckets to engines in other processes, by shared memory or by broadcast."""
