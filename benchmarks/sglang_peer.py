@@ -1,0 +1,78 @@
+"""Time SGLang on the same workloads, in an environment that has it: python benchmarks/sglang_peer.py MODEL
+
+SGLang runs at its defaults (overlap scheduler in its own process, CUDA graphs for decode and prefill, FlashAttention 3,
+radix cache), with decode graphs up to batch 1024, no detokenising, and final outputs only. Written for SGLang 0.5.17.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from workloads import MODELS, WORKLOADS, Workload
+
+os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+os.environ.update(HF_HUB_OFFLINE="1", FLASHINFER_NO_DOWNLOAD="1")
+os.environ.update(SGLANG_FORCE_STREAM_INTERVAL="8192")  # longer than any sample, so only final outputs are sent
+
+KV_BYTES = 24 << 30  # more than any workload holds at once, so nothing is preempted
+
+
+def start(model: str, folder: str) -> Any:
+    from sglang import Engine
+
+    config = MODELS[model]
+    Path(folder, "config.json").write_text(json.dumps(config))
+    token_bytes = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
+    kv_tokens = KV_BYTES // token_bytes
+    llm = Engine(
+        model_path=folder,
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        host="127.0.0.1",
+        context_length=8192,
+        max_running_requests=1024,
+        cuda_graph_max_bs_decode=1024,
+        max_total_tokens=kv_tokens,
+        mem_fraction_static=0.95,
+        grammar_backend="none",
+    )
+    # SGLang shrinks the cache without failing when the GPU has too little free memory.
+    assert llm.get_server_info()["max_total_num_tokens"] > 0.99 * kv_tokens, "the KV cache does not fit"
+    return llm
+
+
+def sampling_params(length: int) -> dict[str, Any]:
+    return {"max_new_tokens": length, "ignore_eos": True, "temperature": 1.0}
+
+
+def timed_rollout(llm: Any, workload: Workload, seed: int, cap: int = 1 << 30) -> float:
+    groups = workload.groups(seed)
+    samples = [(ids, min(length, cap)) for ids, lengths in groups for length in lengths]
+    prompts = [ids for ids, _ in samples]
+    params = [sampling_params(length) for _, length in samples]
+    began = time.perf_counter()
+    if workload.samples > 1:
+        # SGLang shares no prompt within a prefill batch, so cache each prompt first, as it does itself for n > 1.
+        llm.generate(input_ids=[ids for ids, _ in groups], sampling_params=sampling_params(0))
+    outputs = llm.generate(input_ids=prompts, sampling_params=params, return_logprob=True)
+    seconds = time.perf_counter() - began
+    assert [len(output["meta_info"]["output_token_logprobs"]) for output in outputs] == [n for _, n in samples]
+    return seconds
+
+
+def run(llm: Any, model: str) -> None:
+    for workload in WORKLOADS.values():
+        timed_rollout(llm, workload, seed=99, cap=16)
+    for name, workload in WORKLOADS.items():
+        print(f"sglang {model:13} {name:10} {timed_rollout(llm, workload, seed=0):8.2f} s", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        run(start(sys.argv[1], folder), sys.argv[1])
