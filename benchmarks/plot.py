@@ -1,4 +1,4 @@
-"""Draw docs/rollouts.png from the table in docs/performance.md: python benchmarks/plot.py"""
+"""Draw docs/rollouts.png from the SGLang table in docs/performance.md: python benchmarks/plot.py"""
 
 from __future__ import annotations
 
@@ -9,22 +9,28 @@ from matplotlib.figure import Figure
 from workloads import MODELS, WORKLOADS
 
 DOCS = Path(__file__).parent.parent / "docs"
+HEADING = "### Against SGLang"
+
+
+def read_seconds() -> dict[tuple[str, str], np.ndarray]:
+    """Seconds for each workload, by model and engine."""
+    section = (DOCS / "performance.md").read_text().split(HEADING)[1].split("\n#")[0]
+    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in section.splitlines()]
+    return {(row[0], row[1]): np.array(row[2 : 2 + len(WORKLOADS)], float) for row in rows if row[0] in MODELS}
 
 
 def main() -> None:
-    lines = (DOCS / "performance.md").read_text().splitlines()
-    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.startswith("|")]
+    seconds = read_seconds()
     figure, places = Figure(figsize=(11, 3.6), layout="constrained"), np.arange(len(WORKLOADS))
     for axes, model in zip(figure.subplots(1, len(MODELS)), MODELS, strict=True):
-        floor, ours, vllm, _, elsewhere = np.array([row[2:] for row in rows if row[0] == model], float).T
-        for shift, seconds, label, colour in ((-0.2, ours, "rollout", "tab:blue"), (0.2, vllm, "vLLM", "silver")):
-            bars = axes.bar(places + shift, seconds / floor, 0.4, label=label, color=colour)
-            axes.bar_label(bars, [f"{value:.1f} s" for value in seconds], fontsize=8)
-        axes.plot(places + 0.2, elsewhere / floor, "k_", markersize=20, label="vLLM's best elsewhere")
-        axes.axhline(1, color="tab:red", linestyle="--", linewidth=1, label="floor")
-        axes.set(title=model, xticks=places, xticklabels=list(WORKLOADS))
-    figure.supylabel("time / floor", fontsize=10)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+        for shift, engine, colour in ((-0.2, "rollout", "tab:blue"), (0.2, "SGLang", "silver")):
+            bars = axes.bar(places + shift, seconds[model, engine], 0.4, label=engine, color=colour)
+            axes.bar_label(bars, fmt="%.1f", fontsize=8)
+        speedup = np.exp(np.log(seconds[model, "SGLang"] / seconds[model, "rollout"]).mean())
+        axes.set(title=f"{model}: {speedup:.1f}x as fast", xticks=places, xticklabels=list(WORKLOADS))
+        axes.margins(y=0.1)
+    figure.supylabel("seconds on one H200 (lower is better)", fontsize=10)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(DOCS / "rollouts.png", dpi=110)
 
 
