@@ -25,7 +25,7 @@ def main() -> None:
     for axes, model in zip(figure.subplots(1, len(MODELS)), MODELS, strict=True):
         for shift, engine, colour in ((-0.2, "rollout", "tab:blue"), (0.2, "SGLang", "silver")):
             bars = axes.bar(places + shift, seconds[model, engine], 0.4, label=engine, color=colour)
-            axes.bar_label(bars, fmt="%.1f", fontsize=8)
+            axes.bar_label(bars, fmt="%.2f", fontsize=8)
         speedup = np.exp(np.log(seconds[model, "SGLang"] / seconds[model, "rollout"]).mean())
         axes.set(title=f"{model}: {speedup:.1f}x as fast", xticks=places, xticklabels=list(WORKLOADS))
         axes.margins(y=0.1)
