@@ -439,9 +439,8 @@ class RolloutEngine:
                 raise ValueError(f"that is {rows.numel()} values, over {MAX_WEIGHT_VALUES}: lower truncate_size")
             return rows.to("cpu", copy=True)
 
-        return [
-            row.tolist() for row in self._core.weights.read_weights(read)
-        ]  # by rows, so that other threads get a turn
+        # By rows, so that other threads get a turn.
+        return [row.tolist() for row in self._core.weights.read_weights(read)]
 
     # Control
 

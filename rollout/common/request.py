@@ -112,9 +112,8 @@ class Images(NamedTuple):
         return 0 if self.axes is None else int(self.axes.max()) + 1 - self.end
 
 
-ExtraHashKeys = tuple[
-    tuple[int, bytes], ...
-]  # what else than the tokens decides the keys and values from a position on
+# What else than the tokens decides the keys and values from a position on.
+ExtraHashKeys = tuple[tuple[int, bytes], ...]
 
 
 @dataclass(eq=False)

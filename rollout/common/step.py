@@ -133,9 +133,8 @@ class StepResult:
     counts: Ints  # [S]
     status: Ints  # [S]
     details: dict[int, LogprobDetails] = field(default_factory=dict)  # by draw
-    scores: list[tuple[PromptLogprobs, int, list[LogprobDetails]]] = field(
-        default_factory=list
-    )  # (whose, from which index, what)
+    # (whose, from which index, what).
+    scores: list[tuple[PromptLogprobs, int, list[LogprobDetails]]] = field(default_factory=list)
     pooled: list[tuple[Sample, list[float]]] = field(default_factory=list)
     routes: NDArray[np.int16] | None = None  # [tokens, layers, K], of all entries
     errors: list[tuple[Sample, Exception]] = field(default_factory=list)

@@ -164,9 +164,8 @@ def _scatter_shards(
         forms = all_forms[run]
         size = sum(sizes[run])
         names = [name for name, *_ in scattered]
-        lines = torch.empty(
-            1 + tp_group.size, size, dtype=torch.uint8, device=tp_group.device
-        )  # received, then to be sent
+        # Received, then to be sent.
+        lines = torch.empty(1 + tp_group.size, size, dtype=torch.uint8, device=tp_group.device)
         for rank, line in enumerate(lines[1:]):
             targets = [
                 shard.arrange(view) for view, (*_, shard) in zip(staging.views(line, forms), scattered, strict=True)

@@ -34,9 +34,8 @@ class RowTables:
         self.adapter, self.prompt_hash, self.rope_shift = self.settings[6:9]  # the last is added for RoPE, after images
         floats = self.settings[9:15].view(torch.float32)
         self.temperature, self.top_p, self.min_p, self.repetition, self.frequency, self.presence = floats
-        self.hint = self.settings[
-            15
-        ]  # what the last step drew for the next position, behind a wrong draft token; or -1
+        # What the last step drew for the next position, behind a wrong draft token; or -1.
+        self.hint = self.settings[15]
         self.stop_ids = self.settings[16:]  # [STOP_SLOTS, rows], -1 where unused
 
 

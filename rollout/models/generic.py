@@ -98,9 +98,8 @@ class GenericDecoder:
 
     def forward(self, tokens: StepTokens, attention: Attention, adapted: bool, images: ImageTokens | None) -> None:
         count = len(tokens.rows)
-        self._kernels.embedding.embed(
-            self._tables, tokens, self._weights.embedding, self._embedded[:count]
-        )  # for positions
+        # For positions.
+        self._kernels.embedding.embed(self._tables, tokens, self._weights.embedding, self._embedded[:count])
         attention.begin(tokens)
         positions, live = tokens.positions.clamp(min=0).long(), tokens.positions >= 0
         ids = self._tables.tokens[tokens.rows.long(), positions].long() * live

@@ -36,6 +36,7 @@ def compile_only(kernel, *arguments, grid, warmup, **options):
     # The launcher would refuse it, though the compiler does not.
     given = {**dict(zip(kernel.arg_names, arguments, strict=False)), **options}
     assert not [p.name for p in kernel.params if p.annotation_type and given[p.name] is None]
+    assert set(kernel.do_not_specialize) <= set(kernel.arg_names)  # Triton passes over a name that is none
     assert "enable_fp_fusion" in options  # whose default differs between releases of Triton
     binary = launch(kernel, *arguments, grid=grid, warmup=True, **options)
     built[binary.hash] = {

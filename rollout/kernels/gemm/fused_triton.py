@@ -78,7 +78,7 @@ def _reduce_split_k(
     return last, y
 
 
-@triton.jit(do_not_specialize=["count", "parts", "early", "pieces"])
+@triton.jit(do_not_specialize=["m", "parts", "early", "pieces"])
 def _fused_gemm(
     x: tl.tensor,
     weight: tl.tensor,
@@ -153,9 +153,8 @@ def _fused_gemm(
     if EPILOGUE >= RESIDUAL_NORM:
         prefetch_next_weight(next_weight, 0, early, USE_PDL)
 
-    if (
-        table is None
-    ):  # with adapters, the kernel before this one is `lora_shrink`, whose result is needed only at the end
+    # With adapters, the kernel before this one is `lora_shrink`, whose result is needed only at the end.
+    if table is None:
         pdl_wait(USE_PDL)
     if EPILOGUE >= RESIDUAL_NORM:
         residual = tl.load(out + offs_out, live, 0.0)
@@ -167,9 +166,8 @@ def _fused_gemm(
     else:
         x += block * BLOCK_M * k
         y = gemm_tile(x, weight, offs_n, start, end, m - block * BLOCK_M, k, BLOCK_M, BLOCK_N, BLOCK_K, WARP_SPLIT_K)
-    prefetch_next_weight(
-        next_weight, early, pieces, USE_PDL
-    )  # memory would now stand idle until the next GEMM has its inputs
+    # Memory would now stand idle until the next GEMM has its inputs.
+    prefetch_next_weight(next_weight, early, pieces, USE_PDL)
     if table is not None:
         pdl_wait(USE_PDL)
         if tl.program_id(1) == 0:
