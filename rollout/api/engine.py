@@ -71,7 +71,7 @@ class RolloutEngine:
 
     @classmethod
     def _on_core(cls, core: EngineCore, seeds: Seeds) -> RolloutEngine:
-        """Another engine on the same weights and batch, through which rank 0 serves one other rank."""
+        """Another engine on the same weights and batch, through which rank 0 serves one rank."""
         engine = cls.__new__(cls)
         engine._attach(core, seeds)
         return engine

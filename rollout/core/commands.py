@@ -11,7 +11,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from rollout.core.loop import Loop
 from rollout.core.shield import Shield
 from rollout.errors import StateError
-from rollout.models.parameters import Weights, some
+from rollout.models.parameters import Weights, format_names
 from rollout.weights.update import Versions
 
 logger = logging.getLogger("rollout")
@@ -92,5 +92,5 @@ class Commands:
                 len(names) - len(missing),
                 len(names),
                 when,
-                some(missing, 20),
+                format_names(missing, 20),
             )

@@ -18,7 +18,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from rollout.errors import ClosedError, StateError
-from rollout.models.parameters import some
+from rollout.models.parameters import format_names
 from rollout.weights.update import Update, UpdateTransaction
 from weight_sync.manifest import Manifest
 
@@ -87,7 +87,7 @@ class Lifecycle:
         self.updating = False
 
     def finish_update(self, update: Update, manifest: Manifest, unwritten: set[str]) -> None:
-        """After an update that has written something. `unwritten` is ours, as the head is now tied or untied."""
+        """After an update that has written something. `unwritten` is our own, recounted for the head's new tying."""
         self.base = manifest.name if update.committed else None
         if manifest.announced:
             self.transaction = None
@@ -142,7 +142,7 @@ class Lifecycle:
             )
         if self.unwritten:
             raise StateError(
-                f"the engine's weights are {self.damage}, and {some(self.unwritten)} must still be written: "
+                f"the engine's weights are {self.damage}, and {format_names(self.unwritten)} must still be written: "
                 "send a full update, with WeightSync.push() or update_weights_from_disk()"
             )
 

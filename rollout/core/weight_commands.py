@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from rollout.common import checks
 from rollout.core.commands import Commands, command
-from rollout.models.parameters import Weights, some
+from rollout.models.parameters import Weights, format_names
 from rollout.weights.update import ShieldedUpdate, Update, Versions, check_beneath
 from weight_sync.manifest import Manifest
 from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError
@@ -110,7 +110,7 @@ class WeightCommands(Commands):
         assert manifest.adapter is not None
         others = manifest.shapes.keys() - manifest.adapter_names
         if others:
-            raise ValueError(f"an adapter comes by itself or with a whole model, not with {some(others)}")
+            raise ValueError(f"an adapter comes by itself or with a whole model, not with {format_names(others)}")
         name, adapters = manifest.adapter["name"], self._weights.adapters
         while True:
             replaces = adapters.has(name)

@@ -46,7 +46,7 @@ class RpcChannel:
 
     def listen(self, serve: Callable[[Call], None]) -> None:
         """`serve` runs on the thread that reads, so it must not wait."""
-        threading.Thread(target=self._read, args=(serve,), name="rollout-wire", daemon=True).start()
+        threading.Thread(target=self._read, args=(serve,), name="rollout-rpc", daemon=True).start()
 
     def notify(self, name: str, *arguments: Any) -> None:
         self._send(_CALL, _UNANSWERED, (name, arguments))

@@ -16,8 +16,8 @@ Shape = tuple[int, ...]
 
 def shard_model_spec(spec: ModelSpec, size: int) -> ModelSpec:
     """What each of `size` ranks runs."""
-    whole = spec.decoder
-    if whole is None:
+    full = spec.decoder
+    if full is None:
         raise ValueError(f"tp_size needs our own decoder, and {spec.class_name} runs on transformers' modules")
 
     def divide(name: str, count: int) -> int:
@@ -25,52 +25,52 @@ def shard_model_spec(spec: ModelSpec, size: int) -> ModelSpec:
             raise ValueError(f"tp_size={size} does not divide the model's {name}, {count}")
         return count // size
 
-    heads = divide("attention heads", whole.attention.heads)
-    kv_heads = whole.attention.kv_heads
-    moe = whole.moe
+    heads = divide("attention heads", full.attention.heads)
+    kv_heads = full.attention.kv_heads
+    moe = full.moe
     kv_heads = 1 if size % kv_heads == 0 else divide("key and value heads", kv_heads)
     dense = moe is None or not all(moe.layers)
-    own = replace(
-        whole,
-        vocab_size=-(-whole.vocab_size // size),
-        intermediate_size=divide("intermediate_size", whole.intermediate_size) if dense else whole.intermediate_size,
-        attention=AttentionShape(heads, tuple(replace(layer, kv_heads=kv_heads) for layer in whole.attention.layers)),
+    local = replace(
+        full,
+        vocab_size=-(-full.vocab_size // size),
+        intermediate_size=divide("intermediate_size", full.intermediate_size) if dense else full.intermediate_size,
+        attention=AttentionShape(heads, tuple(replace(layer, kv_heads=kv_heads) for layer in full.attention.layers)),
         moe=moe and moe._replace(intermediate_size=divide("size of an expert", moe.intermediate_size)),
     )
-    return replace(spec, decoder=own)
+    return replace(spec, decoder=local)
 
 
-def shard_start(rank: int, size: int, whole: int, own: int) -> int:
-    """Where a rank's `own` of `whole` lines start. Neighbours may repeat a key head, and the last may overlap."""
-    repeats = own * size // whole if whole % own == 0 else 1
-    return min(rank // repeats * own, whole - own)
+def shard_start(rank: int, size: int, full: int, local: int) -> int:
+    """Where a rank's `local` of `full` lines start. Neighbours may repeat a key head, and the last may overlap."""
+    repeats = local * size // full if full % local == 0 else 1
+    return min(rank // repeats * local, full - local)
 
 
 class ShardSpec(NamedTuple):
     """Between a whole tensor and the ranks' slices of it."""
 
-    whole: Shape
-    own: Shape
+    full: Shape
+    local: Shape
     halves: bool = False  # gates and then ups, which are sharded alike
 
     def take(self, tensor: Tensor, rank: int, size: int) -> Tensor:
         """A view, in the shape that `arrange` gives the slice."""
-        if self.whole == self.own:
+        if self.full == self.local:
             return tensor
         axis = self._axis + self.halves
         tensor = self.arrange(tensor)
-        own = self.own[self._axis] // (1 + self.halves)
-        return tensor.narrow(axis, shard_start(rank, size, tensor.shape[axis], own), own)
+        local = self.local[self._axis] // (1 + self.halves)
+        return tensor.narrow(axis, shard_start(rank, size, tensor.shape[axis], local), local)
 
     def arrange(self, tensor: Tensor) -> Tensor:
         return tensor.unflatten(self._axis, (2, -1)) if self.halves else tensor
 
     def join(self, slices: list[Tensor]) -> Tensor:
-        whole = torch.empty(self.whole, dtype=slices[0].dtype, device="cpu")
-        for rank, own in enumerate(slices):
-            self.take(whole, rank, len(slices)).copy_(self.arrange(own))
-        return whole
+        full = torch.empty(self.full, dtype=slices[0].dtype, device="cpu")
+        for rank, local in enumerate(slices):
+            self.take(full, rank, len(slices)).copy_(self.arrange(local))
+        return full
 
     @property
     def _axis(self) -> int:
-        return next(axis for axis, length in enumerate(self.whole) if length != self.own[axis])
+        return next(axis for axis, length in enumerate(self.full) if length != self.local[axis])

@@ -40,16 +40,18 @@ class TPDecoder(Decoder):
         super().__init__(weights, kernels, limits, region, tables, cache, lora_blocks)
         self._tp_group = tp_group
         self._driver = driver
-        self._width = len(weights.embedding)
-        self._firsts = [shard_start(rank, tp_group.size, vocab_size, self._width) for rank in range(tp_group.size)]
+        self._vocab_per_rank = len(weights.embedding)
+        self._vocab_starts = [
+            shard_start(rank, tp_group.size, vocab_size, self._vocab_per_rank) for rank in range(tp_group.size)
+        ]
         # An embedding of each id as itself, with which the usual kernel finds a step's tokens.
         self._ids = torch.arange(vocab_size, dtype=torch.int32, device=weights.device)[:, None]
         self._found = region.take((3 * limits.tokens,), torch.int32)
-        self._lines = -(-limits.rows // M_PADDING) * M_PADDING  # of logits at a time
+        self._logits_chunk = -(-limits.rows // M_PADDING) * M_PADDING  # of logits at a time
         if weights.head is not None:
             # The rank's own, and on rank 0 then those of all.
             blocks = 1 if tp_group.rank else 1 + tp_group.size
-            self._logits = region.take((blocks, self._lines * self._width), torch.float32)
+            self._logits = region.take((blocks, self._logits_chunk * self._vocab_per_rank), torch.float32)
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         """Of a worker's arguments, only the length of `hidden` counts."""
@@ -57,13 +59,13 @@ class TPDecoder(Decoder):
         with nullcontext() if self._driver is None else self._driver.lockstep("logits", count):
             normed = self._final[:count] if tp_group.rank else self.final(hidden)
             tp_group.broadcast(normed)
-            for start in range(0, count, self._lines):
-                lines = normed[start : start + self._lines]
-                blocks = self._logits[:, : len(lines) * self._width].unflatten(1, (len(lines), -1))
+            for start in range(0, count, self._logits_chunk):
+                lines = normed[start : start + self._logits_chunk]
+                blocks = self._logits[:, : len(lines) * self._vocab_per_rank].unflatten(1, (len(lines), -1))
                 self._head(lines, blocks[0])
                 tp_group.gather(blocks[0], blocks[1:])
-                for first, block in zip(self._firsts, blocks[1:], strict=False):
-                    out[start : start + len(lines), first : first + self._width] = block
+                for first, block in zip(self._vocab_starts, blocks[1:], strict=False):
+                    out[start : start + len(lines), first : first + self._vocab_per_rank] = block
         return out[:count]
 
     def _embed(self, tokens: StepTokens) -> None:
@@ -76,9 +78,9 @@ class TPDecoder(Decoder):
         tp_group.broadcast(found)
         tokens.positions.copy_(positions)
         tokens.slots.copy_(slots)
-        lines = (ids - self._firsts[tp_group.rank]).clamp_(0, self._width - 1)
-        hidden.copy_(torch.index_select(self._stack.embedding, 0, lines, out=self._final[: len(hidden)]))
-        hidden.masked_fill_(((ids // self._width != tp_group.rank) | (positions < 0))[:, None], 0)
+        lines = (ids - self._vocab_starts[tp_group.rank]).clamp_(0, self._vocab_per_rank - 1)
+        hidden.copy_(torch.index_select(self._parameters.embedding, 0, lines, out=self._final[: len(hidden)]))
+        hidden.masked_fill_(((ids // self._vocab_per_rank != tp_group.rank) | (positions < 0))[:, None], 0)
         tp_group.all_reduce(hidden)
 
     def _add_and_norm(self, x: Tensor, layer: Linear, norm: RMSNorm, scratch: Scratch, next_weight: Tensor) -> Normed:

@@ -36,12 +36,12 @@ class TPGroup:
             options._devices, options._timeout = [gloo.create_device(hostname=host)], timedelta(seconds=seconds)
             self._backend = gloo(store, rank, size, options)
         # NCCL connects at the first call of each kind, and a peer that dies then can be waited for in vain.
-        cells = torch.zeros(size + 1, 1, device=device)
-        self.all_reduce(cells)
-        self.broadcast(cells)
-        self.gather(cells[0], cells[1:])
-        self.scatter(cells[0], cells[1:])
-        self.settle()
+        probe = torch.zeros(size + 1, 1, device=device)
+        self.all_reduce(probe)
+        self.broadcast(probe)
+        self.gather(probe[0], probe[1:])
+        self.scatter(probe[0], probe[1:])
+        self.synchronize()
 
     def all_reduce(self, tensor: Tensor) -> None:
         self._run("allreduce", dist.AllreduceOptions(), [tensor])
@@ -50,15 +50,15 @@ class TPGroup:
         """From rank 0."""
         self._run("broadcast", dist.BroadcastOptions(), [tensor])
 
-    def gather(self, own: Tensor, lines: Tensor) -> None:
-        """Rank 0 gets each rank's `own` in `lines` [ranks, ...], which the others do not read."""
-        self._run("gather", dist.GatherOptions(), [] if self.rank else [list(lines)], [own])
+    def gather(self, local: Tensor, buffers: Tensor) -> None:
+        """Rank 0 gets each rank's `local` in `buffers` [ranks, ...], which the others do not read."""
+        self._run("gather", dist.GatherOptions(), [] if self.rank else [list(buffers)], [local])
 
-    def scatter(self, own: Tensor, lines: Tensor) -> None:
+    def scatter(self, local: Tensor, buffers: Tensor) -> None:
         """The reverse."""
-        self._run("scatter", dist.ScatterOptions(), [own], [] if self.rank else [list(lines)])
+        self._run("scatter", dist.ScatterOptions(), [local], [] if self.rank else [list(buffers)])
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 

@@ -50,9 +50,9 @@ class TPDriverCache(KVCache):
 
 
 class _TPRunner(Runner):
-    def _capture(self, adapted: bool) -> None:
+    def _capture(self, use_lora: bool) -> None:
         with nccl.without_graph_registration() if self._graphs is not None else nullcontext():
-            super()._capture(adapted)
+            super()._capture(use_lora)
 
 
 class TPDriverRunner(_TPRunner):

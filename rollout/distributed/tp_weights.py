@@ -43,7 +43,7 @@ class TPDriverWeights(Weights):
     def read(self, name: str) -> Tensor:
         own = super().read(name)
         shard = self._shard_spec(name)
-        if shard.whole == shard.own:
+        if shard.full == shard.local:
             return own
         return shard.join([own, *map(partial(_from_bytes, own), self._driver.call("read", self._shared_name(name)))])
 
@@ -98,7 +98,7 @@ class _TPDriverAdapters(Adapters):
             )
             scales[known] = scale
             names.update(zip((a, b), factor_names(known), strict=True))
-        shapes = {names[name]: shard.own for name, shard in shards.items()}
+        shapes = {names[name]: shard.local for name, shard in shards.items()}
         own = Manifest(shapes, full=False, adapter={"name": manifest.adapter["name"], "scales": scales})
         staged = super().stage(own, own_name)
         self._driver.call("stage_lora", own)
@@ -124,7 +124,7 @@ class _TPDriverAdapters(Adapters):
             for module, (place, part) in self._modules.items():
                 wide = self._whole._modules[module][0]
                 for target, factor in ((wide.a(whole, part), place.a), (wide.b(whole, part), place.b)):
-                    slices = [factor(lora_blocks, part) for lora_blocks in ranks]
+                    slices = [factor(shard, part) for shard in ranks]
                     target.copy_(ShardSpec(tuple(target.shape), tuple(slices[0].shape)).join(slices))
             yield name, whole
 
@@ -157,7 +157,7 @@ def _scatter_shards(
 ) -> None:
     """Give each rank its slices. Rank 0 will `keep` them, and the others follow `command`."""
     tp_group = driver.tp_group
-    all_forms = [(shard.own, dtype_of(name)) for name, _, shard in parts]
+    all_forms = [(shard.local, dtype_of(name)) for name, _, shard in parts]
     sizes = [staging.padded_size(*form) for form in all_forms]
     for run in staging.split_into_buckets(sizes, _SCATTER_BYTES // tp_group.size):
         scattered = parts[run]
@@ -165,17 +165,17 @@ def _scatter_shards(
         size = sum(sizes[run])
         names = [name for name, *_ in scattered]
         # Received, then to be sent.
-        lines = torch.empty(1 + tp_group.size, size, dtype=torch.uint8, device=tp_group.device)
-        for rank, line in enumerate(lines[1:]):
+        buffers = torch.empty(1 + tp_group.size, size, dtype=torch.uint8, device=tp_group.device)
+        for rank, buffer in enumerate(buffers[1:]):
             targets = [
-                shard.arrange(view) for view, (*_, shard) in zip(staging.views(line, forms), scattered, strict=True)
+                shard.arrange(view) for view, (*_, shard) in zip(staging.views(buffer, forms), scattered, strict=True)
             ]
             staging.copy_all(targets, [shard.take(tensor, rank, tp_group.size) for _, tensor, shard in scattered])
-        driver.call("make_room", size)
+        driver.call("alloc_recv_buffer", size)
         with driver.lockstep("receive", command, names, forms):
-            tp_group.scatter(lines[0], lines[1:])
-            tp_group.settle()
-        keep(list(zip(names, staging.views(lines[0], forms), strict=True)))
+            tp_group.scatter(buffers[0], buffers[1:])
+            tp_group.synchronize()
+        keep(list(zip(names, staging.views(buffers[0], forms), strict=True)))
     driver.call("settle")
 
 

@@ -122,9 +122,9 @@ class TPWorker:
     # Starting
 
     def _on_init_tp_group(self, port: int, size: int, seconds: float) -> None:
-        leader = self._channel.socket.getpeername()[0]
+        driver_host = self._channel.socket.getpeername()[0]
         own = self._channel.socket.getsockname()[0]
-        store = TCPStore(leader, port, None, False, timedelta(seconds=seconds))
+        store = TCPStore(driver_host, port, None, False, timedelta(seconds=seconds))
         self._tp_group = TPGroup(store, self._rank, size, self._device, own, seconds)
 
     def _on_lay_out_weights(self, spec: ModelSpec, dtype: torch.dtype, tied: bool) -> list[str]:
@@ -161,16 +161,16 @@ class TPWorker:
 
     # Updates
 
-    def _on_make_room(self, size: int) -> None:
-        self._room = torch.empty(size, dtype=torch.uint8, device=self._device)
+    def _on_alloc_recv_buffer(self, size: int) -> None:
+        self._recv_buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
 
-    def _on_receive(self, command: str, names: list[str], forms: list[staging.Form]) -> None:
-        room, weights = vars(self).pop("_room"), self._idle_weights
+    def _on_receive(self, command: str, names: list[str], forms: list[staging.TensorSpec]) -> None:
+        buffer, weights = vars(self).pop("_recv_buffer"), self._idle_weights
         target = weights if command == "write" else self._staged
         assert self._tp_group is not None
         assert target is not None
-        self._tp_group.scatter(room, room)
-        target.write(list(zip(names, staging.views(room, forms), strict=True)))
+        self._tp_group.scatter(buffer, buffer)
+        target.write(list(zip(names, staging.views(buffer, forms), strict=True)))
 
     def _on_settle(self) -> None:
         """Its answer means that all before it has been done."""

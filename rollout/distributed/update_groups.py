@@ -72,7 +72,7 @@ def _receive(group: Group, names: Any, dtypes: Any, shapes: Any, load_format: An
     shapes = [*map(read_shape, names, checks.listing("shapes", shapes, len(names)))]
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
     if load_format is None:
-        tensors = [*map(split_bytes, map(group.room, sizes), repeat(0), shapes, dtypes)]
+        tensors = [*map(split_bytes, map(group.recv_buffer, sizes), repeat(0), shapes, dtypes)]
         group.broadcast(tensors)
         return list(zip(names, tensors, strict=True))
     checks.choice("load_format", load_format, ["flattened_bucket"])

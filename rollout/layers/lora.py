@@ -28,7 +28,7 @@ class Adapters:
         self._dtype, self._device = dtype, device
         self._lay_out(projections)
         self.named: dict[str, Adapter] = {}  # replaced and never changed, so any thread may read it
-        self.lora_blocks: dict[int, Tensor] = {}  # [LoRA blocks, elements], by the adapter's number; likewise
+        self.lora_blocks: dict[int, Tensor] = {}  # [LoRA blocks, elements], by the adapter's number; also never changed
         self._numbers = itertools.count(1)
         self._parked = False
 

@@ -32,14 +32,14 @@ class Decoder:
         cache: Tensor,
         lora_blocks: LoRABlocks,
     ) -> None:
-        assert weights.stack is not None
+        assert weights.decoder is not None
         self._weights = weights
-        self._stack = weights.stack
+        self._parameters = weights.decoder
         self._kernels = kernels
         self._tables = tables
         self._cache = cache
         self._context = limits.context
-        spec, lines = weights.stack.spec, -(-limits.tokens // M_PADDING) * M_PADDING
+        spec, lines = weights.decoder.spec, -(-limits.tokens // M_PADDING) * M_PADDING
         heads = spec.attention.heads
         kv_heads = spec.attention.kv_heads
         dim = spec.attention.dim
@@ -48,9 +48,9 @@ class Decoder:
         positions = limits.context + (lines if spec.rope_axes else 0)
         self._rope = rope_table(spec.rope_frequencies, spec.rope_scale, positions).to(weights.device)
         self._axes = None if spec.rope_axes is None else torch.tensor(2 * spec.rope_axes, device=weights.device)
-        self._angles = region.take((lines,), torch.int32)  # each token's line of that table
-        self._adapted = [_adapted(layer, weights, lora_blocks) for layer in self._stack.layers]
-        self.work: int | None = sum(_work(layer, spec.moe.top_k if spec.moe else 0) for layer in self._adapted)
+        self._rope_indices = region.take((lines,), torch.int32)  # each token's line of that table
+        self._with_lora = [_with_lora(layer, weights, lora_blocks) for layer in self._parameters.layers]
+        self.work: int | None = sum(_work(layer, spec.moe.top_k if spec.moe else 0) for layer in self._with_lora)
 
         def buffer(*shape: int, dtype: torch.dtype = weights.dtype) -> Tensor:
             return region.take((lines, *shape), dtype)
@@ -87,10 +87,10 @@ class Decoder:
                 outputs=buffer(moe.top_k, spec.hidden_size),
             )
 
-    def forward(self, tokens: StepTokens, attention: Attention, adapted: bool, images: ImageTokens | None) -> None:
+    def forward(self, tokens: StepTokens, attention: Attention, use_lora: bool, images: ImageTokens | None) -> None:
         self._embed(tokens)
         attention.begin(tokens)
-        self._run_layers(tokens, attention.attend, adapted, images)
+        self._run_layers(tokens, attention.attend, use_lora, images)
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         out = out[: len(hidden)]
@@ -98,16 +98,16 @@ class Decoder:
         return out
 
     def final(self, hidden: Tensor) -> Tensor:
-        values: Tensor = self._kernels.layers.rms_norm(hidden, self._stack.norm, self._final[: len(hidden)])[0]
+        values: Tensor = self._kernels.layers.rms_norm(hidden, self._parameters.norm, self._final[: len(hidden)])[0]
         return values
 
-    def warm_up(self, tokens: StepTokens, adapted: bool) -> None:
+    def warm_up(self, tokens: StepTokens, use_lora: bool) -> None:
         """The kernels change at 8, at 16 and at each multiple of 64; those of experts also for many more tokens."""
         tokens.rows.fill_(self._tables.rows - 1)  # which has always finished
         most = len(tokens.rows)
         for count in sorted({min(count, most) for count in (8, 16, *range(64, 1024 + 128, 64), most)}):
             self._embed(tokens.first(count))
-            self._run_layers(tokens.first(count), lambda *_: None, adapted, None)
+            self._run_layers(tokens.first(count), lambda *_: None, use_lora, None)
 
     def reset(self) -> None:
         self._scratch.arrivals.zero_()
@@ -118,31 +118,33 @@ class Decoder:
         self._kernels.layers.head(x, self._weights.head, out, self._scratch._replace(normed=x))
 
     def _embed(self, tokens: StepTokens) -> None:
-        self._kernels.embedding.embed(self._tables, tokens, self._stack.embedding, self.hidden[: len(tokens.rows)])
+        self._kernels.embedding.embed(self._tables, tokens, self._parameters.embedding, self.hidden[: len(tokens.rows)])
 
     def _run_layers(
         self,
         tokens: StepTokens,
         attend: Callable[[int, Tensor, Tensor], None],
-        adapted: bool,
+        use_lora: bool,
         images: ImageTokens | None,
     ) -> None:
         """`attend(layer, qkv, out)` reads the cache that this has just written."""
         ops = self._kernels.layers
         count = len(tokens.rows)
-        layers = self._adapted if adapted else self._stack.layers
+        layers = self._with_lora if use_lora else self._parameters.layers
         hidden, qkv, attended, gated = (x[:count] for x in (self.hidden, self._qkv, self._attended, self._gated))
         flat_attended = attended.flatten(1)
         scratch = self._scratch_for(count)
-        turned = self._rope_positions(tokens, images)
+        rope_tokens = self._rope_positions(tokens, images)
         after = [(layer.attention_norm, layer.qkv.weight) for layer in layers[1:]]
-        after.append((self._stack.norm, self._stack.norm.weight if self._weights.head is None else self._weights.head))
+        after.append(
+            (self._parameters.norm, self._parameters.norm.weight if self._weights.head is None else self._weights.head)
+        )
 
         if images is not None:
             hidden[images.lines] = images.features[0]
         x = ops.rms_norm(hidden, layers[0].attention_norm, scratch.normed)
         for index, (layer, (next_norm, next_weight)) in enumerate(zip(layers, after, strict=True)):
-            rope_args = RopeArgs(turned, self._rope, layer.qk_norms, self._cache[:, index])
+            rope_args = RopeArgs(rope_tokens, self._rope, layer.qk_norms, self._cache[:, index])
             mlp = layer.mlp
             ops.project_qkv(x, layer.qkv, qkv, rope_args, scratch, next_weight=layer.output.weight)
             attend(index, qkv, attended)
@@ -181,19 +183,21 @@ class Decoder:
         """The tokens with their lines of the RoPE table as positions. An image takes fewer of those than tokens."""
         if self._axes is None:
             return tokens
-        angles = torch.index_select(self._tables.rope_shift, 0, tokens.rows, out=self._angles[: len(tokens.rows)])
-        angles += tokens.positions
+        indices = torch.index_select(
+            self._tables.rope_shift, 0, tokens.rows, out=self._rope_indices[: len(tokens.rows)]
+        )
+        indices += tokens.positions
         if images is not None:
-            own = torch.arange(self._context, self._context + len(images.turned), device=angles.device)
+            own = torch.arange(self._context, self._context + len(images.mrope_rows), device=indices.device)
             self._rope[own] = self._rope.gather(0, images.axes[self._axes].T)
-            angles[images.turned] = own.int()
-        return tokens._replace(positions=angles)
+            indices[images.mrope_rows] = own.int()
+        return tokens._replace(positions=indices)
 
     def _scratch_for(self, count: int) -> Scratch:
         return self._scratch._replace(normed=self._scratch.normed[:count], gate_up=self._scratch.gate_up[:count])
 
 
-def _adapted(layer: Layer, weights: Weights, lora_blocks: LoRABlocks) -> Layer:
+def _with_lora(layer: Layer, weights: Weights, lora_blocks: LoRABlocks) -> Layer:
     def adapt(linear: Linear) -> Linear:
         return linear._replace(lora_args=LoRAArgs(lora_blocks, weights.adapters.places[id(linear.weight)]))
 
@@ -201,9 +205,9 @@ def _adapted(layer: Layer, weights: Weights, lora_blocks: LoRABlocks) -> Layer:
     return layer._replace(qkv=adapt(layer.qkv), output=adapt(layer.output), mlp=mlp)
 
 
-def _work(layer: Layer, topk_ids: int) -> int:
+def _work(layer: Layer, top_k: int) -> int:
     attention = layer.qkv.weight.numel() + layer.output.weight.numel()
     mlp = layer.mlp
     if isinstance(mlp, Mlp):
         return attention + mlp.gate_up.weight.numel() + mlp.down.weight.numel()
-    return attention + topk_ids * (mlp.gate_up[0].numel() + mlp.down[0].numel())
+    return attention + top_k * (mlp.gate_up[0].numel() + mlp.down[0].numel())

@@ -96,7 +96,7 @@ class GenericDecoder:
         self._qkv = region.take((limits.tokens, heads + 2 * kv_heads, dim), weights.dtype)
         self._hosted.use_attention(IMPLEMENTATION)
 
-    def forward(self, tokens: StepTokens, attention: Attention, adapted: bool, images: ImageTokens | None) -> None:
+    def forward(self, tokens: StepTokens, attention: Attention, use_lora: bool, images: ImageTokens | None) -> None:
         count = len(tokens.rows)
         # For positions.
         self._kernels.embedding.embed(self._tables, tokens, self._weights.embedding, self._embedded[:count])
@@ -108,7 +108,7 @@ class GenericDecoder:
         layers = iter(range(self._cache.shape[1]))
         attend = partial(self._attend, attention, layers, stored, slots // page_size, slots % page_size)
         with attending(self._hosted, attend), ExitStack() as hooks:
-            for module, place in self._weights.adapters.places.items() if adapted else ():
+            for module, place in self._weights.adapters.places.items() if use_lora else ():
                 assert isinstance(module, nn.Module)
                 hooks.enter_context(
                     module.register_forward_hook(partial(self._adapt, LoRAArgs(self._lora_blocks, place)))
@@ -131,7 +131,7 @@ class GenericDecoder:
     def final(self, hidden: Tensor) -> Tensor:
         return hidden
 
-    def warm_up(self, tokens: StepTokens, adapted: bool) -> None:
+    def warm_up(self, tokens: StepTokens, use_lora: bool) -> None:
         pass
 
     def reset(self) -> None:

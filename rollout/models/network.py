@@ -15,7 +15,7 @@ class ImageTokens(NamedTuple):
 
     lines: Tensor  # [N] that stand for images
     features: Tensor  # [1 + layers, N, hidden]: their embeddings, then what is added after each of the first layers
-    turned: Tensor  # [M] lines with their own RoPE positions
+    mrope_rows: Tensor  # [M] lines with their own RoPE positions
     axes: Tensor  # [3, M] those positions
 
 
@@ -24,8 +24,8 @@ class Network(Protocol):
     routes: Tensor | None  # int32 [layers, tokens, K]: the experts that it chose
     work: int | None  # the weights that a token is multiplied by; None if `forward` cannot go into a CUDA graph
 
-    def forward(self, tokens: StepTokens, attention: Attention, adapted: bool, images: ImageTokens | None) -> None:
-        """Find the tokens' positions, and take them through every layer. If `adapted`, with the LoRA blocks in use."""
+    def forward(self, tokens: StepTokens, attention: Attention, use_lora: bool, images: ImageTokens | None) -> None:
+        """Find the tokens' positions, and take them through every layer. If `use_lora`, with the LoRA blocks in use."""
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         """Write fp32 logits for some lines of `hidden` to the first lines of `out`, and return those."""
@@ -33,7 +33,7 @@ class Network(Protocol):
     def final(self, hidden: Tensor) -> Tensor:
         """Some lines of `hidden` as a head takes them. The result lasts until the next call."""
 
-    def warm_up(self, tokens: StepTokens, adapted: bool) -> None:
+    def warm_up(self, tokens: StepTokens, use_lora: bool) -> None:
         """Compile the layers' kernels for any number of tokens."""
 
     def reset(self) -> None:

@@ -25,7 +25,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"  # in most model
 VALUE_NAMES = (f"{VALUE_HEAD}.summary.weight", f"{VALUE_HEAD}.summary.bias")
 
 
-def some(names: Collection[str], most: int = 3) -> str:
+def format_names(names: Collection[str], most: int = 3) -> str:
     """A few of the names, for a message."""
     shown = sorted(names)[:most]
     return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(names) > len(shown) else "")
@@ -124,7 +124,7 @@ class Weights:
         if manifest.full:
             missing = self.distinct(self._stored, manifest.tied) - self.distinct(names, manifest.tied)
             if missing:
-                raise ValueError(f"the weights lack {some(missing)}")
+                raise ValueError(f"the weights lack {format_names(missing)}")
         self._check_magnitudes({name: size for name, size in manifest.magnitudes.items() if name in names})
         return names
 
@@ -236,7 +236,7 @@ class Weights:
         self.dtype, self.device = dtype, device
         self._table = table = ParameterTable(self._allocate, dtype)
         self._slices, self._stored = table.slices, table.stored
-        self.stack: DecoderWeights | None = None
+        self.decoder: DecoderWeights | None = None
         self.hosted: TransformersModel | None = None  # the generic path's model, or the vision tower
         body: DecoderWeights | TransformersModel
         if spec.decoder is None:
@@ -245,7 +245,7 @@ class Weights:
             if body.model.base_model is body.model:
                 table.rename("", f"{body.model.base_model_prefix}.")
         else:
-            body = self.stack = DecoderWeights(spec.decoder, table, torch.float32 if spec.fp32_head else dtype)
+            body = self.decoder = DecoderWeights(spec.decoder, table, torch.float32 if spec.fp32_head else dtype)
             self.head_name = HEAD if spec.task == "generate" else None
             if spec.sees_images:
                 self.hosted = TransformersModel(spec, table, device, left_out=(f"{spec.decoder.prefix}.",))
@@ -260,7 +260,7 @@ class Weights:
             self._own_head = self._allocate_head(self.head_name, tied)
             table.slices[self.head_name] = self.embedding if tied else self._own_head
             table.stored.append(self.head_name)
-        self.fp32_names = [name for name, tensor in table.slices.items() if tensor.dtype != dtype]  # kept in fp32
+        self.fp32_names = [name for name, tensor in table.slices.items() if tensor.dtype != dtype]
         self.scorer = self._lay_out_scorer(spec)
         self.forget_value_head()
         self.adapters = Adapters(body.projections, dtype, device)

@@ -27,7 +27,7 @@ class ImageEncoder:
     def encode(self, step: PendingStep) -> ImageTokens | None:
         plan, device = step.plan, self._weights.device
         first_lines = plan.counts.cumsum() - plan.counts
-        lines, features, turned, axes = [], [], [], []
+        lines, features, mrope_rows, axes = [], [], [], []
         continued = plan.decoding < len(plan.rows) and all(a.row != plan.rows[plan.decoding] for a in plan.admitted)
         encoded, self._unfinished = self._unfinished if continued else {}, {}
         failures: dict[bytes, str] = {}
@@ -52,14 +52,14 @@ class ImageEncoder:
                     features.append(encoded[picture.key][:, low:high])
             if images.axes is not None:
                 axes.append(images.axes[:, start:end])
-                turned.append(np.arange(axes[-1].shape[1]) + start + to_line)
-        if not lines and not turned:
+                mrope_rows.append(np.arange(axes[-1].shape[1]) + start + to_line)
+        if not lines and not mrope_rows:
             return None
         none = np.zeros((3, 0), np.int32)
         return ImageTokens(
             lines=upload(np.concatenate([none[0], *lines]), device),
             features=torch.cat(features, 1) if features else self._weights.embedding[None, :0].to(self._weights.dtype),
-            turned=upload(np.concatenate([none[0], *turned]), device),
+            mrope_rows=upload(np.concatenate([none[0], *mrope_rows]), device),
             axes=upload(np.concatenate([none, *axes], 1), device),
         )
 

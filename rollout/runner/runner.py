@@ -166,8 +166,8 @@ class Runner:
             self._head_and_draw(size)
         if self._drafts and self._sampler is not None:
             self._sampler.propose(self._tokens.rows[:1], 1)
-        for adapted in (False, True) if self._expect_adapters else (False,):
-            self._capture(adapted)
+        for use_lora in (False, True) if self._expect_adapters else (False,):
+            self._capture(use_lora)
         self.release(cache=True)
 
     def launch(self, plan: StepPlan) -> PendingStep:
@@ -202,11 +202,11 @@ class Runner:
 
     def _run_network(self, plan: StepPlan, images: ImageTokens | None) -> bool:
         """The part of a step that every rank runs. True if a graph has made the draws too."""
-        adapted, count = self._use_adapters(plan), int(plan.counts.sum())
-        if self._graphs is not None and self._captured_heads.get(adapted) is not self._weights.head:
-            self._capture(adapted)
+        use_lora, count = self._use_adapters(plan), int(plan.counts.sum())
+        if self._graphs is not None and self._captured_heads.get(use_lora) is not self._weights.head:
+            self._capture(use_lora)
         if plan.width > 1:
-            self._verify_drafts(plan, adapted)
+            self._verify_drafts(plan, use_lora)
             return True
         graphs = self._graphs if plan.only_decodes or (count <= self._graphed_prompts and images is None) else None
         count = count if graphs is None else graphs.size_for(count)
@@ -215,18 +215,18 @@ class Runner:
 
         if graphs is not None and plan.only_decodes and not plan.needs & Needs.ADJUSTMENT.value:
             for _ in range(plan.num_decode_steps):
-                graphs.replay(("step", adapted, 1), count)
+                graphs.replay(("step", use_lora, 1), count)
             return True
         assert plan.num_decode_steps == 1
         if graphs is None:
-            self._forward(count, adapted, images)
+            self._forward(count, use_lora, images)
         else:
-            graphs.replay(("forward", adapted), count)
+            graphs.replay(("forward", use_lora), count)
         if plan.copies:
             self._kernels.embedding.copy_pages(self.cache.tensor, upload(plan.copies, self.device, np.int32))
         return False
 
-    def _verify_drafts(self, plan: StepPlan, adapted: bool) -> None:
+    def _verify_drafts(self, plan: StepPlan, use_lora: bool) -> None:
         shape, lanes = draft_shape(len(plan.rows), self._limits.rows), plan.lanes()
         assert shape is not None
         size = None if self._graphs is None else shape.rows * shape.width
@@ -234,9 +234,9 @@ class Runner:
             self._stage(lanes, size)
         for _ in range(plan.num_decode_steps):
             if self._graphs is None or size is None:
-                self._step(len(lanes.rows), adapted, plan.width)
+                self._step(len(lanes.rows), use_lora, plan.width)
             else:
-                self._graphs.replay(("step", adapted, plan.width), size)
+                self._graphs.replay(("step", use_lora, plan.width), size)
 
     def _is_staged(self, plan: StepPlan) -> bool:
         alike = plan.only_decodes and plan.width == self._staged_width
@@ -274,33 +274,33 @@ class Runner:
         self._staged_width = plan.width
         self._staged = plan.rows if only_decodes and self._attention.follows_device else None
 
-    def _forward(self, count: int, adapted: bool, images: ImageTokens | None = None) -> None:
-        self._network.forward(self._tokens.first(count), self._attention, adapted, images)
+    def _forward(self, count: int, use_lora: bool, images: ImageTokens | None = None) -> None:
+        self._network.forward(self._tokens.first(count), self._attention, use_lora, images)
 
     def _head_and_draw(self, count: int, width: int = 1) -> None:
         assert self._sampler is not None
         self._sampler.draw(self._network.hidden[:count], self._tokens.rows, width=width)
 
-    def _step(self, count: int, adapted: bool, width: int) -> None:
+    def _step(self, count: int, use_lora: bool, width: int) -> None:
         if width > 1 and self._sampler is not None:
             self._sampler.propose(self._tokens.rows[:count], width)
-        self._forward(count, adapted)
+        self._forward(count, use_lora)
         self._head_and_draw(count, width)
 
-    def _capture(self, adapted: bool) -> None:
+    def _capture(self, use_lora: bool) -> None:
         """Whole steps, again whenever an update has tied or untied the head, which moves it. And, once, the layers
         alone: for steps with prompts, and for logits that get adjusted."""
-        if adapted and adapted not in self._captured_heads:
-            self._network.warm_up(self._tokens, adapted)
+        if use_lora and use_lora not in self._captured_heads:
+            self._network.warm_up(self._tokens, use_lora)
         if self._graphs is not None:
-            for size in () if adapted in self._captured_heads else self._graphs.sizes:
+            for size in () if use_lora in self._captured_heads else self._graphs.sizes:
                 self._stage(self._idle_plan(int(self._graphed_prompts > 0)), size)
-                self._graphs.capture(("forward", adapted), size, partial(self._forward, size, adapted))
+                self._graphs.capture(("forward", use_lora), size, partial(self._forward, size, use_lora))
             for rows, width in (*((size, 1) for size in self.graph_sizes), *(shape[:2] for shape in self._drafts)):
                 size = rows * width
                 self._stage(self._idle_plan(0), size)
-                self._graphs.capture(("step", adapted, width), size, partial(self._step, size, adapted, width))
-        self._captured_heads[adapted] = self._weights.head
+                self._graphs.capture(("step", use_lora, width), size, partial(self._step, size, use_lora, width))
+        self._captured_heads[use_lora] = self._weights.head
 
     def _finish_prompts(self, step: PendingStep) -> tuple[Tensor, Tensor]:
         """What follows the forward pass of a step with prompts. Returns the hidden states and rows to draw for."""
@@ -318,8 +318,8 @@ class Runner:
 def attention_shape(weights: Weights, probed: Probed | None) -> AttentionShape:
     if probed is not None:
         return probed.attention
-    assert weights.stack is not None
-    return weights.stack.spec.attention
+    assert weights.decoder is not None
+    return weights.decoder.spec.attention
 
 
 def _padded(values: Ints, count: int, padding: int) -> Ints:

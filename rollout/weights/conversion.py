@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from rollout.models.parameters import some
+from rollout.models.parameters import format_names
 from rollout.weights.checkpoint import Checkpoint
 from rollout.weights.folder import ADAPTER_CONFIG, read_json, read_tensors
 
@@ -36,9 +36,9 @@ def load_with_transformers(
             None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
         )
     if report["missing_keys"]:
-        raise ValueError(f"the weights lack {some(report['missing_keys'])}")
+        raise ValueError(f"the weights lack {format_names(report['missing_keys'])}")
     if report["unexpected_keys"]:
-        raise ValueError(f"the model has no place for {some(report['unexpected_keys'])}")
+        raise ValueError(f"the model has no place for {format_names(report['unexpected_keys'])}")
     if checkpoint.adapter is not None:
         _add_adapter(model, checkpoint.adapter, adapter_config)
     if checkpoint.adapter == checkpoint.folder:
@@ -57,9 +57,9 @@ def _add_adapter(model: Any, folder: Path, config: Any) -> None:
         report = model.load_adapter(peft_config=config, adapter_state_dict=tensors)
     hint = "If the adapter is whole, load it with PEFT, and give the engine that model"
     if report.missing_keys:
-        raise ValueError(f"transformers finds no {some(report.missing_keys)} in {folder}. {hint}")
+        raise ValueError(f"transformers finds no {format_names(report.missing_keys)} in {folder}. {hint}")
     if report.unexpected_keys:
-        raise ValueError(f"transformers has no place for {some(report.unexpected_keys)} of {folder}. {hint}")
+        raise ValueError(f"transformers has no place for {format_names(report.unexpected_keys)} of {folder}. {hint}")
 
 
 def _adapter_config(folder: Path) -> Any:

@@ -16,7 +16,7 @@ import torch
 
 from rollout.common import checks
 from rollout.layers.lora_targets import TARGET_KEYS, ModuleSetting
-from rollout.models.parameters import Weights, some
+from rollout.models.parameters import Weights, format_names
 from rollout.models.spec import ModelSpec
 from rollout.weights.checkpoint import Checkpoint
 from rollout.weights.conversion import load_with_transformers
@@ -150,7 +150,7 @@ def read_adapter(name: str, settings: Mapping[str, Any], tensors: Mapping[str, t
         scales[module] = alphas.of(module) / (math.sqrt(rank) if stabilized else rank)
     owners = {owner for *_, owner in parsed.values() if owner is not None}
     if len(owners) > 1:
-        raise ValueError(f"the tensors are those of several adapters: {some(owners)}")
+        raise ValueError(f"the tensors are those of several adapters: {format_names(owners)}")
     sizes = magnitudes(factors)  # which also refuses what is not a finite float
     if not scales:
         raise ValueError("the adapter holds no tensors")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from rollout.common import checks
-from rollout.models.parameters import Weights, some
+from rollout.models.parameters import Weights, format_names
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.weights.checkpoint import Checkpoint
 from rollout.weights.folder import ADAPTER_CONFIG, ModelFolder
@@ -70,7 +70,7 @@ class Origin:
         self._loaded, self._pushed, self._began_as_dummies = provenance, Provenance(), dummies
         before, self._sample = self._sample, None if dummies else sample_weights(self._weights)
         if self._sample != before and (resident := self._weights.adapters.named):
-            self._warn(f"The resident adapters ({some(resident)}) now go on the weights of {provenance.name}")
+            self._warn(f"The resident adapters ({format_names(resident)}) now go on the weights of {provenance.name}")
 
     def note_push(self, manifest: Manifest) -> None:
         if manifest.announced:
@@ -123,7 +123,7 @@ class Origin:
             return
         was_loaded = any(_agree(sample, self._sample) for sample in base.samples)
         if not was_loaded and not (base.is_own and (moved or self._began_as_dummies)):
-            raise _another_base(base.name, f"they differ in {some(_differing(base.samples[0], self._sample))}")
+            raise _another_base(base.name, f"they differ in {format_names(_differing(base.samples[0], self._sample))}")
         self._warn(f"The adapter was made for {base.name}, and the engine's weights have been updated since")
 
     def _warn(self, message: str) -> None:

@@ -10,7 +10,7 @@ from torch.utils.dlpack import from_dlpack
 
 from rollout.errors import StateError
 from rollout.layers.parameter_table import Shapes
-from rollout.models.parameters import MetaWeights, Weights, some
+from rollout.models.parameters import MetaWeights, Weights, format_names
 from rollout.models.spec import ModelSpec
 from weight_sync.manifest import OWN_ADAPTER, Bucket
 from weight_sync.sources.model import ModelSource, Reading
@@ -78,8 +78,8 @@ class SharedWeights(Weights):
         moved = moved | reading.adapted.keys()
         if moved:
             raise StateError(
-                f"the engine shares the model's weights, but {some(moved)} have since been moved, replaced or given "
-                "an adapter: create the engine after the model has been prepared for training"
+                f"the engine shares the model's weights, but {format_names(moved)} have since been moved, replaced "
+                "or given an adapter: create the engine after the model has been prepared for training"
             )
         self._synchronize()
         before, self._writes = self._writes, self._count_writes()
@@ -94,7 +94,7 @@ class SharedWeights(Weights):
         foreign = [name for name, tensor in bucket if not self._is_own(name, tensor)]
         if foreign:
             raise ValueError(
-                f"the engine shares a model's weights, and would overwrite that model's {some(foreign)}: "
+                f"the engine shares a model's weights, and would overwrite that model's {format_names(foreign)}: "
                 "load new values into the model itself, and push that"
             )
 

@@ -13,7 +13,7 @@ import torch
 from rollout.common import checks
 from rollout.common.limits import MAX_NAME_LENGTH
 from rollout.errors import StateError
-from rollout.models.parameters import Weights, some
+from rollout.models.parameters import Weights, format_names
 from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest
 from weight_sync.receiver import is_version_number
 
@@ -79,8 +79,8 @@ class Update:
         if self._tied != weights.tied and not self.names >= weights.distinct(weights.tie_names, self._tied):
             raise ValueError(f"an update that ties or unties the head must hold {weights.embedding_name} and its head")
         self._factors = manifest.adapter_names
-        staging = copies if manifest.adapter is not None else ()
-        self._staged = {copy: copy.adapters.stage(manifest, weights.own_name) for copy in staging}
+        with_adapter = copies if manifest.adapter is not None else ()
+        self._staged = {copy: copy.adapters.stage(manifest, weights.own_name) for copy in with_adapter}
         self.touched = self.committed = self._closed = False
 
     @torch.inference_mode()
@@ -109,7 +109,7 @@ class Update:
         self._check_open()
         Versions.check(version)
         if self._awaited:
-            raise ValueError(f"the update lacks {some(self._awaited)}, which its manifest announced")
+            raise ValueError(f"the update lacks {format_names(self._awaited)}, which its manifest announced")
         for staged in self._staged.values():
             staged.check()
         self._touch()
@@ -168,9 +168,9 @@ def check_beneath(adapter: Mapping[str, Any], weights: Weights, unwritten: set[s
                 other.append(name)
     if other:
         raise ValueError(
-            f"beneath its adapter, the model has other weights than the engine, in {some(other)}; do the engine's "
-            "hold the adapter merged? WeightSync(model, engine, adapter=name) sends both. To put the adapter on the "
-            "engine's weights as they are, pass check_base=False"
+            f"beneath its adapter, the model has other weights than the engine, in {format_names(other)}; do the "
+            "engine's hold the adapter merged? WeightSync(model, engine, adapter=name) sends both. To put the adapter "
+            "on the engine's weights as they are, pass check_base=False"
         )
 
 

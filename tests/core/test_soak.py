@@ -116,18 +116,16 @@ class Soak:
         return found | {"files": psutil.Process().num_fds()}
 
 
-@pytest.mark.parametrize(
-    ("cycles", "device"), [(40, "cpu"), pytest.param(1000, "cuda", extra_hash_keys=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize(("cycles", "device"), [(40, "cpu"), pytest.param(1000, "cuda", marks=pytest.mark.gpu)])
 def test_memory_stays_flat_and_logprobs_right(make_engine, cycles, device):
     model = tiny_model().to(device)
-    soak, extra_hash_keys = Soak(model, make_engine(model, device=device, max_total_tokens=512, speculation="on")), []
+    soak, marks = Soak(model, make_engine(model, device=device, max_total_tokens=512, speculation="on")), []
     for cycle in range(1, cycles + 1):
         soak.cycle()
         if cycle % (cycles // 5) == 0:
-            extra_hash_keys.append(soak.holdings())
-    print(*extra_hash_keys, soak.seen, f"largest gap {soak.worst:.1e}", soak.engine.stats()["replicas"], sep="\n")
+            marks.append(soak.holdings())
+    print(*marks, soak.seen, f"largest gap {soak.worst:.1e}", soak.engine.stats()["replicas"], sep="\n")
     allowed = {"host MiB": 40, "objects": 1000, "GPU MiB": 4, "tensor MiB": 1, "files": 0}
-    for name, first in extra_hash_keys[1].items():  # by then, whatever is made once has been made
-        assert extra_hash_keys[-1][name] - first <= allowed[name], name
+    for name, first in marks[1].items():  # by then, whatever is made once has been made
+        assert marks[-1][name] - first <= allowed[name], name
     assert len(+soak.seen) == 9

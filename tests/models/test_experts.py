@@ -161,7 +161,7 @@ def test_released_weights_need_every_expert_back(make_engine, tmp_path):
 @pytest.mark.parametrize("change", [{"num_experts_per_tok": 3}, {"norm_topk_prob": True}], ids=str)
 def test_a_model_that_routes_in_another_way_is_refused(make_engine, change):
     engine = make_engine(pair("qwen3_moe")[0])
-    with pytest.raises(ValueError, match="differ in mixture"):
+    with pytest.raises(ValueError, match="differ in moe"):
         WeightSync(build("qwen3_moe", **change), engine).push()
 
 

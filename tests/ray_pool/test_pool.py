@@ -32,7 +32,7 @@ from integrations.ray.pool import REFUSED
 from integrations.ray.record import Call, Record
 from rollout import RolloutEngine, Rollouts, StateError
 from weight_sync import Manifest, WeightSync
-from weight_sync.transport.fanout import seat
+from weight_sync.transport.fanout import assign_ranks
 
 OPTIONS = {"device": "cpu", "page_size": 16, "max_running_requests": 4, "chunked_prefill_size": 256, "random_seed": 5}
 PROMPTS = random_prompts(5, 40, 9, 17, 3, 22)
@@ -117,8 +117,8 @@ def test_the_pool_has_or_refuses_every_method_of_the_engine():
 
 
 def test_nccl_seats_one_rank_on_each_gpu():
-    assert seat("a", ["b", "a", "c", "b"]) == ("nccl", [1, None, 2, None])
-    assert seat(None, ["a", "a"]) == seat("a", [None, "a"]) == ("gloo", [1, 2])
+    assert assign_ranks("a", ["b", "a", "c", "b"]) == ("nccl", [1, None, 2, None])
+    assert assign_ranks(None, ["a", "a"]) == assign_ranks("a", [None, "a"]) == ("gloo", [1, 2])
 
 
 def test_the_record_forgets_only_what_has_been_overwritten():

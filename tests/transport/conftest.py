@@ -21,7 +21,12 @@ class Spare:
 
     def start(self, **options):
         self.stop()
-        options = {"api_key": "key", "device": "cpu", "logit_processors": {"linger": "transfer.pace:linger"}, **options}
+        options = {
+            "api_key": "key",
+            "device": "cpu",
+            "logit_processors": {"linger": "transport.pace:linger"},
+            **options,
+        }
         self.client = serving.launch(self._saved.folder, pytest.MonkeyPatch(), port=self._port, **options)
 
     def stop(self):

@@ -228,7 +228,7 @@ def test_buckets_are_announced_by_http_only_without_the_control_socket(server, s
         monkeypatch.setattr(socket.socket, "listen", lambda *_: None)
     with WeightSync(saved[1].model, server, "ipc") as sync:
         sync.push()
-    assert set(actions) == {"control" if reachable else "buckets", "commit"}
+    assert set(actions) == {"bell" if reachable else "buckets", "commit"}
     assert_serves(server, saved[1].model, version=1)
 
 

@@ -61,7 +61,7 @@ class Group:
         # A wait for NCCL holds up the stream that waits. On the default one, a slow peer would stall all else.
         self._stream = torch.cuda.Stream(device) if backend == "nccl" else None
 
-    def room(self, size: int) -> torch.Tensor:
+    def recv_buffer(self, size: int) -> torch.Tensor:
         """uint8 [size] to receive into. It reads as NaN, because a broadcast that is too short is no error."""
         return torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)
 
@@ -76,7 +76,7 @@ class Group:
 
     def receive(self, size: int) -> torch.Tensor:
         """The next broadcast, as uint8 [size]."""
-        buffer = self.room(size)
+        buffer = self.recv_buffer(size)
         self.broadcast([buffer])
         return buffer
 
@@ -182,7 +182,9 @@ class Group:
         if isinstance(backend, gloo.Relay):
             backend.receive(tensors)
         elif self._stream is None and self._rank:
-            gloo.receive_at_leaf(tensors, lambda room: backend.broadcast([room], options).wait(self._timeout))
+            gloo.receive_at_leaf(
+                tensors, lambda recv_buffer: backend.broadcast([recv_buffer], options).wait(self._timeout)
+            )
         else:
             if self._stream is not None:  # both for this thread alone
                 torch.cuda.set_device(self.device)

@@ -38,7 +38,7 @@ class Broadcaster:
     def __init__(
         self, receiver_infos: Sequence[ReceiverInfo], device: torch.device, address: str, seconds: float
     ) -> None:
-        backend, ranks = seat(staging.gpu_name(device), [receiver_info.gpu for receiver_info in receiver_infos])
+        backend, ranks = assign_ranks(staging.gpu_name(device), [receiver_info.gpu for receiver_info in receiver_infos])
         self.name = uuid.uuid4().hex
         self._size = 1 + sum(rank is not None for rank in ranks)
         self._group = Group(backend, device, seconds)
@@ -100,7 +100,7 @@ class Listener:
             group.close()
 
 
-def seat(sender: str | None, gpus: Sequence[str | None]) -> tuple[str, list[int | None]]:
+def assign_ranks(sender: str | None, gpus: Sequence[str | None]) -> tuple[str, list[int | None]]:
     """The backend, and a rank for each receiver. NCCL refuses two ranks on one GPU, so only the first there has one."""
     if sender is None or None in gpus:
         return "gloo", [*range(1, len(gpus) + 1)]

@@ -85,9 +85,9 @@ class IpcLink(Link):
         with staging.export(2 * self.size, device) as (memory, description), control_socket.offer() as (listener, name):
             self.leases = [Lease(server.channel, seconds)]
             try:
-                opened = self.leases[0].open(_LINKS, {"link": {**description, "control": name}})
+                opened = self.leases[0].open(_LINKS, {"link": {**description, "bell": name}})
                 what = f"opening the staging buffers in {server.channel.url}"
-                if finish([opened], seconds, what)[0]["control"]:
+                if finish([opened], seconds, what)[0]["bell"]:
                     self._control = control_socket.accept(listener)
             except BaseException:
                 self.close()

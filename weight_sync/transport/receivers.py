@@ -9,11 +9,11 @@ from weight_sync.manifest import Bucket, Manifest
 from weight_sync.transport import control_socket, staging
 from weight_sync.transport.broadcast import Group
 
-Forms = tuple[staging.Form, ...]
+TensorSpecs = tuple[staging.TensorSpec, ...]
 
 
 class BucketReceiver(Protocol):
-    def fetch(self, slot: int, forms: Forms) -> list[torch.Tensor]:
+    def fetch(self, slot: int, forms: TensorSpecs) -> list[torch.Tensor]:
         """The bucket that the sender has just announced."""
 
     def close(self) -> None: ...
@@ -26,7 +26,7 @@ class IpcBucketReceiver:
         self._slots = [*map(staging.Slot, staging.open_exported(kind, handle, size, device).chunk(2))]
         self.control = None if socket_name is None else control_socket.connect(socket_name)
 
-    def fetch(self, slot: int, forms: Forms) -> list[torch.Tensor]:
+    def fetch(self, slot: int, forms: TensorSpecs) -> list[torch.Tensor]:
         slots = self._slots
         if not slots:
             raise ConnectionError("the sender's staging buffers have been closed")
@@ -58,7 +58,7 @@ class BroadcastBucketReceiver:
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    def fetch(self, slot: int, forms: Forms) -> list[torch.Tensor]:
+    def fetch(self, slot: int, forms: TensorSpecs) -> list[torch.Tensor]:
         size = sum(staging.padded_size(*form) for form in forms)
         return staging.views(self._group.receive(size), forms)
 

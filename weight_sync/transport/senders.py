@@ -91,7 +91,7 @@ class SocketBucketSender(BucketSender):
 
     def send(self, slot: int, names: list[str], bucket: Tensor) -> None:
         if self._answering is None:
-            self._answering = _post(self._updates[0], "control", {"link": self._links[0].name})
+            self._answering = _post(self._updates[0], "bell", {"link": self._links[0].name})
             self._answering.add_done_callback(lambda call: self._control.close() if call.exception() else None)
         with self._explained():
             self._control.send([slot, names], self._seconds)

@@ -25,7 +25,7 @@ _BUCKETS, _MOST_BYTES = 14, 1 << 30
 _KEPT_LAYOUTS, _LARGE_BYTES = 256, 1 << 25
 
 Shapes = Mapping[str, Sequence[int]]
-Form = tuple[tuple[int, ...], torch.dtype]
+TensorSpec = tuple[tuple[int, ...], torch.dtype]
 
 
 def padded_size(shape: Sequence[int], dtype: torch.dtype) -> int:
@@ -38,7 +38,7 @@ class Dtypes(NamedTuple):
     usual: torch.dtype
     wide: frozenset[str] = frozenset()  # the names that it keeps in fp32
 
-    def form(self, name: str, shape: Sequence[int]) -> Form:
+    def form(self, name: str, shape: Sequence[int]) -> TensorSpec:
         return tuple(shape), torch.float32 if name in self.wide else self.usual
 
     def sizes(self, bucket: Bucket) -> list[int]:
@@ -70,7 +70,7 @@ class BucketMeta(NamedTuple):
     """Where the tensors of a bucket lie in its bytes."""
 
     names: tuple[str, ...]
-    forms: tuple[Form, ...]
+    forms: tuple[TensorSpec, ...]
 
     @property
     def size(self) -> int:
@@ -80,7 +80,7 @@ class BucketMeta(NamedTuple):
         return list(zip(self.names, views(buffer, self.forms), strict=True))
 
 
-def views(buffer: Tensor, forms: Sequence[Form], start: int = 0) -> list[Tensor]:
+def views(buffer: Tensor, forms: Sequence[TensorSpec], start: int = 0) -> list[Tensor]:
     """Tensors of these forms in a uint8 buffer, one after another from `start`."""
     with outside_inference_mode():  # they are kept for later pushes, which may be outside it
         values = {dtype: buffer.view(dtype) for dtype in {dtype for _, dtype in forms}}

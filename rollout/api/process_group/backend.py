@@ -1,6 +1,6 @@
 """One rank's part in `RolloutEngine(..., process_group=group)`.
 
-Rank 0 has the engine's core and serves the others' calls. Each of those runs a tensor parallel worker on a thread.
+Rank 0 has the engine's core and serves the others' calls. Each other rank runs a tensor parallel worker on a thread.
 """
 
 from __future__ import annotations

@@ -27,7 +27,7 @@ STREAM = Ellipsis  # stands for a stream when it is opened, and for its end afte
 class RankService:
     def __init__(self, connections: Sequence[socket.socket], seconds: float) -> None:
         self._seconds = seconds
-        self.engines: Sequence[Any] = ()  # views of the one engine, each with its rank's seeds
+        self.engines: Sequence[Any] = ()  # on the one core, each with its rank's seeds
         self._arrivals = [queue.SimpleQueue[tuple[str, Future[Any]]]() for _ in connections]
         self._leading = True  # at first, the start
         self._events = asyncio.new_event_loop()  # to which the next three belong

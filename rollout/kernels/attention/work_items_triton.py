@@ -7,10 +7,10 @@ import triton.language as tl
 
 from rollout.kernels.launch_triton import pdl_wait
 
-# The elements of an item: first token, tokens, row, first and end page, KV split; that first page's id, and its keys.
+# An item: first token, token count, row, first page, end page, KV split, the first page's id, and its key count.
 ITEM = tl.constexpr(8)
 MAX_KV_SPLITS = tl.constexpr(32)  # that one range is cut into
-SEGMENT = tl.constexpr(2)  # log2 of the pages in the shortest
+SEGMENT = tl.constexpr(2)  # log2 of the pages in the shortest segment
 NO_WINDOW = tl.constexpr(1 << 30)  # the window of a layer that has none
 
 

@@ -62,18 +62,18 @@ def _reduce_split_k(
     SPLIT_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Whether this program is the last of those that share a tile, and if so their sum."""
-    shares = (
+    partials = (
         partial
         + (tl.program_id(0) * SPLIT_K * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]) * BLOCK_N
         + tl.arange(0, BLOCK_N)
     )
-    tl.store(shares + tl.program_id(1) * (BLOCK_M * BLOCK_N), y, real)
+    tl.store(partials + tl.program_id(1) * (BLOCK_M * BLOCK_N), y, real)
     tl.debug_barrier()
     last = tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") == SPLIT_K - 1
     if last:
         y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-        for share in tl.static_range(SPLIT_K):  # in a fixed order, whoever came last
-            y += tl.load(shares + share * (BLOCK_M * BLOCK_N), real, 0.0, cache_modifier=".cg")
+        for index in tl.static_range(SPLIT_K):  # in a fixed order, whoever came last
+            y += tl.load(partials + index * (BLOCK_M * BLOCK_N), real, 0.0, cache_modifier=".cg")
         tl.store(arrivals + tl.program_id(0), 0)
     return last, y
 
@@ -258,10 +258,10 @@ def _launch(
         config = mainloop.pick_gemm_config(
             m, n, k, num_sms(out.device), allow_split_k=epilogue is not PLAIN and not rope_args
         )
-    rotating: tuple[Tensor | None, ...] = (None,) * 4
+    rope_tensors: tuple[Tensor | None, ...] = (None,) * 4
     kv_heads = page_size = page_stride = 0
     if rope_args is not None:
-        rotating = rope_args.tokens.positions, rope_args.tokens.slots, rope_args.rope, rope_args.cache
+        rope_tensors = rope_args.tokens.positions, rope_args.tokens.slots, rope_args.rope, rope_args.cache
         (kv_heads, page_size, dim), page_stride = rope_args.cache.shape[2:], rope_args.cache.stride(0)
         half = dim // 2
     run = config.block_n // 2 if rope_args is None else math.gcd(config.block_n // 2, half)
@@ -290,7 +290,7 @@ def _launch(
         *_pieces(epilogue, m, layer.weight, next_weight),
         norm and norm.weight,
         scratch.normed,
-        *rotating,
+        *rope_tensors,
         **adapters,
         EPILOGUE=epilogue,
         BLOCK_M=config.block_m,

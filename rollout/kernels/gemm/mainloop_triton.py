@@ -16,7 +16,7 @@ from rollout.kernels.launch_triton import prefetch
 from rollout.kernels.operands import M_PADDING
 
 SMALL_M = 16
-PREFETCH_BYTES = tl.constexpr(8192)  # bytes in one request to prefetch
+PREFETCH_BYTES = tl.constexpr(8192)  # of one request
 
 
 class GemmConfig(NamedTuple):

@@ -137,9 +137,9 @@ def _rope_and_store_kv(
         high_weight = tl.where(is_query, tl.load(q_norm + upper, in_half), tl.load(k_norm + upper, in_half))
     pdl_wait(USE_PDL)
     inside = (heads < HEADS + 2 * KV_HEADS) & in_half
-    offsets = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + half
-    low = tl.load(offsets, inside, other=0.0).to(tl.float32)
-    high = tl.load(offsets + DIM // 2, inside, other=0.0).to(tl.float32)
+    qkv_ptrs = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + half
+    low = tl.load(qkv_ptrs, inside, other=0.0).to(tl.float32)
+    high = tl.load(qkv_ptrs + DIM // 2, inside, other=0.0).to(tl.float32)
 
     a, b = low, high
     if q_norm is not None:
@@ -148,8 +148,8 @@ def _rope_and_store_kv(
     low = tl.where(is_value, low, a * cos - b * sin)
     high = tl.where(is_value, high, b * cos + a * sin)
 
-    tl.store(offsets, low, inside & is_query)
-    tl.store(offsets + DIM // 2, high, inside & is_query)
+    tl.store(qkv_ptrs, low, inside & is_query)
+    tl.store(qkv_ptrs + DIM // 2, high, inside & is_query)
     stored = cache + (slot // PAGE).to(tl.int64) * PAGE_STRIDE + ((heads - HEADS) * PAGE + slot % PAGE) * DIM + half
     keep = masked_if(slot >= 0, inside & (heads >= HEADS))
     tl.store(stored, low, keep)

@@ -37,11 +37,11 @@ def _lora_block(table: tl.tensor, index: tl.tensor, like: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _fetch(start: tl.tensor, offsets: tl.tensor, me: tl.tensor, programs: tl.tensor, USE_PDL: tl.constexpr) -> None:
+def _fetch(start: tl.tensor, elements: tl.tensor, me: tl.tensor, programs: tl.tensor, USE_PDL: tl.constexpr) -> None:
     """Start a matrix on its way into the cache, in pieces of 2048 elements that the programs share."""
     if USE_PDL:
         first = (tl.arange(0, 128) * programs + me) * 2048
-        size = tl.minimum(offsets - first, 2048) * (start.dtype.element_ty.primitive_bitwidth // 8)
+        size = tl.minimum(elements - first, 2048) * (start.dtype.element_ty.primitive_bitwidth // 8)
         prefetch((start + first).to(tl.int64), size, USE_PDL)
 
 
@@ -66,14 +66,14 @@ def _lora_shrink(
     part, split = tl.program_id(1) % PARTS, tl.program_id(1) // PARTS
     tokens = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     ranks = part * RANK + tl.arange(0, RANK)
-    real, lora_blocks = tokens < count, tl.load(table).to(tl.int32)
+    real, num_blocks = tokens < count, tl.load(table).to(tl.int32)
     own = tl.load(adapters + tl.load(rows + tokens, real, 0), real, -1)
     span = tl.cdiv(tl.cdiv(inputs, BLOCK_K), LORA_SPLITS) * BLOCK_K
     if tl.program_id(0) == 0:
-        for index in range(tl.program_id(2), lora_blocks, tl.num_programs(2)):
+        for index in range(tl.program_id(2), num_blocks, tl.num_programs(2)):
             _fetch(_lora_block(table, index, x) + start, end - start, tl.program_id(1), tl.num_programs(1), USE_PDL)
     pdl_wait(USE_PDL)
-    for index in range(tl.program_id(2), lora_blocks, tl.num_programs(2)):
+    for index in range(tl.program_id(2), num_blocks, tl.num_programs(2)):
         a = _lora_block(table, index, x) + start
         mine = own == tl.load(table + 3 + 2 * index)
         total = tl.zeros([BLOCK_M, RANK], tl.float32)
@@ -90,7 +90,7 @@ def _lora_shrink(
 def _factors(
     table: tl.tensor,
     index: tl.tensor,
-    lora_blocks: tl.tensor,
+    num_blocks: tl.tensor,
     offsets: tl.tensor,
     own: tl.tensor,
     splits: tl.tensor,
@@ -100,13 +100,13 @@ def _factors(
     LORA_SPLITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A block's tile of B, and the sum of the K splits that `lora_shrink` left for it. Zeros after the last block."""
-    own = masked_if(index < lora_blocks, own)
-    present = masked_if(index < lora_blocks, present)
-    b = tl.load(_lora_block(table, tl.minimum(index, lora_blocks - 1), splits) + offsets, own, 0.0)
-    low = tl.load(splits + index * stride, present, 0.0).to(tl.float32)
+    own = masked_if(index < num_blocks, own)
+    present = masked_if(index < num_blocks, present)
+    b = tl.load(_lora_block(table, tl.minimum(index, num_blocks - 1), splits) + offsets, own, 0.0)
+    shrunk_tile = tl.load(splits + index * stride, present, 0.0).to(tl.float32)
     for split in tl.static_range(1, LORA_SPLITS):
-        low += tl.load(splits + index * stride + split * gap, present, 0.0)
-    return b, low.to(b.dtype)
+        shrunk_tile += tl.load(splits + index * stride + split * gap, present, 0.0)
+    return b, shrunk_tile.to(b.dtype)
 
 
 @triton.jit
@@ -131,17 +131,17 @@ def expand_tile(
     present = (tokens[:, None] < count) & (ranks[None, :] < PARTS * RANK)
     offsets, own = b_start + offs_n[:, None] * RANK + ranks[None, :] % RANK, part[:, None] == ranks[None, :] // RANK
     splits, gap = shrunk + tokens[:, None] * (PARTS * RANK) + ranks[None, :], count * (PARTS * RANK)
-    lora_blocks = tl.load(table).to(tl.int32)
-    next_b, next_low = _factors(table, 0, lora_blocks, offsets, own, splits, present, stride, gap, LORA_SPLITS)
-    for index in tl.range(0, lora_blocks, num_stages=1):  # the wait for a LoRA block takes longer than its GEMM
-        b, low = next_b, next_low
-        next_b, next_low = _factors(
-            table, index + 1, lora_blocks, offsets, own, splits, present, stride, gap, LORA_SPLITS
+    num_blocks = tl.load(table).to(tl.int32)
+    next_b, next_shrunk = _factors(table, 0, num_blocks, offsets, own, splits, present, stride, gap, LORA_SPLITS)
+    for index in tl.range(0, num_blocks, num_stages=1):  # the wait for a LoRA block takes longer than its GEMM
+        b, shrunk_tile = next_b, next_shrunk
+        next_b, next_shrunk = _factors(
+            table, index + 1, num_blocks, offsets, own, splits, present, stride, gap, LORA_SPLITS
         )
         if tokens.shape[0] <= 16:  # as in the GEMM itself, the tall tile is the left one
-            y = tl.trans(tl.dot(b, tl.trans(low), tl.trans(y), input_precision="ieee"))
+            y = tl.trans(tl.dot(b, tl.trans(shrunk_tile), tl.trans(y), input_precision="ieee"))
         else:
-            y = tl.dot(low, tl.trans(b), y, input_precision="ieee")
+            y = tl.dot(shrunk_tile, tl.trans(b), y, input_precision="ieee")
     return y
 
 
@@ -165,14 +165,14 @@ def _lora_expand(
     pdl_wait(USE_PDL)
     offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     tokens = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    offsets = out + tokens[:, None].to(tl.int64) * outputs + offs_n[None, :]
+    out_ptrs = out + tokens[:, None].to(tl.int64) * outputs + offs_n[None, :]
     inside = (tokens[:, None] < count) & (offs_n[None, :] < outputs)
-    y = tl.load(offsets, inside, 0.0).to(tl.float32)
+    y = tl.load(out_ptrs, inside, 0.0).to(tl.float32)
     offs_n = tl.minimum(offs_n, outputs - 1)
     y = expand_tile(
         y, tokens, offs_n, count, table, shrunk, b_start, part_1_start, part_2_start, stride, LORA_PARTS, LORA_SPLITS
     )
-    tl.store(offsets, y, inside)
+    tl.store(out_ptrs, y, inside)
 
 
 def lora_shrink(x: Tensor, lora_args: LoRAArgs | None, batch_invariant: bool = False) -> dict[str, Any]:

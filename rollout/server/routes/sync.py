@@ -25,7 +25,7 @@ from weight_sync.transport.receivers import BroadcastBucketReceiver, BucketRecei
 router = APIRouter(prefix="/weight_sync", route_class=Route)
 
 Seconds = Annotated[float, Field(gt=0, le=86400)]
-_INBOXES = IpcBucketReceiver, BroadcastBucketReceiver
+_RECEIVERS = IpcBucketReceiver, BroadcastBucketReceiver
 _GIVEN_UP = "the server has given up this push: it timed out, or a connection was lost"
 
 
@@ -45,7 +45,7 @@ async def describe(request: Request, service: Served) -> Response:
             "gpu": staging.gpu_name(_device(service)),
             "machine": staging.machine_name(),
             "cumem": service.cumem.enabled,
-            "links": service.leases.names(_INBOXES),
+            "links": service.leases.names(_RECEIVERS),
             "sender_address": request.client and request.client.host.removeprefix("::ffff:"),
         }
     )
@@ -55,7 +55,7 @@ class Handles(BaseModel):
     kind: Literal["cuda", "shared"]
     handle: str
     size: int = Field(lt=1 << 48)
-    control: str | None = None
+    bell: str | None = None  # the name of the control socket
 
 
 class Broadcast(BaseModel):
@@ -74,7 +74,7 @@ class OpenLink(Body):
 
 @contextmanager
 def _opened(link: Handles, device: torch.device) -> Iterator[IpcBucketReceiver]:
-    with closing(IpcBucketReceiver(link.kind, link.handle, link.size, device, link.control)) as receiver:
+    with closing(IpcBucketReceiver(link.kind, link.handle, link.size, device, link.bell)) as receiver:
         yield receiver
 
 
@@ -89,7 +89,7 @@ def _joined(link: Broadcast, group: Group) -> Iterator[BucketReceiver]:
 async def open_link(body: OpenLink, service: Served) -> Response:
     link, device = body.link, _device(service)
     if isinstance(link, Handles):
-        return service.leases.open(_opened(link, device), lambda receiver: {"control": receiver.control is not None})
+        return service.leases.open(_opened(link, device), lambda receiver: {"bell": receiver.control is not None})
     if link.rank >= link.size:
         raise ValueError(f"a group of {link.size} has no rank {link.rank}")
     if link.kind == "nccl":
@@ -168,7 +168,7 @@ class Load(Body):
 async def load_bucket(name: str, body: Load, service: Served) -> Response:
     """The reply means that the bucket has been copied."""
     lease = _find(service, name, _Push)
-    receiver = _find(service, body.link, _INBOXES).value
+    receiver = _find(service, body.link, _RECEIVERS).value
     await lease.run(lease.value.load, receiver, body.slot, body.names)
     return reply(None)
 
@@ -177,7 +177,7 @@ class Answer(Body):
     link: str
 
 
-@router.post("/updates/{name}/control")
+@router.post("/updates/{name}/bell")
 async def serve_control_socket(name: str, body: Answer, service: Served) -> Response:
     """Load the buckets that the link's control socket announces. The reply means that the last has been copied."""
     lease = _find(service, name, _Push)
