@@ -163,6 +163,7 @@ class Group:
         backend = self._backend
         self._check_open()
         nccl.connect(backend, self.device)
+        nccl.make_revocable(backend)
 
     def _await_listener(self, address: tuple[str, int]) -> None:
         """torch's own retries cannot be stopped, and would join the group of the next trainer on that port."""

@@ -39,10 +39,20 @@ def connect(backend: Any, device: torch.device) -> None:
     backend.eager_connect_single_device(device)
 
 
+def make_revocable(backend: Any) -> None:
+    """For a group that one thread may abort while another waits for its work.
+
+    In the newer class both threads would free the communicator, which corrupts the heap. A reconfigurable one is only
+    revoked, and is freed with the object, where torch warns of a leak.
+    """
+    if _is_nccl2():
+        backend.options.enable_reconfigure = True
+
+
 def abort(backend: Any) -> None:
     """Kernels that wait for a peer give up."""
     backend.abort()
-    if _is_nccl2():
+    if _is_nccl2() and not backend.options.enable_reconfigure:
         with suppress(RuntimeError):
             backend.shutdown()  # without which it warns of a leak
 
