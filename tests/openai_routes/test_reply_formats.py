@@ -64,9 +64,8 @@ def test_a_template_shows_its_format_and_its_calls_are_read_back(template):
     # These look for calls only beside a null content, which newer releases of transformers take out of a message.
     if template.startswith(("deepseek_r1", "deepseekv3_v3")) and dialect(template).calls is None:
         name = None
-    # TRL adds templates with each release. One that is not listed may have a known format, if its calls read back.
-    assert dialect(template).calls is CALL_FORMATS.get(name) or not starts
-    if dialect(template).calls is not None:
+    assert dialect(template).calls is CALL_FORMATS.get(name)
+    if name is not None:
         reading, calls = reading_of(template), calls_for(template)
         text = written(TOKENIZER, calls).removesuffix("<|tool_response>")
         assert read(reading, text) == read(reading, text, range(len(text))) == ("", "", calls)
