@@ -34,11 +34,14 @@ def used_gib() -> float:
 
 def time_kv_handover(engine: RolloutEngine, gib: int) -> None:
     # KV memory is mapped as requests need it. Asking the pool directly times the mapping without their compute.
-    pool, page_bytes = engine._loop.replicas[0].scheduler.pool, engine._loop.replicas[0].runner.cache.tensor[0].nbytes
+    pool, page_bytes = (
+        engine._backend.loop.replicas[0].scheduler.pool,
+        engine._backend.loop.replicas[0].runner.cache.tensor[0].nbytes,
+    )
 
     def resume_and_map() -> None:
         engine.resume_memory_occupation(["kv_cache"])
-        with engine._loop.exclusive():
+        with engine._backend.loop.exclusive():
             assert pool.reserve(gib * GIB // page_bytes + 1)
 
     resume_and_map()

@@ -90,9 +90,9 @@ def make_engine(request, monkeypatch):
     yield make
     for engine in engines:
         with engine:
-            if not engine._loop.state.closed:
-                with engine._loop.exclusive():
-                    for replica in engine._loop.replicas:
+            if not engine._backend.loop.state.closed:
+                with engine._backend.loop.exclusive():
+                    for replica in engine._backend.loop.replicas:
                         replica.scheduler.audit()
 
 

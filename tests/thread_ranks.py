@@ -27,4 +27,4 @@ class ThreadWorkers:
 
 
 def launch_workers(engine):
-    return [follower for team in engine._parts.drivers for follower in team._workers.drivers.values()]
+    return [follower for team in engine._backend.parts.drivers for follower in team._workers.drivers.values()]

@@ -16,7 +16,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 import rollout
-from integrations.ray.record import Call, Kept, Pushed, Stamp, Status, Step, Unchanged
+from integrations.ray.record import Command, Kept, Pushed, Stamp, Status, Step, Unchanged
 from weight_sync import Listener, Manifest
 
 _OVERTAKING_SECONDS = 600  # by which an abort may arrive before its request
@@ -53,8 +53,8 @@ class EngineActor:
         with self._watched():
             await asyncio.to_thread(self._engine.abort_request, rid, within=_OVERTAKING_SECONDS)
 
-    async def tokenize(self, prompt: Any, options: Mapping[str, Any]) -> list[int]:
-        return await asyncio.to_thread(self._engine.tokenize, prompt, **options)
+    async def tokenize(self, arguments: Mapping[str, Any]) -> list[int]:
+        return await asyncio.to_thread(self._engine.tokenize, **arguments)
 
     async def tokenizer(self) -> Any:
         return self._engine.tokenizer
@@ -93,10 +93,10 @@ class EngineActor:
 
     def _apply(self, step: Step, options: Mapping[str, Any]) -> Done:
         match step:
-            case Call(method, arguments, folder):
+            case Command(method, arguments, folder):
                 stamp = () if folder is None else _stamp(folder)
                 arguments = _get(arguments) if isinstance(arguments, ray.ObjectRef) else arguments
-                result = getattr(self._engine, method)(*arguments, **step.options, **options)
+                result = getattr(self._engine, method)(**arguments, **step.options, **options)
                 if folder is not None and not stamp:
                     stamp = self._commits[folder] = self._commit_of(folder)
                 return self._done(result, stamp)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,10 +16,11 @@ from integrations.ray.commands import Commands
 from integrations.ray.dispatch import Dispatcher
 from integrations.ray.fleet import Fleet, Plan
 from integrations.ray.member import LostError
-from integrations.ray.pieces import Piece, Seeds
+from integrations.ray.pieces import Piece
 from integrations.ray.push import Push
-from integrations.ray.record import Call, Stamp, Step, Unchanged
+from integrations.ray.record import Command, Stamp, Step, Unchanged
 from rollout import StateError
+from rollout.backend import Seeds, checks
 from weight_sync import Manifest
 
 _STATS_SECONDS = 2  # after which an actor is reported as it last was
@@ -27,7 +29,8 @@ _REMEMBERED_TOKENS = 1024
 
 class Coordinator:
     async def start(self, plan: Plan) -> None:
-        self._fleet, self._seeds = Fleet(plan), Seeds(plan.options.get("random_seed"))
+        self._fleet = Fleet(plan)
+        self._seeds = Seeds(plan.options.get("random_seed"), owner=0)  # those that one engine on rank 0 would choose
         self._record, self._work = self._fleet.record, Dispatcher(self._fleet)
         self._commands = Commands(self._fleet, self._work)
         self._pushes: dict[str, Push] = {}
@@ -66,10 +69,6 @@ class Coordinator:
             for piece in pieces:
                 piece.seed_from(seed)
 
-    async def abort(self, rid: str, within: float) -> None:
-        self._work.abort(jobs := self._work.named(rid, within))
-        await self._work.ended(jobs)
-
     async def ask_one(self, method: str, *arguments: Any) -> Any:
         fleet = self._fleet
         for _ in range(fleet.plan.max_restarts + 1):
@@ -80,11 +79,40 @@ class Coordinator:
 
     # Commands
 
-    async def control(self, call: Call, in_flight: str = "in_place") -> list[Any]:
-        """A command that leaves nothing but the status. Returns the result of each actor."""
-        return await self._commands.run(call, {}, in_flight)
+    async def command(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Any method of the engine that makes no samples."""
+        match name:
+            case "stats":
+                return await self._stats()
+            case "weight_version":
+                return self._record.status.version
+            case "state_dict":
+                return self._seeds.state_dict()
+            case "load_state_dict":
+                return self._seeds.load_state_dict(**arguments)
+            case "release_memory_occupation":
+                return await self._release(Command(name, arguments))
+            case "update_weights_from_tensor" | "update_weights_from_disk":
+                return await self._update(name, **arguments)
+            case "load_lora_adapter" | "load_lora_adapter_from_tensors":
+                return await self._load_adapter(name, **arguments)
+            case "unload_lora_adapter":
+                forget = self._record.adapters.pop
+                return await self._commands.run(
+                    Command(name, arguments), {}, "wait", lambda _: forget(arguments["lora_name"])
+                )
+            case "abort_request" if isinstance(arguments["rid"], str) and arguments["abort_all"] is False:
+                jobs = self._work.named(arguments["rid"], checks.number("within", arguments["within"], 0, math.inf))
+                self._work.abort(jobs)
+                return await self._work.ended(jobs)
+        # The others leave nothing but the status.
+        aborts = name == "abort_request" or arguments.get("mode") == "abort" or arguments.get("abort_all_requests")
+        results = await self._commands.run(Command(name, arguments), {}, "abort" if aborts else "in_place")
+        if name == "weights_checksum" and len(set(results)) > 1:
+            raise RuntimeError(f"the actors hold different weights, with the checksums {results}")
+        return results[0]
 
-    async def release(self, tags: Any, keep_weights: bool) -> int:
+    async def _release(self, command: Command) -> int:
         def check() -> None:
             """Or the idle actors would release, and the busy ones refuse."""
             if self._work.jobs and not self._record.status.paused:
@@ -94,15 +122,15 @@ class Coordinator:
                 )
 
         def remember(_: object) -> None:
-            self._record.write(["(discarded)"], call)
+            self._record.write(["(discarded)"], command)
 
-        call = Call("release_memory_occupation", (tags, keep_weights))
-        return sum(await self._commands.run(call, {}, "in_place", None if keep_weights else remember, check))
+        keeps = command.arguments["keep_weights"]
+        return sum(await self._commands.run(command, {}, "in_place", None if keeps else remember, check))
 
     async def wake(self, token: str) -> None:
         async with self._waking:
             if token not in self._ended:
-                await self.control(Call("resume_memory_occupation"))
+                await self.command("resume_memory_occupation", {})
                 self._awake.add(token)
 
     async def rest(self, token: str) -> None:
@@ -111,35 +139,30 @@ class Coordinator:
             was_last = self._awake == {token}
             self._awake.discard(token)
             if was_last:
-                await self.control(Call("release_memory_occupation", (["kv_cache"],)), "wait")
+                await self._commands.run(Command("release_memory_occupation", {"tags": ["kv_cache"]}), {}, "wait")
 
-    async def update(self, method: str, source: Any, options: Mapping[str, Any]) -> int:
-        """`source` is a folder, or pairs of a name and a tensor."""
-        call = await _call(method, source)
+    async def _update(self, method: str, weight_version: Any, in_flight: str, **arguments: Any) -> int:
+        command = await _stored(method, arguments, arguments.get("model_path"))
 
         def remember(stamps: frozenset[Stamp]) -> None:
-            if call.folder is None:
-                self._record.write(dict(source), call)
+            if command.folder is None:
+                self._record.write(dict(arguments["named_tensors"]), command)
             else:
-                self._record.write_all(*_steps(call, stamps))
+                self._record.write_all(*_steps(command, stamps))
 
-        return int((await self._commands.run(call, options, options["in_flight"], remember))[0])
+        options = {"weight_version": weight_version, "in_flight": in_flight}
+        return int((await self._commands.run(command, options, in_flight, remember))[0])
 
-    async def load_adapter(
-        self, method: str, name: str, sources: Sequence[Any], in_flight: str, check_base: bool
-    ) -> None:
-        call = await _call(method, name, *sources, source=1)
+    async def _load_adapter(self, method: str, in_flight: str, check_base: bool, **arguments: Any) -> None:
+        name = arguments["lora_name"]
+        command = await _stored(method, arguments, arguments.get("lora_path"))
 
         def remember(stamps: frozenset[Stamp]) -> None:
             # A new actor loads its adapters before the weights that they were made for.
-            self._record.adapters[name] = _steps(replace(call, options={"check_base": False}), stamps)
+            self._record.adapters[name] = _steps(replace(command, options={"check_base": False}), stamps)
 
         disturbs = in_flight if name in list(self._record.adapters) else "in_place"
-        await self._commands.run(call, {"in_flight": in_flight, "check_base": check_base}, disturbs, remember)
-
-    async def unload_adapter(self, name: str) -> None:
-        call = Call("unload_lora_adapter", (name,))
-        await self._commands.run(call, {}, "wait", lambda _: self._record.adapters.pop(name))
+        await self._commands.run(command, {"in_flight": in_flight, "check_base": check_base}, disturbs, remember)
 
     # A push is a conversation with its sender, under a token of the sender's choice.
 
@@ -159,16 +182,7 @@ class Coordinator:
             await push.close()
             self._pushes.pop(token, None)
 
-    # State
-
-    async def version(self) -> int:
-        return self._record.status.version
-
-    async def seeds(self, state: Mapping[str, int] | None = None) -> dict[str, int]:
-        self._seeds.state.update(state or {})
-        return self._seeds.state
-
-    async def stats(self) -> dict[str, Any]:
+    async def _stats(self) -> dict[str, Any]:
         fleet = self._fleet
         looks = asyncio.gather(*(member.look() for member in fleet.serving), return_exceptions=True)
         await asyncio.wait([looks], timeout=_STATS_SECONDS)
@@ -198,12 +212,10 @@ def summed(engines: Sequence[Mapping[str, Any]], like: Mapping[str, Any]) -> dic
     return stats
 
 
-async def _call(method: str, *arguments: Any, source: int = 0) -> Call:
+async def _stored(method: str, arguments: Mapping[str, Any], folder: str | None) -> Command:
     """Tensors are stored anew, because an object is lost with the process that stored it."""
-    if isinstance(arguments[source], str):
-        return Call(method, arguments, arguments[source])
-    return Call(method, await asyncio.to_thread(ray.put, arguments))
+    return Command(method, await asyncio.to_thread(ray.put, arguments) if folder is None else arguments, folder)
 
 
-def _steps(call: Call, stamps: frozenset[Stamp]) -> list[Step]:
-    return [call] if call.folder is None else [call, Unchanged(call.folder, stamps)]
+def _steps(command: Command, stamps: frozenset[Stamp]) -> list[Step]:
+    return [command] if command.folder is None else [command, Unchanged(command.folder, stamps)]

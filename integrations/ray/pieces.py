@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import re
-import reprlib
-import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout import MAX_CALL_TOKENS, MAX_SAMPLES, Rollouts
+from rollout.backend import (
+    Call,
+    ContinueCall,
+    GenerateCall,
+    LogprobsCall,
+    PoolingCall,
+    RolloutCall,
+    checks,
+    count_prompts,
+    derive,
+)
 
 _SEEDS = ("seed", "sampling_seed")
 
@@ -33,7 +41,7 @@ class Piece:
     def seed_from(self, call_seed: int) -> None:
         """Before the first attempt, so that a second one draws the same tokens."""
         if self._sampling is not None and self.needs_seed:
-            self._sampling["seed"] = call_seed if self.method == "rollout" else _derive(call_seed, self.index)
+            self._sampling["seed"] = call_seed if self.method == "rollout" else derive(call_seed, self.index)
 
     def blame(self, error: ValueError) -> None:
         """To its engine, a piece is prompt 0, unless `prompt_indices` says otherwise."""
@@ -47,30 +55,34 @@ class Piece:
         return self.arguments if self.method == "rollout" else self.arguments.get("sampling_params")
 
 
-class Seeds:
-    """A new seed for each call that brings none: the one that a single engine on rank 0 would choose."""
-
-    def __init__(self, random_seed: int | None) -> None:
-        self.state = {"random_seed": secrets.randbits(63) if random_seed is None else random_seed, "calls": 0}
-
-    def next(self) -> int:
-        self.state["calls"] += 1
-        return _derive(self.state["random_seed"], 0, self.state["calls"])
+class Split(NamedTuple):
+    pieces: list[Piece]
+    join: Callable[[list[Any]], Any]  # from their results to the call's
 
 
-def rollout(prompts: Any, n: int, sampling: Mapping[str, Any]) -> list[Piece]:
-    prompts = _listing("prompts", prompts)
-    if sampling.get("prompt_indices") is None:
-        sampling = {**sampling, "prompt_indices": range(len(prompts))}
-    columns = (*_SEEDS, "max_new_tokens", "prompt_indices")
-    return _split("rollout", "prompts", {**sampling, "prompts": prompts, "n": n}, columns)
+def split(call: Call) -> Split:
+    match call:
+        case RolloutCall(prompts, n, sampling):
+            count = count_prompts(prompts)
+            if sampling.get("prompt_indices") is None:
+                sampling = {**sampling, "prompt_indices": range(count)}
+            columns = (*_SEEDS, "max_new_tokens", "prompt_indices")
+            return Split(
+                _split("rollout", "prompts", {**sampling, "prompts": prompts, "n": n}, columns), Rollouts.concat
+            )
+        case ContinueCall():
+            return Split(_continuation(*call), Rollouts.concat)
+        case GenerateCall():
+            generate = _Generate(*call)
+            return Split(generate.pieces, generate.join)
+        case LogprobsCall():
+            return Split(_split("logprobs", "prompt_ids", call._asdict(), ("completion_ids",)), _flatten)
+        case PoolingCall(task, prompts, options):
+            count_prompts(prompts)
+            return Split(_split(task, "prompts", {**options, "prompts": prompts}, ()), _flatten)
 
 
-def continuation(batch: Any, finish_groups: Any, rid: Any) -> list[Piece]:
-    if not isinstance(batch, Rollouts):
-        raise ValueError(f"batch must be the Rollouts that rollout() returned, not a {type(batch).__name__}")
-    if rid is not None and not (isinstance(rid, str) and rid):
-        raise ValueError(f"rid must be a string that is not empty, not {reprlib.repr(rid)}")
+def _continuation(batch: Rollouts, finish_groups: Any, rid: str | None) -> list[Piece]:
     pieces, names = [], () if rid is None else (rid,)
     for part in map(batch.select, batch.aborted_groups):
         so_far = [*part.prompt_ids[0], *part.completion_ids[0]]  # it leads to the actor that may still have it cached
@@ -79,16 +91,7 @@ def continuation(batch: Any, finish_groups: Any, rid: Any) -> list[Piece]:
     return pieces or [Piece("continue_rollout", {"batch": batch.select([]), "finish_groups": finish_groups}, samples=0)]
 
 
-def logprobs(prompt_ids: Any, completion_ids: Any, options: Mapping[str, Any]) -> list[Piece]:
-    arguments = {**options, "prompt_ids": prompt_ids, "completion_ids": completion_ids}
-    return _split("logprobs", "prompt_ids", arguments, ("completion_ids",))
-
-
-def pooled(method: str, prompts: Any, options: Mapping[str, Any]) -> list[Piece]:
-    return _split(method, "prompts", {**options, "prompts": prompts}, ())
-
-
-class Generate:
+class _Generate:
     """SGLang's call, in which one prompt is not a batch of one."""
 
     _COLUMNS = (
@@ -100,27 +103,22 @@ class Generate:
         "return_routed_experts",
     )
 
-    def __init__(self, prompt: Any, sampling: Any, input_ids: Any, stream: bool, options: Mapping[str, Any]) -> None:
-        if stream:
-            raise ValueError("a pool cannot stream: a sample that is run again could not take back its chunks")
-        if (prompt is None) == (input_ids is None):
-            raise ValueError("give either prompt or input_ids")
+    def __init__(self, prompt: Any, sampling: Any, input_ids: Any, options: Mapping[str, Any]) -> None:
         key, given = ("input_ids", _listing("input_ids", input_ids)) if prompt is None else ("prompt", prompt)
-        self._batched = _is_listing(given) and (key == "prompt" or any(map(_is_listing, given[:1])))
+        self._batched = checks.is_listing(given) and (key == "prompt" or any(map(checks.is_listing, given[:1])))
         arguments = {**options, key: given if self._batched else [given], "sampling_params": sampling}
         columns: tuple[str, ...] = self._COLUMNS
         images: Any = options.get("image_data")
         if not (self._batched and isinstance(images, list | tuple) and images):  # then they are every prompt's
             arguments["image_data"] = [images] * len(arguments[key])
         ids: Any = options.get("token_ids_logprob")
-        if _is_listing(ids) and any(i is None or _is_listing(i) for i in ids):
+        if checks.is_listing(ids) and any(i is None or checks.is_listing(i) for i in ids):
             columns += ("token_ids_logprob",)
         self.pieces = _split("generate", key, arguments, columns)
         for piece in self.pieces if arguments[key] else ():
-            params = piece.arguments["sampling_params"][0] if _is_listing(sampling) else sampling
-            if not isinstance(params, Mapping | None):
-                raise ValueError(f"prompt {piece.index}: sampling_params must be a dict, not {reprlib.repr(params)}")
-            piece.arguments["sampling_params"] = params = dict(params or {})
+            params = piece.arguments["sampling_params"][0] if checks.is_listing(sampling) else sampling
+            params = {} if params is None else checks.mapping(f"prompt {piece.index}: sampling_params", params)
+            piece.arguments["sampling_params"] = params
             piece.samples = _samples(params.get("n"))
             if self._batched and isinstance(rid := options.get("rid"), str):
                 piece.names = f"{rid}_{piece.index}", rid
@@ -132,11 +130,11 @@ class Generate:
         for piece, part in zip(self.pieces, parts, strict=True):
             if piece.names and len(part) == 1:
                 part[0]["meta_info"]["id"] = piece.names[0]
-        replies = flatten(parts)
+        replies = _flatten(parts)
         return replies if self._batched or len(replies) > 1 else replies[0]
 
 
-def flatten(parts: list[list[Any]]) -> list[Any]:
+def _flatten(parts: list[list[Any]]) -> list[Any]:
     return [row for part in parts for row in part]
 
 
@@ -145,15 +143,16 @@ def _split(method: str, key: str, arguments: dict[str, Any], columns: Sequence[s
     prompts = _listing(key, arguments[key])
     _check_count(len(prompts) * _samples(arguments.get("n")))
     names = (key, *columns, "rid", "lora_path", "image_data")
-    lists = {name: _listing(name, arguments[name], len(prompts)) for name in names if _is_listing(arguments.get(name))}
+    lists = {
+        name: _listing(name, arguments[name], len(prompts)) for name in names if checks.is_listing(arguments.get(name))
+    }
     pieces = []
     for index, prompt in enumerate(prompts):
         own = {**arguments, **{name: [_plain(values[index])] for name, values in lists.items()}}
         own.update({name: own[name][0] for name in (*_SEEDS, "rid") if name in lists})
         rid = own.pop("rid", None)
-        if rid is not None and not (isinstance(rid, str) and rid):
-            raise ValueError(f"prompt {index}: rid must be a string that is not empty, not {reprlib.repr(rid)}")
-        pieces.append(Piece(method, own, index, _plain(prompt), _samples(own.get("n")), () if rid is None else (rid,)))
+        rids = () if rid is None else (checks.string(f"prompt {index}: rid", rid),)
+        pieces.append(Piece(method, own, index, _plain(prompt), _samples(own.get("n")), rids))
     _check_size(pieces)
     return pieces or [Piece(method, arguments, samples=0)]
 
@@ -176,26 +175,10 @@ def _samples(n: Any) -> int:
     return int(n) if hasattr(n, "__index__") else 1
 
 
-def _is_listing(value: Any) -> bool:
-    return not isinstance(value, str | bytes) if isinstance(value, Sequence) else getattr(value, "ndim", 0) > 0
-
-
 def _listing(name: str, value: Any, length: int | None = None) -> list[Any]:
-    if hasattr(value, "columns"):
-        raise ValueError(f"{name} must be a list, not a table: give one of its columns")
-    if not _is_listing(value):
-        raise ValueError(f"{name} must be a list, not {reprlib.repr(value)}")
-    if len(value) > MAX_SAMPLES:
-        raise ValueError(f"{name} has {len(value)} entries, and the limit is {MAX_SAMPLES}: split the call")
-    if length not in (None, len(value)):
-        raise ValueError(f"{name} has {len(value)} entries where {length} are needed")
-    return list(_plain(value))
+    return checks.listing(name, value, length, most=MAX_SAMPLES)
 
 
 def _plain(value: Any) -> Any:
     """Token ids may be a tensor on a GPU, which the coordinator does not have. An image stays an array."""
     return value.tolist() if getattr(value, "ndim", 0) in (1, 2) and hasattr(value, "tolist") else value
-
-
-def _derive(*parts: int) -> int:
-    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest(), "little")

@@ -29,7 +29,7 @@ class Push:
         self._fleet, self._work, self._commands = fleet, work, commands
         self._manifest, self._in_flight = manifest, in_flight
         self._members: list[Member] = []
-        self._parcels: list[Kept] = []
+        self._buckets: list[Kept] = []
         self._steps: asyncio.Queue[tuple[str, Sequence[Any], asyncio.Future[Any]]] = asyncio.Queue()
         self._exclusive = AsyncExitStack()
         self._in_collective = False
@@ -63,7 +63,7 @@ class Push:
                         name, arguments, reply = await self._next()
                         reply.set_result(await getattr(self, f"_{name}")(*arguments))
         finally:
-            self._parcels = []  # a sender that has died never closes its push
+            self._buckets = []  # a sender that has died never closes its push
 
     async def _next(self) -> tuple[str, Sequence[Any], asyncio.Future[Any]]:
         seconds = self._fleet.plan.timeout
@@ -91,13 +91,13 @@ class Push:
         """Returns whether the group still stands."""
         # Stored anew, because an object is lost with the process that stored it, and trainers end too.
         kept: Kept = meta, await asyncio.to_thread(ray.put, data)
-        self._parcels.append(kept)
+        self._buckets.append(kept)
         received = broadcast and await self._together([member.command("receive", kept) for member in self._members])
         await self._all("write", kept, received)
         return received
 
     async def _commit(self, version: int | str | None) -> int:
-        pushed, record = Pushed(self._manifest, self._parcels), self._fleet.record
+        pushed, record = Pushed(self._manifest, self._buckets), self._fleet.record
         try:
             answers = await self._fleet.ask(self._members, "commit", version)
         except LostError:  # all of them, so their successors get it from the host

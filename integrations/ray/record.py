@@ -26,13 +26,13 @@ class Status(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
-    """Of a method of the engine."""
+class Command:
+    """A call of a method of the engine."""
 
     method: str
-    arguments: Any = ()  # a tuple; in the object store if it holds tensors
-    folder: str | None = None  # which the call reads
-    options: Mapping[str, Any] = field(default_factory=dict)
+    arguments: Any = field(default_factory=dict)  # by their names; in the object store if they hold tensors
+    folder: str | None = None  # which it reads
+    options: Mapping[str, Any] = field(default_factory=dict)  # more arguments
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Pushed:
         return Pushed(replace(self.manifest, shapes=shapes, magnitudes=sizes, **changes), metas)
 
 
-Step = Call | Unchanged | Pushed
+Step = Command | Unchanged | Pushed
 
 
 class Record:

@@ -74,7 +74,7 @@ class _Update:
         self._sender = sender
         self._token = token
         self._manifest = manifest
-        self._stations = receiver_infos
+        self._receiver_infos = receiver_infos
         self._linked = True
         self._under_way: tuple[ray.ObjectRef[bool], futures.Future[None] | None] | None = None
 
@@ -98,7 +98,7 @@ class _Update:
     def _form_group(self, device: torch.device) -> Broadcaster:
         # Half the time, so that those who wait for an actor that hangs give up before they are taken for hung too.
         seconds = self._sender._timeout / 2
-        broadcaster = Broadcaster(self._stations, device, ray.util.get_node_ip_address(), seconds)
+        broadcaster = Broadcaster(self._receiver_infos, device, ray.util.get_node_ip_address(), seconds)
         self._sender._broadcaster = broadcaster
         self._under_way = self._step("join", broadcaster.name, broadcaster.invitations), broadcaster.join()
         return broadcaster

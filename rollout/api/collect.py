@@ -59,9 +59,11 @@ def collect_scores(request: Request) -> list[list[float]]:
     return [[details.logprob for details in scored.details] for scored in scores if scored is not None]
 
 
-def collect_pooled(request: Request, normalize: bool = False) -> list[list[float]]:
+def collect_pooled(request: Request, task: str, normalize: bool) -> list[Any]:
     _check_whole(request)
     rows = [sample.pooled or [] for sample in request.samples]
+    if task == "score":
+        return [row[0] if len(row) == 1 else row for row in rows]
     if not normalize or not rows:
         return rows
     values = np.array(rows)

@@ -16,13 +16,11 @@ from rollout.results import Rollouts
 _KEYS = ("max_new_tokens", "sampling", "lora_path", "image_data")
 
 
-def continuing_request(intake: Intake, batch: Any, finish_groups: Any, rid: Any) -> Request:
+def continuing_request(intake: Intake, batch: Rollouts, finish_groups: Any, rid: Any) -> Request:
     """Its samples are the batch's aborted rows, in order."""
     intake.need_generation()
-    if not isinstance(batch, Rollouts):
-        raise ValueError(f"batch must be the Rollouts that rollout() returned, not a {type(batch).__name__}")
     request, attachments = Request(), intake.attachments()
-    names = () if rid is None else (checks.string("rid", rid),)
+    names = () if rid is None else (rid,)
     for first, *others in batch.aborted_groups:
         with blame(batch.prompt_indices[first]):
             call = _remainder(batch, first)

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollout.api.attachments import Content
+from rollout.api.base import Reply as Reply
 from rollout.api.intake import Intake, blame, pop_seed
 from rollout.common import checks
-from rollout.common.generate_arguments import ARGUMENTS, PER_PROMPT, UNSUPPORTED
+from rollout.common.generate_arguments import PER_PROMPT, UNSUPPORTED
 from rollout.common.limits import MAX_CALL_TOKENS, MAX_NAME_LENGTH, MAX_SAMPLES
 from rollout.common.request import LogprobDetails, Progress, Prompt, PromptLogprobs, Request, Sample
 from rollout.common.sampling_params import SamplingParams
@@ -20,13 +21,11 @@ from rollout.text.decoding import GrowingText, final_text
 from rollout.text.images import is_image_list
 from rollout.weights.update import Versions
 
-Reply = dict[str, Any]
-
 _DEFAULT_NEW_TOKENS = 128
 _SAMPLING_ARGUMENTS = ("top_logprobs_num", "token_ids_logprob", "custom_logit_processor", "return_routed_experts")
 
 
-class GenerateCall:
+class Generation:
     def __init__(
         self, intake: Intake, versions: Versions, text: Any, sampling: Any, input_ids: Any, options: Mapping[str, Any]
     ) -> None:
@@ -43,7 +42,6 @@ class GenerateCall:
         for name in UNSUPPORTED:
             if is_given(options.get(name)):
                 raise ValueError(f"{name} is not supported")
-        checks.known("argument", options, ARGUMENTS)
         self._logprob_texts, self._incremental, self.coalesce = (
             checks.flag(name, options.get(name) or False)
             for name in ("return_text_in_logprobs", "incremental", "coalesce")
@@ -202,8 +200,6 @@ def is_given(value: Any) -> bool:
 
 def _prompts(text: Any, input_ids: Any) -> tuple[bool, list[Any]]:
     """Whether the call is a batch, and its prompts."""
-    if (text is None) == (input_ids is None):
-        raise ValueError("give either prompt or input_ids")
     if text is not None:
         return (True, checks.listing("prompt", text, most=MAX_SAMPLES)) if checks.is_listing(text) else (False, [text])
     values = checks.listing("input_ids", input_ids)

@@ -140,11 +140,11 @@ class Intake:
         return request
 
     def tokenize(
-        self, prompt: Any, tools: Any, template_options: Any, image_data: Any, add_special_tokens: Any
+        self, prompt: Any, tools: Any, chat_template_kwargs: Any, image_data: Any, add_special_tokens: Any
     ) -> list[int]:
         """Without any image, a placeholder stays one token."""
         checks.flag("add_special_tokens", add_special_tokens)
-        tools, template_options = read_tools(tools), read_options(template_options)
+        tools, template_options = read_tools(tools), read_options(chat_template_kwargs)
         ids, parts = self.encode(prompt, tools, template_options, add_special_tokens=add_special_tokens)
         if not is_null(image_data) or any(source is not None for source in parts):
             ids = self.attachments().attach(ids, None, image_data, parts).ids

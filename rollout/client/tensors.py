@@ -26,12 +26,13 @@ def send_tensors(
     named_tensors: Any,
     load_format: Any,
     flush_cache: Any,
-    version: int | str | None,
+    weight_version: int | str | None,
     in_flight: str,
 ) -> int:
+    """Each call makes a link to the server and closes it again. `WeightSync` keeps its link."""
     try:
         check_sglang_options(load_format, flush_cache)
-        return _send(channel, named_tensors, version, in_flight)
+        return _send(channel, named_tensors, weight_version, in_flight)
     except BaseException as error:
         # The server may not have seen this call at all, and end_weight_update() would commit the others without it.
         with suppress(Exception):
@@ -50,23 +51,23 @@ def _send(channel: remote.Channel, named_tensors: Any, version: int | str | None
 
 
 def send_live_adapter(
-    channel: remote.Channel, name: Any, model: torch.nn.Module, in_flight: str, check_base: bool
+    channel: remote.Channel, lora_name: Any, lora_path: torch.nn.Module, in_flight: str, check_base: bool
 ) -> None:
     from rollout.weights.loader import read_live_adapter  # which imports transformers
 
-    source = ModelSource(model)
-    manifest, buckets = read_live_adapter(checks.string("lora_name", name), source).for_base(check_base)
-    _deliver(remote.ask(channel, _SECONDS)(), manifest, buckets(), source.read(name).device, None, in_flight)
+    source = ModelSource(lora_path)
+    manifest, buckets = read_live_adapter(checks.string("lora_name", lora_name), source).for_base(check_base)
+    _deliver(remote.ask(channel, _SECONDS)(), manifest, buckets(), source.read(lora_name).device, None, in_flight)
 
 
 def send_adapter(
-    channel: remote.Channel, name: Any, tensors: Any, settings: Any, in_flight: str, check_base: bool
+    channel: remote.Channel, lora_name: Any, tensors: Any, config_dict: Any, in_flight: str, check_base: bool
 ) -> None:
     from rollout.weights.loader import read_adapter
 
-    settings = checks.mapping("config_dict", settings)
+    settings = checks.mapping("config_dict", config_dict)
     bucket = gather_tensors(tensors)
-    manifest, buckets = read_adapter(checks.string("lora_name", name), settings, dict(bucket)).for_base(check_base)
+    manifest, buckets = read_adapter(checks.string("lora_name", lora_name), settings, dict(bucket)).for_base(check_base)
     _deliver(remote.ask(channel, _SECONDS)(), manifest, buckets(), bucket[0][1].device, None, in_flight)
 
 

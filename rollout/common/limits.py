@@ -1,6 +1,6 @@
 """How large a call may be. Each limit is far above what training brings, and turns a slip into a quick error.
 
-docs/limits.md lists them. The server's own, which are lower, are in its settings.
+docs/limits.md gives the main ones. The server's own, which are lower, are in its settings.
 """
 
 MAX_SAMPLES = 1 << 20  # in one call, and so also its prompts and `n`

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from rollout.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout.weights.hub import Hub
 from rollout.weights.loader import Load, read_adapter, read_adapter_folder, read_checkpoint, read_live_adapter
 from rollout.weights.origin import Provenance
-from rollout.weights.update import ShieldedUpdate, Update, Versions, gather_tensors
+from rollout.weights.update import ShieldedUpdate, Update, Versions, check_sglang_options, gather_tensors
 from weight_sync.deadline import finish, spawn
 from weight_sync.manifest import Manifest
 from weight_sync.sources.model import ModelSource
@@ -76,19 +76,21 @@ class Updater:
         if group_name is not None:
             self._on_every_rank("break_off", checks.string("group_name", group_name))
 
-    def from_tensors(self, named_tensors: Any, version: int | str | None, in_flight: str) -> int:
+    def from_tensors(
+        self, named_tensors: Any, load_format: Any, flush_cache: Any, weight_version: Any, in_flight: str
+    ) -> int:
         with self._commands.noting_refusals():
+            check_sglang_options(load_format, flush_cache)
             bucket = gather_tensors(named_tensors, self._weights.tied_names)  # first: a sender may be broadcasting
-            Versions.check(version)
-        with self.open(Manifest({name: tuple(t.shape) for name, t in bucket}, full=False), in_flight) as update:
-            update.write(bucket)
-            return update.commit(version)
+            Versions.check(weight_version)
+        manifest = Manifest({name: tuple(tensor.shape) for name, tensor in bucket}, full=False)
+        return self._apply(Load(manifest, lambda: iter([bucket])), weight_version, in_flight)
 
-    def from_disk(self, path: str | os.PathLike[str], version: int | str | None, in_flight: str) -> int:
-        Versions.check(version)
-        checks.string("model_path", os.fspath(path) if isinstance(path, os.PathLike) else path)
-        checkpoint = open_checkpoint(Hub.of(self._options), path, weights=True)  # here, where Ctrl-C ends a download
-        return self._commands.run(partial(self._load_checkpoint, checkpoint, str(path), version, in_flight))
+    def from_disk(self, model_path: Any, weight_version: Any, in_flight: str) -> int:
+        Versions.check(weight_version)
+        path = _path("model_path", model_path)
+        checkpoint = open_checkpoint(Hub.of(self._options), model_path, weights=True)  # where Ctrl-C ends a download
+        return self._commands.run(partial(self._load_checkpoint, checkpoint, path, weight_version, in_flight))
 
     def _load_checkpoint(self, checkpoint: Checkpoint, path: str, version: int | str | None, in_flight: str) -> int:
         spec = self._read_spec(checkpoint.config)
@@ -109,24 +111,24 @@ class Updater:
         load = Load(dataclasses.replace(manifest, magnitudes=sizes), buckets)
         return self._apply(load, version, in_flight, Provenance.of_checkpoint(checkpoint))
 
-    def load_adapter(self, name: Any, source: Any, settings: Any, in_flight: str, check_base: Any) -> None:
-        checks.string("lora_name", name)
-        if settings is not None:
-            settings = checks.mapping("config_dict", settings)
-            source = dict(gather_tensors(source))
-        elif not isinstance(source, torch.nn.Module):
-            checks.string("lora_path", os.fspath(source) if isinstance(source, os.PathLike) else source)
-            source = Hub.of(self._options).find_folder(source, weights=True)
-        self._commands.run(partial(self._load_adapter, name, source, settings, in_flight, check_base))
-
-    def _load_adapter(self, name: str, source: Any, settings: Any, in_flight: str, check_base: Any) -> None:
-        if settings is not None:
-            load = read_adapter(name, settings, source)
-        elif isinstance(source, torch.nn.Module):
-            load = read_live_adapter(name, ModelSource(source))
+    def load_adapter(self, lora_name: Any, lora_path: Any, in_flight: str, check_base: Any) -> None:
+        checks.string("lora_name", lora_name)
+        if isinstance(lora_path, torch.nn.Module):
+            self._load_adapter(lambda: read_live_adapter(lora_name, ModelSource(lora_path)), in_flight, check_base)
         else:
-            load = read_adapter_folder(name, source)
-        self._apply(load.for_base(check_base), None, in_flight)
+            _path("lora_path", lora_path)
+            folder = Hub.of(self._options).find_folder(lora_path, weights=True)
+            self._load_adapter(lambda: read_adapter_folder(lora_name, folder), in_flight, check_base)
+
+    def load_adapter_from_tensors(
+        self, lora_name: Any, tensors: Any, config_dict: Any, in_flight: str, check_base: Any
+    ) -> None:
+        settings = checks.mapping("config_dict", config_dict)
+        read = partial(read_adapter, checks.string("lora_name", lora_name), settings, dict(gather_tensors(tensors)))
+        self._load_adapter(read, in_flight, check_base)
+
+    def _load_adapter(self, read: Callable[[], Load], in_flight: str, check_base: Any) -> None:
+        self._commands.run(lambda: self._apply(read().for_base(check_base), None, in_flight))
 
     def _apply(self, load: Load, version: int | str | None, in_flight: str, loaded: Provenance | None = None) -> int:
         with self.open(load.manifest, in_flight, loaded) as update:
@@ -154,29 +156,36 @@ class Updater:
 
     # SGLang's groups
 
-    def join(self, address: Any, port: Any, rank: Any, size: Any, name: Any, backend: Any) -> None:
-        port = checks.integer(
-            "master_port", int(port) if isinstance(port, str) and port.isdecimal() else port, 1, 65535
-        )
-        size = checks.integer("world_size", size, 2, 1 << 20)
+    def join(
+        self, master_address: Any, master_port: Any, rank_offset: Any, world_size: Any, group_name: Any, backend: Any
+    ) -> None:
+        self._state.check_alive()
+        port = int(master_port) if isinstance(master_port, str) and master_port.isdecimal() else master_port
+        port = checks.integer("master_port", port, 1, 65535)
+        size = checks.integer("world_size", world_size, 2, 1 << 20)
+        rank = checks.integer("rank_offset", rank_offset, 1, size - 1)
         ranks = self._options.tp_size * self._options.dp_size
-        if checks.integer("rank_offset", rank, 1, size - 1) + ranks > size:
+        if rank + ranks > size:
             raise ValueError(f"the engine has {ranks} ranks from rank_offset={rank} on, and world_size is only {size}")
-        master = checks.string("master_address", address).strip("[]"), port
-        self._on_every_rank("join", checks.string("group_name", name), master, rank, size, backend)
+        master = checks.string("master_address", master_address).strip("[]"), port
+        self._on_every_rank("join", checks.string("group_name", group_name), master, rank, size, backend)
 
-    def leave(self, name: Any) -> None:
-        self._groups[0].find(name)
-        self._on_every_rank("leave", name)
+    def leave(self, group_name: Any) -> None:
+        self._groups[0].find(group_name)
+        self._on_every_rank("leave", group_name)
 
     def close(self) -> None:
         for groups in self._groups:
             groups.close()
 
-    def receive(self, names: Any, dtypes: Any, shapes: Any, name: Any, load_format: Any) -> Iterator[Any]:
+    def from_group(
+        self, names: Any, dtypes: Any, shapes: Any, group_name: Any, flush_cache: Any, load_format: Any, **options: Any
+    ) -> int:
         """Every rank takes part in the broadcast. What the first one gets goes the way of any other tensors."""
-        self._groups[0].find(name)
-        yield from self._on_every_rank("receive", name, names, dtypes, shapes, load_format)
+        with self._commands.noting_refusals():
+            self._groups[0].find(group_name)
+            tensors = self._on_every_rank("receive", group_name, names, dtypes, shapes, load_format)
+        return self.from_tensors(tensors, None, True, **options)
 
     def _on_every_rank(self, method: str, name: str, *arguments: Any) -> Any:
         """All at once, because each waits for the others."""
@@ -194,3 +203,7 @@ class Updater:
                     self._on_every_rank("break_off", name)
             raise
         return result
+
+
+def _path(name: str, path: Any) -> str:
+    return checks.string(name, os.fspath(path) if isinstance(path, os.PathLike) else path)

@@ -7,16 +7,22 @@ import queue
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from rollout.common.request import Request
 from rollout.core.loop import Loop
 from rollout.core.seeds import rank
 
-Chunk = TypeVar("Chunk")
-
 _BAR_AFTER_SECONDS = 2.0
 _BAR_EVERY_SECONDS = 0.2
+
+
+class Chunks(NamedTuple):
+    """How a stream's items are made. An event is a sample's `Progress` or, `by_group`, the samples of a group."""
+
+    render: Callable[[Any], Any]  # None skips the event
+    by_group: bool = False
+    coalesce: bool = False  # a reader that has fallen behind gets only the newest `Progress` of each sample
 
 
 @contextmanager
@@ -74,7 +80,6 @@ async def async_wait(loop: Loop, request: Request) -> None:
 
 
 def _take(events: queue.SimpleQueue[Any] | asyncio.Queue[Any], first: Any, coalesce: bool) -> list[Any]:
-    """With `coalesce`, a reader that has fallen behind gets only the newest `Progress` of each sample."""
     if not coalesce:
         return [first]
     taken = [first]
@@ -84,7 +89,7 @@ def _take(events: queue.SimpleQueue[Any] | asyncio.Queue[Any], first: Any, coale
 
 
 def _subscribe(request: Request, put: Callable[[Any], None], by_group: bool) -> None:
-    """An event is a sample's `Progress` or the samples of a group, and None ends them."""
+    """None ends the events."""
     if by_group:
         request.on_group = put
     else:
@@ -92,41 +97,27 @@ def _subscribe(request: Request, put: Callable[[Any], None], by_group: bool) -> 
     request.future.add_done_callback(lambda _: put(None))
 
 
-def stream(
-    loop: Loop,
-    request: Request,
-    render: Callable[[Any], Chunk | None],
-    *,
-    coalesce: bool = False,
-    by_group: bool = False,
-) -> Iterator[Chunk]:
-    """The request starts now, not at the first `next`."""
+def stream(loop: Loop, request: Request, chunks: Chunks, keep: object) -> Iterator[Any]:
+    """The request starts now, not at the first `next`. Until the stream ends, `keep` stays alive."""
     events: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    _subscribe(request, events.put, by_group)
+    _subscribe(request, events.put, chunks.by_group)
 
-    def follow() -> Iterator[Chunk]:
+    def follow(_: object) -> Iterator[Any]:
         with _running(loop, request):
             loop.submit(request)
-            yield None  # type: ignore[misc]  # taken below: only a started generator cleans up when it is dropped
+            yield None  # taken below: only a started generator cleans up when it is dropped
             taken: list[Any] = []
             while None not in taken:
-                taken = _take(events, events.get(), coalesce)
-                yield from filter(None, map(render, filter(None, taken)))
+                taken = _take(events, events.get(), chunks.coalesce)
+                yield from filter(None, map(chunks.render, filter(None, taken)))
         request.future.result()
 
-    followed = follow()
+    followed = follow(keep)
     next(followed)
     return followed
 
 
-async def async_stream(
-    loop: Loop,
-    request: Request,
-    render: Callable[[Any], Chunk | None],
-    *,
-    coalesce: bool = False,
-    by_group: bool = False,
-) -> AsyncIterator[Chunk]:
+async def async_stream(loop: Loop, request: Request, chunks: Chunks, keep: object) -> AsyncIterator[Any]:
     events: asyncio.Queue[Any] = asyncio.Queue()
     event_loop = asyncio.get_running_loop()
 
@@ -134,19 +125,19 @@ async def async_stream(
         with suppress(RuntimeError):  # the event loop has closed
             event_loop.call_soon_threadsafe(events.put_nowait, event)
 
-    _subscribe(request, put, by_group)
+    _subscribe(request, put, chunks.by_group)
 
-    async def follow() -> AsyncIterator[Chunk]:
+    async def follow(_: object) -> AsyncIterator[Any]:
         with _running(loop, request):
             loop.submit(request)
-            yield None  # type: ignore[misc]  # as in `stream`
+            yield None  # as in `stream`
             taken: list[Any] = []
             while None not in taken:
-                taken = _take(events, await events.get(), coalesce)
-                for chunk in filter(None, map(render, filter(None, taken))):
+                taken = _take(events, await events.get(), chunks.coalesce)
+                for chunk in filter(None, map(chunks.render, filter(None, taken))):
                     yield chunk
         request.future.result()
 
-    followed = follow()
+    followed = follow(keep)
     await anext(followed)
     return followed

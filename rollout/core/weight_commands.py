@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import torch
 
 from rollout.common import checks
+from rollout.common.limits import MAX_WEIGHT_VALUES
 from rollout.core.commands import Commands, command
-from rollout.models.parameters import Weights, format_names
+from rollout.models.parameters import format_names
 from rollout.weights.update import ShieldedUpdate, Update, Versions, check_beneath
 from weight_sync.manifest import Manifest
 from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError
@@ -23,22 +26,37 @@ class WeightCommands(Commands):
         """For the parts of a command that need no exclusive access, but change torch's modes or take locks."""
         return work()
 
-    @command
-    def read_weights(self, read: Callable[[Weights], T]) -> T:
-        with self._loop.exclusive():
-            self._state.check_weights()
-            return read(self._weights)
+    def checksum(self) -> str:
+        return self._read(self._weights.checksum)
+
+    def leading_rows(self, name: str, truncate_size: int) -> list[Any]:
+        checks.string("name", name)
+        checks.integer("truncate_size", truncate_size, 1)
+
+        def read() -> torch.Tensor:
+            rows = torch.atleast_1d(self._weights.read(name))[:truncate_size]
+            if rows.numel() > MAX_WEIGHT_VALUES:
+                raise ValueError(f"that is {rows.numel()} values, over {MAX_WEIGHT_VALUES}: lower truncate_size")
+            return rows.to("cpu", copy=True)
+
+        return [row.tolist() for row in self._read(read)]  # by rows, so that other threads get a turn
 
     @command
-    def rename_version(self, version: int | str, abort_all: bool) -> int:
-        if version is None:
+    def _read(self, read: Callable[[], T]) -> T:
+        with self._loop.exclusive():
+            self._state.check_weights()
+            return read()
+
+    @command
+    def rename_version(self, new_version: int | str, abort_all_requests: bool) -> int:
+        if new_version is None:
             raise ValueError("new_version must be an integer or a string")
-        Versions.check(version)
-        checks.flag("abort_all_requests", abort_all)
+        Versions.check(new_version)
+        checks.flag("abort_all_requests", abort_all_requests)
         with self._exclusive():
-            if abort_all:
+            if abort_all_requests:
                 self._loop.abort_all()
-            self._versions.advance(version)
+            self._versions.advance(new_version)
             self._invalidate_cache()
             return self._versions.current
 
@@ -131,14 +149,14 @@ class WeightCommands(Commands):
                 return
 
     @command
-    def unload_adapter(self, name: str) -> None:
+    def unload_adapter(self, lora_name: str) -> None:
         """After the running samples. Those that a pause or a release holds back fail, if they need it."""
-        adapter = self._weights.adapters.find(checks.string("lora_name", name))
+        adapter = self._weights.adapters.find(checks.string("lora_name", lora_name))
         with self._exclusive(drained=True):
             if adapter.loaded:
                 self._loop.withdraw(adapter)
                 for weights in self._copies:
-                    weights.adapters.remove(name)
+                    weights.adapters.remove(lora_name)
                 self._forget_lora_blocks()
 
     # Several updates as one transaction
@@ -149,15 +167,15 @@ class WeightCommands(Commands):
             self._state.begin_transaction()
 
     @command
-    def commit_transaction(self, version: int | str | None) -> int:
-        Versions.check(version)
+    def commit_transaction(self, weight_version: int | str | None) -> int:
+        Versions.check(weight_version)
         with self._exclusive():
             transaction = self._state.commit_transaction()
             if transaction.refusal is not None:
                 self._refuse_stranded()
                 raise ValueError(f"the update is not committed, because one of its calls failed: {transaction.refusal}")
             if transaction.names:
-                self._versions.advance(transaction.version if version is None else version)
+                self._versions.advance(transaction.version if weight_version is None else weight_version)
                 self._invalidate_cache()
                 if not self._state.paused:
                     self._warn_of_missing(transaction.names, "between begin_weight_update and end_weight_update")

@@ -122,7 +122,7 @@ def test_aborts_cost_in_proportion(engine):
 
 
 def test_a_read_of_weights_is_limited(engine, monkeypatch):
-    monkeypatch.setattr("rollout.api.engine.MAX_WEIGHT_VALUES", 640)
+    monkeypatch.setattr("rollout.core.weight_commands.MAX_WEIGHT_VALUES", 640)
     assert len(engine.get_weights_by_name("model.embed_tokens.weight", 10)) == 10
     with pytest.raises(ValueError, match="lower truncate_size"):
         engine.get_weights_by_name("model.embed_tokens.weight", 11)

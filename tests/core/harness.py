@@ -40,15 +40,15 @@ def in_thread(function, *args, **kwargs):
 
 def queued(engine, call, *args, **kwargs):
     """Start a call on an engine that cannot take it up yet, and return its future once it waits."""
-    before = len(engine._loop._live)
+    before = len(engine._backend.loop._live)
     future = in_thread(call, *args, **kwargs)
-    wait_until(lambda: future.done() or len(engine._loop._live) > before)
+    wait_until(lambda: future.done() or len(engine._backend.loop._live) > before)
     return future
 
 
 def settled_stats(engine):
     """The last step in flight may still hold pages when a call returns."""
-    with engine._loop.exclusive():
+    with engine._backend.loop.exclusive():
         return engine.stats()
 
 
@@ -59,7 +59,7 @@ class Gate:
     """
 
     def __init__(self, engine, manual=False):
-        self._loop, self._manual = engine._loop, manual
+        self._loop, self._manual = engine._backend.loop, manual
         self._launch, self._loop.replicas[0].runner.launch = self._loop.replicas[0].runner.launch, self._gated_launch
         self._decodes, self.reached, self._opened = 0, False, False
 

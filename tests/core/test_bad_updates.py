@@ -185,7 +185,7 @@ def test_calls_inside_an_open_update_are_refused(make_engine):
     try:
         in_thread(nest).result(PATIENCE)
     except TimeoutError:
-        engine._loop.close()  # lets the stuck thread go
+        engine._backend.loop.close()  # lets the stuck thread go
         raise
     for batch in results(calls):
         assert_matches(A, batch)

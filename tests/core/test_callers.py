@@ -162,7 +162,9 @@ def test_an_exception_inside_the_loop_reaches_every_caller(make_engine, monkeypa
         raise ZeroDivisionError("in the loop")
 
     monkeypatch.setattr(
-        engine._loop.replicas[0].runner if part == "launch" else engine._loop.replicas[0].scheduler, part, explode
+        engine._backend.loop.replicas[0].runner if part == "launch" else engine._backend.loop.replicas[0].scheduler,
+        part,
+        explode,
     )
     gate.open()
     for call in [

@@ -72,7 +72,7 @@ def test_the_trainers_model_is_neither_changed_nor_kept(make_engine):
 def test_an_unreferenced_engine_ends_its_thread_and_frees_its_memory():
     before = loop_threads()
     engine = RolloutEngine(A, device="cpu", max_running_requests=4)
-    [thread], weights = loop_threads() - before, engine._weights
+    [thread], weights = loop_threads() - before, engine._backend.parts.copies[0]
     batch = engine.rollout([PROMPT], max_new_tokens=2)
     del engine
     assert not thread.is_alive()

@@ -127,7 +127,7 @@ def test_at_every_call_of_a_shutdown(make_engine):
         with suppress(StateError):
             assert_computes(engine, OLD)
         engine.shutdown()
-        assert not any(thread.is_alive() for thread in engine._loop._threads)
+        assert not any(thread.is_alive() for thread in engine._backend.loop._threads)
         if not reached:
             break
     assert step > 10

@@ -58,7 +58,7 @@ def test_a_child_that_is_forked_while_every_lock_is_held_gets_errors(make_engine
         WeightSync(B, engine).push,
     ]
     running, _ = in_flight(engine)
-    with engine.open_update(ModelSource(A).read().manifest(), "in_place"), engine._loop._lock:
+    with engine.open_update(ModelSource(A).read().manifest(), "in_place"), engine._backend.loop._lock:
         for call in calls:
             assert in_child(call, seconds=10).startswith(StateError.__name__)
         assert in_child(engine.shutdown, seconds=10) == "None"
@@ -69,6 +69,6 @@ def test_a_child_that_is_forked_while_every_lock_is_held_gets_errors(make_engine
 def test_a_child_holds_none_of_the_engines_memory(make_engine):
     """Or each page that the engine writes or frees would live on in every DataLoader worker."""
     engine = make_engine(A, device="cpu")
-    embedding = engine._weights.read("model.embed_tokens.weight")
+    embedding = engine._backend.parts.copies[0].read("model.embed_tokens.weight")
     assert embedding.any()
     assert in_child(lambda: bool(embedding.any())) == "False"

@@ -69,7 +69,7 @@ def test_requests_behind_a_waiting_push_can_be_aborted(make_engine):
     wait_until(gate.is_wanted)
     late = queued(engine, engine.rollout, [PROMPT])
     abort = in_thread(engine.abort_request, abort_all=True)
-    wait_until(lambda: engine._loop._exclusive_waiters)
+    wait_until(lambda: engine._backend.loop._exclusive_waiters)
     gate.open()
     results([abort, push])
     assert [batch.finish_reasons for batch in results([*calls, late])] == [["abort"]] * 3
@@ -79,12 +79,12 @@ def test_requests_behind_a_waiting_push_can_be_aborted(make_engine):
 @pytest.mark.parametrize("mode", ["retract", "in_place"])
 def test_a_prompt_that_is_partly_computed_starts_again(make_engine, mode):
     engine = make_engine(A, chunked_prefill_size=16)
-    runner, pushes = engine._loop.replicas[0].runner, []
+    runner, pushes = engine._backend.loop.replicas[0].runner, []
 
     def launch_with_a_push_waiting(plan):
         del runner.launch  # only the first chunk waits
         pushes.append(in_thread(WeightSync(B, engine).push, in_flight=mode))
-        wait_until(lambda: engine._loop._exclusive_waiters)
+        wait_until(lambda: engine._backend.loop._exclusive_waiters)
         return runner.launch(plan)
 
     runner.launch = launch_with_a_push_waiting

@@ -187,14 +187,14 @@ def test_paused_samples_survive_a_release(make_engine, mode, tags):
 @pytest.mark.parametrize("keep_weights", [True, False])
 def test_a_request_that_arrives_during_a_release_is_refused(make_engine, monkeypatch, keep_weights):
     engine, calls = make_engine(A), []
-    release = engine._weights.release
+    release = engine._backend.parts.copies[0].release
 
     def release_with_an_arrival(keep):
-        monkeypatch.setattr(engine._weights, "release", release)
+        monkeypatch.setattr(engine._backend.parts.copies[0], "release", release)
         calls.append(queued(engine, engine.rollout, [PROMPT]))
         return release(keep)
 
-    monkeypatch.setattr(engine._weights, "release", release_with_an_arrival)
+    monkeypatch.setattr(engine._backend.parts.copies[0], "release", release_with_an_arrival)
     engine.release_memory_occupation(keep_weights=keep_weights)
     assert isinstance(calls[0].exception(PATIENCE), StateError)
 

@@ -62,7 +62,7 @@ def assert_has_failed(engine, cause):
 @pytest.mark.parametrize(("how", "cause"), [(signal.SIGKILL, "rank 1 has died"), (signal.SIGSTOP, "dist_timeout, 2 s")])
 def test_a_worker_that_is_killed_or_stopped_in_a_rollout(nothing_is_left, how, cause):
     with RolloutEngine(A, dist_timeout=2, **OPTIONS) as engine:
-        [worker] = engine._parts.drivers[0]._workers._processes.values()
+        [worker] = engine._backend.parts.drivers[0]._workers._processes.values()
         calls, gate = in_flight(engine, manual=True)
         worker.send_signal(how)
         gate.open()
@@ -194,7 +194,7 @@ def test_a_misconfigured_node_is_turned_away_and_the_right_one_fails_with_node_0
         status = in_thread(main, ["serve", "unread", *flags.split()])
         with starting.result(6 * PATIENCE) as engine:
             assert_serves(engine, A)
-            engine._parts.drivers[0].channels[0].close()  # all that node 1 would see of a SIGKILL
+            engine._backend.parts.drivers[0].channels[0].close()  # all that node 1 would see of a SIGKILL
             assert status.result(PATIENCE) == 1
     assert "rank 0 has died" in capfd.readouterr().err
     nothing_is_left()

@@ -93,7 +93,7 @@ def test_an_abort_reaches_the_groups_that_no_replica_has_taken(make_engine):
 def test_a_push_that_fails_on_one_replica_leaves_none_serving(make_engine, monkeypatch):
     engine = make_engine(A, dp_size=2)
     with monkeypatch.context() as patch:
-        patch.setattr(engine._parts.copies[1], "write", lambda _: 1 / 0)
+        patch.setattr(engine._backend.parts.copies[1], "write", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             WeightSync(B, engine).push()
     with pytest.raises(StateError, match="half written"):
@@ -108,7 +108,7 @@ def test_adapters_and_releases_reach_every_replica(make_engine, monkeypatch):
     engine.rollout(PROMPTS, max_new_tokens=2)
     engine.release_memory_occupation()
     with monkeypatch.context() as patch:
-        patch.setattr(engine._parts.copies[1]._region, "_map", lambda *_: False)
+        patch.setattr(engine._backend.parts.copies[1]._region, "_map", lambda *_: False)
         with pytest.raises(OutOfMemoryError):
             engine.resume_memory_occupation()
     assert not any(engine.stats()["bytes"].values())
@@ -120,7 +120,7 @@ def test_adapters_and_releases_reach_every_replica(make_engine, monkeypatch):
 def test_a_discard_that_fails_on_one_replica_leaves_none_serving(make_engine, monkeypatch):
     engine = make_engine(A, dp_size=2)
     with monkeypatch.context() as patch:
-        patch.setattr(engine._parts.copies[1].adapters, "park", lambda: 1 / 0)
+        patch.setattr(engine._backend.parts.copies[1].adapters, "park", lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             engine.release_memory_occupation(keep_weights=False)
     with pytest.raises(StateError, match="discarded"):
@@ -130,7 +130,7 @@ def test_a_discard_that_fails_on_one_replica_leaves_none_serving(make_engine, mo
 def test_an_adapter_reaches_all_replicas_or_none(make_engine, monkeypatch):
     engine, tuned = make_engine(A, dp_size=2), with_adapter(A)
     with monkeypatch.context() as patch:
-        patch.setattr(engine._parts.copies[1].adapters, "prepare", lambda _: 1 / 0)
+        patch.setattr(engine._backend.parts.copies[1].adapters, "prepare", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             engine.load_lora_adapter("lost", tuned)
     engine.load_lora_adapter("tuned", tuned)

@@ -152,7 +152,7 @@ def test_an_adapter(scaled, saved, assert_serves, tmp_path):
 
 
 def test_a_worker_that_dies_fails_the_calls_and_the_health_check(replicas):
-    server = psutil.Process(replicas._children[0].process.pid)
+    server = psutil.Process(replicas._backend.children[0].process.pid)
     workers = server.children()
     assert len(workers) == 2
     replicas.pause_generation("in_place")

@@ -81,7 +81,10 @@ def test_images(make_engine):
 def test_a_step_that_fails_on_rank_0_alone_leaves_the_ranks_in_step(make_engine, monkeypatch):
     model = tiny_vision_model("qwen3_vl")
     engine = make_engine(model, tiny_processor("qwen3_vl"), tp_size=2)
-    images, options = engine._loop.replicas[0].runner._images, {"max_new_tokens": 4, "seed": 0, **never_drawn(model)}
+    images, options = (
+        engine._backend.loop.replicas[0].runner._images,
+        {"max_new_tokens": 4, "seed": 0, **never_drawn(model)},
+    )
     expected = engine.rollout(["w20 w21"], **options)
     engine.release_memory_occupation()
     engine.resume_memory_occupation()

@@ -65,7 +65,7 @@ def test_two_ranks_in_bfloat16(family):
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
 def test_a_rank_that_fails_inside_a_graph_leaves_the_gpu_usable(blow):
     with RolloutEngine(tiny_model().cuda(), dist_timeout=4, **RANKS) as engine:
-        [worker] = engine._parts.drivers[0]._workers._processes.values()
+        [worker] = engine._backend.parts.drivers[0]._workers._processes.values()
         call = in_thread(engine.rollout, PROMPTS, n=4, max_new_tokens=350)
         wait_until(lambda: engine.stats()["generated_tokens"] > 50)
         began = time.monotonic()

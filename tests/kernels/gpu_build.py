@@ -51,7 +51,7 @@ def compile_only(kernel, *arguments, grid, warmup, **options):
 def runner_of(family, shape, **options):
     model = tiny_model(family, hidden_size=128, head_dim=128, num_hidden_layers=1, attention_bias=True, **shape)
     with RolloutEngine(model, **{**OPTIONS, **options}) as engine, torch.inference_mode():
-        runner = engine._loop.replicas[0].runner
+        runner = engine._backend.loop.replicas[0].runner
         runner._stream = mock.Mock()  # without a stream there is no warm-up
         yield runner
 

@@ -45,7 +45,7 @@ def assert_routes(model, batch):
 
 def interrupt(engine, launches, action):
     """Run `action` in another thread, so that it takes effect after so many more steps. Returns that thread."""
-    loop, thread, plans = engine._loop, threading.Thread(target=action, daemon=True), []
+    loop, thread, plans = engine._backend.loop, threading.Thread(target=action, daemon=True), []
     launch = loop.replicas[0].runner.launch
 
     def counting(plan):

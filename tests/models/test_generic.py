@@ -346,7 +346,7 @@ def test_a_step_that_runs_out_of_memory_fails_its_calls_and_leaves_no_pages(make
         if next(calls) == 1:
             raise torch.OutOfMemoryError("the trainer has it")
 
-    engine._weights.hosted.model.transformer.h[0].register_forward_pre_hook(fail_once)
+    engine._backend.parts.copies[0].hosted.model.transformer.h[0].register_forward_pre_hook(fail_once)
     with pytest.raises(OutOfMemoryError, match="repeat the call: the trainer has it"):
         engine.rollout([prompt], n=2, max_new_tokens=4)
     assert_matches(model, engine.rollout([prompt], n=2, max_new_tokens=4))

@@ -66,7 +66,7 @@ class Seer:
 
     def watch_tower(self, failures=()):
         """A list with an entry for each image that is encoded from now on. The calls with these numbers fail."""
-        body, calls = self.engine._weights.hosted.model.model, []
+        body, calls = self.engine._backend.parts.copies[0].hosted.model.model, []
         encode = body.get_image_features
 
         def watched(**inputs):
@@ -266,7 +266,7 @@ def test_text_after_images_across_a_pause_and_a_release(seer, mode):
 
 def test_a_push_in_the_middle_of_an_image_encodes_it_again(make_seer):
     seer, new, prompt = make_seer("qwen3_vl", chunked_prefill_size=8), model_of("qwen3_vl", 1), ("@ w4", TALL)
-    loop, launch, launched = seer.engine._loop, seer.engine._loop.replicas[0].runner.launch, []
+    loop, launch, launched = seer.engine._backend.loop, seer.engine._backend.loop.replicas[0].runner.launch, []
 
     def held_launch(plan):
         launched.append(plan)
@@ -437,7 +437,7 @@ def test_smolvlm_describes_a_picture_as_transformers_does(make_engine):
         "France's capital?",
     )
     assert engine.tokenize(chat(seen)) == inputs_of(seen)["input_ids"][0].tolist()
-    for each in (processor, engine._intake._vision._processor):  # from here on one small tile, not seventeen
+    for each in (processor, engine._backend.intake._vision._processor):  # from here on one small tile, not seventeen
         each.image_processor.do_image_splitting, each.image_seq_len = False, 16
         each.image_processor.max_image_size = {"longest_edge": 256}
 

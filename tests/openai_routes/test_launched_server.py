@@ -45,7 +45,7 @@ def test_a_killed_server_loses_no_finished_line_and_repeats_none(launched, saved
             on_a_thread(saved[0].folder, storage=folder),
         ):
             pass
-        process = launched._children[0].process
+        process = launched._backend.children[0].process
         process.send_signal(signal.SIGKILL)
         process.wait()
 

@@ -29,7 +29,7 @@ from support import assert_matches, random_prompts, reference_logprobs, tiny_mod
 from integrations.ray import RolloutPool, sender
 from integrations.ray.coordinator import summed
 from integrations.ray.pool import REFUSED
-from integrations.ray.record import Call, Record
+from integrations.ray.record import Command, Record
 from rollout import RolloutEngine, Rollouts, StateError
 from weight_sync import Manifest, WeightSync
 from weight_sync.transport.fanout import assign_ranks
@@ -107,13 +107,12 @@ def drawn(batch):
 
 
 def test_the_pool_has_or_refuses_every_method_of_the_engine():
-    names = {name for name in vars(RolloutEngine) if not name.startswith("_")}
-    assert names - vars(RolloutPool).keys() == set(REFUSED)
+    names = {name for name in dir(RolloutEngine) if not name.startswith("_")}
+    assert names - set(dir(RolloutPool)) == set(REFUSED)
     for name in names - set(REFUSED):
         if inspect.isfunction(own := getattr(RolloutPool, name)):
             theirs, ours = (inspect.signature(f).parameters for f in (getattr(RolloutEngine, name), own))
-            by_keyword = {key for key, its in theirs.items() if its.kind is its.KEYWORD_ONLY and "options" in ours}
-            assert theirs.keys() - by_keyword <= ours.keys(), name
+            assert theirs.keys() == ours.keys(), name
 
 
 def test_nccl_seats_one_rank_on_each_gpu():
@@ -122,7 +121,7 @@ def test_nccl_seats_one_rank_on_each_gpu():
 
 
 def test_the_record_forgets_only_what_has_been_overwritten():
-    record, calls = Record(), [Call(str(number)) for number in range(5)]
+    record, calls = Record(), [Command(str(number)) for number in range(5)]
     for names, call in zip(("ab", "a", "c", "b"), calls, strict=False):
         record.write(names, call)
     assert record.steps() == calls[1:4]
@@ -154,7 +153,8 @@ def test_what_cannot_fit_is_refused_before_anything_starts(trainers_group, saved
         (1, inside, "what share of a GPU"),
         (2, {**inside, "gpus_per_actor": 0.5}, "none at 1"),
         (2, {**inside, "gpus_per_actor": 0.6, "cpus_per_actor": 0, "bundles": [0, 0]}, "too little for 2"),
-        (0, {}, "size must be an integer"),
+        (0, {}, "size must be at least 1"),
+        (1.5, {}, "size must be an integer"),
     ]:
         with pytest.raises(ValueError, match=message):
             RolloutPool("no model is looked for", size, **options)
@@ -268,7 +268,7 @@ def test_chats_from_tables_and_from_openais_client_are_the_engines(pool, engine)
         expected = engine.rollout(prompts, max_new_tokens=1).prompt_ids
         assert pool.rollout(prompts, max_new_tokens=1).prompt_ids == expected
         assert [pool.tokenize(prompt) for prompt in prompts] == expected
-    with pytest.raises(ValueError, match="give one of its columns"):
+    with pytest.raises(ValueError, match="give the column that holds them"):
         pool.rollout(table.to_pandas())
     assert pool.tokenize("the cat", add_special_tokens=False) == engine.tokenize("the cat")[1:]
 
@@ -316,7 +316,7 @@ def test_ctrl_c_anywhere_in_a_push_leaves_the_pool_free(pool, saved):
     sync.push()
     checksum = pool.weights_checksum()
     for count in itertools.count(1):
-        pool._sender.close()  # so that each push forms a group
+        pool._backend.sender.close()  # so that each push forms a group
         if not interrupted_at(count, sync.push):
             break
         assert not pool.stats()["updating"]

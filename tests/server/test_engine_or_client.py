@@ -60,7 +60,7 @@ def test_the_client_has_every_method_with_the_same_arguments():
     def arguments(method):
         return [(p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()]
 
-    for name, own in vars(RolloutEngine).items():
+    for name, own in inspect.getmembers(RolloutEngine):
         if not name.startswith("_") and name not in ("open_update", "keeps_adapter_apart"):
             theirs = getattr(RolloutClient, name)
             assert isinstance(own, property) or arguments(own) == arguments(theirs), name

@@ -186,7 +186,7 @@ def survives_failures(wrap, rank):
     for number, owner, method, effect in (
         (0, Links, "to", ConnectionError("no room")),
         (0, torch, "_foreach_copy_", full),
-        (1, engine._weights, "write", full),
+        (1, engine._backend.parts.copies[0], "write", full),
         (1, merge.LowRank, "apply", full),
         (1, ModelSource, "read", ValueError("no room")),
     ):

@@ -102,7 +102,7 @@ def test_a_forked_child_tokenises_while_a_thread_of_its_parent_does(make_engine,
 def test_a_child_does_not_wait_for_an_image_processor_that_was_loading(make_engine):
     processor, started, go_on = vision_models.tiny_processor("idefics3"), threading.Event(), threading.Event()
     engine = make_engine(vision_models.tiny_vision_model("idefics3"), processor)
-    engine._intake._vision._load_processor = lambda: (started.set(), go_on.wait(), processor)[-1]
+    engine._backend.intake._vision._load_processor = lambda: (started.set(), go_on.wait(), processor)[-1]
 
     def tokenise():
         return engine.tokenize("<image>", image_data=vision_models.picture(8, 8))
@@ -115,6 +115,6 @@ def test_a_child_does_not_wait_for_an_image_processor_that_was_loading(make_engi
     finally:
         go_on.set()
         thread.join()
-    with engine._intake._vision._guarded.get().lock:
+    with engine._backend.intake._vision._guarded.get().lock:
         answer = in_child(tokenise)
     assert answer == repr(tokenise())

@@ -30,7 +30,7 @@ def halves(model):
 
 
 def process_of(client):
-    return client._children[0].process
+    return client._backend.children[0].process
 
 
 def mapped_files(pid, prefix):

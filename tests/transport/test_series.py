@@ -130,7 +130,7 @@ def test_requests_that_arrive_meanwhile_wait_and_get_the_new_weights(server, sen
 
 
 def test_tensors_that_did_not_arrive_in_a_pause_are_named(server, sender, saved):
-    log, tensors = server._children[0]._tail, saved[1].model.state_dict()
+    log, tensors = server._backend.children[0]._tail, saved[1].model.state_dict()
     log.clear()
     for sent in (tensors, {name: tensor for name, tensor in tensors.items() if name != NORM}):
         server.pause_generation()

@@ -9,14 +9,17 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
+from rollout.api.backend import Call, StreamedCall
+from rollout.api.local import LocalBackend
 from rollout.api.process_group.joining import Joined, join
 from rollout.api.process_group.proxy import RankProxy
 from rollout.api.process_group.service import RankService
@@ -34,16 +37,25 @@ from weight_sync.manifest import Bucket, Manifest
 from weight_sync.receiver import Update
 from weight_sync.sources.model import ModelSource
 
-MakeEngine = Callable[[EngineCore, Seeds], Any]
+Stream = TypeVar("Stream")
+
+# Any rank may give these commands by itself. All give any other, with the same arguments, and it is carried out once.
+_INDEPENDENT = (
+    "tokenize",
+    "weights_checksum",
+    "get_weights_by_name",
+    "fail_weight_update",
+    "abort_request",
+    "state_dict",
+    "load_state_dict",
+)
 
 
 class ProcessGroupBackend:
-    core: EngineCore | None = None  # on rank 0
+    _calls: LocalBackend | RankProxy  # rank 0's own, or the way to it
     peers: RankService | RankProxy
 
-    def __init__(
-        self, process_group: Any, model: Any, tokenizer: Any, options: Mapping[str, Any], make_engine: MakeEngine
-    ) -> None:
+    def __init__(self, process_group: Any, model: Any, tokenizer: Any, options: Mapping[str, Any]) -> None:
         joined = join(process_group, model, options)
         # Shards are gathered by all ranks together, which a push knows how to do.
         self._needs_push = is_sharded(model) and joined.options.load_format != "dummy"
@@ -51,9 +63,7 @@ class ProcessGroupBackend:
             joined = joined._replace(options=replace(joined.options, load_format="dummy"))
         self.rank = joined.rank
         self._options = joined.options
-        self._stop = (
-            self._start_worker(joined) if self.rank else self._start_driver(joined, model, tokenizer, make_engine)
-        )
+        self._stop = self._start_worker(joined) if self.rank else self._start_driver(joined, model, tokenizer)
 
         self._awake = ExitStack()
         self._depth = 0  # of `awake` blocks
@@ -63,27 +73,29 @@ class ProcessGroupBackend:
         self._closed = False
         atexit.register(self._at_exit)
 
-    def _start_driver(self, joined: Joined, model: Any, tokenizer: Any, make_engine: MakeEngine) -> Callable[[], None]:
+    def _start_driver(self, joined: Joined, model: Any, tokenizer: Any) -> Callable[[], None]:
         self.peers = service = RankService(joined.connections, joined.options.dist_timeout)
         try:
-            self.core = EngineCore(start(model, tokenizer, joined.options, service.driver), joined.options)
+            core = EngineCore(start(model, tokenizer, joined.options, service.driver), joined.options)
         except BaseException as error:
             service.driver.close(error)
             raise
-        service.engines = [make_engine(self.core, Seeds(*seeds)) for seeds in joined.seeds]
-        return self.core.close
+        service.backends = [LocalBackend(core, Seeds(*seeds)) for seeds in joined.seeds]
+        self._calls = service.backends[0]
+        return core.close
 
     def _start_worker(self, joined: Joined) -> Callable[[], None]:
         channel = RpcChannel(joined.connections[0], trusted=True)
         self._device = pick_device(joined.options, None)
         self._worker = TPWorker(channel, joined.rank, self._device)
-        self.peers = RankProxy(channel, self._worker, joined.options.dist_timeout)
+        self.peers = self._calls = RankProxy(channel, self._worker, joined.options.dist_timeout)
         return partial(self._worker.close, self._worker.start())
 
     def finish_start(self, engine: Any, model: Any) -> None:
         """Waits for all ranks, and brings a sharded model's weights."""
+        self._engine = weakref.ref(engine)
         try:
-            self._last_stats = self.peers.collective_call("RolloutEngine()", self.stats)
+            self._last_stats = self.peers.collective_call("RolloutEngine()", self._stats)
             if self._needs_push:
                 with WeightSync(model, engine, timeout=max(self._options.dist_timeout, START_SECONDS)) as sync:
                     sync.push(0)
@@ -91,34 +103,64 @@ class ProcessGroupBackend:
             self.close()
             raise
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any | None:
-        """A copy of rank 0's."""
-        assert isinstance(self.peers, RankProxy)
-        return self.peers.call("tokenizer")
+        return self._calls.tokenizer
 
-    def stats(self) -> EngineStats:
+    def submit(self, call: Call) -> Any:
+        return self._calls.submit(call)
+
+    async def async_submit(self, call: Call) -> Any:
+        return await self._calls.async_submit(call)
+
+    def stream(self, call: StreamedCall) -> Iterator[Any]:
+        return self._keeping_engine(self._calls.stream(call))
+
+    async def async_stream(self, call: StreamedCall) -> AsyncIterator[Any]:
+        return self._keeping_engine(await self._calls.async_stream(call))
+
+    def _keeping_engine(self, stream: Stream) -> Stream:
+        """An engine that is collected leaves the group."""
+        weakref.finalize(stream, id, self._engine()).atexit = False
+        return stream
+
+    def command(self, name: str, /, **arguments: Any) -> Any:
+        if name == "stats":
+            return self._stats()
+        if name == "weight_version":
+            return self._stats()["weight_version"]
+        if name in _INDEPENDENT:
+            return self._calls.command(name, **arguments)
+        for key, value in arguments.items():
+            if isinstance(value, Iterator):  # it may gather shards as it goes, which takes every rank
+                arguments[key] = list(value)
+            elif is_sharded(value):
+                raise ValueError("a sharded model's adapter comes by WeightSync(model, engine, adapter=name)")
+        plain = ", ".join(f"{key}={value!r}" for key, value in arguments.items() if _is_plain(value))
+        return self.peers.collective_call(f"{name}({plain})", lambda: self._local.command(name, **arguments))
+
+    def _stats(self) -> EngineStats:
         """Once the engine has ended, the counts on another rank than 0 are the last that it has asked for."""
-        if isinstance(self.peers, RankService):
-            return self._own_core.stats()
+        if not self.rank:
+            return self._local.core.stats()
         try:
-            self._last_stats = self.peers.call("stats")
+            self._last_stats = self._calls.command("stats")
         except ClosedError:
             self._last_stats["state"] = "shut down" if self._worker.ended.result() is None else "failed"
         return {**self._last_stats, "device": str(self._device)}
 
     @property
-    def _own_core(self) -> EngineCore:
-        """For the work of a collective call, which only rank 0 carries out."""
-        assert self.core is not None
-        return self.core
+    def _local(self) -> LocalBackend:
+        """For the work of a collective call, which only rank 0 carries out, with its own tensors."""
+        assert isinstance(self._calls, LocalBackend)
+        return self._calls
 
     @contextmanager
     def awake(self) -> Iterator[None]:
         """All ranks enter the outermost block. Inner ones are each rank's own, as for the turns of a conversation."""
         with self._awake_lock:
             if not self._depth:
-                self.peers.collective_call("awake()", lambda: self._awake.enter_context(self._own_core.memory.awake()))
+                self.peers.collective_call("awake()", lambda: self._awake.enter_context(self._local.awake()))
             self._depth += 1
         try:
             yield
@@ -140,7 +182,7 @@ class ProcessGroupBackend:
         with ExitStack() as stack:
             update = _CollectiveUpdate(self.peers, stack)
             update.open(
-                f"a push of {len(manifest.shapes)} tensors", lambda: self._own_core.updater.open(manifest, in_flight)
+                f"a push of {len(manifest.shapes)} tensors", lambda: self._local.open_update(manifest, in_flight)
             )
             try:
                 yield update
@@ -149,7 +191,7 @@ class ProcessGroupBackend:
                     with suppress(StateError):  # the others hear of it, and this rank has its own error
                         self.peers.collective_call("the end of an unfinished push", stack.close)
 
-    def leave(self) -> None:
+    def shutdown(self) -> None:
         """A rank that drops its engine, or whose script ends, stays for the others: they may still be generating."""
         if os.getpid() != self._process:
             return
@@ -172,7 +214,7 @@ class ProcessGroupBackend:
         if hasattr(sys, "last_value"):  # the script has ended with a traceback
             self.close()
         else:
-            self.leave()
+            self.shutdown()
 
 
 class _CollectiveUpdate:
@@ -209,3 +251,8 @@ class _CollectiveUpdate:
 
 def is_sharded(model: Any) -> bool:
     return isinstance(model, torch.nn.Module) and ModelSource(model).sharded
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether the ranks' values can be compared by their text."""
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, str | int | None)

@@ -9,9 +9,11 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any, TypeVar
 
-from rollout.api.process_group.service import STREAM, late
+from rollout.api.backend import Call, StreamedCall
+from rollout.api.process_group.service import late
 from rollout.distributed.rpc import RpcChannel
 from rollout.distributed.tp_worker import TPWorker
 from rollout.errors import ClosedError, StateError
@@ -44,35 +46,43 @@ class RankProxy:
         finally:
             self._collective = None
 
-    def call(self, name: str, /, *arguments: Any, **options: Any) -> Any:
-        with self._dropping(key := next(self._keys)):
-            result = self._ask("call", key, name, arguments, options).result()
-        if result is not STREAM:
-            return result
+    @cached_property
+    def tokenizer(self) -> Any | None:
+        """A copy of rank 0's."""
+        return self._ask("tokenizer", next(self._keys)).result()
 
+    def submit(self, call: Call) -> Any:
+        with self._dropping(key := next(self._keys)):
+            return self._ask("submit", key, call).result()
+
+    async def async_submit(self, call: Call) -> Any:
+        with self._dropping(key := next(self._keys)):
+            return await asyncio.wrap_future(self._ask("submit", key, call))
+
+    def stream(self, call: StreamedCall) -> Iterator[Any]:
         def follow() -> Iterator[Any]:
-            with self._dropping(key):
-                yield None  # taken below: only a started generator cleans up when it is dropped
-                while (item := self._ask("next", key).result()) is not STREAM:
+            with self._dropping(key := next(self._keys)):
+                yield self._ask("stream", key, call).result()  # taken below: only a started generator cleans up
+                while (item := self._ask("next", key).result()) is not None:
                     yield item
 
-        next(followed := follow())
+        followed = follow()
+        next(followed)
         return followed
 
-    async def async_call(self, name: str, /, *arguments: Any, **options: Any) -> Any:
-        with self._dropping(key := next(self._keys)):
-            result = await asyncio.wrap_future(self._ask("call", key, name, arguments, options))
-        if result is not STREAM:
-            return result
-
+    async def async_stream(self, call: StreamedCall) -> AsyncIterator[Any]:
         async def follow() -> AsyncIterator[Any]:
-            with self._dropping(key):
-                yield None
-                while (item := await asyncio.wrap_future(self._ask("next", key))) is not STREAM:
+            with self._dropping(key := next(self._keys)):
+                yield await asyncio.wrap_future(self._ask("stream", key, call))
+                while (item := await asyncio.wrap_future(self._ask("next", key))) is not None:
                     yield item
 
-        await anext(followed := follow())
+        followed = follow()
+        await anext(followed)
         return followed
+
+    def command(self, name: str, /, **arguments: Any) -> Any:
+        return self._ask("command", next(self._keys), name, arguments).result()
 
     @contextmanager
     def _dropping(self, key: int) -> Iterator[None]:

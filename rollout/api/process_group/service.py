@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import queue
 import socket
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from rollout.api.local import LocalBackend
 from rollout.distributed.rpc import Call
 from rollout.distributed.tp_driver import TPDriver
 from rollout.errors import StateError
@@ -21,19 +21,17 @@ from weight_sync.deadline import spawn
 T = TypeVar("T")
 Key = tuple[int, int]  # a rank, and its number for one of its calls
 
-STREAM = Ellipsis  # stands for a stream when it is opened, and for its end after that
-
 
 class RankService:
     def __init__(self, connections: Sequence[socket.socket], seconds: float) -> None:
         self._seconds = seconds
-        self.engines: Sequence[Any] = ()  # on the one core, each with its rank's seeds
+        self.backends: Sequence[LocalBackend] = ()  # on the one core, each with its rank's seeds
         self._arrivals = [queue.SimpleQueue[tuple[str, Future[Any]]]() for _ in connections]
         self._leading = True  # at first, the start
         self._events = asyncio.new_event_loop()  # to which the next three belong
         self._calls: asyncio.Queue[tuple[int, Call] | None] = asyncio.Queue()
         self._tasks: dict[Key, asyncio.Task[Any]] = {}
-        self._streams: dict[Key, AsyncGenerator[Any, None]] = {}
+        self._streams: dict[Key, Any] = {}
         self.driver = TPDriver(connections, None, seconds, self._hear)
         self.driver.ended.add_done_callback(lambda _: self._post(None))
         spawn(self._run)
@@ -75,7 +73,7 @@ class RankService:
 
     def _steps(self) -> int:
         """Not from `stats`, whose lock may be held by a thread that waits for the channel's."""
-        return int(self.engines[0]._loop.replicas[0].scheduler.counters.steps) if self.engines else 0
+        return self.backends[0].loop.replicas[0].scheduler.counters.steps if self.backends else 0
 
     def _hear(self, rank: int, call: Call) -> None:
         if call.name == "pulse" and call.reply is not None:
@@ -101,8 +99,7 @@ class RankService:
             elif name == "collective_call":
                 self._arrivals[rank - 1].put((subject, reply))
             else:
-                work = self._next(key) if name == "next" else self._call(key, *arguments)
-                self._tasks[key] = asyncio.create_task(work)
+                self._tasks[key] = asyncio.create_task(self._serve(key, name, *arguments))
                 self._tasks[key].add_done_callback(partial(self._pass_on, key, reply))
         for key in [*self._tasks, *self._streams]:
             await self._drop(key)
@@ -126,22 +123,25 @@ class RankService:
         else:
             reply.set_result(task.result())
 
-    async def _call(self, key: Key, name: str, arguments: Any, options: Any) -> Any:
-        if not inspect.ismethod(found := getattr(self.engines[key[0]], name)):
-            return found
-        if not inspect.iscoroutinefunction(found):
-            return await asyncio.wrap_future(spawn(lambda: found(*arguments, **options)))
-        result = await found(*arguments, **options)
-        if not isinstance(result, AsyncGenerator):
-            return result
-        self._streams[key] = result
-        return STREAM
-
-    async def _next(self, key: Key) -> Any:
-        item = await anext(self._streams[key], STREAM)
-        if item is STREAM:
-            del self._streams[key]
-        return item
+    async def _serve(self, key: Key, name: str, *arguments: Any) -> Any:
+        """Even a caller that blocks is served by the async methods, because those can be cancelled."""
+        backend = self.backends[key[0]]
+        match name:
+            case "submit":
+                return await backend.async_submit(*arguments)
+            case "stream":
+                self._streams[key] = await backend.async_stream(*arguments)
+            case "next":
+                item = await anext(self._streams[key], None)
+                if item is None:
+                    del self._streams[key]
+                return item
+            case "command":
+                command, options = arguments
+                return await asyncio.wrap_future(spawn(partial(backend.command, command, **options)))
+            case "tokenizer":
+                return backend.tokenizer
+        return None
 
 
 def late(rank: int, purpose: str, seconds: float) -> str:
