@@ -4,7 +4,7 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 FACTORY := $(VENV)/llamafactory
-QUICK := tests/api tests/scheduler tests/sampling tests/models/test_parity.py tests/core/test_updates.py
+QUICK := tests/api tests/scheduler tests/sampling tests/layers tests/models/test_parity.py tests/core/test_updates.py
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 # Python compiles the few modules that are imported sooner than pip compiles them all, if it may keep them.

@@ -9,6 +9,7 @@ from workloads import BYTES_PER_S, MODELS
 from rollout.attention import Setup, create_backend
 from rollout.common.step import BatchLimits, StepPlan
 from rollout.kernels.tables import RowTables, StepTokens
+from rollout.layers.cache_spec import KVCacheSpec
 from rollout.memory import new_region
 
 LAYERS, PAGES = 12, 2400  # together far more than the L2 cache holds
@@ -42,7 +43,8 @@ def make_plan(groups: int, samples: int, prompt: int, least: int, most: int) -> 
 def microseconds(backend: str, heads: int, cache: torch.Tensor, plan: StepPlan) -> float:
     region, count = new_region(cache.device, "buffers"), plan.decoding
     tables = RowTables(region, LIMITS)
-    attention = create_backend(backend, Setup(heads, [None] * LAYERS, cache, tables, LIMITS, region))
+    specs = [KVCacheSpec(heads, cache.shape[3], cache.shape[5])] * LAYERS
+    attention = create_backend(backend, Setup(specs, cache.unbind(1), tables, LIMITS, region))
     region.map()
     tables.pages[:count] = torch.from_numpy(plan.page_table)
     rows, positions = (torch.from_numpy(values).cuda() for values in (plan.rows, plan.starts))

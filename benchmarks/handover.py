@@ -36,7 +36,7 @@ def time_kv_handover(engine: RolloutEngine, gib: int) -> None:
     # KV memory is mapped as requests need it. Asking the pool directly times the mapping without their compute.
     pool, page_bytes = (
         engine._backend.loop.replicas[0].scheduler.pool,
-        engine._backend.loop.replicas[0].runner.cache.tensor[0].nbytes,
+        engine._backend.loop.replicas[0].runner.cache.page_bytes,
     )
 
     def resume_and_map() -> None:

@@ -1,4 +1,4 @@
-"""Followers on threads of this process, which spares a test the seconds in which a process imports torch."""
+"""Workers on threads of this process, which spares a test the seconds in which a process imports torch."""
 
 from concurrent.futures import wait
 
@@ -10,12 +10,12 @@ from weight_sync.deadline import spawn
 
 class ThreadWorkers:
     def __init__(self, invitation, devices):
-        self.drivers = {}
-        self._ends = [spawn(self._follow, invitation, rank, device) for rank, device in devices.items() if rank]
+        self.workers = {}
+        self._ends = [spawn(self._work, invitation, rank, device) for rank, device in devices.items() if rank]
 
-    def _follow(self, invitation, rank, device):
-        self.drivers[rank] = TPWorker(RpcChannel(rendezvous.connect(invitation, rank), trusted=True), rank, device)
-        self.drivers[rank].start().result()
+    def _work(self, invitation, rank, device):
+        self.workers[rank] = TPWorker(RpcChannel(rendezvous.connect(invitation, rank), trusted=True), rank, device)
+        self.workers[rank].start().result()
 
     def check(self):
         for end in self._ends:
@@ -26,5 +26,5 @@ class ThreadWorkers:
         wait(self._ends, patience)
 
 
-def launch_workers(engine):
-    return [follower for team in engine._backend.parts.drivers for follower in team._workers.drivers.values()]
+def workers_of(engine):
+    return [worker for driver in engine._backend.parts.drivers for worker in driver._workers.workers.values()]

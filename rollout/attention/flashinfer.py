@@ -12,6 +12,7 @@ from rollout.common.request import Ints
 from rollout.common.step import StepPlan
 from rollout.kernels.attention.reference import NO_SCORE_MOD, ScoreMod
 from rollout.kernels.tables import StepTokens
+from rollout.layers.cache_spec import KVCacheSpec
 from rollout.memory.staging import staged
 
 _PLAN_BYTES = 1 << 20
@@ -19,10 +20,10 @@ _TILE = 128  # the most queries that FlashInfer puts in a tile
 
 
 class _Planner:
-    """Wrappers for one window and one kind of entry. A graph needs its own; all share these buffers."""
+    """Wrappers for one kind of layer and one kind of entry. A graph needs its own; all share these buffers."""
 
-    def __init__(self, setup: Setup, window: int | None, floats: Tensor) -> None:
-        self._setup, self._window, self._floats = setup, window, floats
+    def __init__(self, setup: Setup, spec: KVCacheSpec, floats: Tensor) -> None:
+        self._setup, self._spec, self._floats = setup, spec, floats
         rows, take = setup.limits.rows, setup.region.take
         self._plan = take((_PLAN_BYTES + 64 * setup.limits.tokens,), torch.uint8)
         self._query_ends, self._page_ends, self._last_lengths = (take((rows + 1,), torch.int32) for _ in range(3))
@@ -30,10 +31,11 @@ class _Planner:
         self._wrappers: dict[int | None, Wrapper] = {}
 
     def plan(self, page_table: Ints, rows: Ints, starts: Ints, counts: Ints, graph_size: int | None) -> Wrapper:
-        size, cache = self._setup.limits.page_size, self._setup.cache
+        size, window = self._setup.limits.page_size, self._spec.window
+        cache = self._setup.caches[0]
         lengths = starts + counts
         # Pages behind the window may belong to another row by now. Positions count from the end, so they can go.
-        first = np.zeros_like(starts) if self._window is None else np.maximum(starts - self._window + 1, 0) // size
+        first = np.zeros_like(starts) if window is None else np.maximum(starts - window + 1, 0) // size
         end = -(-lengths // size)
         columns = np.arange(end.max(initial=0))
         pages = page_table[rows, : len(columns)][(columns >= first[:, None]) & (columns < end[:, None])]
@@ -48,12 +50,12 @@ class _Planner:
         wrapper = self._wrapper(graph_size)
         wrapper.plan(
             *(staged(values, cache.device, np.int32) for values in arrays),
-            num_qo_heads=self._setup.heads,
-            num_kv_heads=cache.shape[3],
-            head_dim_qk=cache.shape[5],
+            num_qo_heads=self._spec.heads,
+            num_kv_heads=self._spec.kv_heads,
+            head_dim_qk=self._spec.dim,
             page_size=size,
             causal=True,
-            window_left=-1 if self._window is None else self._window - 1,
+            window_left=-1 if window is None else window - 1,
             q_data_type=cache.dtype,
             max_token_per_sequence=int(counts.max()),
         )
@@ -80,26 +82,16 @@ class FlashInferAttention:
     follows_device = False
 
     def __init__(self, setup: Setup) -> None:
-        kv_heads, _, dim = setup.cache.shape[3:]
-        if setup.cache.dtype == torch.float32 or dim not in (64, 128, 256):
-            raise ValueError(
-                "attention_backend='flashinfer' needs bfloat16 or float16 and a head_dim of 64, 128 or 256, "
-                f"not {setup.cache.dtype} and {dim}"
-            )
+        for spec, cache in setup.kinds.items():
+            if cache.dtype == torch.float32 or spec.dim not in (64, 128, 256):
+                raise ValueError(
+                    "attention_backend='flashinfer' needs bfloat16 or float16 and a head_dim of 64, 128 or 256, "
+                    f"not {cache.dtype} and {spec.dim}"
+                )
         self._setup = setup
-        # Partial results: a tile for every row of a graph, or two for every SM, whichever is more.
-        num_sms = torch.cuda.get_device_properties(setup.cache.device).multi_processor_count
-        decode_tile = 16 if setup.heads // kv_heads <= 16 else _TILE
-        queries = max(
-            setup.limits.rows * (decode_tile + setup.heads // kv_heads) + decode_tile,
-            (2 * num_sms // kv_heads + 1) * _TILE,
-        )
-        floats = setup.region.take((setup.heads * queries * (dim + 2) * 4,), torch.uint8)
-        self._planners = {
-            window: (_Planner(setup, window, floats), _Planner(setup, window, floats))
-            for window in dict.fromkeys(setup.windows)
-        }
-        self._planned: dict[int | None, list[tuple[slice, Wrapper]]] = {}
+        floats = setup.region.take((max(_workspace_bytes(setup, spec) for spec in setup.kinds),), torch.uint8)
+        self._planners = {spec: (_Planner(setup, spec, floats), _Planner(setup, spec, floats)) for spec in setup.kinds}
+        self._planned: dict[KVCacheSpec, list[tuple[slice, Wrapper]]] = {}
         self._uploaded = torch.cuda.Event()
 
     def prepare(self, plan: StepPlan, graph_size: int | None) -> None:
@@ -110,8 +102,8 @@ class FlashInferAttention:
             (slice(plan.decoding), slice(decoding), decoding > 0),
             (slice(plan.decoding, None), slice(decoding, None), plan.decoding < len(plan.rows)),
         )
-        for window, planners in self._planners.items():
-            self._planned[window] = [
+        for spec, planners in self._planners.items():
+            self._planned[spec] = [
                 (tokens, planner.plan(plan.page_table, plan.rows[e], plan.starts[e], plan.counts[e], graph_size))
                 for planner, (e, tokens, present) in zip(planners, kinds, strict=True)
                 if present
@@ -124,6 +116,17 @@ class FlashInferAttention:
     def attend(self, layer: int, qkv: Tensor, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD) -> None:
         if score_mod != NO_SCORE_MOD:
             raise ValueError("attention_backend='flashinfer' does not serve a model that scales, caps or sinks scores")
-        keys, values = self._setup.cache[:, layer].unbind(1)
-        for tokens, wrapper in self._planned[self._setup.windows[layer]]:
-            wrapper.run(qkv[tokens, : self._setup.heads], (keys, values), out=out[tokens])
+        spec = self._setup.specs[layer]
+        keys, values = self._setup.caches[layer].unbind(1)
+        for tokens, wrapper in self._planned[spec]:
+            wrapper.run(qkv[tokens, : spec.heads], (keys, values), out=out[tokens])
+
+
+def _workspace_bytes(setup: Setup, spec: KVCacheSpec) -> int:
+    """For partial results: a tile for every row of a graph, or two for every SM, whichever is more."""
+    num_sms = torch.cuda.get_device_properties(setup.caches[0].device).multi_processor_count
+    gqa_group = spec.heads // spec.kv_heads
+    decode_tile = 16 if gqa_group <= 16 else _TILE
+    in_graph = setup.limits.rows * (decode_tile + gqa_group) + decode_tile
+    queries = max(in_graph, (2 * num_sms // spec.kv_heads + 1) * _TILE)
+    return spec.heads * queries * (spec.dim + 2) * 4

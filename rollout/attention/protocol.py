@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -9,17 +10,22 @@ from torch import Tensor
 from rollout.common.step import BatchLimits, StepPlan
 from rollout.kernels.attention.reference import NO_SCORE_MOD, ScoreMod
 from rollout.kernels.tables import RowTables, StepTokens
+from rollout.layers.cache_spec import KVCacheSpec
 from rollout.memory import Region
 
 
 class Setup(NamedTuple):
-    heads: int
-    windows: list[int | None]  # by layer
-    cache: Tensor  # [pages, layers, 2, kv_heads, page_size, dim]
+    specs: Sequence[KVCacheSpec]  # by layer
+    caches: Sequence[Tensor]  # by layer, [pages, 2, kv_heads, page_size, dim]
     tables: RowTables
     limits: BatchLimits
     region: Region  # for the back end's own buffers; they hold nothing from one `prepare` to the next
     batch_invariant: bool = False  # as in `Kernels`
+
+    @property
+    def kinds(self) -> dict[KVCacheSpec, Tensor]:
+        """Each distinct spec, with the cache of one of its layers. What is planned for that serves them all."""
+        return dict(zip(self.specs, self.caches, strict=True))
 
 
 class Attention(Protocol):

@@ -10,8 +10,8 @@ from rollout.attention.protocol import Setup
 from rollout.attention.shared_prefix import find_runs
 from rollout.common.request import Ints
 from rollout.common.step import StepPlan
+from rollout.kernels.attention.paged_triton import PagedAttention
 from rollout.kernels.attention.reference import NO_SCORE_MOD, ScoreMod
-from rollout.kernels.attention.triton import PagedAttention
 from rollout.kernels.launch_triton import INTERPRETED
 from rollout.kernels.tables import StepTokens
 from rollout.memory.staging import upload_into
@@ -24,37 +24,37 @@ class TritonAttention:
     follows_device = True
 
     def __init__(self, setup: Setup) -> None:
-        if not setup.cache.is_cuda and not INTERPRETED:
+        if not setup.caches[0].is_cuda and not INTERPRETED:
             raise ValueError("attention_backend='triton' needs a CUDA device")
         if setup.limits.page_size < 16:
             raise ValueError(f"the Triton back end needs a page_size of at least 16, not {setup.limits.page_size}")
         self._setup = setup
         self._kernels = {
-            window: PagedAttention(
-                setup.region,
-                setup.tables,
-                setup.heads,
-                setup.cache[:, 0],
-                window,
-                setup.limits.rows,
-                setup.batch_invariant,
+            spec: PagedAttention(
+                setup.region, setup.tables, spec.heads, cache, spec.window, setup.limits.rows, setup.batch_invariant
             )
-            for window in dict.fromkeys(setup.windows)
+            for spec, cache in setup.kinds.items()
         }
-        self._any = self._kernels[setup.windows[0]]
+        self._by_layer = [(self._kernels[spec], cache) for spec, cache in zip(setup.specs, setup.caches, strict=True)]
         self._runs = setup.region.take((2, setup.tables.rows), torch.int32)  # as find_runs gives them
-        most_items = setup.limits.tokens // self._any.tokens_per_tile() + setup.limits.rows
+        most_items = setup.limits.tokens // self._tokens_per_tile() + setup.limits.rows
         self._prompt_items = setup.region.take((1 + most_items, 4), torch.int32)
         self._decoding = self._prompt_programs = 0
+
+    def _tokens_per_tile(self, count: int = 0) -> int:
+        """One plan serves every kind of layer."""
+        return min(kernels.tokens_per_tile(count) for kernels in self._kernels.values())
 
     def prepare(self, plan: StepPlan, graph_size: int | None) -> None:
         self._decoding = min(graph_size or plan.decoding, self._setup.limits.rows)
         runs = np.zeros(self._runs.shape, np.int32)
         runs[0, plan.decoding :] = -1
-        if None in self._kernels:  # a windowed layer reads little, and every row for itself
+        if any(
+            spec.window is None for spec in self._kernels
+        ):  # a windowed layer reads little, and every row for itself
             rows, starts = plan.rows[: plan.decoding], plan.starts[: plan.decoding]
             full_pages = starts // self._setup.limits.page_size
-            longest = self._any.tokens_per_tile(self._decoding)
+            longest = self._tokens_per_tile(self._decoding)
             longest = longest // plan.width * plan.width or longest  # a row's draft tokens stay together
             runs[:, : plan.decoding] = find_runs(plan.page_table, rows, full_pages, longest)
         upload_into(self._runs, runs)
@@ -64,10 +64,10 @@ class TritonAttention:
             upload_into(self._prompt_items[: 1 + len(items)], np.insert(items, 0, len(items), axis=0).astype(np.int32))
             self._prompt_programs = len(items)
             if graph_size and len(items):
-                self._prompt_programs = graph_size // self._any.tokens_per_tile() + min(graph_size, _SPARE_PROGRAMS)
+                self._prompt_programs = graph_size // self._tokens_per_tile() + min(graph_size, _SPARE_PROGRAMS)
 
     def _cut_prompts(self, plan: StepPlan) -> Ints:
-        tile = self._any.tokens_per_tile()
+        tile = self._tokens_per_tile()
         tiles = -(-plan.counts // tile)
         tiles[: plan.decoding] = 0
         entry = np.repeat(np.arange(len(tiles)), tiles)
@@ -85,7 +85,7 @@ class TritonAttention:
                 kernels.list_items(self._decoding_tokens, *self._runs)
 
     def attend(self, layer: int, qkv: Tensor, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD) -> None:
-        kernels, cache = self._kernels[self._setup.windows[layer]], self._setup.cache[:, layer]
+        kernels, cache = self._by_layer[layer]
         if self._decoding:
             kernels.decode(qkv, cache, self._decoding_tokens, out, score_mod)
         if self._prompt_programs:  # second, because decoding writes zeros for the tokens that it leaves out

@@ -11,7 +11,8 @@ from typing import Concatenate, ParamSpec, TypeVar
 from rollout.core.loop import Loop
 from rollout.core.shield import Shield
 from rollout.errors import StateError
-from rollout.models.parameters import Weights, format_names
+from rollout.models.layout import format_names
+from rollout.models.parameters import Weights
 from rollout.weights.update import Versions
 
 logger = logging.getLogger("rollout")

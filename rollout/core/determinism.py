@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from rollout.common.options import EngineOptions
@@ -29,8 +31,10 @@ def check_options(spec: ModelSpec, options: EngineOptions, backend: str, limits:
             raise ValueError(f"deterministic=True does not work with {obstacle}")
     decoder = spec.decoder
     assert decoder is not None
-    heads, vocab = decoder.attention.heads + 2 * decoder.attention.kv_heads, decoder.vocab_size
-    widest = max(decoder.hidden_size, decoder.intermediate_size, heads * decoder.attention.dim)
+    vocab = decoder.vocab_size
+    widest = max(
+        decoder.hidden_size, decoder.intermediate_size, *(math.prod(each.qkv_shape) for each in decoder.attention)
+    )
     if max(limits.tokens * widest, max(limits.rows, decoder.hidden_size) * vocab) >= _MOST_ELEMENTS:
         raise ValueError(
             "deterministic=True multiplies matrices of under 2**31 cells: lower chunked_prefill_size or "

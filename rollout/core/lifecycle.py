@@ -18,7 +18,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from rollout.errors import ClosedError, StateError
-from rollout.models.parameters import format_names
+from rollout.models.layout import format_names
 from rollout.weights.update import Update, UpdateTransaction
 from weight_sync.manifest import Manifest
 

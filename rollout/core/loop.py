@@ -62,7 +62,7 @@ class Loop:
         for replica in self.replicas:
             started: SimpleQueue[BaseException | None] = SimpleQueue()
             replica.busy = True
-            replica.runner.report_failures(self._crash)
+            replica.runner.ranks.on_failure(self._crash)
             thread = threading.Thread(target=self._run, args=(replica, started), name="rollout-loop", daemon=True)
             self._threads.append(thread)
             thread.start()

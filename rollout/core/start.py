@@ -8,8 +8,6 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
-from functools import partial
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -24,17 +22,19 @@ from rollout.core.replica import Replica
 from rollout.core.seeds import derive
 from rollout.core.verify import verify
 from rollout.distributed.launch import launch_workers
-from rollout.distributed.sharding import shard_model_spec
 from rollout.distributed.tp_driver import TPDriver
-from rollout.distributed.tp_runner import TPDriverCache, TPDriverRunner
-from rollout.distributed.tp_weights import TPDriverWeights
+from rollout.distributed.tp_worker import TPWorker
+from rollout.layers.cache_spec import max_window
+from rollout.layers.ranks import Ranks
 from rollout.models.config import declared_eos_ids
 from rollout.models.decoder_spec import DecoderSpec
-from rollout.models.parameters import VALUE_NAMES, Weights
+from rollout.models.layout import VALUE_NAMES
+from rollout.models.parameters import Weights
 from rollout.models.probe import probe
+from rollout.models.sharding import shard_model_spec
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.runner.cache import KVCache
-from rollout.runner.runner import Runner, attention_shape
+from rollout.runner.runner import Runner, cache_specs
 from rollout.scheduler.scheduler import Scheduler
 from rollout.text.opening import TokenizerGuard, open_text
 from rollout.text.tokenizer import Tokenizer
@@ -42,7 +42,7 @@ from rollout.text.vision import Vision
 from rollout.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout.weights.hub import Hub
 from rollout.weights.live import check_rope, read_live_config
-from rollout.weights.loader import Load, read_adapter_folder, read_checkpoint, read_live_adapter
+from rollout.weights.loader import Load, random_weights, read_adapter_folder, read_checkpoint, read_live_adapter
 from rollout.weights.origin import Origin, Provenance
 from rollout.weights.shared import SharedWeights
 from rollout.weights.update import Update
@@ -103,8 +103,7 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
             devices = [reading.device]
         dtype = pick_dtype(options, reading.dtype, devices)
         del reading, names
-    if options.tp_size > 1:
-        shard_model_spec(spec, options.tp_size)
+    shard_model_spec(spec, options.tp_size)  # for its checks
     backend = choose_backend(options.attention_backend, devices[0])
     if options.fp32_head and (spec.decoder is None or spec.task != "generate"):
         raise ValueError("fp32_head needs a model that generates, on our own decoder")
@@ -127,14 +126,13 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
 
     with nullcontext([joined] if joined else []) if alone else launch_workers(layout, options) as drivers:
         with torch.inference_mode():
-            for driver, ranks in zip(drivers, layout, strict=False):
-                driver.init_tp_group(ranks[0])
-            places = list(zip_longest((ranks[0] for ranks in layout), drivers))
+            for index, driver in enumerate(drivers):
+                driver.init_group(layout[index][0])
+                driver.call(TPWorker.create_update_groups, options.dist_timeout, index * options.tp_size)
+            ranks: Sequence[Ranks] = drivers or [Ranks() for _ in layout]
+            places = [(own[0], each) for own, each in zip(layout, ranks, strict=True)]
             copies = _load(source, spec, dtype, places, options)
-            replicas = [
-                _replica(spec, weights, driver, limits, backend, options)
-                for weights, (_, driver) in zip(copies, places, strict=True)
-            ]
+            replicas = [_replica(weights, limits, backend, options) for weights in copies]
         context = min(replica.scheduler.context for replica in replicas)
         path = "transformers' modules" if spec.decoder is None else "our decoder"
         where = ", ".join(map(str, devices))
@@ -142,6 +140,9 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
         loop = Loop(replicas, frugal=spec.task != "generate")
         try:
             loop.start()
+            for driver in drivers:
+                with loop.exclusive():
+                    driver.started()
             if spec.decoder is None:
                 verify(spec, copies[0], loop, context)
             if options.deterministic and devices[0].type == "cuda" and spec.task == "generate":
@@ -163,47 +164,36 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
     return Parts(spec, copies, drivers, loop, context, text, vision, drawable, normalizes is not False, origin, guard)
 
 
-def _replica(
-    spec: ModelSpec,
-    weights: Weights,
-    drivers: TPDriver | None,
-    limits: BatchLimits,
-    backend: str,
-    options: EngineOptions,
-) -> Replica:
+def _replica(weights: Weights, limits: BatchLimits, backend: str, options: EngineOptions) -> Replica:
+    spec, ranks = weights.spec, weights.ranks
     probed = probe(spec, weights, limits.context) if spec.decoder is None else None
-    shape = attention_shape(weights, probed)
-    cache = (KVCache if drivers is None else partial(TPDriverCache, drivers))(
-        shape,
-        limits.page_size,
-        weights.dtype,
-        weights.device,
-        max_tokens=options.max_total_tokens,
-        fraction=options.mem_fraction_static,
-        weight_bytes=weights.size,
-        hosted=weights.hosted is not None,
-    )
+    specs = cache_specs(weights, probed)
+    budget: dict[str, Any] = {
+        "max_tokens": options.max_total_tokens,
+        "fraction": options.mem_fraction_static,
+        "weight_bytes": weights.size,
+        "hosted": weights.hosted is not None,
+    }
+    cache = KVCache(specs, limits.page_size, weights.dtype, weights.device, ranks, **budget)
+    on_workers = ranks.call(TPWorker.create_cache, specs, limits.page_size, weights.dtype, **budget)
+    cache.max_pages = min([cache.max_pages, *on_workers])
     if spec.task != "generate":
         cache.spare_pages = 0
     room = min(cache.max_pages * limits.page_size, options.max_total_tokens or limits.context)
     limits = replace(limits, context=min(limits.context, room))
     speculation = _speculation(spec, weights.device, backend, options)
-    runner = (Runner if drivers is None else partial(TPDriverRunner, drivers))(
-        weights,
-        probed,
-        cache,
-        limits,
-        backend,
-        vocab_size=spec.vocab_size,
-        use_graphs=not options.disable_cuda_graph,
-        expect_drafts=speculation != "off",
-        batch_invariant=options.deterministic,
-        expect_adapters=options.enable_lora or bool(options.lora_paths) or weights.keeps_adapter_apart,
-    )
+    settings = {
+        "use_graphs": not options.disable_cuda_graph,
+        "expect_drafts": speculation != "off",
+        "batch_invariant": options.deterministic,
+        "expect_adapters": options.enable_lora or bool(options.lora_paths) or weights.keeps_adapter_apart,
+    }
+    runner = Runner(weights, probed, cache, limits, backend, **settings)
+    ranks.call(TPWorker.create_runner, limits, backend, **settings)
     scheduler = Scheduler(
         limits,
         cache,
-        window=shape.max_window,
+        window=max_window(specs),
         prefix_cache=not options.disable_radix_cache,
         max_decode_steps=runner.max_decode_steps,
         speculation=speculation,
@@ -262,7 +252,7 @@ def _check_sizes(spec: DecoderSpec, shapes: Mapping[str, tuple[int, ...]]) -> No
     """A configuration of a far larger model would otherwise show only as a shortage of memory."""
     hidden = spec.hidden_size
     layer = f"{spec.prefix}.layers.0"
-    queries = spec.attention.heads * spec.attention.dim
+    queries = spec.attention[0].heads * spec.attention[0].dim
     for name, shape, origin in (
         (f"{spec.prefix}.embed_tokens.weight", (spec.vocab_size, hidden), "vocab_size and hidden_size"),
         (f"{layer}.mlp.down_proj.weight", (hidden, spec.intermediate_size), "hidden_size and intermediate_size"),
@@ -276,19 +266,19 @@ def _load(
     source: Checkpoint | ModelSource,
     spec: ModelSpec,
     dtype: torch.dtype,
-    places: Sequence[tuple[torch.device, TPDriver | None]],
+    places: Sequence[tuple[torch.device, Ranks]],
     options: EngineOptions,
 ) -> list[Weights]:
     def lay_out(tied: bool) -> list[Weights]:
-        return [
-            Weights(spec, dtype, device, tied) if driver is None else TPDriverWeights(driver, spec, dtype, device, tied)
-            for device, driver in places
-        ]
+        for _, ranks in places:
+            ranks.call(TPWorker.create_weights, replace(spec, tower=False), dtype, tied)
+        return [Weights(spec, dtype, tied, device, ranks) for device, ranks in places]
 
     if options.load_format == "dummy":
         copies = lay_out(spec.tied)
-        for weights in copies:
-            weights.randomize(derive(options.random_seed or 0))
+        _write(copies, random_weights(copies[0], derive(options.random_seed or 0)))
+        if copies[0].device.type == "cuda":
+            torch.cuda.empty_cache()
         return copies
     if isinstance(source, Checkpoint):
         shapes, tied = source.shapes, spec.tied

@@ -74,7 +74,7 @@ class Updater:
     def fail(self, reason: Any, group_name: Any) -> None:
         self._commands.fail_transaction(checks.string("reason", reason)[:500])
         if group_name is not None:
-            self._on_every_rank("break_off", checks.string("group_name", group_name))
+            self._on_every_rank(UpdateGroups.break_off, checks.string("group_name", group_name))
 
     def from_tensors(
         self, named_tensors: Any, load_format: Any, flush_cache: Any, weight_version: Any, in_flight: str
@@ -168,11 +168,11 @@ class Updater:
         if rank + ranks > size:
             raise ValueError(f"the engine has {ranks} ranks from rank_offset={rank} on, and world_size is only {size}")
         master = checks.string("master_address", master_address).strip("[]"), port
-        self._on_every_rank("join", checks.string("group_name", group_name), master, rank, size, backend)
+        self._on_every_rank(UpdateGroups.join, checks.string("group_name", group_name), master, rank, size, backend)
 
     def leave(self, group_name: Any) -> None:
         self._groups[0].find(group_name)
-        self._on_every_rank("leave", group_name)
+        self._on_every_rank(UpdateGroups.leave, group_name)
 
     def close(self) -> None:
         for groups in self._groups:
@@ -184,23 +184,22 @@ class Updater:
         """Every rank takes part in the broadcast. What the first one gets goes the way of any other tensors."""
         with self._commands.noting_refusals():
             self._groups[0].find(group_name)
-            tensors = self._on_every_rank("receive", group_name, names, dtypes, shapes, load_format)
+            tensors = self._on_every_rank(UpdateGroups.receive, group_name, names, dtypes, shapes, load_format)
         return self.from_tensors(tensors, None, True, **options)
 
-    def _on_every_rank(self, method: str, name: str, *arguments: Any) -> Any:
+    def _on_every_rank(self, method: Callable[..., Any], name: str, *arguments: Any) -> Any:
         """All at once, because each waits for the others."""
-        first, *others = (getattr(groups, method) for groups in self._groups)
-        work = [spawn(other, name, *arguments) for other in others]
-        for index, drivers in enumerate(self._drivers):
-            place = self._options.dist_timeout, index * self._options.tp_size
-            work += drivers.call_concurrently("groups", *place, method, name, *arguments)
+        first, *others = self._groups
+        work = [spawn(method, groups, name, *arguments) for groups in others]
+        for driver in self._drivers:
+            work += driver.call_concurrently(method, name, *arguments)
         try:
-            result = first(name, *arguments)
+            result = method(first, name, *arguments)
             finish(work, self._options.dist_timeout, f"the weight update group {name!r}")
         except BaseException:
-            if work and method != "break_off":
+            if work and method is not UpdateGroups.break_off:
                 with suppress(Exception):
-                    self._on_every_rank("break_off", name)
+                    self._on_every_rank(UpdateGroups.break_off, name)
             raise
         return result
 

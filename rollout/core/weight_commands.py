@@ -12,7 +12,7 @@ import torch
 from rollout.common import checks
 from rollout.common.limits import MAX_WEIGHT_VALUES
 from rollout.core.commands import Commands, command
-from rollout.models.parameters import format_names
+from rollout.models.layout import format_names
 from rollout.weights.update import ShieldedUpdate, Update, Versions, check_beneath
 from weight_sync.manifest import Manifest
 from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError

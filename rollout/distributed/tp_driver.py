@@ -14,17 +14,23 @@ from typing import Any
 import torch
 
 from rollout.distributed.rpc import Call, RpcChannel
-from rollout.distributed.tp_group import TPGroup
+from rollout.distributed.tp_worker import TPWorker, join_group
 from rollout.distributed.worker_processes import WorkerProcesses
 from rollout.errors import ClosedError
+from rollout.layers.ranks import Method, P, Ranks, T
+from rollout.layers.sharding import Sharded
 from weight_sync.deadline import spawn
+from weight_sync.manifest import Bucket
+from weight_sync.transport import staging
 from weight_sync.transport.broadcast import host_store
+from weight_sync.transport.staging import BucketMeta
 
 START_SECONDS = 600  # the least patience while ranks import torch and compile kernels
 _BLAME_SECONDS = 1  # from a collective's error to the news of which rank has caused it
+_SCATTER_BYTES = 1 << 28  # of all ranks' shards in one scatter, unless a single tensor has more
 
 
-class TPDriver:
+class TPDriver(Ranks):
     """Ranks that disagree on what comes next cannot be brought back in step, so any failure of one ends all."""
 
     def __init__(
@@ -35,12 +41,12 @@ class TPDriver:
         serve: Callable[[int, Call], None] | None = None,
     ) -> None:
         """`serve` takes the calls of ranks that are a trainer's too. Only those may send more than plain values."""
+        super().__init__()
         self.channels = [RpcChannel(connection, trusted=serve is not None) for connection in connections]
         self.size, self._workers = len(self.channels) + 1, workers
         self._usual_seconds, self._seconds = seconds, max(seconds, START_SECONDS)
         self.ended: futures.Future[BaseException | None] = futures.Future()  # with the failure, if there was one
         self._serve = serve
-        self._tp_group: TPGroup | None = None
         self._deadline: float | None = None
         self._in_lockstep = False
         for rank, channel in enumerate(self.channels, 1):
@@ -50,46 +56,44 @@ class TPDriver:
         self._watchdog.start()
 
     @property
-    def tp_group(self) -> TPGroup:
-        assert self._tp_group is not None
-        return self._tp_group
+    def alive(self) -> bool:
+        return not self.ended.done()
 
-    def init_tp_group(self, device: torch.device) -> None:
+    def init_group(self, device: torch.device) -> None:
         hosts = [channel.socket.getsockname()[0] for channel in self.channels]
         store = host_store(hosts, self._seconds)
-        with self.lockstep("init_tp_group", store.port, self.size, self._seconds):
-            [self._tp_group] = self._results([spawn(TPGroup, store, 0, self.size, device, hosts[-1], self._seconds)])
+        with self.lockstep(TPWorker.init_group, store.port, self.size, self._seconds):
+            [self.group] = self._results([spawn(join_group, store, 0, self.size, device, hosts[-1], self._seconds)])
 
     def started(self) -> None:
-        self._seconds = self.tp_group.seconds = self._usual_seconds
-        self.notify("started", self._seconds)
+        """From now on, the deadline is the usual one."""
+        assert self.group is not None
+        self._seconds = self.group.seconds = self._usual_seconds
+        self.notify(TPWorker.set_timeout, self._seconds)
 
-    def notify(self, name: str, *arguments: Any) -> None:
+    def notify(self, method: Method[P, Any], /, *arguments: P.args, **options: P.kwargs) -> None:
         if not self._in_lockstep:
             with self.waiting():
                 for channel in self.channels:
-                    channel.notify(name, *arguments)
+                    channel.notify(method.__qualname__, arguments, options)
 
-    def call(self, name: str, *arguments: Any) -> list[Any]:
-        """Each worker's answer. An error among them is raised when all have answered, and ends nothing."""
+    def call(self, method: Method[P, T], /, *arguments: P.args, **options: P.kwargs) -> list[T]:
         if self._in_lockstep:
             return []
         with self.waiting():
-            replies = [channel.call(name, *arguments) for channel in self.channels]
+            replies = [channel.call(method.__qualname__, arguments, options) for channel in self.channels]
             self._wait(replies)
         return self._results(replies)
 
-    def call_concurrently(self, name: str, *arguments: Any) -> list[futures.Future[Any]]:
+    def call_concurrently(self, method: Method[..., Any], *arguments: Any) -> list[futures.Future[Any]]:
         """From any thread, for work that runs beside the steps and has a deadline of its own."""
         self.check()
-        return [
-            spawn(lambda reply: self._results([reply])[0], channel.call(name, *arguments)) for channel in self.channels
-        ]
+        replies = [channel.call(method.__qualname__, arguments, {}) for channel in self.channels]
+        return [spawn(self._results, [reply]) for reply in replies]
 
     @contextmanager
-    def lockstep(self, name: str, *arguments: Any) -> Iterator[None]:
-        """For work with collectives, which the workers do too. They need not be told of its parts."""
-        self.notify(name, *arguments)
+    def lockstep(self, method: Method[P, Any], /, *arguments: P.args, **options: P.kwargs) -> Iterator[None]:
+        self.notify(method, *arguments, **options)
         before, self._in_lockstep = self._in_lockstep, True
         try:
             with self.waiting():
@@ -97,9 +101,43 @@ class TPDriver:
         finally:
             self._in_lockstep = before
 
+    def scatter(self, write: Callable[[Bucket], None], tensors: Sequence[Sharded]) -> None:
+        group = self.group
+        assert group is not None
+        sizes = [staging.padded_size(each.spec.local, each.dtype) for each in tensors]
+        for run in staging.split_into_buckets(sizes, _SCATTER_BYTES // self.size):
+            bucket = tensors[run]
+            meta = BucketMeta(
+                tuple(each.name for each in bucket), tuple((each.spec.local, each.dtype) for each in bucket)
+            )
+            # Received, then to be sent.
+            buffers = torch.empty(1 + self.size, meta.size, dtype=torch.uint8, device=group.device)
+            for rank, buffer in enumerate(buffers[1:]):
+                views = zip(bucket, staging.views(buffer, meta.forms), strict=True)
+                targets = [each.spec.arrange(view) for each, view in views]
+                staging.copy_all(targets, [each.spec.take(each.tensor, rank, self.size) for each in bucket])
+            self.call(TPWorker.expect, meta)
+            with self.lockstep(TPWorker.receive, write.__qualname__):
+                group.scatter(buffers[0], buffers[1:])
+                group.synchronize()
+            write(meta.open(buffers[0]))
+        self.call(TPWorker.settle)
+
+    def gather(self, own: torch.Tensor, read: Method[..., torch.Tensor], *arguments: Any) -> list[torch.Tensor]:
+        sent: list[Any] = self.call(read, *arguments)  # as bytes, because only plain values are taken from a worker
+        return [own, *(torch.frombuffer(bytearray(data), dtype=own.dtype).view(own.shape) for data in sent)]
+
+    def on_failure(self, report: Callable[[BaseException], None]) -> None:
+        def ended(end: futures.Future[BaseException | None]) -> None:
+            failure = end.result()
+            if failure is not None:
+                report(failure)
+
+        self.ended.add_done_callback(ended)
+
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """For the one thread that has the replica. The block depends on the workers, and may not be left half way."""
+        """For the one thread that has the replica."""
         self.check()
         before, self._deadline = self._deadline, time.monotonic() + self._seconds
         try:
@@ -159,8 +197,8 @@ class TPDriver:
         futures.wait([spawn(channel.notify, "end", failure and _portable(failure)) for channel in self.channels], 1)
         for channel in self.channels:
             channel.close()
-        if self._tp_group is not None:
-            self._tp_group.close()
+        if self.group is not None:
+            self.group.close()
         if self._workers is not None:
             self._workers.stop()
         self._serve = None

@@ -8,44 +8,46 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import TCPStore
+from torch._C._distributed_c10d import Store, TCPStore
 
 from rollout.common.step import BatchLimits
 from rollout.distributed import rendezvous
 from rollout.distributed.rpc import Call, RpcChannel
-from rollout.distributed.tp_group import TPGroup
-from rollout.distributed.tp_runner import TPWorkerRunner
 from rollout.distributed.update_groups import UpdateGroups
 from rollout.errors import OutOfMemoryError
-from rollout.layers.cache_spec import AttentionShape
-from rollout.layers.lora import StagedLoRA
+from rollout.layers.cache_spec import CacheSpec
+from rollout.layers.lora import Adapters, StagedLoRA
+from rollout.layers.ranks import Ranks
+from rollout.models.decoder import Decoder
 from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
 from rollout.runner.cache import KVCache
+from rollout.runner.runner import Runner
 from weight_sync.deadline import spawn
-from weight_sync.manifest import Manifest
-from weight_sync.transport import staging
+from weight_sync.transport.communicator import Communicator
+from weight_sync.transport.staging import BucketMeta
 
 _STUCK_SECONDS = 15
-_STEPS = ("warm_up", "wake", "forget_lora_blocks", "admit", "step", "logits")  # the runner's own
 
 
 class TPWorker:
+    """A call names a class and its method, and goes to this rank's object of that class."""
+
     def __init__(self, channel: RpcChannel, rank: int, device: torch.device) -> None:
         self._channel, self._rank, self._device = channel, rank, device
         self._calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
-        self._tp_group: TPGroup | None = None
-        self._weights: Weights | None = None
-        self._runner: TPWorkerRunner | None = None
-        self._groups: UpdateGroups | None = None
-        self._staged: StagedLoRA | None = None
+        self._ranks = Ranks()
+        self.weights: Weights | None = None
+        self.runner: Runner | None = None
+        self._update_groups: UpdateGroups | None = None
+        self._parts: dict[str, object] = {}  # by the names of their classes
         self.ended: Future[Exception | None] = Future()  # with the failure, if there was one
         self.ended.add_done_callback(lambda _: self._calls.put(None))
         channel.lost.add_done_callback(
@@ -75,12 +77,12 @@ class TPWorker:
 
         def clean_up(failure: Exception | None) -> None:
             self._channel.close()
-            if self._groups is not None:
-                self._groups.close()
-            if failure is not None and self._tp_group is not None:  # the thread may be waiting for the others
-                self._tp_group.close()
+            if self._update_groups is not None:
+                self._update_groups.close()
+            if failure is not None and self._ranks.group is not None:  # the thread may be waiting for the others
+                self._ranks.group.close()
             running.result()
-            for part in (self._runner or self._weights, None if failure else self._tp_group):
+            for part in (self.runner or self.weights, None if failure else self._ranks.group):
                 if part is not None:
                     part.close()
 
@@ -95,112 +97,100 @@ class TPWorker:
     def _hear(self, call: Call) -> None:
         if call.name == "end":
             self.end(*call.arguments)
-        elif call.name == "groups" and call.reply is not None:  # these wait for a trainer, and the steps go on
-            spawn(_answer, call.reply, self._do_in_groups, *call.arguments)
+        elif call.name.startswith("UpdateGroups.") and call.reply is not None:
+            spawn(_answer, call.reply, self._do_in_group, call)  # it waits for a trainer, and the steps go on
         else:
             self._calls.put(call)
 
+    def _find(self, qualname: str) -> tuple[object, Callable[..., Any]]:
+        kind, name = qualname.split(".")
+        part = self if kind == "TPWorker" else self._parts[kind]
+        return part, getattr(part, name)
+
     def _do(self, call: Call) -> Any:
-        if call.name not in _STEPS:
-            return getattr(self, f"_on_{call.name}")(*call.arguments)
-        assert self._runner is not None
-        with self._runner.context():
-            return getattr(self._runner, call.name)(*call.arguments)
+        part, method = self._find(call.name)
+        arguments, options = call.arguments
+        if self.runner is not None and isinstance(part, Runner | Decoder):
+            with self.runner.context():
+                return method(*arguments, **options)
+        if isinstance(part, Weights | Adapters | StagedLoRA):
+            self.settle()
+        result = method(*arguments, **options)
+        if isinstance(result, StagedLoRA):
+            self._keep(result)
+            return None
+        return _to_bytes(result) if isinstance(result, torch.Tensor) else result
 
-    def _do_in_groups(self, seconds: float, offset: int, method: str, *arguments: Any) -> None:
-        self._groups = self._groups or UpdateGroups(self._device, seconds, offset + self._rank)
-        getattr(self._groups, method)(*arguments)
+    def _do_in_group(self, call: Call) -> None:
+        """What it receives is dropped: this rank's shards come from rank 0."""
+        _, method = self._find(call.name)
+        method(*call.arguments[0])
 
-    @property
-    def _idle_weights(self) -> Weights:
-        """Rank 0 has seen its own steps end, but ours may lag."""
-        assert self._weights is not None
-        if self._runner is not None:
-            self._runner.settle()
-        return self._weights
+    def _keep(self, *parts: object) -> None:
+        self._parts.update({type(part).__name__: part for part in parts})
 
-    # Starting
+    # What rank 0 calls on the worker itself
 
-    def _on_init_tp_group(self, port: int, size: int, seconds: float) -> None:
+    def init_group(self, port: int, size: int, seconds: float) -> None:
         driver_host = self._channel.socket.getpeername()[0]
-        own = self._channel.socket.getsockname()[0]
+        own_host = self._channel.socket.getsockname()[0]
         store = TCPStore(driver_host, port, None, False, timedelta(seconds=seconds))
-        self._tp_group = TPGroup(store, self._rank, size, self._device, own, seconds)
+        self._ranks = Ranks(join_group(store, self._rank, size, self._device, own_host, seconds))
 
-    def _on_lay_out_weights(self, spec: ModelSpec, dtype: torch.dtype, tied: bool) -> list[str]:
-        self._weights = Weights(spec, dtype, self._device, tied)
-        return self._weights.all_names
+    def create_weights(self, spec: ModelSpec, dtype: torch.dtype, tied: bool) -> None:
+        self.weights = Weights(spec, dtype, tied, self._device, self._ranks)
+        self._keep(self.weights, self.weights.adapters)
 
-    def _on_lay_out_cache(self, shape: AttentionShape, page_size: int, dtype: torch.dtype, options: Any) -> int:
-        self._cache = KVCache(shape, page_size, dtype, self._device, **options)
-        return self._cache.max_pages
+    def create_cache(self, specs: Sequence[CacheSpec], page_size: int, dtype: torch.dtype, **options: Any) -> int:
+        self.cache = KVCache(specs, page_size, dtype, self._device, self._ranks, **options)
+        self._keep(self.cache)
+        return self.cache.max_pages
 
-    def _on_lay_out_runner(self, limits: BatchLimits, backend: str, vocab_size: int, options: dict[str, Any]) -> None:
-        assert self._tp_group is not None
-        parts = self._weights, None, self._cache, limits, backend
-        self._runner = TPWorkerRunner(self._tp_group, *parts, vocab_size=vocab_size, **options)
+    def create_runner(self, limits: BatchLimits, backend: str, **options: bool) -> None:
+        assert self.weights is not None
+        self.runner = Runner(self.weights, None, self.cache, limits, backend, **options)
+        self._keep(self.runner, self.runner.network)
 
-    def _on_started(self, seconds: float) -> None:
-        assert self._tp_group is not None
-        self._tp_group.seconds = seconds
+    def create_update_groups(self, seconds: float, first_rank: int) -> None:
+        self._update_groups = UpdateGroups(self._device, seconds, first_rank + self._rank)
+        self._keep(self._update_groups)
 
-    # Memory
+    def set_timeout(self, seconds: float) -> None:
+        assert self._ranks.group is not None
+        self._ranks.group.seconds = seconds
 
-    def _on_grow(self, pages: int) -> int:
-        return self._cache.grow(pages)
+    def expect(self, meta: BucketMeta) -> None:
+        """Apart from `receive`, so that a shortage of memory is an error that ends nothing."""
+        self._expected = meta, torch.empty(meta.size, dtype=torch.uint8, device=self._device)
 
-    def _on_release(self, cache: bool) -> int:
-        assert self._runner is not None
-        freed = self._runner.release(cache=cache)
-        if self._device.type == "cuda" and cache:
-            torch.cuda.empty_cache()
-        return freed
+    def receive(self, write: str) -> None:
+        """This rank's part in a scatter."""
+        meta, buffer = self._expected
+        del self._expected
+        assert self._ranks.group is not None
+        self.settle()
+        self._ranks.group.scatter(buffer, buffer)
+        _, method = self._find(write)
+        method(meta.open(buffer))
 
-    def _on_weights(self, method: str, *arguments: bool) -> Any:
-        return getattr(self._idle_weights, method)(*arguments)
+    def settle(self) -> None:
+        """Rank 0 has seen its own steps end, but ours may lag. The answer means that all before it has been done."""
+        if self.runner is not None:
+            self.runner.settle()
 
-    # Updates
 
-    def _on_alloc_recv_buffer(self, size: int) -> None:
-        self._recv_buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
-
-    def _on_receive(self, command: str, names: list[str], forms: list[staging.TensorSpec]) -> None:
-        buffer, weights = vars(self).pop("_recv_buffer"), self._idle_weights
-        target = weights if command == "write" else self._staged
-        assert self._tp_group is not None
-        assert target is not None
-        self._tp_group.scatter(buffer, buffer)
-        target.write(list(zip(names, staging.views(buffer, forms), strict=True)))
-
-    def _on_settle(self) -> None:
-        """Its answer means that all before it has been done."""
-
-    def _on_read(self, name: str) -> bytes:
-        return _to_bytes(self._idle_weights.read(name))
-
-    def _on_stage_lora(self, manifest: Manifest) -> None:
-        self._staged = self._idle_weights.adapters.stage(manifest, self._idle_weights.own_name)
-
-    def _on_check_lora(self) -> None:
-        assert self._staged is not None
-        self._staged.check()
-
-    def _on_prepare_lora(self) -> None:
-        assert self._staged is not None
-        self._idle_weights.adapters.prepare(self._staged)
-
-    def _on_install(self) -> None:
-        assert self._staged is not None
-        self._idle_weights.adapters.install(self._staged)
-
-    def _on_discard_lora(self) -> None:
-        self._staged = None
-
-    def _on_remove(self, name: str) -> None:
-        self._idle_weights.adapters.remove(name)
-
-    def _on_lora_blocks(self, index: int) -> bytes:
-        return _to_bytes(list(self._idle_weights.adapters.tensors())[index][1])
+def join_group(store: Store, rank: int, size: int, device: torch.device, host: str, seconds: float) -> Communicator:
+    """Returns when all ranks have joined."""
+    group = Communicator(store, "rollout_tp", rank, size, device, seconds, host)
+    group.connect()
+    # NCCL connects at the first call of each kind, and a peer that dies then can be waited for in vain.
+    probe = torch.zeros(size + 1, 1, device=device)
+    group.all_reduce(probe)
+    group.broadcast(probe)
+    group.gather(probe[0], probe[1:])
+    group.scatter(probe[0], probe[1:])
+    group.synchronize()
+    return group
 
 
 def _answer(reply: Future[Any], work: Callable[..., Any], *arguments: Any) -> None:

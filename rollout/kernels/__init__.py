@@ -1,7 +1,7 @@
 """Each folder is an operator: `reference.py` is in torch, and `triton.py` has GPU kernels with the same arguments.
 
 They are apart so that the CPU path runs where Triton is not installed. Everything writes into tensors that the caller
-owns, so a captured graph allocates nothing. The reference of `gemm` is that of `layers`.
+owns, so a captured graph allocates nothing. The references of `gemm`'s epilogues are in `layers`.
 """
 
 from __future__ import annotations

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
+from rollout.kernels import torch_gemm
 from rollout.kernels.lora.reference import LoRAArgs
 from rollout.kernels.tables import StepTokens
 
 M_PADDING = 128  # a GEMM may read its input's buffer up to a multiple of this many rows
 
 
+Gemm = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor, bool], None]
+
+
 class Linear(NamedTuple):
-    weight: Tensor  # [out, in]
+    weight: Tensor  # [out, in], or as its linear method stores that
     bias: Tensor | None
     lora_args: LoRAArgs | None = None
+    scales: Tensor | None = None
+    gemm: Gemm = torch_gemm.gemm  # its linear method's, for where no epilogue is fused
 
 
 class RMSNorm(NamedTuple):
@@ -49,3 +56,4 @@ class Scratch(NamedTuple):
     arrivals: Tensor  # int32; zero between kernels
     aligned: bool  # the rows of every GEMM's input are a multiple of 16 bytes
     batch_invariant: bool = False  # as in `Kernels`
+    fused: bool = True  # as in `LinearMethod`

@@ -1,1 +1,1 @@
-"""What a model is assembled from: the table of its parameters, cache specs, RoPE and LoRA."""
+"""What a model is assembled from: parameters, linear methods, cache specs, sharding, RoPE and LoRA."""

@@ -1,34 +1,53 @@
-"""What a model's layers keep in the KV cache."""
+"""What a model's layers keep of their tokens. The pool and the scheduler see only the sizes and the lifetimes."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Protocol
+
+import torch
+
+
+class CacheSpec(Protocol):
+    """One layer's. Specs are hashable, and equal ones mean that the same kernels serve their layers."""
+
+    @property
+    def window(self) -> int | None:
+        """For how many tokens an entry is needed, its own included; None for ever."""
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """None for the model's."""
+
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
+        """Of the layer's block in each page: [..., page_size, width]."""
 
 
 @dataclass(frozen=True)
 class KVCacheSpec:
-    """The keys and values that one layer keeps."""
+    """Keys and values."""
 
-    kv_heads: int  # fewer than the query heads under grouped-query attention (GQA)
+    heads: int  # of the queries that read them
+    kv_heads: int  # fewer, under grouped-query attention (GQA)
     dim: int
-    window: int | None  # of sliding-window attention: the tokens that a query sees, itself included
-
-
-class AttentionShape(NamedTuple):
-    heads: int
-    layers: tuple[KVCacheSpec, ...]  # which differ only in their windows
+    window: int | None = None
+    dtype: torch.dtype | None = None
 
     @property
-    def kv_heads(self) -> int:
-        return self.layers[0].kv_heads
+    def shape(self) -> tuple[int, int, int]:
+        return self.heads, self.kv_heads, self.dim
 
     @property
-    def dim(self) -> int:
-        return self.layers[0].dim
+    def qkv_shape(self) -> tuple[int, int]:
+        """Of one token's queries, keys and values."""
+        return self.heads + 2 * self.kv_heads, self.dim
 
-    @property
-    def max_window(self) -> int | None:
-        """The furthest that any layer looks back; None if one sees everything."""
-        windows = [layer.window for layer in self.layers]
-        return None if None in windows else max(window or 0 for window in windows)
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
+        return 2, self.kv_heads, page_size, self.dim
+
+
+def max_window(specs: Iterable[CacheSpec]) -> int | None:
+    """The furthest that any layer looks back; None if one sees everything."""
+    windows = [spec.window for spec in specs]
+    return None if None in windows else max(window or 0 for window in windows)

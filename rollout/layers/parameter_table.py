@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-Shapes = Mapping[str, tuple[int, ...]]
-Allocate = Callable[[Shapes, torch.dtype], Tensor]  # memory for these tensors, stacked by rows
+from rollout.layers.linear import UNQUANTIZED, Allocate, LinearMethod, Shapes, Stored
+from rollout.layers.sharding import ShardSpec
+
+
+@dataclass(eq=False)
+class Parameter:
+    name: str  # the first that it was given, which every rank knows
+    dtype: torch.dtype  # of its values, however they are stored
+    stored: Stored  # this rank's shard
+    shard: ShardSpec
+    method: LinearMethod = UNQUANTIZED
+    on_every_rank: bool = True  # a vision tower is on rank 0 alone
+
+    @classmethod
+    def plain(cls, name: str, tensor: Tensor) -> Parameter:
+        return cls(name, tensor.dtype, Stored(tensor), ShardSpec(tuple(tensor.shape), tuple(tensor.shape)))
 
 
 class ParameterTable:
@@ -20,27 +35,38 @@ class ParameterTable:
 
     def __init__(self, allocate: Allocate, dtype: torch.dtype) -> None:
         self._allocate, self.dtype = allocate, dtype
-        self.slices: dict[str, Tensor] = {}
+        self.parameters: dict[str, Parameter] = {}
         self.stored: list[str] = []  # as a live model has them; together, all the memory once
         self._units: dict[str, tuple[str, ...]] = {}  # of the names that are not their own unit
 
-    def stack(self, shapes: Shapes, dtype: torch.dtype | None = None) -> Tensor:
-        whole = self._allocate(shapes, dtype or self.dtype)
-        parts = whole.split([shape[0] for shape in shapes.values()]) if len(shapes) > 1 else [whole]
-        self.slices.update(zip(shapes, parts, strict=True))
+    def add(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        tensor = self._allocate({name: shape}, dtype or self.dtype)
+        self.parameters[name] = Parameter.plain(name, tensor)
+        self.stored.append(name)
+        return tensor
+
+    def stack(self, shapes: Shapes, method: LinearMethod = UNQUANTIZED) -> Stored:
+        whole = method.create(self._allocate, shapes, self.dtype)
+        total, start = sum(shape[0] for shape in shapes.values()), 0
+        for name, shape in shapes.items():
+            end = start + shape[0]
+            rows = [each[len(each) * start // total : len(each) * end // total] for each in whole if each is not None]
+            self.parameters[name] = Parameter(name, self.dtype, Stored(*rows), ShardSpec(shape, shape), method)
+            start = end
         self.stored += shapes
         return whole
 
     def divide(self, name: str, parts: Mapping[str, Tensor]) -> None:
-        self.slices.update(parts)
+        self.parameters.update({key: Parameter.plain(key, tensor) for key, tensor in parts.items()})
         self._units[name] = tuple(parts)
 
     def rename(self, old: str, new: str) -> None:
         """Give a second name to each tensor whose name has `old` in it."""
-        for name in [name for name in self.slices if old in name]:
+        for name in [name for name in self.parameters if old in name]:
             other = name.replace(old, new, 1)
-            if other not in self.slices:
-                self.slices[other], self._units[other] = self.slices[name], self._units.get(name, (name,))
+            if other not in self.parameters:
+                self.parameters[other] = self.parameters[name]
+                self._units[other] = self._units.get(name, (name,))
 
     def seal(self) -> None:
         """Let go of the owner, whose memory would otherwise wait for the collector of cycles."""

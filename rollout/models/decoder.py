@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from rollout.kernels.moe.reference import MoEWeights, Routing
 from rollout.kernels.operands import M_PADDING, Linear, Normed, RMSNorm, RopeArgs, Scratch
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.layers.rope import rope_table
+from rollout.layers.vocab_parallel import VocabParallel
 from rollout.memory import Region
-from rollout.models.decoder_weights import Layer, Mlp
+from rollout.models.decoder_weights import DecoderWeights, Layer, Mlp
 from rollout.models.network import ImageTokens
 from rollout.models.parameters import Weights
 
@@ -29,7 +30,7 @@ class Decoder:
         limits: BatchLimits,
         region: Region,
         tables: RowTables,
-        cache: Tensor,
+        caches: Sequence[Tensor],
         lora_blocks: LoRABlocks,
     ) -> None:
         assert weights.decoder is not None
@@ -37,12 +38,10 @@ class Decoder:
         self._parameters = weights.decoder
         self._kernels = kernels
         self._tables = tables
-        self._cache = cache
+        self._caches = caches
+        self._group = group = weights.ranks.group
         self._context = limits.context
         spec, lines = weights.decoder.spec, -(-limits.tokens // M_PADDING) * M_PADDING
-        heads = spec.attention.heads
-        kv_heads = spec.attention.kv_heads
-        dim = spec.attention.dim
         # In torch's own memory: no release may take it, because no update would bring it back. The lines after the
         # context's are for the tokens of images.
         positions = limits.context + (lines if spec.rope_axes else 0)
@@ -50,15 +49,17 @@ class Decoder:
         self._axes = None if spec.rope_axes is None else torch.tensor(2 * spec.rope_axes, device=weights.device)
         self._rope_indices = region.take((lines,), torch.int32)  # each token's line of that table
         self._with_lora = [_with_lora(layer, weights, lora_blocks) for layer in self._parameters.layers]
-        self.work: int | None = sum(_work(layer, spec.moe.top_k if spec.moe else 0) for layer in self._with_lora)
+        self.work: int | None = _work(weights.decoder)
 
         def buffer(*shape: int, dtype: torch.dtype = weights.dtype) -> Tensor:
             return region.take((lines, *shape), dtype)
 
         inner = 8 if spec.moe is not None and all(spec.moe.layers) else spec.intermediate_size
         self.hidden = buffer(spec.hidden_size)  # the residual stream
-        self._qkv = buffer(heads + 2 * kv_heads, dim)
-        self._attended = buffer(heads, dim)
+        # By a layer's heads, KV heads and dim.
+        shapes = {layer.shape: layer for layer in spec.attention}
+        self._qkv = {shape: buffer(*layer.qkv_shape) for shape, layer in shapes.items()}
+        self._attended = {shape: buffer(layer.heads, layer.dim) for shape, layer in shapes.items()}
         self._gated = buffer(inner)
         squares, partial, arrivals = kernels.layers.scratch_size(spec.hidden_size)
         self._scratch = Scratch(
@@ -67,12 +68,17 @@ class Decoder:
             squares=region.take((squares,), torch.float32),
             partial=region.take((partial,), torch.float32),
             arrivals=region.take((arrivals,), torch.int32),
-            aligned=all(x[0].nbytes % 16 == 0 for x in (self.hidden, self._attended, self._gated)),
+            aligned=all(x[0].nbytes % 16 == 0 for x in (self.hidden, *self._attended.values(), self._gated)),
             batch_invariant=kernels.batch_invariant,
+            fused=weights.decoder.method.fused,
         )
         self._final = self._scratch.normed  # the input of the head, in its dtype
         if weights.embedding.dtype != weights.dtype:
             self._final = buffer(spec.hidden_size, dtype=weights.embedding.dtype)
+        self._vocab = None
+        if group is not None:
+            has_head = weights.head is not None
+            self._vocab = VocabParallel(group, weights.embedding, weights.spec.vocab_size, limits, region, has_head)
         self.routes: Tensor | None = None
         moe = spec.moe
         if moe is not None:
@@ -94,8 +100,17 @@ class Decoder:
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         out = out[: len(hidden)]
-        self._head(self.final(hidden), out)
+        if self._vocab is None:
+            self._head(self.final(hidden), out)
+        else:
+            with self._weights.ranks.lockstep(Decoder.contribute_logits, len(hidden)):
+                self._vocab.logits(self.final(hidden), self._head, out)
         return out
+
+    def contribute_logits(self, count: int) -> None:
+        """A worker's part in `logits`."""
+        assert self._vocab is not None
+        self._vocab.logits(self._final[:count], self._head, out=self._final[:0])
 
     def final(self, hidden: Tensor) -> Tensor:
         values: Tensor = self._kernels.layers.rms_norm(hidden, self._parameters.norm, self._final[: len(hidden)])[0]
@@ -118,7 +133,11 @@ class Decoder:
         self._kernels.layers.head(x, self._weights.head, out, self._scratch._replace(normed=x))
 
     def _embed(self, tokens: StepTokens) -> None:
-        self._kernels.embedding.embed(self._tables, tokens, self._parameters.embedding, self.hidden[: len(tokens.rows)])
+        hidden = self.hidden[: len(tokens.rows)]
+        if self._vocab is None:
+            self._kernels.embedding.embed(self._tables, tokens, self._parameters.embedding, hidden)
+        else:
+            self._vocab.embed(self._kernels, self._tables, tokens, hidden, self._final[: len(hidden)])
 
     def _run_layers(
         self,
@@ -131,8 +150,11 @@ class Decoder:
         ops = self._kernels.layers
         count = len(tokens.rows)
         layers = self._with_lora if use_lora else self._parameters.layers
-        hidden, qkv, attended, gated = (x[:count] for x in (self.hidden, self._qkv, self._attended, self._gated))
-        flat_attended = attended.flatten(1)
+        hidden, gated = self.hidden[:count], self._gated[:count]
+        views = {
+            shape: (self._qkv[shape][:count], out[:count], out[:count].flatten(1))
+            for shape, out in self._attended.items()
+        }
         scratch = self._scratch_for(count)
         rope_tokens = self._rope_positions(tokens, images)
         after = [(layer.attention_norm, layer.qkv.weight) for layer in layers[1:]]
@@ -144,7 +166,8 @@ class Decoder:
             hidden[images.lines] = images.features[0]
         x = ops.rms_norm(hidden, layers[0].attention_norm, scratch.normed)
         for index, (layer, (next_norm, next_weight)) in enumerate(zip(layers, after, strict=True)):
-            rope_args = RopeArgs(rope_tokens, self._rope, layer.qk_norms, self._cache[:, index])
+            rope_args = RopeArgs(rope_tokens, self._rope, layer.qk_norms, self._caches[index])
+            qkv, attended, flat_attended = views[self._parameters.spec.attention[index].shape]
             mlp = layer.mlp
             ops.project_qkv(x, layer.qkv, qkv, rope_args, scratch, next_weight=layer.output.weight)
             attend(index, qkv, attended)
@@ -162,8 +185,16 @@ class Decoder:
                 x = ops.rms_norm(hidden, next_norm, scratch.normed)
 
     def _add_and_norm(self, x: Tensor, layer: Linear, norm: RMSNorm, scratch: Scratch, next_weight: Tensor) -> Normed:
-        normed: Normed = self._kernels.layers.add_and_norm(x, layer, self.hidden[: len(x)], norm, scratch, next_weight)
-        return normed
+        """The end of attention or of a dense MLP, and under tensor parallelism its all-reduce."""
+        ops, hidden = self._kernels.layers, self.hidden[: len(x)]
+        if self._group is None:
+            return ops.add_and_norm(x, layer, hidden, norm, scratch, next_weight)
+        if self._group.rank:  # rank 0 alone brings the residual and the bias into the sum
+            hidden.zero_()
+            layer = layer._replace(bias=None)
+        ops.add(x, layer, hidden, scratch, next_weight)
+        self._group.all_reduce(hidden)
+        return ops.rms_norm(hidden, norm, scratch.normed)
 
     def _moe(self, x: Tensor, experts: MoEWeights, layer: int, tokens: StepTokens, scratch: Scratch) -> None:
         assert self.routes is not None
@@ -177,7 +208,12 @@ class Decoder:
         )
         self._kernels.layers.head(x, experts.router, routing.logits, scratch)
         self._kernels.moe.topk_softmax(routing, tokens.positions, experts.renormalize)
-        self._kernels.moe.fused_moe(x, experts, routing, self.hidden[:count])
+        hidden = self.hidden[:count]
+        if self._weights.ranks.rank:
+            hidden.zero_()
+        self._kernels.moe.fused_moe(x, experts, routing, hidden)
+        if self._group is not None:
+            self._group.all_reduce(hidden)
 
     def _rope_positions(self, tokens: StepTokens, images: ImageTokens | None) -> StepTokens:
         """The tokens with their lines of the RoPE table as positions. An image takes fewer of those than tokens."""
@@ -199,15 +235,15 @@ class Decoder:
 
 def _with_lora(layer: Layer, weights: Weights, lora_blocks: LoRABlocks) -> Layer:
     def adapt(linear: Linear) -> Linear:
-        return linear._replace(lora_args=LoRAArgs(lora_blocks, weights.adapters.places[id(linear.weight)]))
+        return linear._replace(lora_args=LoRAArgs(lora_blocks, weights.adapters.layout.places[id(linear.weight)]))
 
     mlp = Mlp(*map(adapt, layer.mlp)) if isinstance(layer.mlp, Mlp) else layer.mlp
     return layer._replace(qkv=adapt(layer.qkv), output=adapt(layer.output), mlp=mlp)
 
 
-def _work(layer: Layer, top_k: int) -> int:
-    attention = layer.qkv.weight.numel() + layer.output.weight.numel()
-    mlp = layer.mlp
-    if isinstance(mlp, Mlp):
-        return attention + mlp.gate_up.weight.numel() + mlp.down.weight.numel()
-    return attention + top_k * (mlp.gate_up[0].numel() + mlp.down[0].numel())
+def _work(parameters: DecoderWeights) -> int:
+    dense = sum(each.inputs * sum(each.modules.values()) for each in parameters.projections.values())
+    moe = parameters.spec.moe
+    if moe is None:
+        return dense
+    return dense + sum(moe.layers) * moe.top_k * 3 * moe.intermediate_size * parameters.spec.hidden_size

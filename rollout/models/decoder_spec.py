@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollout.common import checks
-from rollout.layers.cache_spec import AttentionShape, KVCacheSpec
+from rollout.layers.cache_spec import KVCacheSpec
 from rollout.layers.rope import ROPE_TYPES, read_rope
 from rollout.models.config import SIZES
 from rollout.models.families import FAMILIES, VISION_FAMILIES
@@ -21,7 +21,7 @@ class DecoderSpec:
     vocab_size: int
     hidden_size: int
     intermediate_size: int
-    attention: AttentionShape
+    attention: tuple[KVCacheSpec, ...]  # by layer
     moe: MoESpec | None
     norm_eps: float
     qk_norm: bool
@@ -56,14 +56,14 @@ def read_decoder(whole: Any) -> DecoderSpec | None:
     if not usual or rope["rope_type"] not in ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
         return None
     frequencies, scale = read_rope(config, dim)
-    caches = tuple(KVCacheSpec(kv_heads, dim, window) for window in _windows(config, family))
+    caches = tuple(KVCacheSpec(heads, kv_heads, dim, window) for window in _windows(config, family))
     biases = family.biases(config)
     return DecoderSpec(
         prefix="model" if vision is None else vision.prefix,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
-        attention=AttentionShape(heads, caches),
+        attention=caches,
         moe=_checked_moe(family.moe(config)),
         norm_eps=checks.number("the model's rms_norm_eps", config.rms_norm_eps, 0, 1),
         qk_norm=family.qk_norm,

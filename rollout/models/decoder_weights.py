@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rollout.kernels.moe.reference import MoEWeights
 from rollout.kernels.operands import Linear, RMSNorm
-from rollout.layers.lora import Projection
+from rollout.layers.linear import LinearMethod
+from rollout.layers.lora_layout import Projection
 from rollout.layers.parameter_table import ParameterTable
 from rollout.models.decoder_spec import DecoderSpec
 
@@ -29,26 +30,29 @@ class Layer(NamedTuple):
 
 
 class DecoderWeights:
-    def __init__(self, spec: DecoderSpec, table: ParameterTable, embedding_dtype: torch.dtype) -> None:
-        self.spec, self._table = spec, table
+    def __init__(
+        self, spec: DecoderSpec, table: ParameterTable, embedding_dtype: torch.dtype, method: LinearMethod
+    ) -> None:
+        self.spec = spec
+        self.method = method
+        self._table = table
         self.projections: dict[object, Projection] = {}  # by the `id` of their weights
         self.embedding_name = f"{spec.prefix}.embed_tokens.weight"
-        self.embedding = table.stack({self.embedding_name: (spec.vocab_size, spec.hidden_size)}, embedding_dtype)
-        self.layers = [self._layer(index) for index in range(len(spec.attention.layers))]
+        self.embedding = table.add(self.embedding_name, (spec.vocab_size, spec.hidden_size), embedding_dtype)
+        self.layers = [self._layer(index) for index in range(len(spec.attention))]
         self.norm = self._norm(f"{spec.prefix}.norm", spec.hidden_size)
         for live, saved in spec.checkpoint_names:
             table.rename(live, saved)
 
     def _norm(self, name: str, size: int) -> RMSNorm:
-        return RMSNorm(self._table.stack({f"{name}.weight": (size,)}), self.spec.norm_eps)
+        return RMSNorm(self._table.add(f"{name}.weight", (size,)), self.spec.norm_eps)
 
     def _linear(self, prefix: str, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
         modules = {f"{prefix}.{name}": rows for name, rows in outputs.items()}
-
-        def stacked(kind: str, *rest: int) -> Tensor:
-            return self._table.stack({f"{name}.{kind}": (rows, *rest) for name, rows in modules.items()})
-
-        linear = Linear(stacked("weight", inputs), stacked("bias") if bias else None)
+        shapes = {f"{name}.weight": (rows, inputs) for name, rows in modules.items()}
+        weight, scales = self._table.stack(shapes, self.method)
+        biases = self._table.stack({f"{name}.bias": (rows,) for name, rows in modules.items()}).weight if bias else None
+        linear = Linear(weight, biases, scales=scales, gemm=self.method.gemm)
         self.projections[id(linear.weight)] = Projection(inputs, modules)
         return linear
 
@@ -56,8 +60,8 @@ class DecoderWeights:
         spec, prefix = self.spec, f"{self.spec.prefix}.layers.{index}"
         attention = f"{prefix}.self_attn"
         hidden = spec.hidden_size
-        dim = spec.attention.dim
-        queries, keys = spec.attention.heads * dim, spec.attention.kv_heads * dim
+        heads, kv_heads, dim = spec.attention[index].shape
+        queries, keys = heads * dim, kv_heads * dim
         qk_norms = None
         if spec.qk_norm:
             qk_norms = self._norm(f"{attention}.q_norm", dim), self._norm(f"{attention}.k_norm", dim)
@@ -83,13 +87,15 @@ class DecoderWeights:
         assert moe is not None
 
         def fused(name: str, parts: tuple[str, ...], rows: int, inputs: int) -> Tensor:
-            whole = self._table.stack({f"{prefix}.experts.{name}": (moe.experts, len(parts) * rows, inputs)})
+            whole = self._table.add(f"{prefix}.experts.{name}", (moe.experts, len(parts) * rows, inputs))
+            parameter = self._table.parameters[f"{prefix}.experts.{name}"]
+            parameter.shard = parameter.shard._replace(halves=len(parts) == 2)
             names = [f"{prefix}.experts.{expert}.{part}.weight" for expert in range(moe.experts) for part in parts]
             self._table.divide(f"{prefix}.experts.{name}", dict(zip(names, whole.view(-1, rows, inputs), strict=True)))
             return whole
 
         return MoEWeights(
-            router=self._table.stack({f"{prefix}.gate.weight": (moe.experts, hidden)}),
+            router=self._table.add(f"{prefix}.gate.weight", (moe.experts, hidden)),
             gate_up=fused("gate_up_proj", ("gate_proj", "up_proj"), moe.intermediate_size, hidden),
             down=fused("down_proj", ("down_proj",), hidden, moe.intermediate_size),
             renormalize=moe.renormalize,

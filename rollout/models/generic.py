@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from rollout.kernels import Kernels
 from rollout.kernels.attention.reference import ScoreMod
 from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks
 from rollout.kernels.tables import RowTables, StepTokens
-from rollout.layers.cache_spec import AttentionShape
+from rollout.layers.cache_spec import KVCacheSpec
 from rollout.memory import Region
 from rollout.models.hosted import TransformersModel, parameter
 from rollout.models.network import ImageTokens
@@ -59,7 +59,7 @@ def bind_head(weights: Weights) -> None:
 
 
 class Probed(NamedTuple):
-    attention: AttentionShape
+    attention: tuple[KVCacheSpec, ...]  # by layer
     body: nn.Module  # from token ids to the last hidden states
     output: type  # of that
     width: int  # of those
@@ -76,7 +76,7 @@ class GenericDecoder:
         limits: BatchLimits,
         region: Region,
         tables: RowTables,
-        cache: Tensor,
+        caches: Sequence[Tensor],
         lora_blocks: LoRABlocks,
         probed: Probed,
     ) -> None:
@@ -86,14 +86,12 @@ class GenericDecoder:
         self._kernels = kernels
         self._probed = probed
         self._tables = tables
-        self._cache = cache
+        self._caches = caches
         self._lora_blocks = lora_blocks
-        heads = probed.attention.heads
-        kv_heads = probed.attention.kv_heads
-        dim = probed.attention.dim
         self.hidden = region.take((limits.tokens, probed.width), weights.dtype)
         self._embedded = region.take((limits.tokens, weights.embedding.shape[1]), weights.dtype)
-        self._qkv = region.take((limits.tokens, heads + 2 * kv_heads, dim), weights.dtype)
+        shapes = dict.fromkeys(spec.qkv_shape for spec in probed.attention)
+        self._qkv = {shape: region.take((limits.tokens, *shape), weights.dtype) for shape in shapes}
         self._hosted.use_attention(IMPLEMENTATION)
 
     def forward(self, tokens: StepTokens, attention: Attention, use_lora: bool, images: ImageTokens | None) -> None:
@@ -105,10 +103,10 @@ class GenericDecoder:
         ids = self._tables.tokens[tokens.rows.long(), positions].long() * live
         stored = torch.nonzero(live)[:, 0]
         slots, page_size = tokens.slots[stored].long(), self._tables.page_size
-        layers = iter(range(self._cache.shape[1]))
+        layers = iter(range(len(self._caches)))
         attend = partial(self._attend, attention, layers, stored, slots // page_size, slots % page_size)
         with attending(self._hosted, attend), ExitStack() as hooks:
-            for module, place in self._weights.adapters.places.items() if use_lora else ():
+            for module, place in self._weights.adapters.layout.places.items() if use_lora else ():
                 assert isinstance(module, nn.Module)
                 hooks.enter_context(
                     module.register_forward_hook(partial(self._adapt, LoRAArgs(self._lora_blocks, place)))
@@ -151,12 +149,14 @@ class GenericDecoder:
         options: dict[str, Any],
     ) -> Tensor:
         """Keys and values that are narrower than the cache are padded with zeros."""
-        layer, qkv, (_, heads, width), kv_heads = next(layers), self._qkv[: len(q)], q.shape, k.shape[1]
+        layer = next(layers)
+        qkv = self._qkv[self._probed.attention[layer].qkv_shape][: len(q)]
+        (_, heads, width), kv_heads = q.shape, k.shape[1]
         if min(width, v.shape[2]) < qkv.shape[2]:
             qkv.zero_()
         for target, part in zip(qkv.split([heads, kv_heads, kv_heads], 1), (q, k, v), strict=True):
             target[..., : part.shape[2]] = part
-        self._cache[pages, layer, :, :, offsets] = qkv[stored, heads:].unflatten(1, (2, kv_heads))
+        self._caches[layer][pages, :, :, offsets] = qkv[stored, heads:].unflatten(1, (2, kv_heads))
         scale = options.get("scaling") or width**-0.5
         scale = None if math.isclose(scale, qkv.shape[2] ** -0.5) else float(scale)
         out = torch.empty_like(qkv[:, :heads], memory_format=torch.contiguous_format)

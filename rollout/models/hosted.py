@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from rollout.layers.lora import Projection
+from rollout.layers.lora_layout import Projection
 from rollout.layers.parameter_table import ParameterTable
 from rollout.models.spec import ModelSpec
 
@@ -38,7 +38,8 @@ class TransformersModel:
                 if not place[key].is_floating_point():
                     raise ValueError(f"{name} is {place[key].dtype}, and the engine holds only floats as weights")
                 dtype = torch.float32 if any(re.search(pattern, name) for pattern in wide) else table.dtype
-                tensor = table.stack({name: tuple(place[key].shape)}, dtype)
+                tensor = table.add(name, tuple(place[key].shape), dtype)
+                table.parameters[name].on_every_rank = False
                 place[key] = parameter(tensor) if isinstance(place[key], nn.Parameter) else tensor
         self.projections: dict[object, Projection] = {}  # by their modules
         for module, name in names.items():

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from rollout.layers.cache_spec import AttentionShape, KVCacheSpec
+from rollout.layers.cache_spec import KVCacheSpec
 from rollout.models.generic import IMPLEMENTATION, Probed, attending, attention_function, bind_head
 from rollout.models.hosted import TransformersModel
 from rollout.models.parameters import Weights
@@ -49,7 +49,7 @@ def probe(spec: ModelSpec, weights: Weights, context: int) -> Probed:
 
 def _probe(weights: Weights, hosted: TransformersModel, context: int) -> Probed:
     """One pass in which each token attends to itself alone, and all tokens but the last are NaN."""
-    calls: list[tuple[int, int, int, int | None]] = []  # heads, key heads, width, window
+    calls: list[KVCacheSpec] = []
     bodies: list[tuple[nn.Module, Any]] = []
     shapes: dict[nn.Module, list[int]] = {}  # the lines that each projection was called with
     count = min(_TOKENS, context)
@@ -58,7 +58,7 @@ def _probe(weights: Weights, hosted: TransformersModel, context: int) -> Probed:
         tensors = [name for name, value in options.items() if isinstance(value, Tensor) and name not in _KNOWN_TENSORS]
         if tensors or not len(q) == len(k) == count:
             raise ValueError(f"its attention takes {tensors[0] if tensors else 'other keys than those of its tokens'}")
-        calls.append((q.shape[1], k.shape[1], max(q.shape[2], v.shape[2]), _window(mask, context, q.device)))
+        calls.append(KVCacheSpec(q.shape[1], k.shape[1], max(q.shape[2], v.shape[2]), _window(mask, context, q.device)))
         return _for_each_query_head(q, v)
 
     def poison(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
@@ -84,14 +84,11 @@ def _probe(weights: Weights, hosted: TransformersModel, context: int) -> Probed:
     body, output = bodies[-1]
     if output.last_hidden_state[0, -1].isnan().any():
         raise ValueError("some of its layers mix tokens outside attention, as recurrent and convolutional ones do")
-    if len({call[:2] for call in calls}) > 1:
-        raise ValueError("its layers differ in their numbers of heads")
-    dim = max(call[2] for call in calls)
+    dim = max(call.dim for call in calls)
     if dim > _WIDEST:
         raise ValueError(f"its heads are {dim} wide, and attention takes at most {_WIDEST}")
     weights.adapters.keep_only({module for module, seen in shapes.items() if set(seen) == {count}})
-    layers = tuple(KVCacheSpec(kv_heads, dim, window) for _, kv_heads, _, window in calls)
-    return Probed(AttentionShape(calls[0][0], layers), body, type(output), output.last_hidden_state.shape[-1])
+    return Probed(tuple(calls), body, type(output), output.last_hidden_state.shape[-1])
 
 
 def _check_positions(weights: Weights, hosted: TransformersModel, context: int) -> None:

@@ -10,6 +10,7 @@ import torch
 from transformers.models.auto import modeling_auto as auto
 
 from rollout.common import checks
+from rollout.layers.linear import UNQUANTIZED, LinearMethod
 from rollout.models.config import build_config, material_settings
 from rollout.models.decoder_spec import DecoderSpec, read_decoder
 from rollout.models.families import FAMILIES, VISION_FAMILIES
@@ -28,6 +29,7 @@ class ModelSpec:
     decoder: DecoderSpec | None  # None on the generic path, where transformers' own modules compute
     tower: bool = True  # whether a vision model comes with it
     fp32_head: bool = False  # the head is kept in fp32, and so is the embedding, to which it may be tied
+    linear_method: LinearMethod = UNQUANTIZED  # of our decoder's attention and dense MLP projections
 
     @property
     def text(self) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from rollout.common.request import STOP_SLOTS
+from rollout.common.request import STOP_SLOTS, Ints
 from rollout.common.sampling_params import LOGPROB_MODES
 from rollout.common.step import FULL, RUNNING, Admission, StepPlan
 from rollout.kernels.tables import RowTables
@@ -64,3 +66,25 @@ def retire_scorers(tables: RowTables, plan: StepPlan) -> None:
     rows = [row for row in plan.draw_rows[plan.decoding :].tolist() if not plan.sample(row).max_new_tokens]
     if rows:
         tables.status.index_fill_(0, upload(rows, tables.tokens.device), FULL)
+
+
+class RowChanges(NamedTuple):
+    """As much of a plan's admissions as a worker's decoder reads."""
+
+    repaged: Ints
+    pages: Ints  # those rows of the page table
+    settings: list[tuple[int, int, int]]  # each new row, with its adapter and its RoPE shift
+
+    @classmethod
+    def of(cls, plan: StepPlan) -> RowChanges:
+        settings = [(row.row, row.sample.prompt.adapter_number, row.sample.prompt.rope_shift) for row in plan.admitted]
+        return cls(plan.repaged, plan.page_table[plan.repaged], settings)
+
+    def apply(self, tables: RowTables, page_table: Ints) -> None:
+        device = tables.pages.device
+        page_table[self.repaged] = self.pages
+        tables.pages[upload(self.repaged, device)] = upload(self.pages, device, np.int32)
+        if self.settings:
+            rows, adapters, shifts = upload(self.settings, device, np.int32).T
+            tables.adapter[rows] = adapters
+            tables.rope_shift[rows] = shifts

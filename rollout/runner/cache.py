@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 
 import torch
 
 from rollout.errors import OutOfMemoryError
-from rollout.layers.cache_spec import AttentionShape
+from rollout.layers.cache_spec import CacheSpec
+from rollout.layers.ranks import Ranks
 from rollout.memory import gib, new_region
 
 _LEAST_GROWTH, _MOST_GROWTH = 1 << 24, 1 << 30
@@ -15,12 +18,15 @@ _HEADROOM = 1 << 30  # left to torch, for the temporaries of details and scores
 
 
 class KVCache:
+    """A page has a block for each layer. Under tensor parallelism, it has the pages that every rank has."""
+
     def __init__(
         self,
-        shape: AttentionShape,
+        specs: Sequence[CacheSpec],
         page_size: int,
         dtype: torch.dtype,
         device: torch.device,
+        ranks: Ranks,
         *,
         max_tokens: int | None,
         fraction: float | None,
@@ -30,31 +36,48 @@ class KVCache:
         """If `hosted`, transformers' modules run too, whose temporaries all come from torch."""
         self._headroom = _HEADROOM * (4 if hosted and device.type == "cuda" else 1)
         self.region = region = new_region(device, "the KV cache")
-        page = (len(shape.layers), 2, shape.kv_heads, page_size, shape.dim)
-        self.page_size, self._page_bytes = page_size, math.prod(page) * dtype.itemsize
+        self.page_size = page_size
+        self._ranks = ranks
+        self._worker_pages: list[int] = []
+        # Layers of one shape and dtype lie side by side, so one kernel forks a page for all of them.
+        kinds = [(spec.page_shape(page_size), spec.dtype or dtype) for spec in specs]
+        counts = Counter(kinds)
+        # The torch kernels index the cache in units of a head, so every block starts at a whole number of any.
+        unit = math.lcm(*(shape[-1] * own.itemsize for shape, own in counts))
+        sizes = [count * math.prod(shape) * own.itemsize for (shape, own), count in counts.items()]
+        padded = [-(-size // unit) * unit for size in sizes]
+        self.page_bytes = sum(padded)
         # Host memory is handed out when it is touched, so what is "available" there does not shrink as we map.
         budget = region.capacity if device.type == "cuda" else region.capacity // 2
         if fraction is not None:
             budget = int(fraction * region.capacity) - weight_bytes
-            if budget < self._page_bytes:
+            if budget < self.page_bytes:
                 raise ValueError(
                     f"mem_fraction_static={fraction} allows {gib(budget + weight_bytes)}, which leaves no KV memory "
                     f"beside {gib(weight_bytes)} of weights"
                 )
-        self.max_pages = min(budget // self._page_bytes, (2**31 - 1) // page_size)  # slots are int32
+        self.max_pages = min(budget // self.page_bytes, (2**31 - 1) // page_size)  # slots are int32
         if max_tokens is not None:
             self.max_pages = min(self.max_pages, -(-max_tokens // page_size))
         # A budget that the user set is ours to fill. Otherwise mere cache should not crowd the trainer out.
         unlimited = fraction is None and max_tokens is None
         self.spare_pages = self.max_pages // 8 if unlimited else self.max_pages
-        self.tensor = region.take((self.max_pages, *page), dtype)  # [pages, layers, 2, kv_heads, page_size, dim]
+        memory = region.take((self.max_pages, self.page_bytes), torch.uint8)
+        self.blocks = [  # each [pages, layers, ..., page_size, width]
+            block[:, :size].view(own).unflatten(1, (count, *shape))
+            for block, size, ((shape, own), count) in zip(memory.split(padded, 1), sizes, counts.items(), strict=True)
+        ]
+        unassigned = {kind: iter(block.unbind(1)) for kind, block in zip(counts, self.blocks, strict=True)}
+        self.layers = [next(unassigned[kind]) for kind in kinds]  # each [pages, ..., page_size, width]
 
     @property
     def pages(self) -> int:
-        return min(self.max_pages, self.region.mapped // self._page_bytes)
+        return min(self.max_pages, self.region.mapped // self.page_bytes, *self._worker_pages)
 
     def grow(self, pages: int) -> int:
-        region, needed = self.region, min(pages, self.max_pages) * self._page_bytes
+        if min(pages, self.max_pages) > self.pages:
+            self._worker_pages = self._ranks.call(KVCache.grow, pages)
+        region, needed = self.region, min(pages, self.max_pages) * self.page_bytes
         if needed > region.mapped:
             # Doubling keeps the calls to the driver few.
             ample = region.mapped + min(max(region.mapped, _LEAST_GROWTH), _MOST_GROWTH)
@@ -71,8 +94,8 @@ class KVCache:
 
     def shortage(self, pages: int) -> Exception:
         return OutOfMemoryError(
-            f"a sample needs {gib(pages * self._page_bytes)} of KV memory ({pages * self.page_size} tokens), but the "
-            f"pool has {gib(self.pages * self._page_bytes)} and cannot grow: {self.region.device} has "
+            f"a sample needs {gib(pages * self.page_bytes)} of KV memory ({pages * self.page_size} tokens), but the "
+            f"pool has {gib(self.pages * self.page_bytes)} and cannot grow: {self.region.device} has "
             f"{gib(self.region.available())} free, of which {gib(self._headroom)} are kept for temporaries. "
             "Free some memory and repeat the call"
         )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,25 +13,35 @@ from torch import Tensor
 
 from rollout.attention import Setup, create_backend
 from rollout.common.request import Ints, Needs
-from rollout.common.step import DRAFT_SHAPES, FULL, MAX_DECODE_STEPS, BatchLimits, StepPlan, StepResult, draft_shape
+from rollout.common.step import (
+    DRAFT_SHAPES,
+    FULL,
+    MAX_DECODE_STEPS,
+    BatchLimits,
+    StepPlan,
+    StepResult,
+    draft_shape,
+    no_rows,
+)
 from rollout.errors import OutOfMemoryError
 from rollout.kernels import load_kernels
 from rollout.kernels.lora.reference import LoRABlocks
 from rollout.kernels.tables import RowTables, StepTokens
-from rollout.layers.cache_spec import AttentionShape
+from rollout.layers.cache_spec import KVCacheSpec
 from rollout.memory import new_region
 from rollout.memory.staging import download, upload, upload_into
 from rollout.models.decoder import Decoder
 from rollout.models.generic import GenericDecoder, Probed
 from rollout.models.network import ImageTokens, Network
 from rollout.models.parameters import Weights
-from rollout.runner.admit import retire_scorers, update_tables
+from rollout.runner.admit import RowChanges, retire_scorers, update_tables
 from rollout.runner.cache import KVCache
 from rollout.runner.graphs import Graphs
 from rollout.runner.images import ImageEncoder
 from rollout.runner.pending import PendingStep
 from rollout.runner.pooling import pool
 from rollout.runner.sampler import Sampler
+from weight_sync.transport import nccl
 
 # Tokens times weights. A step with more takes the device longer than launching it without a graph takes the host.
 _GRAPHED_WORK = 4 * 10**12
@@ -45,18 +56,14 @@ class Runner:
         limits: BatchLimits,
         backend: str,
         *,
-        vocab_size: int | None,
         use_graphs: bool,
         expect_adapters: bool,
         expect_drafts: bool,
         batch_invariant: bool,
-        decoder: Callable[..., Network] = Decoder,
     ) -> None:
-        """`probed` is None for our own decoder. The graphs of what is expected are captured at the start.
-
-        Without a `vocab_size`, another rank draws.
-        """
+        """`probed` is None for our own decoder. The graphs of what is expected are captured at the start."""
         self.cache, self.backend, self.device = cache, backend, weights.device
+        self.ranks = weights.ranks
         self._weights = weights
         self._limits = limits
         self._expect_adapters = expect_adapters
@@ -71,19 +78,15 @@ class Runner:
         self._lora_blocks = LoRABlocks(
             region, tables, self._tokens.rows, weights.dtype, kernels.lora.scratch_size(limits.tokens)
         )
-        parts = weights, kernels, limits, region, tables, cache.tensor, self._lora_blocks
-        self._network: Network = decoder(*parts) if probed is None else GenericDecoder(*parts, probed)
+        parts = weights, kernels, limits, region, tables, cache.layers, self._lora_blocks
+        self.network: Network = Decoder(*parts) if probed is None else GenericDecoder(*parts, probed)
         self._images = ImageEncoder(weights) if probed is None and weights.hosted is not None else None
         self._sampler = None
-        if weights.head is not None and vocab_size is not None:
-            self._sampler = Sampler(self._network, kernels, tables, limits, region, vocab_size)
-        heads, layers = attention_shape(weights, probed)
-        windows = [layer.window for layer in layers]
-        self._attention = create_backend(
-            backend, Setup(heads, windows, cache.tensor, tables, limits, region, batch_invariant)
-        )
-
-        work = None if weights.head is None else self._network.work  # a model that only reads prompts needs no graphs
+        if weights.head is not None and not self.ranks.rank:
+            self._sampler = Sampler(self.network, kernels, tables, limits, region, weights.spec.vocab_size)
+        setup = Setup(cache_specs(weights, probed), cache.layers, tables, limits, region, batch_invariant)
+        self._attention = create_backend(backend, setup)
+        work = None if weights.head is None else self.network.work  # a model that only reads prompts needs no graphs
         graphed = on_gpu and use_graphs and self._attention.capturable and work is not None
         self._graphed_prompts = 0  # the most tokens of a step that has prompts and runs in a graph
         if graphed and work and self._attention.follows_device:
@@ -92,6 +95,7 @@ class Runner:
         self._captured_heads: dict[bool, Tensor | None] = {}  # by whether the graphs apply adapters
         self._staged: Ints | None = None  # the rows that the device is set up to decode again
         self._staged_width = 1
+        self._page_table = np.zeros((limits.rows, limits.row_pages) if self.ranks.rank else 0, np.int32)  # a worker's
         self._lengths = np.zeros(tables.rows, np.int32)  # as of the last result
         self._drafts = [shape for shape in DRAFT_SHAPES if expect_drafts and draft_shape(shape.rows, limits.rows)]
         self._in_use: list[int] | None = None  # the adapters whose LoRA blocks the device has listed
@@ -111,9 +115,6 @@ class Runner:
         torch.cuda.set_device(self.device)
         return torch.cuda.stream(self._stream)
 
-    def report_failures(self, report: Callable[[BaseException], None]) -> None:
-        """Those that no call of this runner's raises. One rank alone has none."""
-
     def wake(self) -> None:
         """Map the workspace, if it is not there."""
         if not self.workspace.mapped:
@@ -123,7 +124,12 @@ class Runner:
                 self._tables.status.fill_(FULL)
                 self._tables.settings.zero_()  # padding reads its row's
                 self._lora_blocks.use([])
-                self._network.reset()
+                self.network.reset()
+            try:
+                self.ranks.call(Runner.wake)
+            except OutOfMemoryError:
+                self.release(cache=False)
+                raise
 
     def settle(self) -> None:
         """Wait for the steps that have been launched."""
@@ -132,12 +138,20 @@ class Runner:
 
     def release(self, *, cache: bool) -> int:
         """Unmap the workspace, and the KV cache too if asked. No row may be running."""
-        self.settle()
+        alive = self.ranks.alive
+        with self.ranks.waiting() if alive else nullcontext():
+            self.settle()
         if self._images is not None:
             self._images.forget()
-        return self.workspace.unmap() + (self.cache.release() if cache else 0)
+        freed = self.workspace.unmap() + (self.cache.release() if cache else 0)
+        if self.ranks.rank and cache and self._stream is not None:
+            torch.cuda.empty_cache()  # the engine's command does that only in its own process
+        return freed + sum(self.ranks.call(Runner.release, cache=cache) if alive else ())
 
     def close(self) -> None:
+        if self.ranks.size > 1 and not self.ranks.rank:
+            self._graphs = None  # first, because NCCL cannot let go of a group that graphs use
+            self.ranks.close()
         self.release(cache=True)
         self.forget_lora_blocks()
         self._weights.close()
@@ -146,17 +160,22 @@ class Runner:
     def forget_lora_blocks(self) -> None:
         """Before adapters are replaced or moved."""
         self._in_use, self._lora_blocks.listed = None, []
+        if self.ranks.alive:
+            self.ranks.notify(Runner.forget_lora_blocks)
 
     def warm_up(self) -> None:
         """Compile every kernel and capture every graph now, so that no later step stalls. Holds no memory after."""
-        if self._stream is None or self._network.work is None:
-            return
+        with self.ranks.lockstep(Runner.warm_up):
+            if self._stream is not None and self.network.work is not None:
+                self._warm_up()
+
+    def _warm_up(self) -> None:
         self.wake()
-        self.cache.region.map(self.cache.tensor[:1].nbytes)
+        self.cache.region.map(self.cache.page_bytes)
         self._stage(self._idle_plan(1), None)
         self._forward(1, False)
-        self._network.warm_up(self._tokens, False)
-        self._kernels.embedding.copy_pages(self.cache.tensor, upload([(0, 0, 0)], self.device, np.int32))
+        self.network.warm_up(self._tokens, False)
+        self._copy_pages([(0, 0, 0)])
         generates = self._weights.head is not None
         # Kernels are chosen by powers of two.
         for size in sorted({min(2**power, self._limits.rows) for power in range(14)}) if generates else ():
@@ -172,6 +191,8 @@ class Runner:
 
     def launch(self, plan: StepPlan) -> PendingStep:
         step = PendingStep(plan)
+        if self.ranks.size > 1 and len(plan.repaged):  # apart from the step, which may fail before they hear of it
+            self.ranks.notify(Runner.follow_rows, RowChanges.of(plan))
         update_tables(self._tables, plan)
         try:
             self._compute(step)
@@ -184,12 +205,24 @@ class Runner:
         return step
 
     def result(self, step: PendingStep) -> StepResult:
-        return step.result(self._lengths)
+        with self.ranks.waiting():
+            return step.result(self._lengths)
+
+    def follow_rows(self, changes: RowChanges) -> None:
+        """A worker's part in admitting samples, of which it holds none."""
+        changes.apply(self._tables, self._page_table)
+
+    def follow_step(self, plan: StepPlan, images: list[Tensor] | None) -> None:
+        """A worker's part in a step."""
+        plan.page_table = self._page_table
+        self._run_network(plan, None if images is None else ImageTokens(*(each.to(self.device) for each in images)))
 
     def _compute(self, step: PendingStep) -> None:
         plan = step.plan
-        drawn = self._run_network(plan, None if self._images is None else self._images.encode(step))
-        hidden, rows = self._network.hidden[: plan.decoding], self._tokens.rows
+        images = None if self._images is None else self._images.encode(step)
+        with self._with_workers(plan, images):
+            drawn = self._run_network(plan, images)
+        hidden, rows = self.network.hidden[: plan.decoding], self._tokens.rows
         if not plan.only_decodes:
             hidden, rows = self._finish_prompts(step)
         if self._sampler is not None:
@@ -197,8 +230,16 @@ class Runner:
                 self._sampler.draw(hidden, rows, step)
             if plan.needs & Needs.DETAILS.value:
                 self._sampler.describe(step, hidden)
-        if len(plan.routed) and self._network.routes is not None:
-            step.routes = download(self._network.routes[:, : int(plan.counts.sum())].contiguous())
+        if len(plan.routed) and self.network.routes is not None:
+            step.routes = download(self.network.routes[:, : int(plan.counts.sum())].contiguous())
+
+    def _with_workers(self, plan: StepPlan, images: ImageTokens | None) -> AbstractContextManager[None]:
+        if self.ranks.size == 1:
+            return nullcontext()
+        bare = replace(plan, page_table=no_rows(), samples=[], admitted=[])
+        return self.ranks.lockstep(
+            Runner.follow_step, bare, None if images is None else [each.cpu() for each in images]
+        )
 
     def _run_network(self, plan: StepPlan, images: ImageTokens | None) -> bool:
         """The part of a step that every rank runs. True if a graph has made the draws too."""
@@ -223,8 +264,13 @@ class Runner:
         else:
             graphs.replay(("forward", use_lora), count)
         if plan.copies:
-            self._kernels.embedding.copy_pages(self.cache.tensor, upload(plan.copies, self.device, np.int32))
+            self._copy_pages(plan.copies)
         return False
+
+    def _copy_pages(self, copies: Sequence[tuple[int, int, int]]) -> None:
+        uploaded = upload(copies, self.device, np.int32)
+        for block in self.cache.blocks:
+            self._kernels.embedding.copy_pages(block, uploaded)
 
     def _verify_drafts(self, plan: StepPlan, use_lora: bool) -> None:
         shape, lanes = draft_shape(len(plan.rows), self._limits.rows), plan.lanes()
@@ -275,11 +321,14 @@ class Runner:
         self._staged = plan.rows if only_decodes and self._attention.follows_device else None
 
     def _forward(self, count: int, use_lora: bool, images: ImageTokens | None = None) -> None:
-        self._network.forward(self._tokens.first(count), self._attention, use_lora, images)
+        self.network.forward(self._tokens.first(count), self._attention, use_lora, images)
 
     def _head_and_draw(self, count: int, width: int = 1) -> None:
-        assert self._sampler is not None
-        self._sampler.draw(self._network.hidden[:count], self._tokens.rows, width=width)
+        if self._sampler is not None:
+            self._sampler.draw(self.network.hidden[:count], self._tokens.rows, width=width)
+        else:
+            assert isinstance(self.network, Decoder)
+            self.network.contribute_logits(count)
 
     def _step(self, count: int, use_lora: bool, width: int) -> None:
         if width > 1 and self._sampler is not None:
@@ -290,16 +339,19 @@ class Runner:
     def _capture(self, use_lora: bool) -> None:
         """Whole steps, again whenever an update has tied or untied the head, which moves it. And, once, the layers
         alone: for steps with prompts, and for logits that get adjusted."""
-        if use_lora and use_lora not in self._captured_heads:
-            self._network.warm_up(self._tokens, use_lora)
-        if self._graphs is not None:
-            for size in () if use_lora in self._captured_heads else self._graphs.sizes:
-                self._stage(self._idle_plan(int(self._graphed_prompts > 0)), size)
-                self._graphs.capture(("forward", use_lora), size, partial(self._forward, size, use_lora))
-            for rows, width in (*((size, 1) for size in self.graph_sizes), *(shape[:2] for shape in self._drafts)):
-                size = rows * width
-                self._stage(self._idle_plan(0), size)
-                self._graphs.capture(("step", use_lora, width), size, partial(self._step, size, use_lora, width))
+        first = use_lora not in self._captured_heads
+        collectives = self._graphs is not None and self.ranks.size > 1
+        with nccl.without_graph_registration() if collectives else nullcontext():
+            if use_lora and first:
+                self.network.warm_up(self._tokens, use_lora)
+            if self._graphs is not None:
+                for size in self._graphs.sizes if first else ():
+                    self._stage(self._idle_plan(int(self._graphed_prompts > 0)), size)
+                    self._graphs.capture(("forward", use_lora), size, partial(self._forward, size, use_lora))
+                for rows, width in (*((size, 1) for size in self.graph_sizes), *(shape[:2] for shape in self._drafts)):
+                    size = rows * width
+                    self._stage(self._idle_plan(0), size)
+                    self._graphs.capture(("step", use_lora, width), size, partial(self._step, size, use_lora, width))
         self._captured_heads[use_lora] = self._weights.head
 
     def _finish_prompts(self, step: PendingStep) -> tuple[Tensor, Tensor]:
@@ -310,12 +362,12 @@ class Runner:
             for entry in range(plan.decoding, len(plan.rows)):
                 self._sampler.score(step, entry, int(ends[entry] - plan.counts[entry]))
         retire_scorers(self._tables, plan)
-        hidden = self._network.hidden[upload(ends[plan.draw_entries] - 1, self.device)]
-        pool(step, hidden, self._network, self._weights)
+        hidden = self.network.hidden[upload(ends[plan.draw_entries] - 1, self.device)]
+        pool(step, hidden, self.network, self._weights)
         return hidden, upload(plan.draw_rows, self.device, np.int32)
 
 
-def attention_shape(weights: Weights, probed: Probed | None) -> AttentionShape:
+def cache_specs(weights: Weights, probed: Probed | None) -> tuple[KVCacheSpec, ...]:
     if probed is not None:
         return probed.attention
     assert weights.decoder is not None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from rollout.models.parameters import format_names
+from rollout.models.layout import format_names
 from rollout.weights.checkpoint import Checkpoint
 from rollout.weights.folder import ADAPTER_CONFIG, read_json, read_tensors
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from rollout.common import checks
-from rollout.models.parameters import EMBEDDING
+from rollout.models.layout import EMBEDDING
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,8 @@ import torch
 
 from rollout.common import checks
 from rollout.layers.lora_targets import TARGET_KEYS, ModuleSetting
-from rollout.models.parameters import Weights, format_names
+from rollout.models.layout import format_names
+from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
 from rollout.weights.checkpoint import Checkpoint
 from rollout.weights.conversion import load_with_transformers
@@ -63,6 +64,22 @@ def read_checkpoint(checkpoint: Checkpoint, spec: ModelSpec, weights: Weights) -
     if renamed or checkpoint.adapter is not None:
         return _converted(checkpoint, shapes, spec, weights)
     return Load(Manifest(shapes, full=True, tied=tied), partial(_buckets, shapes, checkpoint.read))
+
+
+def random_weights(weights: Weights, seed: int) -> Load:
+    """For load_format="dummy". Norms are ones. The values do not depend on the number of ranks."""
+    names = sorted({*weights.stored_names} - {weights.head_name if weights.tied else ""})
+
+    def buckets() -> Iterator[Bucket]:
+        generator = torch.Generator(weights.device).manual_seed(seed)
+        for name in names:
+            values = torch.ones(weights.shape(name), dtype=weights.parameters[name].dtype, device=weights.device)
+            if not name.endswith(".weight") or values.ndim > 1:
+                values.normal_(0, 0.02, generator=generator)
+            yield [(name, values)]
+
+    shapes = {name: weights.shape(name) for name in names}
+    return Load(Manifest(shapes, full=True, tied=weights.tied, magnitudes=dict.fromkeys(names, 1.0)), buckets)
 
 
 def _is_idle_bias(name: str, checkpoint: Checkpoint, weights: Weights) -> bool:

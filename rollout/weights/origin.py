@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from rollout.common import checks
-from rollout.models.parameters import Weights, format_names
+from rollout.models.layout import format_names
+from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.weights.checkpoint import Checkpoint
 from rollout.weights.folder import ADAPTER_CONFIG, ModelFolder
@@ -174,8 +175,8 @@ def leading_values(tensor: torch.Tensor) -> list[float]:
 
 
 def sample_weights(weights: Weights) -> Sample:
-    names = {weights.own_name(name) for name in weights.all_names if _is_sampled(name)} - weights.stale_values
-    return {name: leading_values(Weights.read(weights, name)) for name in names}  # this rank's part, not gathered
+    names = {weights.own_name(name) for name in weights.parameters if _is_sampled(name)} - weights.stale_values
+    return {name: leading_values(weights.read_shard(name)) for name in names}
 
 
 def _is_sampled(name: str) -> bool:

@@ -9,8 +9,11 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from rollout.errors import StateError
-from rollout.layers.parameter_table import Shapes
-from rollout.models.parameters import MetaWeights, Weights, format_names
+from rollout.layers.linear import Shapes
+from rollout.layers.lora import Adapters
+from rollout.layers.ranks import Ranks
+from rollout.models.layout import WeightLayout, format_names
+from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
 from weight_sync.manifest import OWN_ADAPTER, Bucket
 from weight_sync.sources.model import ModelSource, Reading
@@ -29,19 +32,23 @@ class SharedWeights(Weights):
         if reading.sharded:
             raise ValueError(_REFUSAL.format("the model is sharded, and no rank holds its weights whole"))
         # Laid out twice: first on no device, so that a model that does not fit is refused before it is touched.
-        outline = MetaWeights(spec, dtype, bool(reading.tied))
+        outline = WeightLayout(spec, dtype, bool(reading.tied))
         names = outline.check_manifest(reading.manifest())
+        self.spec, self.ranks = spec, Ranks()
         if reading.adapter is not None:
-            outline.adapters.stage(reading.manifest(), outline.own_name)
+            adapters = Adapters(outline.projections, outline.projections, dtype, outline.device, self.ranks)
+            adapters.stage(reading.manifest(), outline.own_name)
         tensors = {name: tensor for name, tensor in reading.tensors.items() if isinstance(tensor, Tensor)}
         self._parameters = {name: tensor for name, tensor in tensors.items() if name in names}
         obstacle = _misfit(self._parameters, outline, device)
         if obstacle is not None:
             raise ValueError(_REFUSAL.format(obstacle))
-        self._by_own_name = {outline.stored_name(name): tensor for name, tensor in self._parameters.items()}
+        self._by_own_name = {outline.parameters[name].name: tensor for name, tensor in self._parameters.items()}
         outline.measure(list(self._parameters.items()))
         with torch.inference_mode(False), torch.no_grad():
-            self._lay_out(spec, dtype, device, bool(reading.tied))
+            WeightLayout.__init__(self, spec, dtype, bool(reading.tied), device)
+        self.adapters = Adapters(self.projections, self.projections, dtype, device, self.ranks)
+        self.stale_values = set()
         self._writes = self._count_writes()
         self._fingerprints: dict[str, float] = {}
         if device.type == "cuda":
@@ -117,13 +124,13 @@ class SharedWeights(Weights):
     def close(self) -> None:
         self.adapters.close()
 
-    def _readable(self, tensor: Tensor) -> Tensor:
-        return tensor
+    def read_shard(self, name: str) -> Tensor:
+        return self.parameters[name].stored.weight
 
     def _is_own(self, name: str, tensor: object) -> bool:
-        own = self._slices.get(name)
-        if own is None or not isinstance(tensor, Tensor):
+        if not self.has(name) or not isinstance(tensor, Tensor):
             return False
+        own = self.read_shard(name)
         same = (tensor.data_ptr(), tensor.dtype, tensor.shape) == (own.data_ptr(), own.dtype, own.shape)
         return same and tensor.is_contiguous()
 
@@ -146,10 +153,10 @@ class SharedWeights(Weights):
         return whole
 
 
-def _misfit(parameters: Mapping[str, Tensor], outline: MetaWeights, device: torch.device) -> str | None:
+def _misfit(parameters: Mapping[str, Tensor], outline: WeightLayout, device: torch.device) -> str | None:
     places: dict[int, str] = {}
     for name, tensor in parameters.items():
-        if (tensor.dtype, tensor.device) != (dtype := outline.dtype_of(name), device):
+        if (tensor.dtype, tensor.device) != (dtype := outline.parameters[name].dtype, device):
             return f"{name} is {tensor.dtype} on {tensor.device}, and the engine computes in {dtype} on {device}"
         storage = tensor.untyped_storage()
         # A mapped checkpoint is one large storage too, but not one that can be resized.

@@ -13,7 +13,8 @@ import torch
 from rollout.common import checks
 from rollout.common.limits import MAX_NAME_LENGTH
 from rollout.errors import StateError
-from rollout.models.parameters import Weights, format_names
+from rollout.models.layout import format_names
+from rollout.models.parameters import Weights
 from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest
 from weight_sync.receiver import is_version_number
 
@@ -80,7 +81,7 @@ class Update:
             raise ValueError(f"an update that ties or unties the head must hold {weights.embedding_name} and its head")
         self._factors = manifest.adapter_names
         with_adapter = copies if manifest.adapter is not None else ()
-        self._staged = {copy: copy.adapters.stage(manifest, weights.own_name) for copy in with_adapter}
+        self._staged = [copy.adapters.stage(manifest, weights.own_name) for copy in with_adapter]
         self.touched = self.committed = self._closed = False
 
     @torch.inference_mode()
@@ -96,7 +97,7 @@ class Update:
                 )
         own = [pair for pair in bucket if pair[0] in self._own]
         self._weights.check_bucket(own, self._manifest.magnitudes)
-        for staged in self._staged.values():
+        for staged in self._staged:
             staged.write([pair for pair in bucket if pair[0] in self._factors])
         for copy in self._copies if own else ():
             self._touch()
@@ -110,23 +111,23 @@ class Update:
         Versions.check(version)
         if self._awaited:
             raise ValueError(f"the update lacks {format_names(self._awaited)}, which its manifest announced")
-        for staged in self._staged.values():
+        for staged in self._staged:
             staged.check()
         self._touch()
-        for copy, staged in self._staged.items():
-            copy.adapters.prepare(staged)
+        for staged in self._staged:
+            staged.prepare()
         # It says what the whole model is, and an adapter that it lacks would be stale.
         for copy in self._copies if self._manifest.announced else ():
             copy.adapters.remove(OWN_ADAPTER)
-        for copy, staged in self._staged.items():
-            copy.adapters.install(staged)
+        for staged in self._staged:
+            staged.install()
         self.committed = True
         return self._advance(version)
 
     def close(self) -> None:
-        for staged in self._staged.values():
+        for staged in self._staged:
             staged.discard()
-        self._closed, self._staged = True, {}
+        self._closed, self._staged = True, []
 
     def _check_open(self) -> None:
         if self.committed or self._closed:

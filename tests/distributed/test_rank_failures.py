@@ -1,4 +1,4 @@
-"""Ranks that die, hang or never come. Followers are threads, except where only a process can show it."""
+"""Ranks that die, hang or never come. Workers are threads, except where only a process can show it."""
 
 import gc
 import os
@@ -14,7 +14,7 @@ import pytest
 import serving
 from core.harness import PATIENCE, PROMPT, A, B, assert_serves, in_flight, in_thread, wait_until
 from processes import is_gone
-from thread_ranks import ThreadWorkers, launch_workers
+from thread_ranks import ThreadWorkers, workers_of
 from torch_sender import own_port
 
 from rollout import RolloutEngine
@@ -76,17 +76,24 @@ def test_a_worker_that_is_killed_or_stopped_in_a_rollout(nothing_is_left, how, c
 @pytest.mark.parametrize(
     ("part", "work"),
     [
-        ("_on_receive", lambda engine: WeightSync(B, engine).push()),
-        ("_on_release", RolloutEngine.release_memory_occupation),
-        ("_on_read", RolloutEngine.weights_checksum),
+        ("receive", lambda engine: WeightSync(B, engine).push()),
+        ("runner.release", RolloutEngine.release_memory_occupation),
+        ("weights.read_shard", RolloutEngine.weights_checksum),
     ],
     ids=["push", "release", "checksum"],
 )
 @pytest.mark.parametrize("how", ["dies", "hangs"])
-def test_a_follower_that_is_lost_in_a_command(on_threads, nothing_is_left, part, work, how):
+def test_a_worker_that_is_lost_in_a_command(on_threads, nothing_is_left, part, work, how):
     with RolloutEngine(A, dist_timeout=0.5 if how == "hangs" else 600, **OPTIONS) as engine:
-        [follower] = launch_workers(engine)
-        setattr(follower, part, lambda *_: follower._channel.close() if how == "dies" else follower.ended.result())
+        [worker] = workers_of(engine)
+        owner, _, method = part.rpartition(".")
+        owner = getattr(worker, owner) if owner else worker
+
+        def fail(*_, **__):
+            delattr(owner, method)  # the rank's own clean-up needs the real one
+            worker._channel.close() if how == "dies" else worker.ended.result()
+
+        setattr(owner, method, fail)
         cause = "rank 1 has died" if how == "dies" else "dist_timeout|Timed out"
         with pytest.raises(ClosedError, match=cause):
             in_thread(work, engine).result(PATIENCE)
@@ -94,9 +101,9 @@ def test_a_follower_that_is_lost_in_a_command(on_threads, nothing_is_left, part,
         nothing_is_left()
 
 
-def test_an_error_in_a_followers_step_is_named(on_threads, nothing_is_left):
+def test_an_error_in_a_workers_step_is_named(on_threads, nothing_is_left):
     with RolloutEngine(A, **OPTIONS) as engine:
-        launch_workers(engine)[0]._runner.step = lambda *_: 1 / 0
+        workers_of(engine)[0].runner.follow_step = lambda *_: 1 / 0
         with pytest.raises(ClosedError, match=r"rank 1: .*ZeroDivisionError"):
             in_thread(engine.rollout, [PROMPT]).result(PATIENCE)
         nothing_is_left()
@@ -120,14 +127,14 @@ def test_ctrl_c_in_a_rollout_leaves_the_engine_usable(on_threads):
 def test_an_engine_that_ends_leaves_nothing(on_threads, nothing_is_left, how):
     engine = RolloutEngine(A, dp_size=2, **OPTIONS)
     assert_serves(engine, A)
-    followers = launch_workers(engine)
+    workers = workers_of(engine)
     if how == "shut down":
         engine.shutdown()
     else:
         del engine
         gc.collect()
     nothing_is_left()
-    assert [(each.ended.result(), each._weights.mapped) for each in followers] == [(None, 0)] * 2
+    assert [(each.ended.result(), each.weights.mapped) for each in workers] == [(None, 0)] * 2
 
 
 GENERATING = """

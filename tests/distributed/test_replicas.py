@@ -130,7 +130,14 @@ def test_a_discard_that_fails_on_one_replica_leaves_none_serving(make_engine, mo
 def test_an_adapter_reaches_all_replicas_or_none(make_engine, monkeypatch):
     engine, tuned = make_engine(A, dp_size=2), with_adapter(A)
     with monkeypatch.context() as patch:
-        patch.setattr(engine._backend.parts.copies[1].adapters, "prepare", lambda _: 1 / 0)
+        allocate = engine._backend.parts.copies[1].adapters.allocate
+
+        def failing(*arguments):
+            staged = allocate(*arguments)
+            staged.prepare = lambda: 1 / 0
+            return staged
+
+        patch.setattr(engine._backend.parts.copies[1].adapters, "allocate", failing)
         with pytest.raises(ZeroDivisionError):
             engine.load_lora_adapter("lost", tuned)
     engine.load_lora_adapter("tuned", tuned)

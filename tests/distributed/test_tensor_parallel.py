@@ -1,11 +1,11 @@
-"""Several ranks against one, and against transformers. On the CPU, the followers are threads here."""
+"""Several ranks against one, and against transformers. On the CPU, the workers are threads here."""
 
 import pytest
 import torch
 from core.harness import A, B, assert_serves
 from serving import with_adapter
 from support import assert_matches, random_prompts, tiny_model
-from thread_ranks import launch_workers
+from thread_ranks import workers_of
 from vision_models import never_drawn, picture, placeholder, tiny_processor, tiny_vision_model
 
 from rollout import OutOfMemoryError, RolloutEngine
@@ -47,8 +47,8 @@ def test_ranks_match_one_engine_before_and_after_a_push_and_a_load(make_engine, 
 def test_each_rank_keeps_only_its_slice(make_engine):
     one, many = make_engine(A), make_engine(A, tp_size=2)
     assert 0.5 < many.stats()["bytes"]["weights"] / one.stats()["bytes"]["weights"] < 0.53
-    [follower], name = launch_workers(many), "model.layers.1.mlp.down_proj.weight"
-    assert torch.equal(follower._weights.read(name), A.state_dict()[name][:, 48:])
+    [worker], name = workers_of(many), "model.layers.1.mlp.down_proj.weight"
+    assert torch.equal(worker.weights.read_shard(name), A.state_dict()[name][:, 48:])
     assert many.get_weights_by_name(name, 3) == A.state_dict()[name][:3].tolist()
 
 
@@ -68,7 +68,7 @@ def test_adapters(make_engine):
     assert_alike(*engines, lora_path=["tuned", None, "tuned"])
     assert_matches(tuned, engines[1].rollout(PROMPTS, max_new_tokens=4, lora_path="tuned"))
     engines[1].unload_lora_adapter("tuned")
-    assert all(not follower._weights.adapters.lora_blocks for follower in launch_workers(engines[1]))
+    assert all(not worker.weights.adapters.lora_blocks for worker in workers_of(engines[1]))
 
 
 def test_images(make_engine):
@@ -105,10 +105,10 @@ def test_random_weights_do_not_depend_on_the_ranks(make_engine, saved):
 
 def test_release_frees_every_rank(make_engine):
     engine = make_engine(A, tp_size=2)
-    [follower] = launch_workers(engine)
+    [worker] = workers_of(engine)
 
     def held():
-        return follower._weights.mapped + follower._runner.workspace.mapped + follower._cache.region.mapped
+        return worker.weights.mapped + worker.runner.workspace.mapped + worker.cache.region.mapped
 
     assert_serves(engine, A)
     expected = held() + sum(engine.stats()["bytes"].values())
@@ -122,12 +122,12 @@ def test_release_frees_every_rank(make_engine):
 
 
 @pytest.mark.parametrize("region", ["weights", "workspace"])
-def test_a_shortage_on_a_follower_can_be_mended(make_engine, monkeypatch, region):
+def test_a_shortage_on_a_worker_can_be_mended(make_engine, monkeypatch, region):
     engine = make_engine(A, tp_size=2)
-    [follower] = launch_workers(engine)
+    [worker] = workers_of(engine)
     engine.release_memory_occupation()
     with monkeypatch.context() as patch:
-        short = follower._weights._region if region == "weights" else follower._runner.workspace
+        short = worker.weights._region if region == "weights" else worker.runner.workspace
         patch.setattr(short, "_map", lambda *_: False)
         with pytest.raises(OutOfMemoryError):
             engine.resume_memory_occupation()
@@ -138,7 +138,7 @@ def test_a_shortage_on_a_follower_can_be_mended(make_engine, monkeypatch, region
 
 def test_the_cache_is_as_large_as_the_smallest_ranks(make_engine, monkeypatch):
     engine = make_engine(A, tp_size=2)
-    cache = launch_workers(engine)[0]._cache
+    cache = workers_of(engine)[0].cache
     monkeypatch.setattr(cache, "max_pages", 8)
     assert_matches(A, engine.rollout(PROMPTS, n=2, max_new_tokens=30))
     assert engine.stats()["pages"]["total"] == 8

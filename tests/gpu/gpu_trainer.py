@@ -14,7 +14,7 @@ from torch_sender import TorchSender
 
 from rollout import RolloutClient, RolloutEngine
 from weight_sync import WeightSync
-from weight_sync.transport.broadcast import Group
+from weight_sync.transport.broadcast import BroadcastGroup
 
 DEVICE, BACKEND = torch.device("cuda", 0), "nccl"
 
@@ -30,17 +30,17 @@ def pickle(client):
 
 def die(client):
     """After one bucket, while the server waits for the next."""
-    plain = Group.broadcast
+    plain = BroadcastGroup.broadcast
 
     def kill(group, tensors):
         time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGKILL)
 
     def once(group, tensors):
-        Group.broadcast = kill
+        BroadcastGroup.broadcast = kill
         plain(group, tensors)
 
-    Group.broadcast = once
+    BroadcastGroup.broadcast = once
     WeightSync(tiny_model(seed=1).to(DEVICE), client, "nccl", timeout=20).push()
 
 

@@ -19,8 +19,8 @@ from kernel_cases import integers, make_tables  # noqa: E402
 from support import tiny_model  # noqa: E402
 
 from rollout import RolloutEngine  # noqa: E402
+from rollout.kernels.attention.paged_triton import PagedAttention  # noqa: E402
 from rollout.kernels.attention.reference import ScoreMod  # noqa: E402
-from rollout.kernels.attention.triton import PagedAttention  # noqa: E402
 from rollout.kernels.tables import StepTokens  # noqa: E402
 from rollout.memory import new_region  # noqa: E402
 

@@ -7,7 +7,7 @@ from kernel_cases import DEVICE, DTYPES, assert_close, assert_same, integers, ma
 
 from rollout.attention.shared_prefix import find_runs
 from rollout.kernels.attention import reference as attention
-from rollout.kernels.attention.triton import PagedAttention
+from rollout.kernels.attention.paged_triton import PagedAttention
 from rollout.kernels.attention.work_items_triton import count_segments
 from rollout.kernels.tables import StepTokens
 from rollout.memory import new_region
@@ -113,7 +113,7 @@ def check_prefill(case, seed):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("room", "dim", "window"), [(232448, 256, None), (101376, 128, 37), (65536, 256, None)])
 def test_a_page_is_read_in_pieces_where_shared_memory_is_short(monkeypatch, room, dim, window, dtype):
-    monkeypatch.setattr("rollout.kernels.attention.triton.shared_memory", lambda device: room)
+    monkeypatch.setattr("rollout.kernels.attention.paged_triton.shared_memory", lambda device: room)
     case = Case(1, dtype, window, 1, 520, dim=dim, page=128)
     check_decode(case)
     check_prefill(case, 1)

@@ -21,7 +21,7 @@ def tables_of(texts, context=14):
     return tables
 
 
-def guesses_of(kernels, tables, count):
+def drafts_of(kernels, tables, count):
     scratch = torch.zeros(count, drafts.SOURCES, dtype=torch.int64, device=DEVICE)
     kernels.propose(integers(range(count)).repeat_interleave(4), tables, 4, scratch)
     return [
@@ -30,7 +30,7 @@ def guesses_of(kernels, tables, count):
 
 
 @both
-def test_guesses(kernels):
+def test_draft_tokens(kernels):
     cases = [
         (1, [9, 9, 1, 2, 3, 4, 5, 6, 2, 7, 1, 2], -1, [3, -1]),  # the longer match wins over the later
         (2, [9, 9, 5, 6, 5, 6, 5], -1, [6, 5, 6]),  # a loop goes on
@@ -46,20 +46,20 @@ def test_guesses(kernels):
     ]
     tables = tables_of([case[:3] for case in cases])
     tables.max_length[4] = 9
-    assert guesses_of(kernels, tables, len(cases)) == [case[3] for case in cases]
+    assert drafts_of(kernels, tables, len(cases)) == [case[3] for case in cases]
 
 
 @both
-def test_among_equal_matches_the_guess_is_the_token_that_is_then_drawn(kernels):
+def test_among_equal_matches_the_draft_is_the_token_that_is_then_drawn(kernels):
     """But for rounding of the points, and where the model too finds them equally likely."""
-    count, followers = 16, [3, 4, 5, 6]
+    count, continuations = 16, [3, 4, 5, 6]
     tables = tables_of([(row + 1, [9, 9, 1, 3, 1, 4, 1, 5, 1, 6, 1], -1) for row in range(count)], context=16)
     tables.temperature[:], tables.stop_ids[:], tables.seed_low[:count] = 1, -1, integers(range(count))
-    draft_tokens = [draft_token[0] for draft_token in guesses_of(kernels, tables, count)]
+    draft_tokens = [draft_token[0] for draft_token in drafts_of(kernels, tables, count)]
     logits = torch.full((count, 10), -torch.inf, device=DEVICE)
-    logits[:, followers] = 0
+    logits[:, continuations] = 0
     sampler.draw(logits, integers(range(count)), tables, logits[:, 0], logits[:, 0])
-    assert set(draft_tokens) == set(followers)
+    assert set(draft_tokens) == set(continuations)
     assert (tables.tokens[:count, 11] == integers(draft_tokens)).sum() >= count - 1
 
 
@@ -72,5 +72,5 @@ def test_the_twins_agree(count, longest):
         tables = tables_of(texts, longest + 4)
         tables.temperature[:count] = torch.tensor([1, 0.6, 1.5, 0] * count)[:count]
         tables.seed_low[:count], tables.seed_high[:count] = integers(range(count)), -7
-        draft_tokens.append(guesses_of(kernels, tables, count))
+        draft_tokens.append(drafts_of(kernels, tables, count))
     assert draft_tokens[0] == draft_tokens[1]

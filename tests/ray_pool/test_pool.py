@@ -26,7 +26,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from serving import reset, until, with_adapter
 from support import assert_matches, random_prompts, reference_logprobs, tiny_model
 
-from integrations.ray import RolloutPool, sender
+from integrations.ray import RolloutPool, backend, sender
 from integrations.ray.coordinator import summed
 from integrations.ray.pool import REFUSED
 from integrations.ray.record import Command, Record
@@ -291,7 +291,7 @@ def test_a_mapped_dataset_is_not_cached_across_a_push(pool, saved, tmp_path):
 
 def interrupted_at(count, call):
     """Whether `call` came to its `count`th call or return in the handle's code, where Ctrl-C then struck."""
-    left, files = count, (sender.__file__, inspect.getfile(RolloutPool))
+    left, files = count, (sender.__file__, backend.__file__, *map(inspect.getfile, RolloutPool.__mro__[:2]))
 
     def strike(frame, event, _):
         nonlocal left

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from rollout import RolloutClient
 from weight_sync.manifest import Manifest
-from weight_sync.transport.broadcast import Group
+from weight_sync.transport.broadcast import BroadcastGroup
 from weight_sync.transport.remote import ask
 from weight_sync.transport.selection import Links
 
@@ -34,11 +34,11 @@ if __name__ == "__main__":
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     client, links = RolloutClient(url), Links(transport, 600, None)
     if stage == "joining":
-        Group.join = stop
+        BroadcastGroup.join = stop
     [link] = links.to([ask(client.channel, 600)()], shapes, torch.device("cpu"))
     with link.open_update(Manifest(shapes, full=True)) as update:
         if stage == "written" and transport == "nccl":  # the server is told of a bucket that never comes
-            Group.broadcast = stop_at_the_third(Group.broadcast)
+            BroadcastGroup.broadcast = stop_at_the_third(BroadcastGroup.broadcast)
         update.write(list(tensors.items()))
         if stage == "written":
             stop()

@@ -19,7 +19,7 @@ from weight_sync import WeightSync
 from weight_sync.deadline import spawn
 from weight_sync.manifest import Manifest
 from weight_sync.transport import links
-from weight_sync.transport.broadcast import Group
+from weight_sync.transport.broadcast import BroadcastGroup
 from weight_sync.transport.remote import ask
 from weight_sync.transport.selection import Links
 
@@ -99,7 +99,7 @@ def test_a_trainer_that_fails_before_a_broadcast_does_not_wait_for_its_timeout(s
         raise MemoryError
 
     with monkeypatch.context() as patch, WeightSync(saved[1].model, server, "nccl") as sync:
-        patch.setattr(Group, "broadcast", fail)
+        patch.setattr(BroadcastGroup, "broadcast", fail)
         assert isinstance(spawn(sync.push).exception(9), MemoryError)
     assert_serves(server, saved[0].model, version=0)
 

@@ -1,4 +1,4 @@
-"""A process group for weights alone, with the sender as rank 0. torch.distributed's own tables never hear of it."""
+"""Both ends of a broadcast of weights, with the sender as rank 0. Every wait has a deadline, and can be broken off."""
 
 import socket
 import time
@@ -8,16 +8,17 @@ from concurrent import futures
 from contextlib import suppress
 from datetime import timedelta
 from queue import Empty, SimpleQueue
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._C._distributed_c10d import Store, TCPStore
 
-from weight_sync.deadline import finish, spawn
+from weight_sync.deadline import spawn
+from weight_sync.manifest import Bucket
 from weight_sync.transport import gloo, nccl
+from weight_sync.transport.communicator import Communicator
+from weight_sync.transport.staging import BucketMeta
 
-_CLOSE_SECONDS, _KNOCK_SECONDS, _POLL_SECONDS = 10, 5, 0.05
+_KNOCK_SECONDS, _POLL_SECONDS = 5, 0.05
 
 
 def host_store(addresses: Sequence[str], seconds: float) -> TCPStore:
@@ -42,7 +43,7 @@ def host_store(addresses: Sequence[str], seconds: float) -> TCPStore:
     )
 
 
-class Group:
+class BroadcastGroup:
     """After any failure it is closed, because the ranks no longer agree on which broadcast comes next."""
 
     def __init__(self, backend: str, device: torch.device, seconds: float) -> None:
@@ -51,8 +52,8 @@ class Group:
         if backend == "nccl" and device.type != "cuda":
             raise ValueError("NCCL needs a GPU at both ends; use the backend 'gloo'")
         self.device = device if backend == "nccl" else torch.device("cpu")
-        self._seconds, self._timeout = seconds, timedelta(seconds=seconds)
-        self._backend: Any = None
+        self._seconds = seconds
+        self._peers: Communicator | gloo.Relay | None = None
         self._rank = 0
         self._closed = False
         self._waiting: set[SimpleQueue[object]] = set()  # of the calls in progress
@@ -60,10 +61,6 @@ class Group:
         self._first_broadcast = float("inf")  # when it was asked for
         # A wait for NCCL holds up the stream that waits. On the default one, a slow peer would stall all else.
         self._stream = torch.cuda.Stream(device) if backend == "nccl" else None
-
-    def recv_buffer(self, size: int) -> torch.Tensor:
-        """uint8 [size] to receive into. It reads as NaN, because a broadcast that is too short is no error."""
-        return torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)
 
     def join(self, store: Store | tuple[str, int], name: str, rank: int, size: int) -> None:
         self._attempt(f"joining the weight update group {name!r}", lambda: self._join(store, name, rank, size))
@@ -74,29 +71,25 @@ class Group:
             self._stream.wait_stream(torch.cuda.current_stream(self.device))  # the allocator may have reused memory
         self._attempt("the broadcast of weights", lambda: self._broadcast(tensors))
 
-    def receive(self, size: int) -> torch.Tensor:
-        """The next broadcast, as uint8 [size]."""
-        buffer = self.recv_buffer(size)
-        self.broadcast([buffer])
-        return buffer
+    def receive(self, sizes: Sequence[int]) -> list[torch.Tensor]:
+        """The next broadcasts, as uint8. They start out as NaN, because a broadcast that is too short is no error."""
+        buffers = [torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device) for size in sizes]
+        self.broadcast(buffers)
+        return buffers
+
+    def fetch(self, meta: BucketMeta, slot: int = 0) -> Bucket:
+        """As a `BucketReceiver`, which needs no slot."""
+        [buffer] = self.receive([meta.size])
+        return meta.open(buffer)
 
     def close(self) -> None:
         """From any thread. What is waiting raises."""
         self._closed = True
         for woken in list(self._waiting):
             woken.put(None)
-        backends, self._backend = [self._backend], None
-        if backends[0] is not None:
-            # Freeing a group can wait for a peer. But a thread that is still at it at exit aborts the process.
-            with suppress(TimeoutError, RuntimeError):
-                finish([spawn(self._free, backends)], _CLOSE_SECONDS, "closing the group")
-
-    def _free(self, backends: list[Any]) -> None:
-        backend = backends.pop()  # so that it is this thread that drops it
-        if self.device.type == "cuda":
-            nccl.abort(backend)
-        elif isinstance(backend, gloo.Relay):
-            backend.abort()
+        peers, self._peers = self._peers, None
+        if peers is not None:
+            peers.close()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -135,20 +128,17 @@ class Group:
                 self._keep(relay)
                 relay.await_join()
                 return
-            store = TCPStore(store[0], store[1], size, False, self._timeout)
+            store = TCPStore(store[0], store[1], size, False, timedelta(seconds=self._seconds))
             self._check_open()
         store = gloo.group_store(store, name, self.device.type)
-        if self.device.type == "cpu":
-            self._keep(dist.ProcessGroupGloo(store, rank, size, self._timeout))
-            return
-        self._keep(nccl.create_backend(store, name, rank, size, self._timeout))
-        if rank:
+        self._keep(Communicator(store, name, rank, size, self.device, self._seconds))
+        if rank and self.device.type == "cuda":
             self._connecting = spawn(self._connect_with_sender, store, name)
         else:
             self._connect()
 
-    def _keep(self, backend: Any) -> None:
-        self._backend = backend
+    def _keep(self, peers: Communicator | gloo.Relay) -> None:
+        self._peers = peers
         if self._closed:
             self.close()
 
@@ -160,10 +150,10 @@ class Group:
         self._connect()
 
     def _connect(self) -> None:
-        backend = self._backend
+        peers = self._peers
         self._check_open()
-        nccl.connect(backend, self.device)
-        nccl.make_revocable(backend)
+        assert isinstance(peers, Communicator)
+        peers.connect(revocable=True)
 
     def _await_listener(self, address: tuple[str, int]) -> None:
         """torch's own retries cannot be stopped, and would join the group of the next trainer on that port."""
@@ -177,20 +167,15 @@ class Group:
         if self._connecting is not None:
             self._first_broadcast = min(self._first_broadcast, time.monotonic())
             self._connecting.result()
-        backend, options = self._backend, dist.BroadcastOptions()
+        peers = self._peers
         self._check_open()
-        options.rootRank, options.timeout = 0, self._timeout
-        if isinstance(backend, gloo.Relay):
-            backend.receive(tensors)
+        assert peers is not None
+        if self._stream is not None:  # both for this thread alone
+            torch.cuda.set_device(self.device)
+            torch.cuda.set_stream(self._stream)
+        if isinstance(peers, gloo.Relay):
+            peers.receive(tensors)
         elif self._stream is None and self._rank:
-            gloo.receive_at_leaf(
-                tensors, lambda recv_buffer: backend.broadcast([recv_buffer], options).wait(self._timeout)
-            )
+            gloo.receive_at_leaf(tensors, peers)
         else:
-            if self._stream is not None:  # both for this thread alone
-                torch.cuda.set_device(self.device)
-                torch.cuda.set_stream(self._stream)
-            for work in [backend.broadcast([tensor], options) for tensor in tensors]:
-                work.wait(self._timeout)
-            if self._stream is not None:
-                self._stream.synchronize()
+            peers.broadcast_and_wait(tensors)

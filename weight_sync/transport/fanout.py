@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from weight_sync.deadline import spawn
-from weight_sync.manifest import Bucket, read_dtype
+from weight_sync.manifest import Bucket
 from weight_sync.transport import staging
-from weight_sync.transport.broadcast import Group, host_store
+from weight_sync.transport.broadcast import BroadcastGroup, host_store
 from weight_sync.transport.staging import BucketMeta
 
 
@@ -41,7 +41,7 @@ class Broadcaster:
         backend, ranks = assign_ranks(staging.gpu_name(device), [receiver_info.gpu for receiver_info in receiver_infos])
         self.name = uuid.uuid4().hex
         self._size = 1 + sum(rank is not None for rank in ranks)
-        self._group = Group(backend, device, seconds)
+        self._group = BroadcastGroup(backend, device, seconds)
         self._store = host_store([address], seconds)
         self._dtypes, store = receiver_infos[0].dtypes, (address, self._store.port)
         self.invitations = [
@@ -78,20 +78,20 @@ class Listener:
 
     def __init__(self, stats: Mapping[str, Any]) -> None:
         self._device = torch.device(stats["device"])
-        self._group: Group | None = None
-        dtypes = staging.Dtypes(read_dtype("the engine", stats["dtype"]), frozenset(stats["fp32_weights"]))
+        self._group: BroadcastGroup | None = None
+        dtypes = staging.Dtypes.of(stats)
         self.receiver_info = ReceiverInfo(staging.gpu_name(self._device), dtypes)
 
     def join(self, invitation: Invitation | None) -> None:
         self.leave()
         if invitation is not None:
-            self._group = group = Group(invitation.backend, self._device, invitation.seconds)
+            self._group = group = BroadcastGroup(invitation.backend, self._device, invitation.seconds)
             group.join(invitation.store, invitation.name, invitation.rank, invitation.size)
 
     def receive(self, meta: BucketMeta) -> Bucket | None:
         """The next broadcast; None outside a group."""
         group = self._group
-        return None if group is None else meta.open(group.receive(meta.size))
+        return None if group is None else group.fetch(meta)
 
     def leave(self) -> None:
         """From any thread. What is waiting raises."""

@@ -12,16 +12,16 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from weight_sync.deadline import spawn
+from weight_sync.transport.communicator import Communicator
 
 _NO_RESERVE = 0x4000  # addresses that count as no memory. Python names the flag only from 3.13
 _CANARY_BYTES = 64
@@ -36,7 +36,7 @@ def passes_on(rank: int, size: int) -> bool:
     return rank + (1 << rank.bit_length()) < size
 
 
-def receive_at_leaf(tensors: Sequence[torch.Tensor], broadcast: Callable[[torch.Tensor], None]) -> None:
+def receive_at_leaf(tensors: Sequence[torch.Tensor], communicator: Communicator) -> None:
     host_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     mapping = mmap.mmap(-1, host_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     room = torch.frombuffer(mapping, dtype=torch.uint8)
@@ -46,7 +46,7 @@ def receive_at_leaf(tensors: Sequence[torch.Tensor], broadcast: Callable[[torch.
         received, beyond = room[: len(own)], room[len(own) : len(own) + _CANARY_BYTES]
         received.copy_(own)  # what a message that is too short leaves
         beyond.copy_(canary)
-        broadcast(room)
+        communicator.broadcast_and_wait([room])
         if not torch.equal(beyond, canary):
             raise ValueError(f"the sender has broadcast more than the {len(own)} bytes that it announced for a tensor")
         own.copy_(received)
@@ -78,7 +78,7 @@ class Relay:
             data = self._read()
             _bytes_of(tensor).numpy().data[:] = data
 
-    def abort(self) -> None:
+    def close(self) -> None:
         self._process.kill()
         self._process.wait()
 
@@ -101,11 +101,11 @@ def relay(pipe_fd: int, owner: int, address: Any, name: str, rank: int, size: in
     pipe, timeout = Connection(pipe_fd), timedelta(seconds=seconds)
     try:
         store = group_store(TCPStore(address[0], address[1], size, False, timeout), name, "cpu")
-        backend: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        communicator = Communicator(store, name, rank, size, torch.device("cpu"), seconds)
         pipe.send_bytes(b"")
         while True:
             buffer = torch.full((pipe.recv(),), 0xFF, dtype=torch.uint8)
-            backend.broadcast(buffer, 0).wait(timeout)
+            communicator.broadcast_and_wait([buffer])
             pipe.send_bytes(buffer.numpy().data)
     finally:
         os._exit(1)

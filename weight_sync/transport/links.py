@@ -11,7 +11,7 @@ from weight_sync.manifest import Bucket, Manifest
 from weight_sync.modes import outside_inference_mode
 from weight_sync.receiver import MissingBaseError
 from weight_sync.transport import control_socket, cumem, staging
-from weight_sync.transport.broadcast import Group, host_store
+from weight_sync.transport.broadcast import BroadcastGroup, host_store
 from weight_sync.transport.remote import Lease, Server
 from weight_sync.transport.senders import UPDATES, BucketSender, HttpBucketSender, SocketBucketSender
 
@@ -121,7 +121,7 @@ class BroadcastLink(Link):
         super().__init__(servers, shapes, seconds)
         backend, size = "nccl" if device.type == "cuda" else "gloo", len(servers) + 1
         addresses = [address or server.sender_address for server in servers]
-        self._group = Group(backend, device, seconds)
+        self._group = BroadcastGroup(backend, device, seconds)
         try:
             store = host_store(addresses, seconds)
         except OSError as error:

@@ -7,13 +7,13 @@ import torch
 
 from weight_sync.manifest import Bucket, Manifest
 from weight_sync.transport import control_socket, staging
-from weight_sync.transport.broadcast import Group
-
-TensorSpecs = tuple[staging.TensorSpec, ...]
+from weight_sync.transport.staging import BucketMeta
 
 
 class BucketReceiver(Protocol):
-    def fetch(self, slot: int, forms: TensorSpecs) -> list[torch.Tensor]:
+    """An `IpcBucketReceiver`, or a `BroadcastGroup`."""
+
+    def fetch(self, meta: BucketMeta, slot: int) -> Bucket:
         """The bucket that the sender has just announced."""
 
     def close(self) -> None: ...
@@ -26,11 +26,11 @@ class IpcBucketReceiver:
         self._slots = [*map(staging.Slot, staging.open_exported(kind, handle, size, device).chunk(2))]
         self.control = None if socket_name is None else control_socket.connect(socket_name)
 
-    def fetch(self, slot: int, forms: TensorSpecs) -> list[torch.Tensor]:
+    def fetch(self, meta: BucketMeta, slot: int) -> Bucket:
         slots = self._slots
         if not slots:
             raise ConnectionError("the sender's staging buffers have been closed")
-        return slots[slot].views(forms)
+        return list(zip(meta.names, slots[slot].views(meta.forms), strict=True))
 
     def answer(self, load: Callable[[int, list[str]], None], seconds: float) -> None:
         """Load each bucket that the control socket announces, until it says that there are no more."""
@@ -54,18 +54,6 @@ class IpcBucketReceiver:
             self.control.close()
 
 
-class BroadcastBucketReceiver:
-    def __init__(self, group: Group) -> None:
-        self._group = group
-
-    def fetch(self, slot: int, forms: TensorSpecs) -> list[torch.Tensor]:
-        size = sum(staging.padded_size(*form) for form in forms)
-        return staging.views(self._group.receive(size), forms)
-
-    def close(self) -> None:
-        self._group.close()
-
-
 def receive(
     receiver: BucketReceiver, slot: int, names: Sequence[str], manifest: Manifest, dtypes: staging.Dtypes
 ) -> Bucket:
@@ -75,4 +63,4 @@ def receive(
     if len(set(names)) < len(names):
         raise ValueError("the bucket names a tensor twice")
     forms = tuple(dtypes.form(name, manifest.shapes[name]) for name in names)
-    return list(zip(names, receiver.fetch(slot, forms), strict=True))
+    return receiver.fetch(BucketMeta(tuple(names), forms), slot)

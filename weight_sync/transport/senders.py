@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from weight_sync.deadline import finish, spawn
-from weight_sync.transport.broadcast import Group
+from weight_sync.transport.broadcast import BroadcastGroup
 from weight_sync.transport.control_socket import ControlSocket
 from weight_sync.transport.remote import Lease
 
@@ -49,7 +49,7 @@ class HttpBucketSender(BucketSender):
     """A request for each bucket. With a group, the bucket is broadcast meanwhile."""
 
     def __init__(
-        self, updates: Sequence[Lease], links: Sequence[Lease], seconds: float, group: Group | None = None
+        self, updates: Sequence[Lease], links: Sequence[Lease], seconds: float, group: BroadcastGroup | None = None
     ) -> None:
         super().__init__(updates, links, seconds)
         self._group = group

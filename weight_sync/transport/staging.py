@@ -1,5 +1,7 @@
 """Buffers that carry buckets between processes, and where each tensor lies in one."""
 
+from __future__ import annotations
+
 import base64
 import math
 import mmap
@@ -15,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from weight_sync.manifest import Bucket
+from weight_sync.manifest import Bucket, read_dtype
 from weight_sync.modes import outside_inference_mode
 
 SHARED_FOLDER = Path("/dev/shm")
@@ -37,6 +39,10 @@ class Dtypes(NamedTuple):
 
     usual: torch.dtype
     wide: frozenset[str] = frozenset()  # the names that it keeps in fp32
+
+    @classmethod
+    def of(cls, stats: Mapping[str, Any]) -> Dtypes:
+        return cls(read_dtype("the engine", stats["dtype"]), frozenset(stats["fp32_weights"]))
 
     def form(self, name: str, shape: Sequence[int]) -> TensorSpec:
         return tuple(shape), torch.float32 if name in self.wide else self.usual

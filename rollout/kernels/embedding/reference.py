@@ -23,6 +23,6 @@ def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) ->
 
 
 def copy_pages(cache: Tensor, copies: Tensor) -> None:
-    """`cache` is [pages, layers, 2, kv_heads, page_size, dim]; a line of `copies` is (source, target, tokens)."""
+    """`cache` is [pages, ..., page_size, width]; a line of `copies` is (source, target, tokens)."""
     for source, target, count in copies.tolist():
         cache[target, ..., :count, :] = cache[source, ..., :count, :]

@@ -67,7 +67,12 @@ def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) ->
 
 @triton.jit
 def _copy_pages(
-    cache: tl.tensor, copies: tl.tensor, HEADS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr
+    cache: tl.tensor,
+    copies: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     copy = copies + tl.program_id(0) * 3
     source = tl.load(copy).to(tl.int64)
@@ -76,11 +81,17 @@ def _copy_pages(
     offsets = tl.arange(0, BLOCK)
     head = cache + tl.program_id(1) * (PAGE * DIM) + offsets
     filled = offsets < count * DIM
-    tl.store(head + target * (HEADS * PAGE * DIM), tl.load(head + source * (HEADS * PAGE * DIM), filled), filled)
+    tl.store(head + target * PAGE_STRIDE, tl.load(head + source * PAGE_STRIDE, filled), filled)
 
 
 def copy_pages(cache: Tensor, copies: Tensor) -> None:
-    heads, (page, dim) = math.prod(cache.shape[1:4]), cache.shape[4:]
+    heads, (page, dim) = math.prod(cache.shape[1:-2]), cache.shape[-2:]
     _copy_pages[(len(copies), heads)](
-        cache, copies, HEADS=heads, PAGE=page, DIM=dim, BLOCK=triton.next_power_of_2(page * dim), enable_fp_fusion=False
+        cache,
+        copies,
+        PAGE_STRIDE=cache.stride(0),
+        PAGE=page,
+        DIM=dim,
+        BLOCK=triton.next_power_of_2(page * dim),
+        enable_fp_fusion=False,
     )

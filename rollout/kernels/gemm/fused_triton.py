@@ -28,6 +28,8 @@ PRESCALE = tl.constexpr(2.0**-4)  # keeps a hidden state that is scaled but not 
 def fits(scratch: Scratch) -> bool:
     """The same answer for all GEMMs of a step, because each finishes the norm of the one before."""
     m, hidden = scratch.normed.shape
+    if not scratch.fused:
+        return False
     if scratch.batch_invariant or not _is_tuned_for(scratch.normed) or m > MAX_M.value:
         return scratch.batch_invariant
     # cuBLAS multiplies faster, which outweighs the fusion once there is enough arithmetic.

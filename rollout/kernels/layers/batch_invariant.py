@@ -61,7 +61,7 @@ def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_
 
 def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
     for (row, values), (_, total) in zip(_rows(x), _rows(residual), strict=True):
-        layers.linear_add(values, _at(layer, row), total)
+        layers.linear(values, _at(layer, row), total, accumulate=True)
         residual[row] = total
 
 

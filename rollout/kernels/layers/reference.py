@@ -18,31 +18,10 @@ def scratch_size(hidden: int) -> tuple[int, int, int]:
     return 1, 1, 1
 
 
-def _few_on_cpu(x: Tensor) -> bool:
-    """For a few tokens, the CPU's BLAS is up to twice as fast with the weights as the left operand."""
-    return x.is_cpu and x.dtype == torch.float32 and 1 < len(x) <= 64
-
-
-def linear(x: Tensor, layer: Linear, out: Tensor, adapt: Adapt = lora.add) -> None:
-    if _few_on_cpu(x):
-        torch.add((layer.weight @ x.T).T, 0 if layer.bias is None else layer.bias, out=out)
-    elif layer.bias is None:
-        torch.mm(x, layer.weight.T, out=out)
-    else:
-        torch.addmm(layer.bias, x, layer.weight.T, out=out)
+def linear(x: Tensor, layer: Linear, out: Tensor, adapt: Adapt = lora.add, *, accumulate: bool = False) -> None:
+    layer.gemm(x, layer.weight, layer.scales, layer.bias, out, accumulate)
     if layer.lora_args is not None:
         adapt(x, layer.lora_args, out)
-
-
-def linear_add(x: Tensor, layer: Linear, residual: Tensor, adapt: Adapt = lora.add) -> None:
-    if _few_on_cpu(x):
-        residual += (layer.weight @ x.T).T
-    else:
-        residual.addmm_(x, layer.weight.T)
-    if layer.bias is not None:
-        residual += layer.bias
-    if layer.lora_args is not None:
-        adapt(x, layer.lora_args, residual)
 
 
 def _normed(x: Tensor, norm: RMSNorm) -> Tensor:
@@ -73,13 +52,13 @@ def add_and_norm(
     x: Tensor, layer: Linear, residual: Tensor, norm: RMSNorm, scratch: Scratch, next_weight: Tensor
 ) -> Normed:
     """residual += layer(x), and then its norm for the next projection."""
-    linear_add(x, layer, residual)
+    linear(x, layer, residual, accumulate=True)
     return rms_norm(residual, norm, scratch.normed)
 
 
 def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
     """The same without the norm."""
-    linear_add(x, layer, residual)
+    linear(x, layer, residual, accumulate=True)
 
 
 def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:

@@ -10,7 +10,7 @@ from rollout.kernels.gemm import fused_triton as fused
 from rollout.kernels.gemm.fused_triton import scratch_size
 from rollout.kernels.launch_triton import launch_options, masked_if, pdl_wait
 from rollout.kernels.layers import reference as layers
-from rollout.kernels.layers.reference import linear, linear_add
+from rollout.kernels.layers.reference import linear
 from rollout.kernels.lora import triton as lora_triton
 from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
 
@@ -77,7 +77,7 @@ def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, next_weigh
     if fused.fits(scratch):
         fused.add(x, layer, residual, scratch, next_weight)
     else:
-        linear_add(x, layer, residual, lora_triton.add)
+        linear(x, layer, residual, lora_triton.add, accumulate=True)
 
 
 @triton.jit

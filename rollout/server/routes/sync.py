@@ -16,16 +16,16 @@ from rollout.server.leases import Lease
 from rollout.server.service import Served, Service
 from rollout.server.threads import in_thread, off_loop
 from rollout.server.transport import ListOf, Route, Unchecked, reply
-from weight_sync.manifest import Manifest, read_dtype
+from weight_sync.manifest import Manifest
 from weight_sync.receiver import MissingBaseError, Update
 from weight_sync.transport import staging
-from weight_sync.transport.broadcast import Group
-from weight_sync.transport.receivers import BroadcastBucketReceiver, BucketReceiver, IpcBucketReceiver, receive
+from weight_sync.transport.broadcast import BroadcastGroup
+from weight_sync.transport.receivers import BucketReceiver, IpcBucketReceiver, receive
 
 router = APIRouter(prefix="/weight_sync", route_class=Route)
 
 Seconds = Annotated[float, Field(gt=0, le=86400)]
-_RECEIVERS = IpcBucketReceiver, BroadcastBucketReceiver
+_RECEIVERS = IpcBucketReceiver, BroadcastGroup
 _GIVEN_UP = "the server has given up this push: it timed out, or a connection was lost"
 
 
@@ -79,10 +79,10 @@ def _opened(link: Handles, device: torch.device) -> Iterator[IpcBucketReceiver]:
 
 
 @contextmanager
-def _joined(link: Broadcast, group: Group) -> Iterator[BucketReceiver]:
-    with closing(BroadcastBucketReceiver(group)) as receiver:
+def _joined(link: Broadcast, group: BroadcastGroup) -> Iterator[BucketReceiver]:
+    with closing(group):
         group.join((link.address, link.port), "weight_sync", link.rank, link.size)
-        yield receiver
+        yield group
 
 
 @router.post("/links")
@@ -94,7 +94,7 @@ async def open_link(body: OpenLink, service: Served) -> Response:
         raise ValueError(f"a group of {link.size} has no rank {link.rank}")
     if link.kind == "nccl":
         service.cumem.settle(link.cumem)
-    group = Group(link.kind, device, link.timeout)
+    group = BroadcastGroup(link.kind, device, link.timeout)
     return service.leases.open(_joined(link, group), interrupt=group.close)
 
 
@@ -114,7 +114,7 @@ class _Push:
     broadcast: bool = False
 
     def load(self, receiver: BucketReceiver, slot: int, names: list[str]) -> None:
-        self.broadcast = isinstance(receiver, BroadcastBucketReceiver)
+        self.broadcast = isinstance(receiver, BroadcastGroup)
         self.update.write(receive(receiver, slot, names, self.manifest, self.dtypes))
 
 
@@ -131,9 +131,7 @@ def _push(service: Service, manifest: Manifest, in_flight: str, seconds: float) 
                 stack.enter_context(service.lora_limits.loading(name))
             with suppress(MissingBaseError):
                 update = stack.enter_context(engine.open_update(manifest, in_flight))
-                stats = engine.stats()
-                dtypes = staging.Dtypes(read_dtype("the engine", stats["dtype"]), frozenset(stats["fp32_weights"]))
-                push = _Push(update, manifest, dtypes, seconds)
+                push = _Push(update, manifest, staging.Dtypes.of(engine.stats()), seconds)
             yield push
         if push is None or not push.committed:
             timing.pop_all()

@@ -1,43 +1,13 @@
-"""How a model is divided among ranks. Each holds a narrower model, with fewer heads, MLP columns and tokens."""
+"""Where each rank's shard of a tensor lies in the whole."""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rollout.layers.cache_spec import AttentionShape
-from rollout.models.spec import ModelSpec
-
 Shape = tuple[int, ...]
-
-
-def shard_model_spec(spec: ModelSpec, size: int) -> ModelSpec:
-    """What each of `size` ranks runs."""
-    full = spec.decoder
-    if full is None:
-        raise ValueError(f"tp_size needs our own decoder, and {spec.class_name} runs on transformers' modules")
-
-    def divide(name: str, count: int) -> int:
-        if count % size:
-            raise ValueError(f"tp_size={size} does not divide the model's {name}, {count}")
-        return count // size
-
-    heads = divide("attention heads", full.attention.heads)
-    kv_heads = full.attention.kv_heads
-    moe = full.moe
-    kv_heads = 1 if size % kv_heads == 0 else divide("key and value heads", kv_heads)
-    dense = moe is None or not all(moe.layers)
-    local = replace(
-        full,
-        vocab_size=-(-full.vocab_size // size),
-        intermediate_size=divide("intermediate_size", full.intermediate_size) if dense else full.intermediate_size,
-        attention=AttentionShape(heads, tuple(replace(layer, kv_heads=kv_heads) for layer in full.attention.layers)),
-        moe=moe and moe._replace(intermediate_size=divide("size of an expert", moe.intermediate_size)),
-    )
-    return replace(spec, decoder=local)
 
 
 def shard_start(rank: int, size: int, full: int, local: int) -> int:
@@ -66,6 +36,8 @@ class ShardSpec(NamedTuple):
         return tensor.unflatten(self._axis, (2, -1)) if self.halves else tensor
 
     def join(self, slices: list[Tensor]) -> Tensor:
+        if self.full == self.local:
+            return slices[0]
         full = torch.empty(self.full, dtype=slices[0].dtype, device="cpu")
         for rank, local in enumerate(slices):
             self.take(full, rank, len(slices)).copy_(self.arrange(local))
@@ -74,3 +46,12 @@ class ShardSpec(NamedTuple):
     @property
     def _axis(self) -> int:
         return next(axis for axis, length in enumerate(self.full) if length != self.local[axis])
+
+
+class Sharded(NamedTuple):
+    """A whole tensor on its way to the ranks."""
+
+    name: str
+    tensor: Tensor
+    spec: ShardSpec
+    dtype: torch.dtype  # in which its shards travel

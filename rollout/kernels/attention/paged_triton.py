@@ -1,0 +1,219 @@
+"""Picks the tiles of the attention kernels, holds their buffers, and launches them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from rollout.kernels.attention.reference import NO_SCORE_MOD, ScoreMod
+from rollout.kernels.attention.triton import _decode_attention, _merge_kv_splits, _merge_segments, _prefill_attention
+from rollout.kernels.attention.work_items_triton import ITEM, NO_WINDOW, count_segments, list_items
+from rollout.kernels.launch_triton import launch_options, num_sms, shared_memory
+from rollout.kernels.tables import RowTables, StepTokens
+from rollout.memory import Region
+
+
+class AttentionConfig(NamedTuple):
+    block_m: int  # queries in the tile of a prompt's tokens, or of siblings
+    num_stages: int
+    num_warps: int
+    waves: int  # programs for each SM that ranges are split for
+
+
+def _pick_block_n(page_size: int, head_bytes: int, shared_bytes: int) -> int:
+    """Keys at a time: as many as leave shared memory for two stages of keys and values, and for 32 queries."""
+    fitting = (keys for keys in (64, 32) if keys <= page_size and (4 * keys + 32) * head_bytes < shared_bytes)
+    return next(fitting, 16)
+
+
+def _pick_config(
+    count: int, gqa_group: int, dim: int, head_bytes: int, shared_bytes: int, batch_invariant: bool
+) -> AttentionConfig:
+    """For `count` decoding tokens, from sweeps on an H100. `shared_bytes` is the shared memory of a program."""
+    least = max(16, triton.next_power_of_2(gqa_group))
+    if 96 * head_bytes >= shared_bytes:
+        return AttentionConfig(least, 1, 4, waves=2)
+    if 512 * head_bytes >= shared_bytes:
+        return AttentionConfig(max(32, least), 2, 4, waves=2)
+    if dim <= 64:
+        return AttentionConfig(max(64, least), 5, 4, waves=1 if count <= 8 else 2 if count <= 128 else 4)
+    # Segments are short, as are most of very many items, and light programs hide each other's start.
+    if count > (16 if batch_invariant else 256):
+        return AttentionConfig(max(32, least), 3, 2, waves=4)
+    return AttentionConfig(max(64, least), 5, 4, waves=1 if count <= 64 else 2)
+
+
+class PagedAttention:
+    """For the layers of one cache spec."""
+
+    def __init__(
+        self,
+        region: Region,
+        tables: RowTables,
+        heads: int,
+        cache: Tensor,
+        window: int | None,
+        max_decoding: int,
+        batch_invariant: bool = False,
+    ) -> None:
+        """`cache` is any one layer's [pages, 2, kv_heads, page_size, dim]."""
+        kv_heads, page_size, dim = cache.shape[2:]
+        self._tables, self._device = tables, cache.device
+        self._heads, self._kv_heads, self._dim = heads, kv_heads, dim
+        self._window = NO_WINDOW.value if window is None else window
+        self._max_decoding, self._batch_invariant = max_decoding, batch_invariant
+        self._gqa_group = heads // kv_heads
+        block_dim = max(16, triton.next_power_of_2(dim))
+        self._head_bytes = block_dim * cache.itemsize
+        self._shared_bytes = shared_memory(cache.device)
+        self._shape = {
+            "HEADS": heads,
+            "KV_HEADS": kv_heads,
+            "DIM": dim,
+            "BLOCK_DIM": block_dim,
+            "PAGE": page_size,
+            "PAGE_STRIDE": cache.stride(0),
+            "BLOCK_N": _pick_block_n(page_size, self._head_bytes, self._shared_bytes),
+        }
+        counts = range(1, max_decoding + 1)
+        kv_splits = max(self._wanted(count) * self.tokens_per_tile(count) + 2 * count for count in counts)
+        items = max(map(self._programs, counts))
+        if batch_invariant:
+            kv_splits = max_decoding * count_segments(tables.pages.shape[1])
+        self._items = region.take((1 + max(items, kv_splits * batch_invariant), ITEM.value), torch.int32)
+        self._first_splits = region.take((max_decoding + 1,), torch.int32)
+        self._kv_splits = region.take((kv_splits, heads, dim), torch.float32)
+        self._lse = region.take((kv_splits, heads), torch.float32)
+
+    def tokens_per_tile(self, count: int = 0) -> int:
+        """The most siblings in an item when `count` tokens decode; by default, the most tokens of a prompt."""
+        return self._pick_config(count).block_m // self._gqa_group
+
+    def _pick_config(self, count: int) -> AttentionConfig:
+        return _pick_config(
+            count, self._gqa_group, self._dim, self._head_bytes, self._shared_bytes, self._batch_invariant
+        )
+
+    def _wanted(self, count: int) -> int:
+        return -(-self._pick_config(count).waves * num_sms(self._device) // self._kv_heads)
+
+    def _programs(self, count: int) -> int:
+        if self._batch_invariant:
+            return self._wanted(count) + 4 * count
+        # As many as there can be items. Each range may round up by one; a token has one, and two can share another.
+        return self._wanted(count) + count + count // 2
+
+    def list_items(self, tokens: StepTokens, shared: Tensor, siblings: Tensor) -> None:
+        """Plan the decoding of `tokens`, for all layers.
+
+        Token t shares its first `shared[t]` pages with a run of neighbours. `siblings[t]` is the length of the run at
+        its first token (from 2 to `tokens_per_tile`), and 0 elsewhere. A token with a negative `shared[t]` is left out.
+        """
+        count, pages = len(tokens.rows), self._tables.pages
+        list_items[(count,)](
+            tokens.rows,
+            tokens.positions,
+            shared,
+            siblings,
+            self._items,
+            self._first_splits,
+            pages,
+            pages.stride(0),
+            count,
+            self._window,
+            self._wanted(count),
+            PAGE=self._tables.page_size,
+            BLOCK=triton.next_power_of_2(self._max_decoding),
+            BATCH_INVARIANT=self._batch_invariant,
+            **launch_options(self._device),
+        )
+
+    def decode(
+        self, qkv: Tensor, cache: Tensor, tokens: StepTokens, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD
+    ) -> None:
+        """Write [T, heads, dim] to `out`, for the tokens of `list_items`.
+
+        It reads the items while the previous kernel may still run, so that must not be `list_items` itself.
+        """
+        count, pages = len(tokens.rows), self._tables.pages
+        config = self._pick_config(count)
+        _decode_attention[(self._programs(count) * self._kv_heads,)](
+            qkv,
+            cache,
+            pages,
+            tokens.positions,
+            self._items,
+            self._first_splits,
+            self._kv_splits,
+            self._lse,
+            pages.stride(0),
+            self._window,
+            SHARED_BLOCK_M=config.block_m,
+            PRIVATE_BLOCK_M=max(16, triton.next_power_of_2(self._gqa_group)),
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
+            **self._constants(score_mod),
+        )
+        # Few tokens have many KV splits each, and many tokens have few.
+        block_heads, block_splits = (
+            (1, 16) if count <= 16 else (2, 4) if count <= 256 else (max(1, 512 // self._shape["BLOCK_DIM"]), 2)
+        )
+        merge, more = (_merge_segments, {}) if self._batch_invariant else (_merge_kv_splits, {"sinks": score_mod.sinks})
+        merge[(count, triton.cdiv(self._heads, block_heads))](
+            self._kv_splits,
+            self._lse,
+            self._first_splits,
+            out,
+            **more,
+            HEADS=self._heads,
+            DIM=self._dim,
+            BLOCK_DIM=self._shape["BLOCK_DIM"],
+            BLOCK_HEADS=block_heads,
+            BLOCK_SPLITS=block_splits,
+            num_warps=4 if block_heads >= 8 else 1,
+            num_stages=1,
+            **launch_options(self._device, fp_fusion=not self._batch_invariant),
+        )
+
+    def prefill(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        tokens: StepTokens,
+        items: Tensor,
+        programs: int,
+        out: Tensor,
+        score_mod: ScoreMod = NO_SCORE_MOD,
+    ) -> None:
+        """`items` starts with their count. Each further line is (first token, tokens, row, first position).
+
+        An item has up to `tokens_per_tile` tokens. Any number of `programs` works; one for each item is best.
+        """
+        config, pages = self._pick_config(0), self._tables.pages
+        _prefill_attention[(programs * self._kv_heads,)](
+            qkv,
+            cache,
+            pages,
+            tokens.positions,
+            items,
+            out,
+            score_mod.sinks,
+            pages.stride(0),
+            self._window,
+            BLOCK_M=config.block_m,
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
+            **self._constants(score_mod),
+        )
+
+    def _constants(self, score_mod: ScoreMod) -> dict[str, Any]:
+        assert not self._batch_invariant or score_mod.sinks is None
+        own = {
+            "SCALE": score_mod.scale or self._dim**-0.5,
+            "CAP": score_mod.cap,
+            "BATCH_INVARIANT": self._batch_invariant,
+        }
+        return {**self._shape, **own, **launch_options(self._device, fp_fusion=not self._batch_invariant)}

@@ -1,0 +1,42 @@
+"""How a model is divided among ranks. Each holds a narrower model, with fewer heads, MLP columns and tokens.
+
+A parameter's `ShardSpec` follows from its shapes in the two models.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rollout.layers.cache_spec import KVCacheSpec
+from rollout.models.spec import ModelSpec
+
+
+def shard_model_spec(spec: ModelSpec, size: int) -> ModelSpec:
+    """What each of `size` ranks runs."""
+    if size == 1:
+        return spec
+    full = spec.decoder
+    if full is None:
+        raise ValueError(f"tp_size needs our own decoder, and {spec.class_name} runs on transformers' modules")
+
+    def divide(name: str, count: int) -> int:
+        if count % size:
+            raise ValueError(f"tp_size={size} does not divide the model's {name}, {count}")
+        return count // size
+
+    def shard(layer: KVCacheSpec) -> KVCacheSpec:
+        heads = divide("attention heads", layer.heads)
+        kv_heads = 1 if size % layer.kv_heads == 0 else divide("key and value heads", layer.kv_heads)
+        return replace(layer, heads=heads, kv_heads=kv_heads)
+
+    attention = tuple(map(shard, full.attention))
+    moe = full.moe
+    dense = moe is None or not all(moe.layers)
+    local = replace(
+        full,
+        vocab_size=-(-full.vocab_size // size),
+        intermediate_size=divide("intermediate_size", full.intermediate_size) if dense else full.intermediate_size,
+        attention=attention,
+        moe=moe and moe._replace(intermediate_size=divide("size of an expert", moe.intermediate_size)),
+    )
+    return replace(spec, decoder=local)
