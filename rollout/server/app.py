@@ -5,6 +5,7 @@ from __future__ import annotations
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 
+from rollout.server.openai import batch_routes
 from rollout.server.openai import routes as openai
 from rollout.server.openai.batches import Batches
 from rollout.server.routes import adapters, control, generation, info, labels, rollouts, scoring, sync, tokens, weights
@@ -12,6 +13,7 @@ from rollout.server.service import Service
 from rollout.server.transport import error_reply
 from rollout.version import __version__
 
+_NATIVE = generation, rollouts, scoring, labels, tokens, control, weights, adapters, sync, info
 _ERROR = {"description": "The body's `message` names the cause"}
 
 
@@ -22,6 +24,6 @@ def create_app(service: Service, batches: Batches) -> FastAPI:
     )
     app.state.service, app.state.batches = service, batches
     app.add_exception_handler(HTTPException, lambda _, error: error_reply(error))
-    for part in (generation, rollouts, scoring, labels, tokens, control, weights, adapters, sync, info, openai):
+    for part in (*_NATIVE, openai, batch_routes):
         app.include_router(part.router)
     return app

@@ -28,12 +28,13 @@ async def pool(
         if task != "encode":
             raise ValueError("dimensions applies to embeddings, and not to scores")
         checks.integer("dimensions", dimensions, 1)
-    await service.async_admit(len(prompts), [{"pooled": True, "lora_path": options.get("lora_path")}])
-    has_images = await off_loop(may_hold_images, prompts, image_data)
-    # Items that share a query are many times the size of their body.
-    ids = await off_loop(_tokenize, engine, prompts, image_data, large=has_images or len(prompts) > _FEW_PROMPTS)
-    prompts = prompts if has_images else ids
-    values = await (engine.async_score if task == "score" else engine.async_encode)(prompts, **options)
+    samples = await off_loop(service.measure, len(prompts), [{"pooled": True, "lora_path": options.get("lora_path")}])
+    method = engine.async_score if task == "score" else engine.async_encode
+    with service.admit(samples):
+        has_images = await off_loop(may_hold_images, prompts, image_data)
+        # Items that share a query are many times the size of their body.
+        ids = await off_loop(_tokenize, engine, prompts, image_data, large=has_images or len(prompts) > _FEW_PROMPTS)
+        values = await method(prompts if has_images else ids, **options)
     rows = [row if isinstance(row, list) else [row] for row in values]
     if dimensions is not None:
         rows = await off_loop(lambda: [_shortened(row, dimensions) for row in rows], large=len(rows) > _FEW_PROMPTS)

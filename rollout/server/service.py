@@ -5,7 +5,8 @@ from __future__ import annotations
 import reprlib
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
@@ -23,7 +24,6 @@ from rollout.server.processors import Processor
 from rollout.server.readers import Readers, unread_samples
 from rollout.server.reply_size import Demands
 from rollout.server.settings import Settings
-from rollout.server.threads import off_loop
 
 
 class Service:
@@ -48,19 +48,11 @@ class Service:
         self.lora_limits = LoraLimits(engine, settings)
         self.cumem = CuMem(free=settings.sets_cumem and self._model_facts["tp_size"] == 1)
 
-    def admit(self, prompts: int, sampling: Iterable[Any] = (), prompt_tokens: int = 0) -> None:
-        """Apply the limits to a request with these dicts of options. Values of a wrong type are left to the engine.
-
-        Hand the request to the engine before anything else can run, or a whole burst passes before the queue grows.
-        """
-        self.enqueue(self.measure(prompts, sampling, prompt_tokens))
-
-    async def async_admit(self, prompts: int, sampling: Iterable[Any] = (), prompt_tokens: int = 0) -> None:
-        """The same, for options that may be too many to look through on the event loop."""
-        self.enqueue(await off_loop(self.measure, prompts, sampling, prompt_tokens))
-
     def measure(self, prompts: int, sampling: Iterable[Any] = (), prompt_tokens: int = 0) -> int:
-        """The limits on a request by itself. Returns its count of samples."""
+        """Apply the limits on one request with these dicts of options, and return its count of samples.
+
+        Values of a wrong type are left to the engine.
+        """
         limits = self.settings.limits
         limits.check("max_batch_size", prompts)
         demands = Demands(sampling)
@@ -76,11 +68,18 @@ class Service:
         self.lora_limits.note_use(demands.adapters())
         return prompts * demands.n
 
-    def enqueue(self, samples: int) -> None:
+    @contextmanager
+    def admit(self, samples: int) -> Iterator[None]:
+        """Around the engine's call, if the queue has room.
+
+        Make that call before anything else can run, or a whole burst passes before the queue grows.
+        """
         waiting = self.engine.stats()["waiting"] + self._readers.samples
         if waiting >= self.settings.limits.max_queued_requests:
             raise BusyError(f"the queue is full, with {waiting} samples (--max-queued-requests); try again later")
         unread_samples.set(samples)
+        yield
+        unread_samples.set(1)
 
     def with_processors(self, options: Any) -> Any:
         """The options, with the logit processor that they name in place of its name. Lists are taken entry by entry."""
@@ -135,6 +134,14 @@ class Service:
 def check_template_options(options: Any) -> None:
     if "chat_template" in checks.mapping("chat_template_kwargs", options or {}):
         raise ValueError("a chat_template is code, which the server does not take; launch it with --chat-template")
+
+
+def check_call_options(field: str, options: dict[str, Any], *positional: str) -> None:
+    """`options` become the keyword arguments of an engine method, which has these `positional` ones."""
+    misplaced = options.keys() & {"self", *positional}
+    if misplaced:
+        raise ValueError(f"{min(misplaced)} cannot be given in {field}")
+    check_template_options(options.get("chat_template_kwargs"))
 
 
 async def _service(request: Request) -> Service:

@@ -102,12 +102,17 @@ class _ParsedRequest(Request):
 
 
 class Route(APIRoute):
+    cancels_on_disconnect = False
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
             try:
-                return await handler(await self._read_json(request))
+                work = handler(await self._read_json(request))
+                if self.cancels_on_disconnect and self.body_field is not None:
+                    return await _while_connected(request.receive, work)
+                return await work
             except Exception as error:
                 answer = Response(status_code=499) if isinstance(error, ClientDisconnect) else error_reply(error)
                 _clear_frames(error)
@@ -130,6 +135,12 @@ class Route(APIRoute):
         return parsed
 
 
+class CancellableRoute(Route):
+    """For requests that compute: a client that leaves cancels its own. A command always runs to its end."""
+
+    cancels_on_disconnect = True
+
+
 def _clear_frames(error: BaseException | None) -> None:
     """They would keep a refused body until the next collection, which large lists of numbers do not bring on."""
     while error is not None:
@@ -137,7 +148,7 @@ def _clear_frames(error: BaseException | None) -> None:
         error = error.__context__
 
 
-async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
+async def _while_connected(receive: Receive, work: Awaitable[T]) -> T:
     """Cancels the work if the client leaves, which frees its samples."""
 
     async def left() -> None:
@@ -165,7 +176,7 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            await while_connected(receive, self._pump(scope, send))
+            await _while_connected(receive, self._pump(scope, send))
 
     async def _pump(self, scope: Scope, send: Send) -> None:
         async def emit(parts: list[bytes], more: bool = True) -> None:

@@ -18,13 +18,14 @@ from support import random_prompts
 
 from rollout import RolloutClient
 from rollout.common.sampling_params import SamplingParams
+from rollout.server.openai import batch_routes
 from rollout.server.openai import routes as openai
 from rollout.server.returned import Returned
 from rollout.server.routes import control, generation, info, rollouts, scoring
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "10"))  # for each operation
 # Not /awake, which stays open, nor the routes that open a path, a hub name, an address or a handle of the request's.
-PARTS = control, generation, rollouts, scoring, info, openai
+PARTS = control, generation, rollouts, scoring, info, openai, batch_routes
 FUZZED = {route.path_format for part in PARTS for route in part.router.routes}
 FUZZED -= {"/awake"}
 FUZZED |= {"/unload_lora_adapter", "/update_weight_version", "/get_weights_by_name", "/weights_checksum"}

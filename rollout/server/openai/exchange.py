@@ -102,10 +102,10 @@ class Exchange(ABC):
         service = self._service
         self._usage.expect(self.prompts)
         shape = {"rows_have_prompts": self._shared.return_token_ids}
-        service.admit(len(self.prompts), [self.sampling, self.options, shape], sum(map(len, self.prompts)))
+        samples = service.measure(len(self.prompts), [self.sampling, self.options, shape], sum(map(len, self.prompts)))
         ids = self.prompts[0] if len(self.prompts) == 1 else self.prompts
-        sampling = service.with_processors(self.sampling)
-        with openai_wording(service, self.prompts, self.sampling["max_new_tokens"]):
+        with service.admit(samples), openai_wording(service, self.prompts, self.sampling["max_new_tokens"]):
+            sampling = service.with_processors(self.sampling)
             return await service.engine.async_generate(None, sampling, ids, **streaming, **self.options)
 
     async def _chunks(self, replies: AsyncGenerator[Reply, None]) -> AsyncGenerator[Json, None]:

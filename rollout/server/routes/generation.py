@@ -9,7 +9,7 @@ from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from rollout.api.generate import Reply, is_given
 from rollout.common import checks
@@ -17,9 +17,9 @@ from rollout.server.keys import Body, OwnBody
 from rollout.server.reply_size import count_tokens
 from rollout.server.service import Served, Service
 from rollout.server.threads import off_loop
-from rollout.server.transport import EventStream, Route, Unchecked, reply, while_connected
+from rollout.server.transport import CancellableRoute, EventStream, Unchecked, reply
 
-router = APIRouter(route_class=Route)
+router = APIRouter(route_class=CancellableRoute)
 
 Ids = list[int]
 Prompt = str | Ids | list[dict[str, Any]]
@@ -54,16 +54,12 @@ class Generate(Body):
 
 @router.put("/generate", name="generate_by_put")
 @router.post("/generate")
-async def generate(body: Generate, request: Request, service: Served) -> Response:
+async def generate(body: Generate, service: Served) -> Response:
     call = await off_loop(_Call, body, service)
-
-    async def draw() -> Any:
-        service.enqueue(call.samples)
-        return await service.engine.async_generate(body.text, call.sampling, body.input_ids, **call.options)
-
+    with service.admit(call.samples):
+        result: Any = await service.engine.async_generate(body.text, call.sampling, body.input_ids, **call.options)
     if call.options["stream"]:
-        return EventStream(_for_slime(await draw(), call.packing))
-    result = await while_connected(request.receive, draw())
+        return EventStream(_for_slime(result, call.packing))
     if call.packing:
         await off_loop(list, map(_pack_top_p_ids, result if isinstance(result, list) else [result]), large=True)
     return reply(result)
@@ -176,12 +172,8 @@ class Logprobs(OwnBody):
 
 
 @router.post("/logprobs")
-async def logprobs(body: Logprobs, request: Request, service: Served) -> Response:
-    async def score() -> list[list[float]]:
-        count = len(body.prompt_ids) if isinstance(body.prompt_ids, list) else 0
-        await service.async_admit(count, [{"lora_path": body.lora_path}])
-        return await service.engine.async_logprobs(
-            body.prompt_ids, body.completion_ids, body.temperature, lora_path=body.lora_path, image_data=body.image_data
-        )
-
-    return reply(await while_connected(request.receive, score()))
+async def logprobs(body: Logprobs, service: Served) -> Response:
+    count = len(body.prompt_ids) if isinstance(body.prompt_ids, list) else 0
+    samples = await off_loop(service.measure, count, [{"lora_path": body.lora_path}])
+    with service.admit(samples):
+        return reply(await service.engine.async_logprobs(**dict(body)))

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import Field
 
 from rollout.common import checks
@@ -13,9 +13,9 @@ from rollout.server.pooling import pool
 from rollout.server.routes.generation import Ids
 from rollout.server.service import Served, Service
 from rollout.server.threads import off_loop
-from rollout.server.transport import Route, Unchecked, reply, while_connected
+from rollout.server.transport import CancellableRoute, Unchecked, reply
 
-router = APIRouter(route_class=Route)
+router = APIRouter(route_class=CancellableRoute)
 
 Rows = list[list[float]]
 
@@ -33,21 +33,20 @@ class Score(Body):
 
 
 @router.post("/v1/score")
-async def score_items(body: Score, request: Request, service: Served) -> Response:
+async def score_items(body: Score, service: Served) -> Response:
     adapter = service.choose_adapter(body.model)
     if body.temperature not in (None, 1) and not body.apply_softmax:
         raise ValueError("temperature needs apply_softmax")
     prompts = await off_loop(_prompts, service, body)
     by_labels = body.label_token_ids is not None
     if by_labels:
-        work = _label_logprobs(service, body, prompts, adapter)
+        rows, counts = await _label_logprobs(service, body, prompts, adapter)
     elif not service.engine.stats()["scores"]:
         raise ValueError("label_token_ids is needed, because the model has no head that scores")
     elif body.return_token_logprobs:
         raise ValueError("return_token_logprobs needs label_token_ids")
     else:
-        work = pool(service, "score", prompts, rid=body.rid, lora_path=adapter)
-    rows, counts = await while_connected(request.receive, work)
+        rows, counts = await pool(service, "score", prompts, rid=body.rid, lora_path=adapter)
 
     def scores() -> Rows:
         if body.apply_softmax:
@@ -91,9 +90,10 @@ async def _label_logprobs(
     # The logprobs at the next position come with the token that is drawn there. A seed leaves other calls theirs.
     sampling = {"max_new_tokens": 1, "logprob_mode": "raw", "seed": 0}
     options: dict[str, Any] = {"token_ids_logprob": labels, "lora_path": adapter, "rid": body.rid}
-    await service.async_admit(len(prompts), [sampling, options])
+    samples = await off_loop(service.measure, len(prompts), [sampling, options])
     texts, ids = (prompts, None) if isinstance(prompts[0], str) else (None, prompts)
-    replies: Any = await service.engine.async_generate(texts, sampling, ids, return_logprob=True, **options)
+    with service.admit(samples):
+        replies: Any = await service.engine.async_generate(texts, sampling, ids, return_logprob=True, **options)
 
     def read() -> tuple[Rows, list[int]]:
         metas = [each["meta_info"] for each in replies]

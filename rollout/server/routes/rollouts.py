@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from rollout.protocol.rollouts_json import Remainder, to_wire
 from rollout.results import Rollouts
@@ -13,11 +13,11 @@ from rollout.server.keys import OwnBody
 from rollout.server.reply_size import count_tokens
 from rollout.server.returned import Returned
 from rollout.server.routes.generation import Prompt
-from rollout.server.service import Served, Service, check_template_options
+from rollout.server.service import Served, Service, check_call_options
 from rollout.server.threads import off_loop
-from rollout.server.transport import EventStream, Route, Unchecked, reply, while_connected
+from rollout.server.transport import CancellableRoute, EventStream, Unchecked, reply
 
-router = APIRouter(route_class=Route)
+router = APIRouter(route_class=CancellableRoute)
 
 _FEW_ROWS, _FEW_TOKENS = 64, 8192  # whose texts take milliseconds to decode
 
@@ -31,8 +31,8 @@ class Rollout(OwnBody):
 
 
 @router.post("/rollout")
-async def rollout(body: Rollout, request: Request, service: Served) -> Response:
-    batch = await while_connected(request.receive, _call(service.engine.async_rollout, body, service))
+async def rollout(body: Rollout, service: Served) -> Response:
+    batch = await _call(service.engine.async_rollout, body, service)
     return reply(await _to_wire(batch, service))
 
 
@@ -47,10 +47,7 @@ async def iter_rollouts(body: Rollout, service: Served) -> Response:
 
 
 async def _call(method: Callable[..., Awaitable[Any]], body: Rollout, service: Service) -> Any:
-    misplaced = body.sampling.keys() & {"self", "prompts", "n"}
-    if misplaced:
-        raise ValueError(f"{min(misplaced)} cannot be given in sampling")
-    check_template_options(body.sampling.get("chat_template_kwargs"))
+    check_call_options("sampling", body.sampling, "prompts", "n")
     prompts = body.prompts if isinstance(body.prompts, list) else []
 
     def measure() -> tuple[int, dict[str, Any]]:
@@ -58,8 +55,8 @@ async def _call(method: Callable[..., Awaitable[Any]], body: Rollout, service: S
         return service.measure(len(prompts), options, count_tokens(prompts)), service.with_processors(body.sampling)
 
     samples, sampling = await off_loop(measure)
-    service.enqueue(samples)
-    return await method(body.prompts, body.n, **sampling)
+    with service.admit(samples):
+        return await method(body.prompts, body.n, **sampling)
 
 
 class ContinueRollout(OwnBody):
@@ -69,13 +66,11 @@ class ContinueRollout(OwnBody):
 
 
 @router.post("/continue_rollout")
-async def continue_rollout(body: ContinueRollout, request: Request, service: Served) -> Response:
-    async def go_on() -> Rollouts:
-        batch = await off_loop(body.batch.checked, service, large=True)
-        service.enqueue(len(batch))
-        return await service.engine.async_continue_rollout(batch, finish_groups=body.finish_groups, rid=body.rid)
-
-    return reply(await _to_wire(await while_connected(request.receive, go_on()), service))
+async def continue_rollout(body: ContinueRollout, service: Served) -> Response:
+    batch = await off_loop(body.batch.checked, service, large=True)
+    with service.admit(len(batch)):
+        batch = await service.engine.async_continue_rollout(batch, finish_groups=body.finish_groups, rid=body.rid)
+    return reply(await _to_wire(batch, service))
 
 
 async def _to_wire(batch: Rollouts, service: Service) -> dict[str, Any]:

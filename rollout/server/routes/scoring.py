@@ -5,18 +5,18 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from rollout.api.generate import is_given
 from rollout.common import checks
 from rollout.server.keys import Body, OwnBody
 from rollout.server.pooling import Task, pool
 from rollout.server.routes.generation import Ids, Images, Prompt
-from rollout.server.service import Served, Service, check_template_options
+from rollout.server.service import Served, Service, check_call_options
 from rollout.server.threads import off_loop
-from rollout.server.transport import Route, Unchecked, reply, while_connected
+from rollout.server.transport import CancellableRoute, Unchecked, reply
 
-router = APIRouter(route_class=Route)
+router = APIRouter(route_class=CancellableRoute)
 
 Chat = list[dict[str, Any]]
 _FORMS = {"text": (str, "a string"), "input_ids": (int, "a list of token ids"), "conv": (dict, "a list of messages")}
@@ -55,27 +55,28 @@ class Embed(Body):
 
 @router.put("/encode", name="encode_by_put")
 @router.post("/encode")
-async def encode(body: Embed, request: Request, service: Served) -> Response:
-    return await _answer("encode", body, request, service)
+async def encode(body: Embed, service: Served) -> Response:
+    return await _answer("encode", body, service)
 
 
 @router.put("/judge", name="judge_by_put")
 @router.post("/judge", name="judge")
 @router.put("/classify", name="classify_by_put")
 @router.post("/classify")
-async def classify(body: Embed, request: Request, service: Served) -> Response:
-    return await _answer("score", body, request, service)
+async def classify(body: Embed, service: Served) -> Response:
+    return await _answer("score", body, service)
 
 
-async def _answer(task: Task, body: Embed, request: Request, service: Service) -> Response:
+async def _answer(task: Task, body: Embed, service: Service) -> Response:
     started = time.monotonic()
     batched, prompts = await off_loop(body.prompts)
     adapter = service.adapter_of_routed_request(body.model, body.lora_path)
     images: Any = body.image_data if await off_loop(is_given, body.image_data) else None
     if images is not None and not (batched and isinstance(images, list)):
         images = [images] * len(prompts)
-    work = pool(service, task, prompts, body.dimensions, rid=body.rid, lora_path=adapter, image_data=images)
-    rows, counts = await while_connected(request.receive, work)
+    rows, counts = await pool(
+        service, task, prompts, body.dimensions, rid=body.rid, lora_path=adapter, image_data=images
+    )
 
     rids = checks.each("rid", body.rid, len(prompts))
     if batched and isinstance(body.rid, str):
@@ -101,24 +102,18 @@ class Pool(OwnBody):
 
 
 @router.post("/score")
-async def score(body: Pool, request: Request, service: Served) -> Response:
-    return await _call(service.engine.async_score, body, request, service)
+async def score(body: Pool, service: Served) -> Response:
+    return await _call(service.engine.async_score, body, service)
 
 
 @router.post("/embed")
-async def embed(body: Pool, request: Request, service: Served) -> Response:
-    return await _call(service.engine.async_encode, body, request, service)
+async def embed(body: Pool, service: Served) -> Response:
+    return await _call(service.engine.async_encode, body, service)
 
 
-async def _call(method: Callable[..., Awaitable[Any]], body: Pool, request: Request, service: Service) -> Response:
-    misplaced = body.options.keys() & {"self", "prompts"}
-    if misplaced:
-        raise ValueError(f"{min(misplaced)} cannot be given in options")
-    check_template_options(body.options.get("chat_template_kwargs"))
-
-    async def compute() -> Any:
-        count = len(body.prompts) if isinstance(body.prompts, list) else 0
-        await service.async_admit(count, [{"pooled": True, "lora_path": body.options.get("lora_path")}])
-        return await method(body.prompts, **body.options)
-
-    return reply(await while_connected(request.receive, compute()))
+async def _call(method: Callable[..., Awaitable[Any]], body: Pool, service: Service) -> Response:
+    check_call_options("options", body.options, "prompts")
+    count = len(body.prompts) if isinstance(body.prompts, list) else 0
+    samples = await off_loop(service.measure, count, [{"pooled": True, "lora_path": body.options.get("lora_path")}])
+    with service.admit(samples):
+        return reply(await method(body.prompts, **body.options))
