@@ -7,7 +7,6 @@ import queue
 import secrets
 import threading
 import time
-import traceback
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -15,6 +14,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rollout.server.errors import BusyError, NotFoundError
+from rollout.server.threads import call_clearing_frames
 from rollout.server.transport import EventStream
 from weight_sync.deadline import spawn
 
@@ -81,9 +81,8 @@ class Lease:
 
 def _settle(future: Future[T], work: Callable[[], T]) -> None:
     try:
-        future.set_result(work())
+        future.set_result(call_clearing_frames(work))
     except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # which would keep a client's memory until the next collection
         future.set_exception(error)
 
 

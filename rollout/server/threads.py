@@ -1,6 +1,7 @@
 """Blocking calls from the event loop. Apart from `transport`, which must load before torch does."""
 
 import asyncio
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +22,16 @@ async def in_thread(work: Callable[..., T], *args: Any, **options: Any) -> T:
     So each call has a thread of its own, and a burst of one command waits only behind itself.
     """
     async with _slots[getattr(work, "__qualname__", "")]:
-        return await asyncio.wrap_future(spawn(partial(work, *args, **options)))
+        return await asyncio.wrap_future(spawn(call_clearing_frames, partial(work, *args, **options)))
+
+
+def call_clearing_frames(work: Callable[[], T]) -> T:
+    """A sender frees its memory when it has the reply, so no traceback may keep a view of it."""
+    try:
+        return work()
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 async def off_loop(work: Callable[..., T], *args: Any, large: bool = False) -> T:

@@ -1,6 +1,5 @@
 """SGLang's routes that load and unload LoRA adapters."""
 
-import traceback
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -66,18 +65,12 @@ async def load_lora_adapter_from_tensors(body: AdapterFromTensors, service: Serv
 
 def _load_from_payload(service: Service, body: AdapterFromTensors) -> None:
     """The sender frees its memory when it has the reply, so no view of it may outlive this call."""
-    engine = service.engine
     service.lora_limits.check_config(body.config_dict)
-    try:
-        tensors = dict(gather_tensors(tensors_for(engine, body.payloads(), body.load_format)))
-        with service.lora_limits.loading(body.lora_name, bool(body.pinned)):
-            engine.load_lora_adapter_from_tensors(
-                body.lora_name, tensors, body.config_dict, in_flight=body.in_flight, check_base=body.check_base
-            )
-    except Exception as error:
-        tensors = {}
-        traceback.clear_frames(error.__traceback__)
-        raise
+    tensors = dict(gather_tensors(tensors_for(service.engine, body.payloads(), body.load_format)))
+    with service.lora_limits.loading(body.lora_name, bool(body.pinned)):
+        service.engine.load_lora_adapter_from_tensors(
+            body.lora_name, tensors, body.config_dict, in_flight=body.in_flight, check_base=body.check_base
+        )
 
 
 @router.post("/unload_lora_adapter")
@@ -85,10 +78,10 @@ async def unload_lora_adapter(body: Adapter, service: Served) -> Response:
     return await _change(service, service.engine.unload_lora_adapter, body.lora_name)
 
 
-async def _change(service: Service, work: Callable[..., None], *args: Any, **options: Any) -> Response:
+async def _change(service: Service, work: Callable[..., None], *args: Any) -> Response:
     status, outcome = 200, dict[str, Any](success=True, message="")
     try:
-        await in_thread(work, *args, **options)
+        await in_thread(work, *args)
     except Exception as error:
         status, outcome = describe(error)
     loaded = {name: name for name in service.engine.stats()["adapters"]}  # each with a request's `lora_path` for it

@@ -1,6 +1,5 @@
 """Weight updates and versions."""
 
-import traceback
 from typing import Any, Literal
 
 import torch
@@ -16,7 +15,7 @@ from rollout.server.transport import ListOf, Route, Unchecked, reply
 from weight_sync.manifest import Bucket
 from weight_sync.sglang.payloads import read_payload
 
-_PARTS_OF_A_SERIES = ("/update_weights_from_tensor", "/update_weights_from_distributed")
+_TRANSACTION_PATHS = ("/update_weights_from_tensor", "/update_weights_from_distributed")
 
 
 class _UpdateRoute(Route):
@@ -25,7 +24,7 @@ class _UpdateRoute(Route):
         try:
             return await super()._read_json(request)
         except Exception as error:
-            if self.path in _PARTS_OF_A_SERIES:
+            if self.path in _TRANSACTION_PATHS:
                 request.app.state.service.engine.fail_weight_update(str(error) or repr(error))
             raise
 
@@ -91,19 +90,14 @@ def tensors_for(engine: RolloutEngine, payloads: list[str], load_format: str | N
 def _update_from_payload(engine: RolloutEngine, sent: Any) -> int:
     """The sender frees its memory when it has the reply, so no view of it may outlive this call."""
     try:
-        try:
-            body = UpdateFromTensor.model_validate(sent)
-            tensors = tensors_for(engine, body.serialized_named_tensors, body.load_format)
-        except Exception as error:
-            engine.fail_weight_update(str(error) or repr(error))
-            raise
-        if not tensors:  # slime sends empty buckets
-            return engine.weight_version
-        return engine.update_weights_from_tensor(tensors, weight_version=body.weight_version, in_flight=body.mode)
+        body = UpdateFromTensor.model_validate(sent)
+        tensors = tensors_for(engine, body.serialized_named_tensors, body.load_format)
     except Exception as error:
-        tensors = []
-        traceback.clear_frames(error.__traceback__)
+        engine.fail_weight_update(str(error) or repr(error))
         raise
+    if not tensors:  # slime sends empty buckets
+        return engine.weight_version
+    return engine.update_weights_from_tensor(tensors, weight_version=body.weight_version, in_flight=body.mode)
 
 
 class Group(Body):
@@ -122,9 +116,7 @@ class InitGroup(Group):
 async def init_weights_update_group(body: InitGroup, service: Served) -> Response:
     if body.backend == "nccl":
         service.cumem.settle()
-    await in_thread(
-        service.engine.init_weights_update_group, **{name: getattr(body, name) for name in InitGroup.model_fields}
-    )
+    await in_thread(service.engine.init_weights_update_group, **dict(body))
     return reply({"success": True, "message": "The group is joined."})
 
 
