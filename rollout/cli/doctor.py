@@ -45,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
     from rollout.common.options import EngineOptions
     from rollout.core.placement import pick_device, pick_dtype
     from rollout.weights.hub import Hub
+    from weight_sync.manifest import dtype_name
 
     options = EngineOptions.parse(flags.engine_options(args))
     device = pick_device(options, None)
@@ -57,9 +58,11 @@ def run(args: argparse.Namespace) -> int:
         checks = {"parity": checkup.parity, "release": checkup.release, "sync": checkup.sync}
         if device.type == "cuda":
             dtype = pick_dtype(options, torch.bfloat16, [device])
-            checks[str(dtype).removeprefix("torch.")] = partial(checkup.half, dtype)
-        passed = _attempt("start", checkup.start) and all([_attempt(*check) for check in checks.items()])  # noqa: C419
-    return 0 if passed else 1
+            checks[dtype_name(dtype)] = partial(checkup.half, dtype)
+        if not _attempt("start", checkup.start):
+            return 1
+        passed = [_attempt(name, check) for name, check in checks.items()]
+    return 0 if all(passed) else 1
 
 
 def _attempt(name: str, check: Callable[[], tuple[bool, str]]) -> bool:

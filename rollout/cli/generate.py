@@ -6,8 +6,7 @@ import argparse
 import asyncio
 import sys
 from collections import deque
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,8 +34,6 @@ _SAMPLING_FLAGS = {
 }
 _DETAILS = ("top_logprobs", "token_ids_logprobs", "entropies", "candidates")
 _SHOWN_FAILURES = 20
-
-Sampler = Callable[[Job], Coroutine[Any, Any, dict[str, Any]]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,9 +80,7 @@ def run(args: argparse.Namespace) -> int:
             output.check_settings(settings)
             forget_changed_images(jobs, output, reader)
             output.begin(settings)
-            return _complete(
-                partial(_sample, engine, reader), engine.stats()["max_running_requests"], jobs, output, args.output
-            )
+            return _complete(engine, reader, jobs, output)
 
 
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:
@@ -128,7 +123,7 @@ def _check_prompts(engine: RolloutEngine, jobs: Sequence[Job], name: Path) -> No
     raise ValueError(f"no line of {name} can be run. {problem}")
 
 
-def _complete(sample: Sampler, rows: int, jobs: Sequence[Job], output: Output, name: Path) -> int:
+def _complete(engine: RolloutEngine, reader: ImageReader, jobs: Sequence[Job], output: Output) -> int:
     pending = [job for job in jobs if job not in output]
     kept = len(jobs) - len(pending)
     written = 0
@@ -147,11 +142,11 @@ def _complete(sample: Sampler, rows: int, jobs: Sequence[Job], output: Output, n
 
     def summary() -> str:
         earlier = f" ({kept} from an earlier run)" if kept else ""
-        return f"{kept + written} of {len(jobs)} lines are finished in {name}{earlier}."
+        return f"{kept + written} of {len(jobs)} lines are finished in {output.path}{earlier}."
 
     try:
         with tqdm(total=len(jobs), initial=kept, unit="line", disable=None, smoothing=0) as bar:
-            asyncio.run(_sample_all(sample, rows, pending, record))
+            asyncio.run(_sample_all(engine, reader, pending, record))
         output.rewrite()
     except BaseException:
         print(f"Stopped: {summary()} Repeat the command to go on.", file=sys.stderr)
@@ -162,20 +157,23 @@ def _complete(sample: Sampler, rows: int, jobs: Sequence[Job], output: Output, n
 
 
 async def _sample_all(
-    sample: Sampler, rows: int, jobs: Sequence[Job], record: Callable[[Job, Mapping[str, Any]], None]
+    engine: RolloutEngine, reader: ImageReader, jobs: Sequence[Job], record: Callable[[Job, Mapping[str, Any]], None]
 ) -> None:
     # As many samples wait as run, so that no row stays empty while this thread tokenises or writes.
-    room, waiting = 2 * rows, deque(jobs)
+    room = 2 * engine.stats()["max_running_requests"]
+    waiting = deque(jobs)
     running: dict[asyncio.Task[dict[str, Any]], Job] = {}
     ended: asyncio.Queue[asyncio.Task[dict[str, Any]]] = asyncio.Queue()
     try:
         while waiting or running:
             while waiting and room > 0:
                 job = waiting.popleft()
-                running[task := asyncio.create_task(sample(job))] = job
+                task = asyncio.create_task(_sample(engine, reader, job))
+                running[task] = job
                 task.add_done_callback(ended.put_nowait)
                 room -= job.options["n"]
-            job = running.pop(task := await ended.get())
+            task = await ended.get()
+            job = running.pop(task)
             record(job, task.result())
             room += job.options["n"]
     finally:
@@ -192,7 +190,9 @@ async def _sample(engine: RolloutEngine, reader: ImageReader, job: Job) -> dict[
     try:
         if image_sources(job):
             loaded = await asyncio.to_thread(load_images, job, reader)
-            prompt, options["image_data"], images = loaded.prompt, [loaded.image_data], {"images": loaded.digest}
+            prompt = loaded.prompt
+            options["image_data"] = [loaded.image_data]
+            images["images"] = loaded.digest
         batch = await engine.async_rollout([prompt], **options)
     except (ValueError, SampleError, OutOfMemoryError) as error:
         return {"error": _reason(error)}

@@ -29,7 +29,7 @@ class Output:
     """Lines are appended as they finish. Nothing is written before `begin`, so a refused file stays as it was."""
 
     def __init__(self, path: Path, file: BinaryIO, jobs: Sequence[Job]) -> None:
-        self._path, self._file = path, file
+        self.path, self._file = path, file
         self._jobs = {job.id: job for job in jobs}
         self._places: dict[str, _Place] = {}
         self._settings: dict[str, Any] | None = None
@@ -103,7 +103,7 @@ class Output:
 
     def rewrite(self) -> None:
         """Put the known lines in the input's order. The file is replaced whole or not at all."""
-        target = self._path.resolve()  # a link stays a link
+        target = self.path.resolve()  # a link stays a link
         draft = target.with_name(f".{target.name}.rewrite")
         file, places = draft.open("w+b"), {}
         try:
@@ -130,7 +130,7 @@ class Output:
         self._file.close()
 
     def refusal(self, problem: str) -> ValueError:
-        return ValueError(f"{self._path} {problem}. It is unchanged: name another --output, or remove it to start over")
+        return ValueError(f"{self.path} {problem}. It is unchanged: name another --output, or remove it to start over")
 
 
 @contextmanager

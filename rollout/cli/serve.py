@@ -46,22 +46,24 @@ def run(args: argparse.Namespace) -> int:
     missing = [name for name in _SERVER_PACKAGES if find_spec(name) is None]
     if missing:
         raise ValueError(f'the server needs {", ".join(missing)}: install the extra, with pip install ".[server]"')
-    key = os.environ.get(KEY_VARIABLE) or None if args.api_key is None else args.api_key
+    key = (os.environ.get(KEY_VARIABLE) or None) if args.api_key is None else args.api_key
     if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() and key):
         raise ValueError("the API key must be printable ASCII, not empty, and without spaces at its ends")
+    local_only = key is None and not args.allow_no_api_key
     check_parser_names(args.tool_call_parser, args.reasoning_parser)
 
     given = args.socket_fd is not None
     with socket.socket(fileno=args.socket_fd) if given else listen(args.host, args.port) as listener:
         listener.set_inheritable(False)
         host, port = listener.getsockname()[:2]
-        if key is None and not args.allow_no_api_key and not ipaddress.ip_address(host).is_loopback:
+        if local_only and not ipaddress.ip_address(host).is_loopback:
             raise ValueError(
                 f"on {args.host}, other machines could replace the weights: "
                 "pass --api-key, or --allow-no-api-key if you trust the whole network"
             )
-        if key is None and not args.allow_no_api_key:
+        if local_only:
             logger.warning("Without an API key, every user of this machine may call the server and replace its weights")
+        limits = {limit.name: getattr(args, limit.name) for limit in dataclasses.fields(ServerLimits)}
         settings = Settings(
             model_path=model,
             engine_options=flags.engine_options(args),
@@ -70,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
             port=port,
             api_key=key,
             allowed_origins=tuple(map(_origin, args.allowed_origins)),
-            local_names=None if key is not None or args.allow_no_api_key else (args.host, socket.gethostname()),
+            local_names=(args.host, socket.gethostname()) if local_only else None,
             chat_template=args.chat_template,
             tool_call_parser=args.tool_call_parser,
             reasoning_parser=args.reasoning_parser,
@@ -86,9 +88,7 @@ def run(args: argparse.Namespace) -> int:
             max_loaded_loras=args.max_loaded_loras,
             max_lora_rank=args.max_lora_rank,
             sets_cumem=sets_cumem,
-            limits=ServerLimits(
-                **{limit.name: getattr(args, limit.name) for limit in dataclasses.fields(ServerLimits)}
-            ),
+            limits=ServerLimits(**limits),
         )
         from rollout.server.process import serve
 

@@ -40,24 +40,22 @@ class Gate:
             scheme, _, token = headers.get("authorization", "").partition(" ")
             if not (hmac.compare_digest(token.encode(), key.encode()) and scheme.lower() == "bearer"):
                 return JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
-        try:
-            self._refuse_web_pages(headers)
-        except HTTPException as error:
-            return error_reply(error)
+        refusal = self._web_page_refusal(headers)
+        if refusal is not None:
+            return error_reply(HTTPException(403, refusal))
         return self.app or error_reply(BusyError(f"the server is {self.absence}"))
 
-    def _refuse_web_pages(self, headers: Headers) -> None:
+    def _web_page_refusal(self, headers: Headers) -> str | None:
         """Without CORS a page cannot read our replies, but its requests would still take effect, on loopback too."""
         # An image or a link brings no origin.
         from_page = "origin" in headers or headers.get("sec-fetch-site") in ("cross-site", "same-site")
         if from_page and not {headers.get("origin"), "*"} & {*self._settings.allowed_origins}:
-            raise HTTPException(403, "requests from web pages are refused; see --allowed-origins")
+            return "requests from web pages are refused; see --allowed-origins"
         # Nor does a page whose own name has been pointed at loopback, and that one could read our replies.
         names = self._settings.local_names
         if names is not None and not _is_local(headers.get("host", "localhost"), names):
-            raise HTTPException(
-                403, "the Host is not this machine; behind a proxy, use --api-key or --allow-no-api-key"
-            )
+            return "the Host is not this machine; behind a proxy, use --api-key or --allow-no-api-key"
+        return None
 
 
 class _Exchange:

@@ -19,7 +19,7 @@ _BOM = b"\xef\xbb\xbf"
 
 # These stand for what comes before and after a piece, as items or as keys. No sender can know them.
 _HEAD, _TAIL = secrets.token_hex(16), secrets.token_hex(16)
-_LIST, _COMMA, _QUOTE = b'[,"'
+_COMMA, _QUOTE = b',"'
 _IS_MARK = np.isin(np.arange(256), list(b"[]{},"))
 
 

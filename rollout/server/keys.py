@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import logging
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -113,6 +114,13 @@ class OwnBody(Body):
     def check_other_key(cls, key: str, value: Any) -> None:
         if not _is_empty(value) or _meant(cls, key) is not None:
             raise ValueError(f"unknown key {key!r}; {cls.hint or 'the keys are ' + ', '.join(cls.model_fields)}")
+
+
+def join_salts(cache_salt: str | None, extra_key: str | None) -> str | None:
+    """SGLang has two keys that divide the prefix cache. Requests share it only if they agree in both."""
+    if cache_salt and extra_key:
+        return json.dumps([cache_salt, extra_key])
+    return cache_salt or extra_key or None
 
 
 def _is_empty(value: Any) -> bool:

@@ -51,8 +51,10 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
-        pages, prompt_tokens = stats["pages"], stats["cached_tokens"] + stats["prefilled_tokens"]
-        held = pages["held"] * pages["size"]
+        prompt_tokens = stats["cached_tokens"] + stats["prefilled_tokens"]
+        held = stats["pages"]["held"] * stats["pages"]["size"]
+        cached = stats["pages"]["cached"] * stats["pages"]["size"]
+        usage = held / stats["max_total_tokens"]
         for name, what in _COUNTERS.items():
             yield CounterMetricFamily(f"rollout_{name}", what, stats[name])  # type: ignore[literal-required]
         for name, what, value in (
@@ -60,16 +62,8 @@ class Metrics(Collector):
             ("running_samples", "Samples that have a row", stats["running"]),
             ("waiting_samples", "Samples in the queue", stats["waiting"]),
             ("kv_held_tokens", "Size of the KV pages that samples hold", held),
-            (
-                "kv_cached_tokens",
-                "Size of the KV pages that only the prefix cache holds",
-                pages["cached"] * pages["size"],
-            ),
-            (
-                "kv_usage_ratio",
-                "Held KV pages over the most that the pool may grow to",
-                held / stats["max_total_tokens"],
-            ),
+            ("kv_cached_tokens", "Size of the KV pages that only the prefix cache holds", cached),
+            ("kv_usage_ratio", "Held KV pages over the most that the pool may grow to", usage),
             ("kv_bytes", "KV memory that is mapped", stats["bytes"]["kv_cache"]),
             ("cache_hit_ratio", "Cached prompt tokens over all", stats["cached_tokens"] / max(prompt_tokens, 1)),
             ("weight_version", "The version being served", stats["weight_version"]),

@@ -14,13 +14,10 @@ class Demands:
     """The most that any prompt of a request asks for. Values of a wrong type are left to the engine."""
 
     def __init__(self, sampling: Iterable[Any]) -> None:
-        self._given: dict[str, list[Any]] = {}
-        for options in sampling:
-            for name in _NAMES & options.keys() if isinstance(options, Mapping) else ():
-                self._given.setdefault(name, []).append(options[name])
+        self._sampling = [options for options in sampling if isinstance(options, Mapping)]
         self.n = max(self._largest("n"), 1)
         self.top_logprobs = self._largest("top_logprobs_num")
-        lists = [ids for ids in self._given.get("token_ids_logprob", ()) if isinstance(ids, list)]
+        lists = [ids for ids in self._given("token_ids_logprob") if isinstance(ids, list)]
         self.chosen_logprobs = max((_longest(ids) for ids in lists), default=0)
 
     def adapters(self) -> set[str]:
@@ -61,9 +58,12 @@ class Demands:
             return 1
         return min(self._largest("top_k") or vocab_size, vocab_size)
 
+    def _given(self, name: str) -> list[Any]:
+        return [options[name] for options in self._sampling if name in options]
+
     def _values(self, name: str) -> list[Any]:
         """An option is one value, or a list with one for each prompt. That of `max_new_tokens` may hold lists."""
-        values = self._given.get(name, [])
+        values = self._given(name)
         for _ in range(2):
             values = [each for value in values for each in (value if isinstance(value, list) else [value])]
         return values
@@ -73,31 +73,6 @@ class Demands:
 
     def _any(self, name: str) -> bool:
         return any(each is True for each in self._values(name))
-
-
-_NAMES = {
-    "n",
-    "max_new_tokens",
-    "min_new_tokens",
-    "ignore_eos",
-    "top_logprobs_num",
-    "token_ids_logprob",
-    "logprob_start_len",
-    "return_candidates",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "return_routed_experts",
-    "routed_experts_start_len",
-    "stream",
-    "incremental",
-    "coalesce",
-    "stream_interval",
-    "lora_path",
-    "rows_have_prompts",
-    "pooled",
-}
 
 
 def _longest(ids: list[Any]) -> int:

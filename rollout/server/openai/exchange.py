@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from rollout.api.generate import Reply
+from rollout.server.keys import join_salts
 from rollout.server.openai.context import openai_wording
 from rollout.server.openai.schema import Shared
 from rollout.server.service import Service
@@ -38,7 +39,8 @@ class Exchange(ABC):
         self.tokenizer = service.engine.tokenizer
         self.prompts: list[list[int]] = []
         self.sampling = body.sampling()
-        self.options: Json = {"rid": body.rid, "lora_path": self._adapter, "cache_salt": body.salt()}
+        salt = join_salts(body.cache_salt, body.extra_key)
+        self.options: Json = {"rid": body.rid, "lora_path": self._adapter, "cache_salt": salt}
         self.n = body.n or 1
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._created = int(time.time())

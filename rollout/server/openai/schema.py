@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from rollout.common.limits import MAX_NAME_LENGTH
 from rollout.server.transport import ListOf
@@ -43,22 +42,15 @@ _NEUTRAL = {
     "routed_experts_start_len": 0,
     "use_audio_in_video": False,
 }
-_COUNTS = (
-    "n",
-    "seed",
-    "top_k",
-    "max_tokens",
-    "max_completion_tokens",
-    "min_tokens",
-    "top_logprobs",
-    "best_of",
-    "dimensions",
-)
 
 
 def _whole(value: Any) -> Any:
     """A batch file that went through pandas has 16.0 for 16. A very large float may have lost digits."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+_Integer = Annotated[int | None, BeforeValidator(_whole)]
+_Count = Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_whole)]
 
 
 def as_batch(given: str | list[Any]) -> list[Any]:
@@ -75,9 +67,7 @@ class JsonSchema(_Strict):
     schema_: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(_Strict):
-    model_config = ConfigDict(strict=True, extra="allow")
-
+class ResponseFormat(_Strict, extra="allow"):
     type: str = Field(examples=["text", "json_object", "json_schema"])
     json_schema: JsonSchema | None = None
 
@@ -94,9 +84,7 @@ class ResponseFormat(_Strict):
         return None if self.type == "text" else {"type": "object"}
 
 
-class StreamOptions(_Strict):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
+class StreamOptions(_Strict, extra="forbid"):
     include_obfuscation: bool | None = None  # padding for OpenAI's own network
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
@@ -105,11 +93,11 @@ class StreamOptions(_Strict):
 class Sampling(_Strict):
     """The fields that the engine knows by the same name."""
 
-    n: int | None = None
-    seed: int | None = None
+    n: _Integer = None
+    seed: _Integer = None
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = None
+    top_k: _Integer = None
     min_p: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
@@ -130,18 +118,12 @@ class Sampling(_Strict):
     logprob_mode: Literal["tempered", "raw", "sampled"] | None = None
 
 
-class ModelRequest(_Strict):
-    model_config = ConfigDict(strict=True, extra="allow")
+class ModelRequest(_Strict, extra="allow"):
     neutral: ClassVar[dict[str, Any]]
 
     model: str | None = None
     lora_path: str | None = None
     rid: str | None = None
-
-    @field_validator(*_COUNTS, mode="before", check_fields=False)
-    @classmethod
-    def _read_whole_number(cls, value: Any) -> Any:
-        return _whole(value)
 
     def refuse_other_fields(self) -> None:
         """Those that ask for something."""
@@ -162,25 +144,18 @@ class EmbeddingRequest(ModelRequest):
 
     input: str | ListOf[int] | ListOf[str] | ListOf[ListOf[int]]
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = Field(None, ge=1)
+    dimensions: Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_whole)] = None
 
 
 class Shared(Sampling, ModelRequest):
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    max_tokens: int | None = Field(None, ge=0)
-    min_tokens: int | None = None
+    max_tokens: _Count = None
+    min_tokens: _Integer = None
     response_format: ResponseFormat | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     cache_salt: str | None = None
     extra_key: str | None = None
-
-    def salt(self) -> str | None:
-        """SGLang has two keys that divide the prefix cache. Requests share it only if they agree in both."""
-        keys = [self.cache_salt, self.extra_key]
-        return json.dumps(keys) if all(keys) else self.cache_salt or self.extra_key or None
 
     def sampling(self) -> dict[str, Any]:
         """The engine's `sampling_params`."""
@@ -199,11 +174,11 @@ class CompletionRequest(Shared):
     neutral: ClassVar[dict[str, Any]] = _NEUTRAL
 
     prompt: str | ListOf[int] | ListOf[str] | ListOf[ListOf[int]]
-    max_tokens: int | None = Field(16, ge=0)
+    max_tokens: _Count = 16
     logprobs: int | None = Field(None, ge=0)
     echo: bool | None = None
     add_special_tokens: bool | None = None
-    best_of: int | None = None
+    best_of: _Integer = None
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -248,9 +223,9 @@ class ChatRequest(Shared):
 
     messages: ListOf[dict[str, Any]] | None = Field(None, max_length=MAX_MESSAGES)
     input_ids: ListOf[int] | None = Field(None, description="The prompt, in place of rendering `messages`")
-    max_completion_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: _Count = None
     logprobs: bool | None = None
-    top_logprobs: int | None = Field(None, ge=0)
+    top_logprobs: _Count = None
     # Kept as they came, because the template prints them, in their order of keys.
     tools: ListOf[dict[str, Any]] | None = Field(None, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedToolsChoice | None = None
@@ -272,9 +247,7 @@ class ChatRequest(Shared):
 _Label = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
 
 
-class BatchRequest(_Strict):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
+class BatchRequest(_Strict, extra="forbid"):
     input_file_id: str
     endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]
     completion_window: Literal["24h"] = "24h"

@@ -1,7 +1,6 @@
 """SGLang's /generate, and the engine's own call for logprobs."""
 
 import base64
-import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import cache
@@ -13,7 +12,7 @@ from fastapi import APIRouter, Response
 
 from rollout.api.generate import Reply, is_given
 from rollout.common import checks
-from rollout.server.keys import Body, OwnBody
+from rollout.server.keys import Body, OwnBody, join_salts
 from rollout.server.reply_size import count_tokens
 from rollout.server.service import Served, Service
 from rollout.server.threads import off_loop
@@ -26,6 +25,7 @@ Prompt = str | Ids | list[dict[str, Any]]
 Images = str | list[str | list[str] | None] | None
 
 _DEFAULT_BUDGET = {"max_new_tokens": 128}
+_NOT_OPTIONS = {"text", "input_ids", "sampling_params", "lora_request", "extra_key", "model"}  # of the engine's call
 
 
 class Generate(Body):
@@ -76,7 +76,7 @@ class _Call:
         prompts: Any = given if batched else [given]
         service.settings.limits.check("max_batch_size", len(prompts))
 
-        options = {name: getattr(body, name) for name in _PASSED_ON}
+        options = {name: value for name, value in body if name not in _NOT_OPTIONS}
         options["stream"] = checks.flag("stream", body.stream or False)
         options["lora_path"] = _adapter(body, service)
         options["cache_salt"] = _salt(body, len(prompts))
@@ -88,21 +88,12 @@ class _Call:
             options["logprob_start_len"] = None
 
         each = body.sampling_params if isinstance(body.sampling_params, list) else [body.sampling_params]
-        self.packing = any([_ask_for_top_p_ids(entry) for entry in each])  # noqa: C419 (each entry is rewritten)
+        asked = [_ask_for_top_p_ids(entry) for entry in each]  # which rewrites them
+        self.packing = any(asked)
         budgets = [{**_DEFAULT_BUDGET, **entry} if isinstance(entry, dict) else _DEFAULT_BUDGET for entry in each]
         self.samples = service.measure(len(prompts), [options, *budgets], count_tokens(prompts))
         self.sampling = service.with_processors(body.sampling_params)
         self.options = service.with_processors({name: value for name, value in options.items() if value is not None})
-
-
-_PASSED_ON = Generate.model_fields.keys() - {
-    "text",
-    "input_ids",
-    "sampling_params",
-    "lora_request",
-    "extra_key",
-    "model",
-}
 
 
 def _adapter(body: Generate, service: Service) -> Any:
@@ -115,7 +106,6 @@ def _adapter(body: Generate, service: Service) -> Any:
 
 
 def _salt(body: Generate, prompts: int) -> Any:
-    """SGLang has two keys that divide the prefix cache. Requests share it only if they agree in both."""
     if not (is_given(body.cache_salt) or is_given(body.extra_key)):
         return None
     salts, keys = (checks.each(name, getattr(body, name), prompts) for name in ("cache_salt", "extra_key"))
@@ -123,12 +113,7 @@ def _salt(body: Generate, prompts: int) -> Any:
         for value in values:
             if value not in (None, ""):
                 checks.string(name, value)
-
-    @cache  # one that all prompts share may be long
-    def joined(salt: str | None, key: str | None) -> str | None:
-        return json.dumps([salt, key]) if salt and key else salt or key or None
-
-    return [*map(joined, salts, keys)]
+    return [*map(cache(join_salts), salts, keys)]  # one that all prompts share may be long
 
 
 def _ask_for_top_p_ids(sampling: Any) -> bool:

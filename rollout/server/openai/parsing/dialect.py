@@ -52,12 +52,7 @@ def reader_for(reading: Reading) -> Reader:
 
 
 def dialect_of(tokenizer: Any, call_parser: str | None, reasoning_parser: str | None) -> Dialect:
-    return _dialect(tokenizer, str(tokenizer.chat_template), call_parser, reasoning_parser)
-
-
-@lru_cache(maxsize=8)
-def _dialect(tokenizer: Any, template: str, call_parser: str | None, reasoning_parser: str | None) -> Dialect:
-    return Dialect(tokenizer, template, call_parser, reasoning_parser)
+    return _cached_dialect(tokenizer, str(tokenizer.chat_template), call_parser, reasoning_parser)
 
 
 class Dialect:
@@ -139,3 +134,6 @@ class Dialect:
             text.rfind(mark) + len(mark) for mark in (self._header, self._tokenizer.eos_token) if mark and mark in text
         ]
         return text[max(ends, default=0) :]
+
+
+_cached_dialect = lru_cache(maxsize=8)(Dialect)
