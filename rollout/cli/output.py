@@ -109,14 +109,8 @@ class Output:
         try:
             fcntl.flock(file, fcntl.LOCK_EX)  # before it has the name under which other runs look for it
             for job in filter(self.__contains__, self._jobs.values()):
-                self._file.seek(self._places[job.id].offset)
-                raw = self._file.readline()
-                if self._places[job.id].line != job.line or not (raw.startswith(_OPENING) and raw.endswith(b"}\n")):
-                    raw = encode_line({**json.loads(raw), "line": job.line})
-                if job.id in self._stamps:
-                    raw = encode_line({**json.loads(raw), "images": self._stamps[job.id]})
                 places[job.id] = _Place(file.tell(), job.line, self._stamps.get(job.id, self.images(job)))
-                file.write(raw)
+                file.write(self._updated_line(job))
             file.flush()
             os.fsync(file.fileno())
             shutil.copymode(target, draft)
@@ -125,6 +119,17 @@ class Output:
         finally:
             draft.unlink(missing_ok=True)
             file.close()
+
+    def _updated_line(self, job: Job) -> bytes:
+        """It is parsed only if it must change."""
+        place = self._places[job.id]
+        self._file.seek(place.offset)
+        raw = self._file.readline()
+        if place.line != job.line or not (raw.startswith(_OPENING) and raw.endswith(b"}\n")):
+            raw = encode_line({**json.loads(raw), "line": job.line})
+        if job.id in self._stamps:
+            raw = encode_line({**json.loads(raw), "images": self._stamps[job.id]})
+        return raw
 
     def close(self) -> None:
         self._file.close()

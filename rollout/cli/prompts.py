@@ -80,7 +80,8 @@ def read_jobs(path: Path, sampling: Mapping[str, Any], chat: bool) -> list[Job]:
             job = Job(line.number, line.parse())
         except ValueError as error:
             job = Job(line.number, error=str(error))
-        seen[content := digest(job.input)] += 1
+        content = digest(job.input)
+        seen[content] += 1
         job.id = digest([content, seen[content]])
         jobs.append(job)
 

@@ -31,6 +31,7 @@ class ServerLimits:
             checks.integer(limit.name, getattr(self, limit.name), 1)
 
     def check(self, name: str, count: int) -> None:
-        if count > (most := getattr(self, name)):
+        most = getattr(self, name)
+        if count > most:
             what = next(limit.metadata["what"] for limit in fields(self) if limit.name == name)
             raise ValueError(f"{count} {what} are over the server's limit of {most} (--{name.replace('_', '-')})")

@@ -131,7 +131,8 @@ def _settle_gpus(args: argparse.Namespace) -> None:
     listed, named = args.devices not in UNSET, args.device not in (*UNSET, "auto", "cuda")
     if listed:  # also as in CUDA_VISIBLE_DEVICES
         args.devices = [device for word in args.devices for device in word.split(",")]
-    if step > 1 and (count := (args.tp_size or 1) * (args.dp_size or 1)) > 1:
+    count = (args.tp_size or 1) * (args.dp_size or 1)
+    if step > 1 and count > 1:
         if listed or named:
             raise ValueError("--gpu-id-step counts from --base-gpu-id, and cannot be combined with --device(s)")
         ranks = range(count // max(args.nnodes or 1, 1))

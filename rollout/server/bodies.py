@@ -70,7 +70,9 @@ class Bodies:
                     option_values += await self._read_piece(reader)
                     self._check_options(option_values)
                     more = length + reader.values * _VALUE_BYTES - memory
-                    memory, self._reading, self._held = memory + more, self._reading + more, self._held + more
+                    memory += more
+                    self._reading += more
+                    self._held += more
                     self._check_room(memory)
             return reader.finish() if length else None, length
         finally:
@@ -98,7 +100,8 @@ class Bodies:
         return 0 if key in _BATCH_KEYS and (is_list or key in _NESTED_KEYS) else reader.values - before
 
     def _check_options(self, values: int) -> None:
-        if values > (most := self._limits.max_body_values // _OPTIONS_SHARE):
+        most = self._limits.max_body_values // _OPTIONS_SHARE
+        if values > most:
             raise ValueError(
                 f"beside its prompts, the body has more than {most} JSON values (a tenth of --max-body-values)"
             )

@@ -62,10 +62,13 @@ class _Exchange:
     """Holds a request's body to its limits of size and time."""
 
     def __init__(self, limits: ServerLimits, headers: Headers, receive: Receive, send: Send) -> None:
-        self._limits, self._receive, self._send = limits, receive, send
+        self._limits = limits
+        self._receive, self._send = receive, send
         self._arriving = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
         self._announced = int(headers.get("content-length", 0))
-        self._received, self._waited, self._hanging_up = 0, 0.0, False
+        self._received = 0  # bytes
+        self._waited = 0.0  # seconds
+        self._hanging_up = False
 
     async def receive(self) -> Message:
         if not self._arriving:  # what comes next is the client's leaving

@@ -21,14 +21,13 @@ from rollout.text.chat.rewrites import join_text_parts
 from rollout.text.chat.tools import read_tools
 
 
-class Chat(Exchange):
+class Chat(Exchange[ChatRequest]):
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatRequest) -> None:
         super().__init__(service, body)
-        self._body = body
         if body.max_completion_tokens is not None:
             if body.max_tokens not in (None, body.max_completion_tokens):
                 raise ValueError("max_tokens and max_completion_tokens are the same option; give one")

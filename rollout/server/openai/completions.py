@@ -31,7 +31,7 @@ class _Choice:
         return start
 
 
-class Completion(Exchange):
+class Completion(Exchange[CompletionRequest]):
     id_prefix = "cmpl"
     reply_object = "text_completion"
     chunk_object = "text_completion"
@@ -40,7 +40,6 @@ class Completion(Exchange):
         super().__init__(service, body)
         if body.best_of not in (None, 1, self.n):
             raise ValueError("best_of is not supported; ask for n choices with their logprobs")
-        self._body = body
         self._given = as_batch(body.prompt)
         service.measure(len(self._given))
         check_length(service, self._given)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from rollout.api.generate import Reply
 from rollout.server.keys import join_salts
@@ -21,21 +21,22 @@ from rollout.server.threads import off_loop
 from rollout.text.pieces import piece_bytes
 
 Json = dict[str, Any]
+B = TypeVar("B", bound=Shared)
 
 _FEW_CHOICES, _FEW_ENTRIES = 64, 4096
 
 
-class Exchange(ABC):
+class Exchange(ABC, Generic[B]):
     """A subclass fills in `prompts`, and adds to `sampling` and `options`."""
 
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, body: Shared) -> None:
+    def __init__(self, service: Service, body: B) -> None:
         self._adapter = service.choose_adapter(body.model, body.lora_path)
         self._service = service
-        self._shared = body
+        self._body = body
         self.tokenizer = service.engine.tokenizer
         self.prompts: list[list[int]] = []
         self.sampling = body.sampling()
@@ -103,7 +104,7 @@ class Exchange(ABC):
     async def _generate(self, **streaming: Any) -> Any:
         service = self._service
         self._usage.expect(self.prompts)
-        shape = {"rows_have_prompts": self._shared.return_token_ids}
+        shape = {"rows_have_prompts": self._body.return_token_ids}
         samples = service.measure(len(self.prompts), [self.sampling, self.options, shape], sum(map(len, self.prompts)))
         ids = self.prompts[0] if len(self.prompts) == 1 else self.prompts
         with service.admit(samples), openai_wording(service, self.prompts, self.sampling["max_new_tokens"]):
@@ -111,7 +112,7 @@ class Exchange(ABC):
             return await service.engine.async_generate(None, sampling, ids, **streaming, **self.options)
 
     async def _chunks(self, replies: AsyncGenerator[Reply, None]) -> AsyncGenerator[Json, None]:
-        asked, once = self._shared.stream_options, self.describe_prompt()
+        asked, once = self._body.stream_options, self.describe_prompt()
 
         def chunk(choice: Json) -> Json:
             nonlocal once
@@ -150,7 +151,7 @@ class Exchange(ABC):
         }
 
     def _ids(self, index: int, drawn: list[int] | None) -> Json:
-        if not self._shared.return_token_ids:
+        if not self._body.return_token_ids:
             return {}
         prompt = None if index in self._announced else self.prompts[index // self.n]
         self._announced.add(index)

@@ -38,7 +38,8 @@ def promises_of(body: ChatRequest, functions: dict[str, Function], json_schema: 
     choice, names = body.tool_choice, list(functions)
     forced, single = choice == "required", body.parallel_tool_calls is False
     if isinstance(choice, NamedChoice):
-        names, forced, single = [choice.function.name], True, True
+        names = [choice.function.name]
+        forced = single = True
     elif isinstance(choice, AllowedToolsChoice):
         names = list(dict.fromkeys(tool.function.name for tool in choice.allowed_tools.tools))
         forced = choice.allowed_tools.mode == "required"
@@ -74,7 +75,7 @@ def _as_object(schema: Any) -> Json:
 
 def with_tools_in_system_message(messages: list[Json], tools: list[Json], written: DeepSeekV31) -> list[Json]:
     """DeepSeek's templates before V4 render calls, but leave it to the system message to describe the tools."""
-    call = f"{written.opener}{written.call_opener}{written.layout()}{written.call_closer}{written.closer}"
+    call = f"{written.opener}{written.call_opener}{written.layout}{written.call_closer}{written.closer}"
     lines = [
         "## Tools",
         *(json.dumps(nested(tool)["function"], ensure_ascii=False) for tool in tools),

@@ -143,7 +143,8 @@ def _pack_top_p_ids(result: Reply) -> Reply:
 async def _for_slime(chunks: AsyncGenerator[Reply, None], packing: bool) -> AsyncGenerator[Reply, None]:
     async with aclosing(chunks):
         async for chunk in chunks:
-            if "output_token_logprobs" in (meta := chunk["meta_info"]):  # by this it tells deltas from wholes
+            meta = chunk["meta_info"]
+            if "output_token_logprobs" in meta:  # by this it tells deltas from wholes
                 meta["output_token_logprobs_length"] = meta["completion_tokens"]
             yield _pack_top_p_ids(chunk) if packing else chunk
 

@@ -86,7 +86,9 @@ class Llama3(BlockFormat):
     """{"name": "f", "parameters": {"a": 1}}, as the start of the reply or after the opener."""
 
     opener = "<|python_tag|>"
-    tags, stops, quotes_names = (opener,), ("<|eom_id|>",), True
+    tags = (opener,)
+    stops = ("<|eom_id|>",)
+    quotes_names = True
     beginning = r'\{\s*"(name|type|parameters|arguments)"'
 
     def read(self, cursor: Cursor, functions: Functions, emit: Emit) -> Parser[None]:
@@ -140,7 +142,9 @@ class MistralList(BlockFormat):
 class Mistral(MistralList):
     """[TOOL_CALLS]f[ARGS]{"a": 1}"""
 
-    separator, sign, quotes_names = "", "[ARGS]", False
+    separator = ""
+    sign = "[ARGS]"
+    quotes_names = False
 
     def call_rule(self, lark: Lark, signature: Signature) -> str:
         call_id = f"({lark.text('[CALL_ID]')} /[A-Za-z0-9]{{9}}/)?"
@@ -185,6 +189,7 @@ class DeepSeekV31(_Section):
 
     tags = tuple(map(_deepseek_tag, ("calls begin", "calls end", "call begin", "call end", "sep")))
     opener, closer, call_opener, call_closer, divider = tags
+    layout = f"NAME{divider}ARGUMENTS"  # of one call, between its markers
 
     def read_call(self, cursor: Cursor, functions: Functions) -> Parser[Call]:
         name = yield from cursor.span(NAME)
@@ -194,16 +199,15 @@ class DeepSeekV31(_Section):
         return call
 
     def call_rule(self, lark: Lark, signature: Signature) -> str:
-        return f"{lark.text(signature.name + self.divider)} {signature.as_json(lark)} {lark.text(self.call_closer)}"
-
-    def layout(self) -> str:
-        """Of one call, between its markers."""
-        return f"NAME{self.divider}ARGUMENTS"
+        head, tail = self.layout.split("ARGUMENTS")
+        head = head.replace("NAME", signature.name)
+        return f"{lark.text(head)} {signature.as_json(lark)} {lark.text(tail + self.call_closer)}"
 
 
 class DeepSeekV3(DeepSeekV31):
     """The word `function`, a separator, the name, and JSON in a Markdown fence."""
 
+    layout = f"function{DeepSeekV31.divider}NAME\n```json\nARGUMENTS\n```"
     gap = "\n"
 
     def read_call(self, cursor: Cursor, functions: Functions) -> Parser[Call]:
@@ -216,13 +220,6 @@ class DeepSeekV3(DeepSeekV31):
         yield from cursor.expect("```")
         yield from _close(cursor, self.call_closer)
         return call
-
-    def call_rule(self, lark: Lark, signature: Signature) -> str:
-        head, tail = f"function{self.divider}{signature.name}\n```json\n", f"\n```{self.call_closer}"
-        return f"{lark.text(head)} {signature.as_json(lark)} {lark.text(tail)}"
-
-    def layout(self) -> str:
-        return f"function{self.divider}NAME\n```json\nARGUMENTS\n```"
 
 
 def _read_value(cursor: Cursor, closer: str, followers: tuple[str, ...], block_closer: str) -> Parser[str]:

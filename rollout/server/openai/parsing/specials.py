@@ -23,7 +23,8 @@ class SpecialFilter:
 
     def read(self, text: str, ids: Iterable[int], last: bool) -> str:
         self._drawn.extend(self._hidden[token] for token in ids if token in self._hidden)
-        text, start, shown = self._held + text, 0, []
+        text = self._held + text
+        start, shown = 0, []
         while self._drawn and (found := text.find(self._drawn[0], start)) >= 0:
             shown.append(text[start:found])
             start = found + len(self._drawn.popleft())
