@@ -25,7 +25,7 @@ logger = logging.getLogger("rollout")
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
 _READING_OPTIONS = (*TEMPLATE_OPTIONS, "lora_path", "image_data")  # a line may have these beside its prompt
 _PROMPT_FIELDS = ("prompt", "messages", "input_ids")
-_MOST_SAMPLES = 1 << 16
+_MAX_SAMPLES = 1 << 16
 
 
 @dataclass
@@ -60,7 +60,7 @@ def check_options(options: Mapping[str, Any]) -> None:
     rest = {name: value for name, value in options.items() if name not in _READING_OPTIONS}
     if "lora_path" in options:
         checks.string("lora_path", options["lora_path"])
-    checks.integer("n", rest.pop("n"), 1, _MOST_SAMPLES)
+    checks.integer("n", rest.pop("n"), 1, _MAX_SAMPLES)
     checks.integer("seed", rest.pop("seed", 0))
     most = checks.integer("max_new_tokens", rest.pop("max_new_tokens", sys.maxsize), 0)
     least = SamplingParams.parse(rest, vocab_size=sys.maxsize).min_new_tokens

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     if args.owner_pid is not None:
         follow_owner(args.owner_pid, args.temporary_storage)
     model = flags.model_name(args)
-    sglang_flags.settle(args)
+    sglang_flags.translate(args)
     sets_cumem = _CUMEM_VARIABLE not in os.environ
     if args.socket_fd is None:  # a launched server has its trainer's environment
         # Trainers on this machine must agree. slime, verl and AReaL turn it off, because SGLang's server does.

@@ -63,7 +63,7 @@ class Child:
         options.setdefault("host", "127.0.0.1")
         port = options.pop("port", 0)
         options.update(model_path=os.fspath(model), owner_pid=os.getpid())
-        self._flags = [word for pair in options.items() for word in _words(*pair)]
+        self._flags = [word for pair in options.items() for word in _as_arguments(*pair)]
         self._environment, self._owner = environment, os.getpid()
         self._seen_running = float("-inf")
         self._tail: deque[str] = deque(maxlen=40)
@@ -105,11 +105,11 @@ class Child:
         if self._owner != os.getpid():  # only a parent can ask
             return ""
         # Calls fail by the thousand, and only the first should wait.
-        patience = _DYING_SECONDS if time.monotonic() > self._seen_running + _DYING_SECONDS else 0
+        timeout = _DYING_SECONDS if time.monotonic() > self._seen_running + _DYING_SECONDS else 0
         try:
-            code = self.process.wait(patience)
+            code = self.process.wait(timeout)
         except subprocess.TimeoutExpired:
-            if patience:
+            if timeout:
                 self._seen_running = time.monotonic()
             return ""
         self._reader.join(2)
@@ -150,7 +150,7 @@ def _check_names(options: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} takes a value, and cannot be False")
 
 
-def _words(name: str, value: Any) -> list[str]:
+def _as_arguments(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [flag(name)] if value else []
     if isinstance(value, Mapping) and name in ("logit_processors", "lora_paths"):

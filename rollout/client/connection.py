@@ -26,8 +26,8 @@ from rollout.protocol.sockets import tune
 T = TypeVar("T")
 
 # No limit on a reply's time: a paused server answers when it is continued.
-_PATIENT = aiohttp.ClientTimeout(total=None, sock_connect=60)
-_BRIEF = aiohttp.ClientTimeout(total=1)  # for /health, which a launch asks until its own deadline
+_CALL_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=60)
+_HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=1)  # for /health, which a launch asks until its own deadline
 SHUT_DOWN = "the client is shut down; create a new one"
 _REPORTED = "reported_by_server"
 _ERRORS: dict[str, type[Exception]] = {
@@ -310,7 +310,7 @@ class Connection:
             # No limit on connections, or the call that continues a paused server would wait behind the others.
             self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=self._headers)
         payload = None if data is None else io.BytesIO(data) if len(data) > 1 << 20 else data
-        timeout = _BRIEF if path == "/health" else _PATIENT
+        timeout = _HEALTH_TIMEOUT if path == "/health" else _CALL_TIMEOUT
         response = await self._session.request(
             method, self._url + path, data=payload, timeout=timeout, allow_redirects=False
         )

@@ -32,7 +32,7 @@ def to_wire(batch: Rollouts, pack: Callable[[Remainder], Remainder]) -> dict[str
             for array in batch.routed_experts
         ]
     if batch.remainders is not None:
-        values["remainders"] = [news and pack(news) for news in _shortened(batch.remainders)]
+        values["remainders"] = [changes and pack(changes) for changes in _delta_encode(batch.remainders)]
     return values
 
 
@@ -48,7 +48,7 @@ def from_wire(values: Mapping[str, Any]) -> Rollouts:
         columns["routed_experts"] = [*map(_experts, packed)]
     remainders = values.get("remainders")
     if remainders:
-        columns["remainders"] = list(_completed(remainders))
+        columns["remainders"] = list(_delta_decode(remainders))
     batch = Rollouts(**columns)
     if values.get("texts") is not None:
         batch.texts = values["texts"]
@@ -59,7 +59,7 @@ def group_sizes(n: int | list[int], prompts: int) -> list[int]:
     return n if isinstance(n, list) else [n] * prompts
 
 
-def _shortened(remainders: Sequence[Remainder | None]) -> Iterator[Remainder | None]:
+def _delta_encode(remainders: Sequence[Remainder | None]) -> Iterator[Remainder | None]:
     """Each without what it shares with the one before, so that an image or a schema is not sent for every row."""
     last: Remainder = {}
     for own in remainders:
@@ -67,14 +67,14 @@ def _shortened(remainders: Sequence[Remainder | None]) -> Iterator[Remainder | N
         last = own or last
 
 
-def _completed(shortened: Sequence[Remainder | None]) -> Iterator[Remainder | None]:
+def _delta_decode(deltas: Sequence[Remainder | None]) -> Iterator[Remainder | None]:
     last: Remainder = {}
-    for news in shortened:
-        if news is not None:
-            last = {**last, **news}
+    for changes in deltas:
+        if changes is not None:
+            last = {**last, **changes}
             if isinstance(last.get("sampling"), str):
                 last["sampling"] = json.loads(last["sampling"])
-        yield None if news is None else last
+        yield None if changes is None else last
 
 
 def _experts(packed: Mapping[str, Any]) -> Any:

@@ -97,7 +97,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag(name), *_ALIASES.get(name, ()), default=None, help=argparse.SUPPRESS, **kind)
 
 
-def settle(args: argparse.Namespace) -> None:
+def translate(args: argparse.Namespace) -> None:
     """Translate, warn of or refuse each of them that was given."""
     given = {name: value for name, value in vars(args).items() if value not in (*UNSET, "")}
     # Not their values: one is a key.
@@ -122,10 +122,10 @@ def settle(args: argparse.Namespace) -> None:
     # AReaL always names the model as the tokenizer, even beside --skip-tokenizer-init, which the engine would refuse.
     if args.tokenizer_path in (args.model, args.model_path):
         args.tokenizer_path = None
-    _settle_gpus(args)
+    _translate_gpus(args)
 
 
-def _settle_gpus(args: argparse.Namespace) -> None:
+def _translate_gpus(args: argparse.Namespace) -> None:
     first = checks.integer("--base-gpu-id", args.base_gpu_id or 0, 0)
     step = checks.integer("--gpu-id-step", 1 if args.gpu_id_step is None else args.gpu_id_step, 1)
     listed, named = args.devices not in UNSET, args.device not in (*UNSET, "auto", "cuda")

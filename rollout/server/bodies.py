@@ -14,7 +14,7 @@ from rollout.server.json_reader import JsonReader
 _VALUE_BYTES = 40  # of memory: a number, and its place in a list
 _READ_TOGETHER_BYTES = 256 << 20  # of memory. Beyond it, large bodies are read one after another
 _TURN_SECONDS = 2
-_LONGEST_LIST = 1 << 19  # twice the largest vocabulary
+_MAX_LIST_LENGTH = 1 << 19  # twice the largest vocabulary
 _TOKEN_KEYS = ("input_ids", "prompt_ids", "completion_ids", "prompts", "prompt", "input", "query", "items")
 # Only these hold batches. Everything else gets a share of the limit on values.
 _NESTED_KEYS = ("prompts", "conv", "batch")
@@ -22,39 +22,39 @@ _BATCH_KEYS = {*_TOKEN_KEYS, *_NESTED_KEYS, "tokens", "token_ids_logprob", "labe
 _OPTIONS_SHARE = 10
 
 
-class _Turn:
+class _ExpiringLock:
     """One body's hold on a lock. It lapses if the next piece is late, so a slow sender holds nobody up."""
 
     def __init__(self, lock: asyncio.Lock) -> None:
         self._lock = lock
         self._expiry: asyncio.TimerHandle | None = None
 
-    async def take(self) -> None:
+    async def acquire(self) -> None:
         if self._expiry is None:
             await self._lock.acquire()
         else:
             self._expiry.cancel()
-        self._expiry = asyncio.get_running_loop().call_later(_TURN_SECONDS, self.give_up)
+        self._expiry = asyncio.get_running_loop().call_later(_TURN_SECONDS, self.release)
 
-    def give_up(self) -> None:
+    def release(self) -> None:
         if self._expiry is not None:
             self._expiry.cancel()
             self._expiry = None
             self._lock.release()
 
 
-class Bodies:
+class BodyReader:
     """For one event loop. Only a body of more than one piece counts, so a command never waits behind a batch."""
 
     def __init__(self, limits: ServerLimits, context: int) -> None:
         self._limits, self._context = limits, context
-        self._longest = max(_LONGEST_LIST, context, limits.max_batch_size)
+        self._longest = max(_MAX_LIST_LENGTH, context, limits.max_batch_size)
         self._reading = self._held = 0  # bytes of memory: of bodies that are arriving, and of all not yet answered
         self._parsing, self._alone = asyncio.Lock(), asyncio.Lock()
 
     async def read(self, chunks: AsyncIterator[bytes]) -> tuple[Any, int]:
         """The body's value and its length. Its memory counts until the calling task ends."""
-        reader, turn = JsonReader(), _Turn(self._alone)
+        reader, turn = JsonReader(), _ExpiringLock(self._alone)
         length = memory = option_values = 0
 
         def forget(_: object) -> None:
@@ -66,7 +66,7 @@ class Bodies:
                 length += len(chunk)
                 while reader.has_piece:
                     if self._reading > _READ_TOGETHER_BYTES:
-                        await turn.take()
+                        await turn.acquire()
                     option_values += await self._read_piece(reader)
                     self._check_options(option_values)
                     more = length + reader.values * _VALUE_BYTES - memory
@@ -76,7 +76,7 @@ class Bodies:
                     self._check_room(memory)
             return reader.finish() if length else None, length
         finally:
-            turn.give_up()
+            turn.release()
             self._reading -= memory
             if memory and (task := asyncio.current_task()) is not None:
                 task.add_done_callback(forget)

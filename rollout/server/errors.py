@@ -13,7 +13,7 @@ from rollout.errors import ClosedError, ContextLengthError, OutOfMemoryError, Sa
 
 logger = logging.getLogger("rollout")
 
-_LONGEST = 2000
+_MAX_MESSAGE_LENGTH = 2000
 
 
 class BusyError(RuntimeError):
@@ -59,10 +59,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     elif status == 500:
         logger.error("A request failed", exc_info=error)
         message = f"{type(error).__name__}: {error}"
-    if len(message) > _LONGEST:  # it quotes the request, and the body repeats it
-        message = f"{message[: _LONGEST // 2]} ... {message[-_LONGEST // 2 :]}"
+    if len(message) > _MAX_MESSAGE_LENGTH:  # it quotes the request, and the body repeats it
+        message = f"{message[: _MAX_MESSAGE_LENGTH // 2]} ... {message[-_MAX_MESSAGE_LENGTH // 2 :]}"
     message = message.encode(errors="replace").decode()
-    param = param and param[:_LONGEST]
+    param = param and param[:_MAX_MESSAGE_LENGTH]
     fields = {"message": message, "type": kind, "param": param, "code": status}
     nested = {**fields, "retryable": status == 503}
     if isinstance(error, ContextLengthError):  # OpenAI's clients read the nested code, and SGLang's the flat one

@@ -27,12 +27,12 @@ class Gate:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.app: ASGIApp | None = None
-        self.absence = "starting"
+        self.unavailable_reason = "starting"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        exchange = _Exchange(self._settings.limits, headers, receive, send)
-        await self._choose(scope["path"], headers)(scope, exchange.receive, exchange.send)
+        limiter = _BodyLimiter(self._settings.limits, headers, receive, send)
+        await self._choose(scope["path"], headers)(scope, limiter.receive, limiter.send)
 
     def _choose(self, path: str, headers: Headers) -> ASGIApp | Response:
         key = self._settings.api_key
@@ -43,7 +43,7 @@ class Gate:
         refusal = self._web_page_refusal(headers)
         if refusal is not None:
             return error_reply(HTTPException(403, refusal))
-        return self.app or error_reply(BusyError(f"the server is {self.absence}"))
+        return self.app or error_reply(BusyError(f"the server is {self.unavailable_reason}"))
 
     def _web_page_refusal(self, headers: Headers) -> str | None:
         """Without CORS a page cannot read our replies, but its requests would still take effect, on loopback too."""
@@ -58,7 +58,7 @@ class Gate:
         return None
 
 
-class _Exchange:
+class _BodyLimiter:
     """Holds a request's body to its limits of size and time."""
 
     def __init__(self, limits: ServerLimits, headers: Headers, receive: Receive, send: Send) -> None:

@@ -22,11 +22,11 @@ def _computes(stats: EngineStats) -> bool:
 
 
 class Health:
-    def __init__(self, engine: RolloutEngine, patience: float) -> None:
-        self._engine, self._patience = engine, patience
+    def __init__(self, engine: RolloutEngine, timeout: float) -> None:
+        self._engine, self._timeout = engine, timeout
         self._stuck: tuple[int, float] | None = None  # the step count of an engine with work, and since when
         self._probe: asyncio.Task[Exception | None] | None = None
-        self._quiet = 0
+        self._probe_blockers = 0
 
     def check(self) -> str:
         """The engine's state. Raises if it has failed, or has had work for too long without a step."""
@@ -37,16 +37,16 @@ class Health:
             self._stuck = None
         elif self._stuck is None or self._stuck[0] != stats["steps"]:
             self._stuck = stats["steps"], now
-        elif now - self._stuck[1] > self._patience:
+        elif now - self._stuck[1] > self._timeout:
             raise BusyError(f"the engine has stalled: no step for {now - self._stuck[1]:.0f} s")
         return str(stats["state"])
 
     async def check_by_generating(self) -> str:
         """An idle engine must also draw a token, or score or embed one."""
         stats = self._engine.stats()
-        if _computes(stats) and not (stats["running"] or stats["waiting"] or self._quiet):
+        if _computes(stats) and not (stats["running"] or stats["waiting"] or self._probe_blockers):
             if self._probe is None or self._probe.done():
-                self._probe = asyncio.create_task(self._draw())
+                self._probe = asyncio.create_task(self._run_probe())
             probe, deadline = self._probe, time.monotonic() + _PROBE_SECONDS
             while not probe.done() and _computes(self._engine.stats()):  # a pause or an update may overtake it
                 if time.monotonic() > deadline:
@@ -61,7 +61,7 @@ class Health:
     @asynccontextmanager
     async def without_probes(self) -> AsyncIterator[None]:
         """For calls that need an idle engine, and must not fail over a health check."""
-        self._quiet += 1
+        self._probe_blockers += 1
         try:
             probe = self._probe
             if probe is not None and (probe.cancel() or probe.cancelled()):
@@ -70,9 +70,9 @@ class Health:
                 await in_thread(self._engine.abort_request, "")
             yield
         finally:
-            self._quiet -= 1
+            self._probe_blockers -= 1
 
-    async def _draw(self) -> Exception | None:
+    async def _run_probe(self) -> Exception | None:
         try:
             await probes.probe(self._engine)
         except Exception as error:

@@ -13,7 +13,7 @@ import numpy as np
 import pydantic_core
 
 PIECE_BYTES = 1 << 17
-_DEEPEST = 200  # the parser's own limit
+_MAX_DEPTH = 200  # the parser's own limit
 _CONTAINER_VALUES = 4  # an empty list or dict takes the memory of about so many numbers
 _BOM = b"\xef\xbb\xbf"
 
@@ -53,7 +53,7 @@ class JsonReader:
         self.values += len(commas) + _CONTAINER_VALUES * (brackets.count(b"[") + brackets.count(b"{"))
         self._in_string, self._open = bool(in_string[end - 1]), _unmatched(self._open + brackets)
         self._scanned += end
-        is_broken = len(self._open) > _DEEPEST or self._open.strip(b"[{")
+        is_broken = len(self._open) > _MAX_DEPTH or self._open.strip(b"[{")
         if len(commas) or is_broken:  # the parser names the fault
             self._cut()
 
@@ -83,7 +83,7 @@ class JsonReader:
         except ValueError as error:
             reason = str(error)
             if "recursion limit" in reason:
-                reason = f"it is nested more than {_DEEPEST} levels deep"
+                reason = f"it is nested more than {_MAX_DEPTH} levels deep"
             elif self._parsed:
                 reason = f"{reason.partition(' at line')[0]} between bytes {self._parsed} and {self._parsed + end}"
             raise ValueError(f"the body is not JSON in UTF-8 that the server reads: {reason}") from None
@@ -112,7 +112,7 @@ def _without_escapes(window: bytes) -> bytes:
 
 
 def _unmatched(brackets: bytes) -> bytes:
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         fewer = brackets.replace(b"[]", b"").replace(b"{}", b"")
         if len(fewer) == len(brackets):
             break

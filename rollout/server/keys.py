@@ -14,8 +14,8 @@ from rollout.common.sampling_params import OPTION_NAMES
 
 logger = logging.getLogger("rollout")
 
-_MOST_UNKNOWN = 128
-_ALIKE = 0.8  # from which a key counts as a misspelling
+_MAX_UNKNOWN_KEYS = 128
+_TYPO_SIMILARITY = 0.8  # from which a key counts as a misspelling
 
 
 def _names(text: str) -> frozenset[str]:
@@ -76,8 +76,8 @@ class Body(BaseModel):
     @model_validator(mode="after")
     def _check_other_keys(self) -> Body:
         others = self.model_extra or {}
-        if len(others) > _MOST_UNKNOWN:
-            raise ValueError(f"the body has {len(others)} unknown keys, over the server's limit of {_MOST_UNKNOWN}")
+        if len(others) > _MAX_UNKNOWN_KEYS:
+            raise ValueError(f"the body has {len(others)} unknown keys, over the server's limit of {_MAX_UNKNOWN_KEYS}")
         for key, value in others.items():
             self.check_other_key(key[:80], value)
         others.clear()  # they may be large
@@ -91,7 +91,7 @@ class Body(BaseModel):
             is_neutral = value in _NEUTRAL[key] if key in _NEUTRAL else _is_empty(value)
             if not is_neutral:
                 raise ValueError(cls._refusal(key))
-        elif (meant := _meant(cls, key)) is not None:
+        elif (meant := _closest_field(cls, key)) is not None:
             raise ValueError(f"unknown key {key!r}; did you mean {meant!r}?")
         else:
             _warn_once(cls.__name__, key)
@@ -112,7 +112,7 @@ class OwnBody(Body):
 
     @classmethod
     def check_other_key(cls, key: str, value: Any) -> None:
-        if not _is_empty(value) or _meant(cls, key) is not None:
+        if not _is_empty(value) or _closest_field(cls, key) is not None:
             raise ValueError(f"unknown key {key!r}; {cls.hint or 'the keys are ' + ', '.join(cls.model_fields)}")
 
 
@@ -129,9 +129,9 @@ def _is_empty(value: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _meant(body: type[Body], key: str) -> str | None:
+def _closest_field(body: type[Body], key: str) -> str | None:
     names = [*body.model_fields, *(OPTION_NAMES if "sampling_params" in body.model_fields else ())]
-    return next(iter(difflib.get_close_matches(key.lower(), names, 1, _ALIKE)), None)
+    return next(iter(difflib.get_close_matches(key.lower(), names, 1, _TYPO_SIMILARITY)), None)
 
 
 @lru_cache(maxsize=1024)

@@ -20,7 +20,7 @@ from weight_sync.deadline import spawn
 
 T = TypeVar("T")
 _LEAVE_SECONDS = 3
-_MOST_HOLDS = 4096  # each has a thread
+_MAX_LEASES = 4096  # each has a thread
 _GONE = "there is no such hold: it has ended or timed out, or its connection was lost"
 
 
@@ -94,27 +94,27 @@ class Leases:
         self,
         block: AbstractContextManager[T],
         describe: Callable[[T], dict[str, Any]] = lambda _: {},
-        patience: float | None = None,
+        timeout: float | None = None,
         interrupt: Callable[[], None] | None = None,
     ) -> EventStream:
         """A stream whose one event names the lease, once the block has been entered.
 
-        With `patience`, the lease also ends when it has not been used for so many seconds. `interrupt` is called
+        With `timeout`, the lease also ends when it has not been used for so many seconds. `interrupt` is called
         if it ends while the block is still being entered.
         """
 
         async def events() -> AsyncGenerator[Any, None]:
-            if len(self._open) >= _MOST_HOLDS:
-                raise BusyError(f"{_MOST_HOLDS} blocks, links and pushes are open, which is the most; try again later")
+            if len(self._open) >= _MAX_LEASES:
+                raise BusyError(f"{_MAX_LEASES} blocks, links and pushes are open, which is the most; try again later")
             name, lease = secrets.token_hex(16), Lease(interrupt)
             self._open[name] = lease
             try:
                 await lease.enter(block)
                 yield {"hold": name, **describe(lease.value)}
                 while not lease.ended.is_set():
-                    left = None if patience is None else patience - lease.idle_seconds
+                    left = None if timeout is None else timeout - lease.idle_seconds
                     if left is not None and left <= 0:
-                        raise TimeoutError(f"the client did nothing for {patience:g} s")
+                        raise TimeoutError(f"the client did nothing for {timeout:g} s")
                     with suppress(asyncio.TimeoutError):
                         await asyncio.wait_for(lease.ended.wait(), left)
             finally:

@@ -18,16 +18,16 @@ from weight_sync.manifest import Manifest, factor_names
 class LoraLimits:
     def __init__(self, engine: RolloutEngine, settings: Settings) -> None:
         self._engine = engine
-        self._most = settings.max_loaded_loras
+        self._limit = settings.max_loaded_loras
         self._max_rank = settings.max_lora_rank
         self._pinned: set[str] = set()
         self._last_use: dict[str, float] = {}
-        if self._most is None and self._max_rank is None:
+        if self._limit is None and self._max_rank is None:
             return
         options = EngineOptions.parse(settings.engine_options)
         self._hub, first = Hub.of(options), options.lora_paths or {}
-        if self._most is not None and len(first) > self._most:
-            raise ValueError(f"--lora-paths names {len(first)} adapters, more than --max-loaded-loras {self._most}")
+        if self._limit is not None and len(first) > self._limit:
+            raise ValueError(f"--lora-paths names {len(first)} adapters, more than --max-loaded-loras {self._limit}")
         for path in first.values():
             self.check_folder(path)
 
@@ -59,17 +59,17 @@ class LoraLimits:
     @contextmanager
     def loading(self, name: Any, pinned: bool = False) -> Iterator[None]:
         """Around a load. After it, the adapters that were used longest ago are unloaded, as far as they must be."""
-        if self._most is not None and sum(other in self._pinned for other in self._others(name)) >= self._most:
-            raise ValueError(f"the {self._most} adapters that --max-loaded-loras allows are all pinned: unload one")
+        if self._limit is not None and sum(other in self._pinned for other in self._others(name)) >= self._limit:
+            raise ValueError(f"the {self._limit} adapters that --max-loaded-loras allows are all pinned: unload one")
         yield
         if name not in self._engine.stats()["adapters"]:  # a push that was given up
             return
         self._pinned = self._pinned | {name} if pinned else self._pinned - {name}
         others = self._others(name)
         self._last_use = {**{other: self._last_use.get(other, 0) for other in others}, name: time.monotonic()}
-        if self._most is not None:
+        if self._limit is not None:
             unpinned = sorted(set(others) - self._pinned, key=lambda other: (self._last_use.get(other, 0), other))
-            for other in unpinned[: max(len(others) + 1 - self._most, 0)]:
+            for other in unpinned[: max(len(others) + 1 - self._limit, 0)]:
                 with suppress(ValueError):  # another call has unloaded it meanwhile
                     self._engine.unload_lora_adapter(other)
 

@@ -21,17 +21,17 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from rollout.errors import ClosedError
 from rollout.protocol.sockets import BACKLOG
+from rollout.server.executor import CountingExecutor
 from rollout.server.gate import Gate
 from rollout.server.openai.storage import Storage
 from rollout.server.processors import import_processor
-from rollout.server.readers import Readers
 from rollout.server.settings import Settings
 from rollout.text.template import read_template
 
 logger = logging.getLogger("rollout")
 
-_FAREWELL_SECONDS = 1
-_MOST_HEAD_BYTES = 1 << 16
+_DRAIN_SECONDS = 1
+_MAX_HEADER_BYTES = 1 << 16
 
 
 def serve(settings: Settings, listener: socket.socket) -> None:
@@ -39,10 +39,10 @@ def serve(settings: Settings, listener: socket.socket) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     _allow_many_connections()
     template = None if settings.chat_template is None else read_template(settings.chat_template)
-    gate, readers = Gate(settings), Readers()
+    gate, executor = Gate(settings), CountingExecutor()
     with ExitStack() as stack:
         storage = stack.enter_context(closing(Storage(settings.file_storage_path, settings.temporary_storage)))
-        http = stack.enter_context(_speaking_http(gate, readers, settings, listener))
+        http = stack.enter_context(_http_thread(gate, executor, settings, listener))
         logger.info("Loading %s; %s answers 503 until it is ready", settings.model_path, settings.url)
         # Only now, because importing torch takes seconds.
         processors = {name: import_processor(path) for name, path in settings.logit_processors.items()}
@@ -52,7 +52,7 @@ def serve(settings: Settings, listener: socket.socket) -> None:
         from rollout.server.startup import warm_engine
 
         engine = stack.enter_context(warm_engine(settings, template))
-        service = Service(engine, settings, processors, readers)
+        service = Service(engine, settings, processors, executor)
         stack.callback(service.leases.drop_all)
         batches = stack.enter_context(closing(Batches(service, storage)))
         app = create_app(service, batches)
@@ -70,7 +70,7 @@ def serve(settings: Settings, listener: socket.socket) -> None:
                 logger.error("The engine has failed; restart the server", exc_info=error.__cause__)
             _wait(lambda: not http.is_alive())
         finally:
-            gate.absence, gate.app = "stopping", None
+            gate.unavailable_reason, gate.app = "stopping", None
         raise OSError("the HTTP server has stopped")
 
 
@@ -83,30 +83,30 @@ def _wait(until: Callable[[], bool]) -> None:
 class _Protocol(HttpToolsProtocol):
     """httptools keeps a path or a header of any length, and does so before the key is looked at."""
 
-    _head_bytes = 0
+    _header_bytes = 0
 
     def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)
+        self._header_bytes += len(data)
         super().data_received(data)
-        if self._head_bytes > _MOST_HEAD_BYTES:
+        if self._header_bytes > _MAX_HEADER_BYTES:
             self.transport.abort()
 
     def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
+        self._header_bytes = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._head_bytes = 0
+        self._header_bytes = 0
         super().on_message_complete()
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, readers: Readers) -> None:
+    def __init__(self, config: uvicorn.Config, executor: CountingExecutor) -> None:
         super().__init__(config)
-        self._readers = readers
+        self._executor = executor
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_default_executor(self._readers)
+        asyncio.get_running_loop().set_default_executor(self._executor)
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -116,13 +116,13 @@ class _Server(uvicorn.Server):
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
 
-        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, hang_up)
+        asyncio.get_running_loop().call_later(_DRAIN_SECONDS, hang_up)
         await super().shutdown(sockets)
 
 
 @contextmanager
-def _speaking_http(
-    gate: Gate, readers: Readers, settings: Settings, listener: socket.socket
+def _http_thread(
+    gate: Gate, executor: CountingExecutor, settings: Settings, listener: socket.socket
 ) -> Iterator[threading.Thread]:
     app: ASGIApp = gate
     if settings.allowed_origins:
@@ -134,14 +134,14 @@ def _speaking_http(
         lifespan="off",
         ws="none",
         backlog=BACKLOG,
-        timeout_graceful_shutdown=_FAREWELL_SECONDS + 2,
+        timeout_graceful_shutdown=_DRAIN_SECONDS + 2,
         log_config=None,
         log_level="info" if debug else "error",
         access_log=debug,
         # Clients pool connections across a training step, and lose a request if we close one just as they reuse it.
         timeout_keep_alive=3600,
     )
-    server = _Server(config, readers)
+    server = _Server(config, executor)
     thread = threading.Thread(target=server.run, args=([listener],), name="rollout-http", daemon=True)
     thread.start()
     try:

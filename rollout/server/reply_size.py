@@ -10,7 +10,7 @@ _TOKEN, _LOGPROB, _ID, _EXPERT, _NUMBER = 32, 32, 7, 4, 20
 _OPEN_ENDED = 4096  # what a completion without `max_new_tokens` counts as
 
 
-class Demands:
+class RequestSize:
     """The most that any prompt of a request asks for. Values of a wrong type are left to the engine."""
 
     def __init__(self, sampling: Iterable[Any]) -> None:

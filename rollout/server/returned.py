@@ -19,7 +19,7 @@ Pairs = ListOf[Annotated[tuple[int, Number], Strict(False)]]  # which JSON has a
 # pydantic holds the GIL but for calls into Python, so there is one for each row.
 Rows = ListOf[Annotated[ListOf[T], AfterValidator(lambda row: row)]]
 
-_MOST_SAMPLING_TEXT = 1 << 24
+_MAX_SAMPLING_TEXT = 1 << 24
 
 _ASKED_FOR_BY = {
     "top_logprobs": "top_logprobs_num",
@@ -81,8 +81,8 @@ class Returned(_Exact):
     def _limit_texts(cls, given: Any) -> Any:
         """JSON inside a string has met none of the limits on a body's values."""
         texts = [each.get("sampling") for each in given if isinstance(each, dict)] if isinstance(given, list) else []
-        if sum(len(text) for text in texts if isinstance(text, str)) > _MOST_SAMPLING_TEXT:
-            raise ValueError(f"the remainders' sampling is over the server's limit of {_MOST_SAMPLING_TEXT} characters")
+        if sum(len(text) for text in texts if isinstance(text, str)) > _MAX_SAMPLING_TEXT:
+            raise ValueError(f"the remainders' sampling is over the server's limit of {_MAX_SAMPLING_TEXT} characters")
         return given
 
     def checked(self, service: Service) -> Rollouts:

@@ -13,16 +13,16 @@ from fastapi import Depends, Request
 
 from rollout.api.engine import RolloutEngine
 from rollout.common import checks
-from rollout.server.bodies import Bodies
+from rollout.server.bodies import BodyReader
 from rollout.server.errors import BusyError, NotFoundError
+from rollout.server.executor import CountingExecutor, pending_samples
 from rollout.server.health import Health
 from rollout.server.leases import Leases
 from rollout.server.lora_limits import LoraLimits
 from rollout.server.metrics import Metrics
 from rollout.server.nccl import CuMem
 from rollout.server.processors import Processor
-from rollout.server.readers import Readers, unread_samples
-from rollout.server.reply_size import Demands
+from rollout.server.reply_size import RequestSize
 from rollout.server.settings import Settings
 
 
@@ -32,7 +32,7 @@ class Service:
         engine: RolloutEngine,
         settings: Settings,
         processors: Mapping[str, Processor],
-        readers: Readers | None = None,
+        executor: CountingExecutor | None = None,
     ) -> None:
         self.engine = engine
         self.settings = settings
@@ -43,10 +43,10 @@ class Service:
         self.health = Health(engine, settings.watchdog_timeout)
         self.metrics = Metrics(engine)
         self.leases = Leases()
-        self._readers, self._model_facts = readers or Readers(), engine.stats()
-        self.bodies = Bodies(settings.limits, self._model_facts["context_length"])
+        self._executor, self._model_stats = executor or CountingExecutor(), engine.stats()
+        self.bodies = BodyReader(settings.limits, self._model_stats["context_length"])
         self.lora_limits = LoraLimits(engine, settings)
-        self.cumem = CuMem(free=settings.sets_cumem and self._model_facts["tp_size"] == 1)
+        self.cumem = CuMem(free=settings.sets_cumem and self._model_stats["tp_size"] == 1)
 
     def measure(self, prompts: int, sampling: Iterable[Any] = (), prompt_tokens: int = 0) -> int:
         """Apply the limits on one request with these dicts of options, and return its count of samples.
@@ -55,18 +55,18 @@ class Service:
         """
         limits = self.settings.limits
         limits.check("max_batch_size", prompts)
-        demands = Demands(sampling)
-        limits.check("max_logprobs", max(demands.top_logprobs, demands.chosen_logprobs))
-        limits.check("max_n", demands.n)
-        limits.check("max_batch_size", prompts * demands.n)
+        size = RequestSize(sampling)
+        limits.check("max_logprobs", max(size.top_logprobs, size.chosen_logprobs))
+        limits.check("max_n", size.n)
+        limits.check("max_batch_size", prompts * size.n)
         try:
-            limits.check("max_reply_bytes", demands.reply_bytes(prompts, prompt_tokens, self._model_facts))
+            limits.check("max_reply_bytes", size.reply_bytes(prompts, prompt_tokens, self._model_stats))
         except ValueError as error:
             raise ValueError(
                 f"the reply may grow too large; ask for fewer samples, tokens or logprobs: {error}"
             ) from None
-        self.lora_limits.note_use(demands.adapters())
-        return prompts * demands.n
+        self.lora_limits.note_use(size.adapters())
+        return prompts * size.n
 
     @contextmanager
     def admit(self, samples: int) -> Iterator[None]:
@@ -74,12 +74,12 @@ class Service:
 
         Make that call before anything else can run, or a whole burst passes before the queue grows.
         """
-        waiting = self.engine.stats()["waiting"] + self._readers.samples
+        waiting = self.engine.stats()["waiting"] + self._executor.samples
         if waiting >= self.settings.limits.max_queued_requests:
             raise BusyError(f"the queue is full, with {waiting} samples (--max-queued-requests); try again later")
-        unread_samples.set(samples)
+        pending_samples.set(samples)
         yield
-        unread_samples.set(1)
+        pending_samples.set(1)
 
     def with_processors(self, options: Any) -> Any:
         """The options, with the logit processor that they name in place of its name. Lists are taken entry by entry."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from rollout.server.readers import large_request
+from rollout.server.executor import large_request
 from weight_sync.deadline import spawn
 
 T = TypeVar("T")

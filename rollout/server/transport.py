@@ -18,8 +18,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from rollout.server.errors import describe
+from rollout.server.executor import large_request
 from rollout.server.json_writer import is_small, pieces, to_json
-from rollout.server.readers import large_request
 
 T = TypeVar("T")
 # A type for the OpenAPI document alone. The engine checks the value, so its errors read the same in any caller.

@@ -35,7 +35,7 @@ def warnings_are_logged(caplog):
 
 def settled(line):
     args = make_parser().parse_args(["serve", *line.split()])
-    sglang_flags.settle(args)
+    sglang_flags.translate(args)
     return args
 
 

@@ -7,7 +7,7 @@ import pytest
 from tiny_tokenizers import byte_level
 from tokenizers import AddedToken
 
-from rollout.server.openai.parsing.dialect import CALL_FORMATS, REASONING_FORMATS, reader_for
+from rollout.server.openai.parsing.dialect import CALL_FORMATS, REASONING_FORMATS, parser_for
 from rollout.text.chat.formatter import normalize_chat
 
 TEMPLATES = {
@@ -120,7 +120,7 @@ def written(tokenizer, calls=(), content="", reasoning=None, **options):
 
 def read(reading, text, cuts=(), cut=False):
     """The reasoning, the content and the calls, when the text arrives in these pieces."""
-    reader, ends = reader_for(reading), [*cuts, len(text)]
+    reader, ends = parser_for(reading), [*cuts, len(text)]
     pieces = [text[start:end] for start, end in zip([0, *cuts], ends, strict=True)]
     deltas = [reader.read(piece, last=False) for piece in pieces[:-1]] + [reader.read(pieces[-1], cut=cut)]
     calls = [(call.name, json.loads(call.arguments)) for delta in deltas for call in delta.calls]

@@ -13,9 +13,9 @@ from tiny_tokenizers import EOS, ids_of
 from rollout.sampling.grammar import Grammars
 from rollout.server.openai.parsing.arguments import Signature
 from rollout.server.openai.parsing.dialect import dialect_of
-from rollout.server.openai.parsing.grammar import MAX_CALLABLE, Promises, reply_grammar
+from rollout.server.openai.parsing.grammar import MAX_CALLABLE, Constraints, reply_grammar
 from rollout.server.openai.parsing.lark import Lark
-from rollout.server.openai.parsing.reader import Reading
+from rollout.server.openai.parsing.reply import ParseOptions
 from rollout.server.openai.parsing.specials import special_names
 
 TREE = {"type": "object", "properties": {"in": {"$ref": "#/$defs/Tree"}}, "additionalProperties": False}
@@ -47,13 +47,13 @@ class Model:
         self.tokenizer.chat_template = TEMPLATES[template]
         dialect = dialect_of(self.tokenizer, None, None)
         prompt = self.tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, return_dict=False)
-        return Reading(dialect.reasoning, dialect.calls, functions, *dialect.position(prompt, prefilled=False))
+        return ParseOptions(dialect.reasoning, dialect.calls, functions, *dialect.position(prompt, prefilled=False))
 
-    def matcher(self, reading, promises):
-        return self._grammars.matcher("ebnf", reply_grammar(Lark(self.special), reading, promises))
+    def matcher(self, reading, constraints):
+        return self._grammars.matcher("ebnf", reply_grammar(Lark(self.special), reading, constraints))
 
-    def takes(self, reading, promises, text):
-        matcher = self.matcher(reading, promises)
+    def takes(self, reading, constraints, text):
+        matcher = self.matcher(reading, constraints)
         try:
             for token in ids_of(self.tokenizer, text):
                 matcher.accept(token)
@@ -61,8 +61,8 @@ class Model:
         except ValueError:
             return False
 
-    def draw(self, reading, promises, start, chance):
-        matcher, ids = self.matcher(reading, promises), ids_of(self.tokenizer, start)
+    def draw(self, reading, constraints, start, chance):
+        matcher, ids = self.matcher(reading, constraints), ids_of(self.tokenizer, start)
         for token in ids:
             matcher.accept(token)
         while (token := int(chance.choice(allowed(matcher)))) != EOS:
@@ -105,17 +105,17 @@ def test_what_each_promise_allows(template, markers):
     two = [] if template in ("llama3_1", "gptoss") else [say(CALLS)]
     strict, free = signatures(FUNCTIONS, True), signatures({name: {} for name in FUNCTIONS}, False)
     cases = [
-        (Promises(strict, forced=True), [one, now, *two], [prose, wrong, unknown, incomplete]),
-        (Promises(strict[:1], forced=True, single=True), [one], [now, *two]),
-        (Promises(strict), [one, prose, answer, *two], [wrong, unknown, incomplete]),
-        (Promises(free, single=True), [one, now, prose, wrong], [unknown, *two]),
-        (Promises(answer=ANSWER), [answer], [prose, one]),
+        (Constraints(strict, forced=True), [one, now, *two], [prose, wrong, unknown, incomplete]),
+        (Constraints(strict[:1], forced=True, single=True), [one], [now, *two]),
+        (Constraints(strict), [one, prose, answer, *two], [wrong, unknown, incomplete]),
+        (Constraints(free, single=True), [one, now, prose, wrong], [unknown, *two]),
+        (Constraints(answer=ANSWER), [answer], [prose, one]),
     ]
     if template != "llama3_1":
-        cases.append((Promises(free, answer=ANSWER), [answer, one, *two], [prose]))
-    for promises, taken, refused in cases:
-        assert [text for text in taken if not model.takes(reading, promises, text)] == [], promises
-        assert [text for text in refused if model.takes(reading, promises, text)] == [], promises
+        cases.append((Constraints(free, answer=ANSWER), [answer, one, *two], [prose]))
+    for constraints, taken, refused in cases:
+        assert [text for text in taken if not model.takes(reading, constraints, text)] == [], constraints
+        assert [text for text in refused if model.takes(reading, constraints, text)] == [], constraints
 
 
 @pytest.mark.parametrize("markers", ["special", "text"])
@@ -123,9 +123,9 @@ def test_what_each_promise_allows(template, markers):
 def test_any_text_of_a_strict_grammar_is_read_as_calls_that_fit(template, markers):
     model, chance = model_with(markers), random.Random(0)
     reading = replace(model.reading(template, SCHEMAS), separate=False)
-    promises, keys = Promises(signatures(SCHEMAS, True), forced=True), set()
+    constraints, keys = Constraints(signatures(SCHEMAS, True), forced=True), set()
     for _ in range(12):
-        text = model.draw(reading, promises, "Hm</think>" if reading.opened else "", chance)
+        text = model.draw(reading, constraints, "Hm</think>" if reading.opened else "", chance)
         _, content, calls = read(replace(reading, separate=True), text)
         assert (bool(calls), content) == (True, ""), text
         for name, arguments in calls:
@@ -140,7 +140,7 @@ def test_only_a_strict_schema_must_be_enforceable(template):
     schema = {"properties": {"a": {"type": "string", "pattern": "^a"}}}
     reading = model.reading(template, {"f": schema})
     text = written(model.tokenizer, [("f", {"a": "b"})])
-    assert model.takes(reading, Promises([Signature("f", schema, False)], forced=True), text)
+    assert model.takes(reading, Constraints([Signature("f", schema, False)], forced=True), text)
     for name, parameters, message in [
         ("f", schema, "pattern in the schema of 'f' cannot be enforced"),
         ("f", {"properties": {"a": {"$ref": "#/properties/a"}}}, "refers to itself"),
@@ -148,7 +148,7 @@ def test_only_a_strict_schema_must_be_enforceable(template):
         ("a b", {}, "cannot spell the name 'a b'"),
     ]:
         with pytest.raises(ValueError, match=message):
-            model.matcher(reading, Promises([Signature(name, parameters, True)]))
+            model.matcher(reading, Constraints([Signature(name, parameters, True)]))
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "gemma4_v5"])
@@ -158,7 +158,7 @@ def test_a_small_schema_cannot_ask_for_endless_work(template):
     schema = {"properties": properties, "$defs": {**chain, "3000": {"type": "string"}}}
     reading = model_with("special").reading(template, {"f": schema})
     with pytest.raises(ValueError, match="need a grammar of more than"):
-        reply_grammar(Lark({}), reading, Promises([Signature("f", schema, True)]))
+        reply_grammar(Lark({}), reading, Constraints([Signature("f", schema, True)]))
 
 
 @pytest.mark.parametrize(("template", "stop"), [("gptoss", "<|call|>"), ("gemma4_v5", "<|tool_response>")])
@@ -166,7 +166,7 @@ def test_the_token_that_hands_over_may_be_an_eos(template, stop):
     model = model_with("special")
     reading, tokenizer = model.reading(template, FUNCTIONS), model.tokenizer
     ids = ids_of(tokenizer, written(tokenizer, CALLS[1:]))
-    grammar = reply_grammar(Lark(model.special), reading, Promises(signatures(FUNCTIONS, True), forced=True))
+    grammar = reply_grammar(Lark(model.special), reading, Constraints(signatures(FUNCTIONS, True), forced=True))
     for eos_ids in ([ids[-1], EOS], [EOS, ids[-1]]):
         matcher = Grammars(tokenizer, len(tokenizer), eos_ids).matcher("ebnf", grammar)
         for token in ids:
@@ -180,6 +180,6 @@ def test_as_many_tools_as_the_limit_can_be_called(template):
     model = model_with("special")
     many = signatures({f"f{number}": {} for number in range(MAX_CALLABLE + 1)}, False)
     reading = model.reading(template, FUNCTIONS)
-    assert model.takes(reading, Promises(many[1:]), written(model.tokenizer, [("f7", {})]))
+    assert model.takes(reading, Constraints(many[1:]), written(model.tokenizer, [("f7", {})]))
     with pytest.raises(ValueError, match="at most 512 tools"):
-        model.matcher(reading, Promises(many))
+        model.matcher(reading, Constraints(many))

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from rollout.server.openai.parsing.dialect import CALL_FORMATS, THINK
-from rollout.server.openai.parsing.reader import Reading, TagReader
+from rollout.server.openai.parsing.reply import ParseOptions, TagParser
 
-HERMES = Reading(THINK, CALL_FORMATS["hermes"])
+HERMES = ParseOptions(THINK, CALL_FORMATS["hermes"])
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 CALL, F = f'{OPEN}\n{{"name": "f", "arguments": {{"a": 1}}}}\n{CLOSE}', ("f", '{"a": 1}')
 MALFORMED = [
@@ -51,7 +51,7 @@ CASES = [
 
 
 def read(text, cuts=()):
-    reader, ends = TagReader(HERMES), [*cuts, len(text)]
+    reader, ends = TagParser(HERMES), [*cuts, len(text)]
     pieces = [text[start:end] for start, end in zip([0, *cuts], ends, strict=True)]
     results = [reader.read(piece, last=place == len(cuts)) for place, piece in enumerate(pieces)]
     return "".join(delta.content for delta in results), [call for delta in results for call in delta.calls]
@@ -76,7 +76,7 @@ def test_random_texts_read_the_same_in_random_pieces_and_lose_no_letter():
 
 
 def test_text_that_cannot_be_a_call_is_not_held_back():
-    reader = TagReader(HERMES)
+    reader = TagParser(HERMES)
     assert [reader.read(piece, last=False).content for piece in ["a <to", "y", f" {OPEN}x{CLOSE}b"]] == [
         "a",
         " <toy",

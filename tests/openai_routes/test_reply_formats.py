@@ -9,9 +9,9 @@ from families import ASKED, CALLS, FAMILIES, FUNCTIONS, MARKERS, TEMPLATES, read
 from tiny_tokenizers import ids_of
 
 from rollout.server.openai.parser_names import CALL_PARSERS, REASONING_PARSERS, check_parser_names
-from rollout.server.openai.parsing.dialect import CALL_FORMATS, REASONING_FORMATS, THINK, dialect_of, reader_for
+from rollout.server.openai.parsing.dialect import CALL_FORMATS, REASONING_FORMATS, THINK, dialect_of, parser_for
 from rollout.server.openai.parsing.harmony import ANALYSIS
-from rollout.server.openai.parsing.reader import Reading
+from rollout.server.openai.parsing.reply import ParseOptions
 from rollout.server.openai.parsing.specials import SpecialFilter
 from rollout.server.openai.parsing.values import typed
 
@@ -43,7 +43,7 @@ def reading_of(template, **options):
     found = dialect(template)
     prompt = TOKENIZER.apply_chat_template(ASKED, add_generation_prompt=True, return_dict=False, **options)
     opened, resumed = found.position(prompt, prefilled=False)
-    return Reading(found.reasoning, found.calls, FUNCTIONS, opened, resumed)
+    return ParseOptions(found.reasoning, found.calls, FUNCTIONS, opened, resumed)
 
 
 def in_any_pieces(reading, text, cut=False):
@@ -138,7 +138,7 @@ def test_the_cost_grows_with_the_text(template):
         assert steps(unclosed + piece * 120) < 4.5 * steps(unclosed + piece * 40)
 
 
-HERMES = Reading(THINK, CALL_FORMATS["hermes"], FUNCTIONS)
+HERMES = ParseOptions(THINK, CALL_FORMATS["hermes"], FUNCTIONS)
 NOW, NOW_BLOCK = [("now", {})], '<tool_call>{"name": "now"}</tool_call>'
 
 
@@ -163,7 +163,7 @@ def test_where_reasoning_begins_and_ends(changes, text, expected):
 
 def test_reasoning_can_come_in_one_piece():
     for stream, expected in ((True, ["a", " b", "", ""]), (False, ["", "", "a b", ""])):
-        reader = reader_for(replace(HERMES, stream_reasoning=stream))
+        reader = parser_for(replace(HERMES, stream_reasoning=stream))
         assert [reader.read(piece, last=False).reasoning for piece in ("<think>a", " b</th", "ink>", "c")] == expected
     assert read(replace(HERMES, stream_reasoning=False), "<think>a b ", [8], cut=True) == ("a b ", "", [])
 
@@ -207,7 +207,7 @@ XML = "<tool_call><function=now><parameter=a>\n%s\n</parameter></function>"
     ],
 )
 def test_forms_that_models_write_and_templates_do_not(name, text, content, calls):
-    reading = Reading(ANALYSIS if name == "harmony" else THINK, CALL_FORMATS[name], FUNCTIONS)
+    reading = ParseOptions(ANALYSIS if name == "harmony" else THINK, CALL_FORMATS[name], FUNCTIONS)
     assert in_any_pieces(reading, text) == ("", text if content is None else content, calls)
 
 

@@ -108,7 +108,7 @@ def test_bodies_take_turns_but_not_behind_one_that_has_stalled(monkeypatch):
         yield b"1]"
 
     async def main():
-        reader = bodies.Bodies(ServerLimits(), 1000)
+        reader = bodies.BodyReader(ServerLimits(), 1000)
         stalled = asyncio.create_task(reader.read(chunks("stalled", stalls=True)))
         results = await asyncio.wait_for(asyncio.gather(*(reader.read(chunks(name)) for name in "ab")), 30)
         stalled.cancel()

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from rollout.common.jsonl import Line, encode_line, read_lines
 from rollout.errors import AbortedError, ClosedError, OutOfMemoryError, StateError
 from rollout.server.errors import BusyError, describe
-from rollout.server.openai.chat import Chat
-from rollout.server.openai.completions import Completion
+from rollout.server.openai.chat import ChatHandler
+from rollout.server.openai.completions import CompletionHandler
 from rollout.server.openai.embeddings import embed
-from rollout.server.openai.exchange import Json
+from rollout.server.openai.handler import Json
 from rollout.server.openai.schema import ChatRequest, CompletionRequest, EmbeddingRequest, ModelRequest
 from rollout.server.service import Service
 
@@ -85,8 +85,10 @@ class LineRunner:
             try:
                 if isinstance(body, EmbeddingRequest):
                     return await embed(self._service, body)
-                exchange = await (Chat if isinstance(body, ChatRequest) else Completion).prepare(self._service, body)
-                reply = await exchange.whole()
+                handler = await (ChatHandler if isinstance(body, ChatRequest) else CompletionHandler).prepare(
+                    self._service, body
+                )
+                reply = await handler.whole()
                 if all(choice["finish_reason"] != "abort" for choice in reply["choices"]):
                     return reply
             except ClosedError:

@@ -9,7 +9,7 @@ from rollout.common.limits import MAX_NAME_LENGTH
 from rollout.server.errors import NotFoundError
 from rollout.server.openai.batch_lines import read_batch
 from rollout.server.openai.batches import RUNNING, Batches
-from rollout.server.openai.exchange import Json
+from rollout.server.openai.handler import Json
 from rollout.server.openai.schema import BatchRequest
 from rollout.server.transport import Route, reply
 

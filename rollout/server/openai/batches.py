@@ -15,7 +15,7 @@ from rollout.common.jsonl import Line
 from rollout.errors import ClosedError
 from rollout.server.errors import BusyError, describe
 from rollout.server.openai.batch_lines import LineRunner, Result, read_batch
-from rollout.server.openai.exchange import Json
+from rollout.server.openai.handler import Json
 from rollout.server.openai.schema import BatchRequest
 from rollout.server.openai.storage import DiskError, Records, Storage
 from rollout.server.service import Service
@@ -23,7 +23,7 @@ from rollout.server.service import Service
 logger = logging.getLogger("rollout")
 
 RUNNING = "in_progress"
-_LOOK_SECONDS = 0.1  # how soon a cancellation or a shutdown is noticed
+_POLL_SECONDS = 0.1  # how soon a cancellation or a shutdown is noticed
 _RETRY_SECONDS = 1.0
 
 
@@ -38,16 +38,16 @@ class Batches:
         self._endings: dict[str, Json] = {}
         self._disk_error: str | None = None
         self._engine_error: str | None = None
-        self._wanted, self._closed = threading.Event(), False
-        storage.on_open = self._wanted.set  # the default folder may become ours only later, with batches in it
-        self._wanted.set()
+        self._wakeup, self._closed = threading.Event(), False
+        storage.on_open = self._wakeup.set  # the default folder may become ours only later, with batches in it
+        self._wakeup.set()
         self._thread = threading.Thread(target=self._work, name="rollout-batches", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         """An unfinished batch goes on when a server next opens the folder."""
         self._closed = True
-        self._wanted.set()
+        self._wakeup.set()
         self._thread.join()
 
     def create(self, request: BatchRequest) -> Json:
@@ -66,7 +66,7 @@ class Batches:
         with self.storage.transaction(create=True) as records:
             records.get("files", request.input_file_id)  # it may have been deleted since
             records.put("batches", batch)
-        self._wanted.set()
+        self._wakeup.set()
         return batch
 
     def get(self, name: str) -> Json:
@@ -114,7 +114,7 @@ class Batches:
             if records.get("batches", name)["status"] == RUNNING:
                 self._endings.setdefault(name, _ending(status, errors))
         self._store_endings()
-        self._wanted.set()
+        self._wakeup.set()
 
     def _store_endings(self) -> None:
         """As far as that is possible now."""
@@ -131,8 +131,8 @@ class Batches:
 
     def _work(self) -> None:
         while True:
-            self._wanted.wait(_RETRY_SECONDS if self._endings or self._disk_error else None)
-            self._wanted.clear()
+            self._wakeup.wait(_RETRY_SECONDS if self._endings or self._disk_error else None)
+            self._wakeup.clear()
             if self._closed:
                 return
             try:
@@ -182,7 +182,7 @@ class Batches:
             running |= {asyncio.create_task(runner.answer(line)) for line in islice(todo, window - len(running))}
             done: set[asyncio.Task[Result]] = set()
             if running:
-                done, running = await asyncio.wait(running, timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                done, running = await asyncio.wait(running, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             results = [task.result() for task in done if not task.exception()]
             if not await self._keep(name, results, is_last=not (done or running)):
                 return

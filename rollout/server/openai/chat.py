@@ -8,20 +8,19 @@ from typing import Any
 from rollout.api.generate import Reply
 from rollout.server.openai.context import check_length
 from rollout.server.openai.effort import with_effort
-from rollout.server.openai.exchange import Exchange, Json
-from rollout.server.openai.message import Messages, check_calls_are_known, plan_reading
+from rollout.server.openai.handler import Handler, Json
+from rollout.server.openai.message import Messages, check_calls_are_known, parse_options
 from rollout.server.openai.parsing.calls import DeepSeekV31
 from rollout.server.openai.parsing.dialect import Dialect, dialect_of
 from rollout.server.openai.schema import ChatRequest, StreamOptions
-from rollout.server.openai.tools import offered_functions, promises_of, with_tools_in_system_message
+from rollout.server.openai.tools import constraints_of, offered_functions, with_tools_in_system_message
 from rollout.server.service import Service, check_template_options
 from rollout.text.chat.messages import read_chat
-from rollout.text.chat.rewrites import Chat as Conversation
-from rollout.text.chat.rewrites import join_text_parts
+from rollout.text.chat.rewrites import Chat, join_text_parts
 from rollout.text.chat.tools import read_tools
 
 
-class Chat(Exchange[ChatRequest]):
+class ChatHandler(Handler[ChatRequest]):
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -43,7 +42,7 @@ class Chat(Exchange[ChatRequest]):
 
         # The prompt has one placeholder for each image, which the engine spells out.
         messages, self._images = read_chat(body.messages or [])
-        messages = join_text_parts(Conversation(messages)).messages
+        messages = join_text_parts(Chat(messages)).messages
         if not all(isinstance(source, str) for source in self._images):
             raise ValueError("each image part of a message needs its image as a string, such as a data URL")
         self.options["image_data"] = self._images or None
@@ -58,7 +57,7 @@ class Chat(Exchange[ChatRequest]):
     def _prepare_ids(self, messages: list[Json]) -> None:
         body = self._body
         functions = offered_functions(body)
-        promises_of(body, functions, None)  # for its checks
+        constraints_of(body, functions, None)  # for its checks
         if functions:
             raise ValueError("tools need a tokenizer, and the server has none")
         self.prompts = [self._service.engine.tokenize(messages if body.input_ids is None else body.input_ids)]
@@ -67,9 +66,9 @@ class Chat(Exchange[ChatRequest]):
         body, settings = self._body, self._service.settings
         dialect = dialect_of(self.tokenizer, settings.tool_call_parser, settings.reasoning_parser)
         functions = offered_functions(body)
-        promises = promises_of(body, functions, self.sampling.get("json_schema"))
+        constraints = constraints_of(body, functions, self.sampling.get("json_schema"))
         if functions:
-            check_calls_are_known(self.tokenizer, dialect, promises)
+            check_calls_are_known(self.tokenizer, dialect, constraints)
         flags = {name: getattr(body, name) for name in ("add_generation_prompt", "continue_final_message")}
         options = {**(body.chat_template_kwargs or {}), **{k: v for k, v in flags.items() if v is not None}}
         if body.input_ids is None:
@@ -79,8 +78,8 @@ class Chat(Exchange[ChatRequest]):
         check_length(self._service, self.prompts)
         prefilled = body.input_ids is not None or bool(options.get("continue_final_message"))
         position = dialect.position(self.prompts[0], prefilled=prefilled)
-        reading = plan_reading(body, settings, dialect, functions, promises, position)
-        self._messages = Messages(self.tokenizer, reading, promises, self.sampling)
+        parsing = parse_options(body, settings, dialect, functions, constraints, position)
+        self._messages = Messages(self.tokenizer, parsing, constraints, self.sampling)
 
     def _render(self, dialect: Dialect, messages: list[Json], tools: list[Json] | None, options: Json) -> list[int]:
         if self._body.reasoning_effort is not None:
@@ -120,26 +119,26 @@ class Chat(Exchange[ChatRequest]):
     def content(self, index: int, reply: Reply, streaming: bool) -> Json:
         meta, finish = reply["meta_info"], reply["meta_info"]["finish_reason"]
         fields: Json = {"logprobs": {"content": self._logprobs(meta), "refusal": None} if self._body.logprobs else None}
-        said: Json = {"content": ""}
+        message: Json = {"content": ""}
         has_calls = False
         if self._messages is not None:
-            said, has_calls = self._messages.read(index, reply)
+            message, has_calls = self._messages.read(index, reply)
         if has_calls and finish and finish["type"] == "stop":
             fields["finish_reason"] = "tool_calls"
-        if not said["content"] and (has_calls or (self._may_call and finish is None)):
-            said["content"] = None  # a message that is only calls has no content
+        if not message["content"] and (has_calls or (self._may_call and finish is None)):
+            message["content"] = None  # a message that is only calls has no content
         if streaming:
-            return {**fields, "delta": said}
-        for call in said.get("tool_calls", ()):
+            return {**fields, "delta": message}
+        for call in message.get("tool_calls", ()):
             del call["index"]
-        return {**fields, "message": {"role": "assistant", **said}}
+        return {**fields, "message": {"role": "assistant", **message}}
 
     def _logprobs(self, meta: Json) -> list[Json]:
-        drawn = meta["output_token_logprobs"]
-        tops = meta.get("output_top_logprobs") or [[]] * len(drawn)
+        sampled = meta["output_token_logprobs"]
+        tops = meta.get("output_top_logprobs") or [[]] * len(sampled)
         return [
             {**self._token(entry), "top_logprobs": [*map(self._token, top)]}
-            for entry, top in zip(drawn, tops, strict=True)
+            for entry, top in zip(sampled, tops, strict=True)
         ]
 
     def _token(self, entry: list[Any]) -> Json:

@@ -9,7 +9,7 @@ from typing import Any
 from rollout.api.generate import Reply
 from rollout.api.intake import blame
 from rollout.server.openai.context import check_length
-from rollout.server.openai.exchange import Exchange, Json
+from rollout.server.openai.handler import Handler, Json
 from rollout.server.openai.schema import CompletionRequest, as_batch
 from rollout.server.service import Service
 from rollout.text.pieces import special_ids
@@ -31,7 +31,7 @@ class _Choice:
         return start
 
 
-class Completion(Exchange[CompletionRequest]):
+class CompletionHandler(Handler[CompletionRequest]):
     id_prefix = "cmpl"
     reply_object = "text_completion"
     chunk_object = "text_completion"
@@ -75,10 +75,10 @@ class Completion(Exchange[CompletionRequest]):
         return b"" if token in self._skipped else self.piece(token)
 
     def _logprobs(self, choice: _Choice, meta: Json, echoed: str) -> Json:
-        read, drawn = meta["input_token_logprobs"], meta["output_token_logprobs"]
-        entries = read + drawn
+        prompt, generated = meta["input_token_logprobs"], meta["output_token_logprobs"]
+        entries = prompt + generated
         tops = meta.get("input_top_logprobs", []) + meta.get("output_top_logprobs", []) or [[]] * len(entries)
-        offsets = _prompt_offsets([self.piece(token) for _, token, _ in read], echoed)
+        offsets = _prompt_offsets([self.piece(token) for _, token, _ in prompt], echoed)
         return {
             "tokens": [self.spell(token) for _, token, _ in entries],
             "token_logprobs": [logprob for logprob, _, _ in entries],
@@ -87,7 +87,7 @@ class Completion(Exchange[CompletionRequest]):
                 None if entry[0] is None else self._by_spelling([*top, entry])
                 for entry, top in zip(entries, tops, strict=True)
             ],
-            "text_offset": offsets + [choice.place(self._shown(token)) for _, token, _ in drawn],
+            "text_offset": offsets + [choice.place(self._shown(token)) for _, token, _ in generated],
         }
 
     def _by_spelling(self, entries: list[list[Any]]) -> dict[str, float]:

@@ -29,13 +29,12 @@ def openai_wording(
         if isinstance(error, _WordedError):
             raise
         context = service.engine.stats()["context_length"]
-        read = max(map(len, prompts), default=0)
-        if read >= context:
-            excess = f"your messages resulted in {read} tokens"
-        elif max_tokens and read + max_tokens > context:
-            excess = (
-                f"you requested {read + max_tokens} tokens ({read} in the messages, {max_tokens} in the completion)"
-            )
+        prompt_tokens = max(map(len, prompts), default=0)
+        total = prompt_tokens + (max_tokens or 0)
+        if prompt_tokens >= context:
+            excess = f"your messages resulted in {prompt_tokens} tokens"
+        elif max_tokens and total > context:
+            excess = f"you requested {total} tokens ({prompt_tokens} in the messages, {max_tokens} in the completion)"
         else:  # a text far too long to count, or images
             excess = "your request needs more"
         raise _WordedError(

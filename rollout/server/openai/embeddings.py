@@ -8,7 +8,7 @@ import uuid
 import numpy as np
 
 from rollout.server.openai.context import check_length, openai_wording
-from rollout.server.openai.exchange import Json
+from rollout.server.openai.handler import Json
 from rollout.server.openai.schema import EmbeddingRequest, as_batch
 from rollout.server.pooling import pool
 from rollout.server.service import Service

@@ -7,18 +7,18 @@ import string
 from typing import Any
 
 from rollout.api.generate import Reply
-from rollout.server.openai.exchange import Json
-from rollout.server.openai.parsing.dialect import THINK, Dialect, reader_for
-from rollout.server.openai.parsing.grammar import Promises, reply_grammar
+from rollout.server.openai.handler import Json
+from rollout.server.openai.parsing.dialect import THINK, Dialect, parser_for
+from rollout.server.openai.parsing.grammar import Constraints, reply_grammar
 from rollout.server.openai.parsing.lark import Lark
-from rollout.server.openai.parsing.reader import Delta, Reader, Reading
+from rollout.server.openai.parsing.reply import Delta, ParseOptions, ReplyParser
 from rollout.server.openai.parsing.specials import SpecialFilter, special_names
-from rollout.server.openai.parsing.templated import TemplatedReader, describes_calls
+from rollout.server.openai.parsing.templated import TemplatedParser, describes_calls
 from rollout.server.openai.schema import ChatRequest, Function
 from rollout.server.settings import Settings
 
 
-def check_calls_are_known(tokenizer: Any, dialect: Dialect, promises: Promises | None) -> None:
+def check_calls_are_known(tokenizer: Any, dialect: Dialect, constraints: Constraints | None) -> None:
     if dialect.calls is not None:
         return
     if not describes_calls(tokenizer):
@@ -26,33 +26,33 @@ def check_calls_are_known(tokenizer: Any, dialect: Dialect, promises: Promises |
             "tools are not supported for this model, since its chat template shows no known format of calls; "
             "launch the server with --tool-call-parser"
         )
-    if promises is not None:
+    if constraints is not None:
         raise ValueError(
             "this model's calls can be read but not enforced, so its tools cannot be combined with strict, "
             "parallel_tool_calls=false, response_format, or a tool_choice other than 'auto'"
         )
 
 
-def plan_reading(
+def parse_options(
     body: ChatRequest,
     settings: Settings,
     dialect: Dialect,
     functions: dict[str, Function],
-    promises: Promises | None,
+    constraints: Constraints | None,
     position: tuple[bool, bool],
-) -> Reading:
+) -> ParseOptions:
     opened, resumed = position
     separate = body.separate_reasoning
     if separate is None:
         # By default <think> stays in the content, which templates take back as it is. It would spoil JSON, though.
         asked = settings.reasoning_parser is not None or body.reasoning_effort not in (None, "none")
-        separate = asked or dialect.reasoning != THINK or (opened and promises is not None and promises.rigid)
+        separate = asked or dialect.reasoning != THINK or (opened and constraints is not None and constraints.rigid)
     if opened and separate and (body.regex or body.ebnf):
         raise ValueError(
             "regex and ebnf would constrain the reasoning that the prompt has opened; "
             "turn reasoning off, or pass separate_reasoning: false and allow for it"
         )
-    return Reading(
+    return ParseOptions(
         reasoning=dialect.reasoning,
         calls=dialect.calls if functions else None,
         functions={name: function.parameters or {} for name, function in functions.items()},
@@ -60,30 +60,30 @@ def plan_reading(
         resumed=resumed,
         separate=separate,
         stream_reasoning=body.stream_reasoning is not False,
-        json_answer=promises is not None and promises.answer is not None,
+        json_answer=constraints is not None and constraints.answer is not None,
     )
 
 
 class Messages:
     """Of one request. It changes `sampling`, so that the markers show and the promises are kept."""
 
-    def __init__(self, tokenizer: Any, reading: Reading, promises: Promises | None, sampling: Json) -> None:
-        self._tokenizer, self._reading = tokenizer, reading
-        self.parses = reading.separate or bool(reading.functions)
-        self._templated = bool(reading.functions) and reading.calls is None
+    def __init__(self, tokenizer: Any, options: ParseOptions, constraints: Constraints | None, sampling: Json) -> None:
+        self._tokenizer, self._options = tokenizer, options
+        self.parses = options.separate or bool(options.functions)
+        self._templated = bool(options.functions) and options.calls is None
         self._choices: dict[int, _Choice] = {}
         # SentencePiece marks a message's first word with a space, which the template puts back in the next turn.
         marks_words = tokenizer.convert_tokens_to_string(["▁", "a"]) == "a"
-        self._word_space = " " if marks_words and not reading.resumed else ""
+        self._word_space = " " if marks_words and not options.resumed else ""
 
         names = special_names(tokenizer)
-        tags = {*reading.reasoning.tags, *(() if reading.calls is None else reading.calls.tags)}
-        stops = () if reading.calls is None else reading.calls.stops
-        stops = tuple(dict.fromkeys([*reading.reasoning.stops, *stops]))
+        tags = {*options.reasoning.tags, *(() if options.calls is None else options.calls.tags)}
+        stops = () if options.calls is None else options.calls.stops
+        stops = tuple(dict.fromkeys([*options.reasoning.stops, *stops]))
         self._stop_at(stops, sampling)
-        if promises is not None:
+        if constraints is not None:
             special = {name: token for token, name in names.items() if name in tags or name in stops}
-            self._constrain(Lark(special), promises, sampling)
+            self._constrain(Lark(special), constraints, sampling)
 
         self._hidden: dict[int, str] = {}
         has_special_tags = self._templated or not tags.isdisjoint(names.values())
@@ -104,32 +104,32 @@ class Messages:
                 given = sampling.get("stop", [])
                 sampling["stop"] = [*([given] if isinstance(given, str) else given), stop]
 
-    def _constrain(self, lark: Lark, promises: Promises, sampling: Json) -> None:
-        reading = self._reading
-        if not (promises.signatures or reading.opened or reading.separate):
+    def _constrain(self, lark: Lark, constraints: Constraints, sampling: Json) -> None:
+        options = self._options
+        if not (constraints.signatures or options.opened or options.separate):
             return  # the engine's own json_schema will do
         for name in ("regex", "ebnf"):
             if name in sampling:
-                other = "tool calls that are forced, strict or single" if promises.signatures else "a JSON schema"
+                other = "tool calls that are forced, strict or single" if constraints.signatures else "a JSON schema"
                 raise ValueError(f"regex and ebnf cannot be combined with {other}")
-        sampling.update(ebnf=reply_grammar(lark, reading, promises), json_schema=None)
+        sampling.update(ebnf=reply_grammar(lark, options, constraints), json_schema=None)
 
     def read(self, index: int, reply: Reply) -> tuple[Json, bool]:
         """What is new in a choice's message, and whether the message has any call."""
         if index not in self._choices:
-            self._choices[index] = _Choice(self._reader(), SpecialFilter(self._hidden), self._word_space)
+            self._choices[index] = _Choice(self._new_parser(), SpecialFilter(self._hidden), self._word_space)
         choice = self._choices[index]
         return choice.read(reply), choice.calls > 0
 
-    def _reader(self) -> Reader | TemplatedReader | None:
+    def _new_parser(self) -> ReplyParser | TemplatedParser | None:
         if self._templated:
-            return TemplatedReader(self._reading, self._tokenizer)
-        return reader_for(self._reading) if self.parses else None
+            return TemplatedParser(self._options, self._tokenizer)
+        return parser_for(self._options) if self.parses else None
 
 
 class _Choice:
-    def __init__(self, reader: Reader | TemplatedReader | None, specials: SpecialFilter, word_space: str) -> None:
-        self._reader = reader
+    def __init__(self, parser: ReplyParser | TemplatedParser | None, specials: SpecialFilter, word_space: str) -> None:
+        self._parser = parser
         self._specials = specials
         self._word_space = word_space
         self.calls = 0
@@ -141,8 +141,8 @@ class _Choice:
         if text:
             text, self._word_space = text.removeprefix(self._word_space), ""
         delta = Delta("", text, [])
-        if self._reader is not None:
-            delta = self._reader.read(text, last=last, cut=last and finish["type"] != "stop")
+        if self._parser is not None:
+            delta = self._parser.read(text, last=last, cut=last and finish["type"] != "stop")
         fields: Json = {"content": delta.content}
         if delta.reasoning:
             fields["reasoning_content"] = delta.reasoning

@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter, Response
 
-from rollout.server.openai.chat import Chat
-from rollout.server.openai.completions import Completion
+from rollout.server.openai.chat import ChatHandler
+from rollout.server.openai.completions import CompletionHandler
 from rollout.server.openai.embeddings import embed
-from rollout.server.openai.exchange import Exchange, Json
-from rollout.server.openai.schema import ChatRequest, CompletionRequest, EmbeddingRequest, Shared
+from rollout.server.openai.handler import Handler, Json
+from rollout.server.openai.schema import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
 from rollout.server.service import Served, Service
 from rollout.server.transport import CancellableRoute, EventStream, reply
 
@@ -31,21 +31,21 @@ async def get_model(name: str, service: Served) -> Response:
     return reply(_model(service, service.choose_adapter(name)))
 
 
-async def _respond(kind: type[Exchange], service: Service, body: Shared) -> Response:
-    exchange = await kind.prepare(service, body)
+async def _respond(kind: type[Handler], service: Service, body: GenerationRequest) -> Response:
+    handler = await kind.prepare(service, body)
     if body.stream:
-        return EventStream(await exchange.stream())
-    return reply(await exchange.whole())
+        return EventStream(await handler.stream())
+    return reply(await handler.whole())
 
 
 @router.post("/completions")
 async def complete(body: CompletionRequest, service: Served) -> Response:
-    return await _respond(Completion, service, body)
+    return await _respond(CompletionHandler, service, body)
 
 
 @router.post("/chat/completions")
 async def chat(body: ChatRequest, service: Served) -> Response:
-    return await _respond(Chat, service, body)
+    return await _respond(ChatHandler, service, body)
 
 
 @router.post("/embeddings")

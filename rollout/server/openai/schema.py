@@ -147,7 +147,7 @@ class EmbeddingRequest(ModelRequest):
     dimensions: Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_whole)] = None
 
 
-class Shared(Sampling, ModelRequest):
+class GenerationRequest(Sampling, ModelRequest):
     max_tokens: _Count = None
     min_tokens: _Integer = None
     response_format: ResponseFormat | None = None
@@ -170,7 +170,7 @@ class Shared(Sampling, ModelRequest):
         return {**options, "max_new_tokens": self.max_tokens, "min_new_tokens": self.min_tokens}
 
 
-class CompletionRequest(Shared):
+class CompletionRequest(GenerationRequest):
     neutral: ClassVar[dict[str, Any]] = _NEUTRAL
 
     prompt: str | ListOf[int] | ListOf[str] | ListOf[ListOf[int]]
@@ -218,7 +218,7 @@ class AllowedToolsChoice(_Strict):
     allowed_tools: AllowedTools
 
 
-class ChatRequest(Shared):
+class ChatRequest(GenerationRequest):
     neutral: ClassVar[dict[str, Any]] = {**_NEUTRAL, "add_special_tokens": False}
 
     messages: ListOf[dict[str, Any]] | None = Field(None, max_length=MAX_MESSAGES)

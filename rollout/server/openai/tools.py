@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from rollout.server.openai.parsing.arguments import Signature
 from rollout.server.openai.parsing.calls import DeepSeekV31
-from rollout.server.openai.parsing.grammar import Promises
+from rollout.server.openai.parsing.grammar import Constraints
 from rollout.server.openai.schema import AllowedToolsChoice, ChatRequest, Function, NamedChoice, Tool
 from rollout.text.chat.rewrites import nested
 from rollout.text.chat.tools import Json, read_tools
@@ -33,7 +33,7 @@ def offered_functions(body: ChatRequest) -> dict[str, Function]:
     return {} if body.tool_choice == "none" else functions
 
 
-def promises_of(body: ChatRequest, functions: dict[str, Function], json_schema: Any) -> Promises | None:
+def constraints_of(body: ChatRequest, functions: dict[str, Function], json_schema: Any) -> Constraints | None:
     """None if the model may say anything."""
     choice, names = body.tool_choice, list(functions)
     forced, single = choice == "required", body.parallel_tool_calls is False
@@ -52,7 +52,7 @@ def promises_of(body: ChatRequest, functions: dict[str, Function], json_schema: 
     if not (forced or json_schema is not None or (names and limited)):
         return None
     signatures = [_signature(functions[name], forced) for name in names]
-    return Promises(signatures, forced, single, None if json_schema is None else _as_object(json_schema))
+    return Constraints(signatures, forced, single, None if json_schema is None else _as_object(json_schema))
 
 
 def _signature(function: Function, forced: bool) -> Signature:
@@ -73,9 +73,9 @@ def _as_object(schema: Any) -> Json:
     return schema
 
 
-def with_tools_in_system_message(messages: list[Json], tools: list[Json], written: DeepSeekV31) -> list[Json]:
+def with_tools_in_system_message(messages: list[Json], tools: list[Json], calls: DeepSeekV31) -> list[Json]:
     """DeepSeek's templates before V4 render calls, but leave it to the system message to describe the tools."""
-    call = f"{written.opener}{written.call_opener}{written.layout}{written.call_closer}{written.closer}"
+    call = f"{calls.opener}{calls.call_opener}{calls.layout}{calls.call_closer}{calls.closer}"
     lines = [
         "## Tools",
         *(json.dumps(nested(tool)["function"], ensure_ascii=False) for tool in tools),

@@ -26,8 +26,8 @@ _KEYWORDS = {
     "array": {"items", "minItems", "maxItems", "prefixItems", "uniqueItems", "contains"},
     "object": {"properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"},
 }
-_MOST_ITEMS = 1024  # a grammar spells out each repetition
-_DEEPEST = 64
+_MAX_ITEMS = 1024  # a grammar spells out each repetition
+_MAX_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -139,8 +139,8 @@ class GemmaArguments:
         key = json.dumps(schema)
         self._lark.spend(len(key))
         if key not in self._rules:
-            if depth > _DEEPEST:
-                raise ValueError(f"a schema in tools is nested more than {_DEEPEST} deep")
+            if depth > _MAX_DEPTH:
+                raise ValueError(f"a schema in tools is nested more than {_MAX_DEPTH} deep")
             name = self._rules[key] = self._lark.reserve()
             found = branches(schema, self._signature.parameters, self._lark.spend)
             forms = [form for branch in found for form in self._forms(branch, depth)]
@@ -170,12 +170,12 @@ class GemmaArguments:
     def _items(self, branch: Schema, depth: int) -> str:
         self._signature.enforces(branch, "items", "minItems", "maxItems")
         low, high = _count(branch, "minItems", "maxItems")
-        if low > _MOST_ITEMS:
-            self._signature.refuse(f"a minItems above {_MOST_ITEMS}")
+        if low > _MAX_ITEMS:
+            self._signature.refuse(f"a minItems above {_MAX_ITEMS}")
         if high == 0:
             return '""'
         item = self._value(branch.get("items", True), depth)
-        more = f"{{{max(low - 1, 0)},{'' if high is None else min(high, _MOST_ITEMS) - 1}}}"
+        more = f"{{{max(low - 1, 0)},{'' if high is None else min(high, _MAX_ITEMS) - 1}}}"
         items = item if high == 1 else f'{item} ("," {item}){more}'
         return items if low else f"({items})?"
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from rollout.server.openai.parser_names import ALWAYS_REASONING, CALL_PARSERS, REASONING_PARSERS
 from rollout.server.openai.parsing import calls
-from rollout.server.openai.parsing.harmony import ANALYSIS, CHANNEL, MESSAGE, Harmony, HarmonyReader
-from rollout.server.openai.parsing.reader import Reader, Reading, ReasoningFormat, TagReader
+from rollout.server.openai.parsing.harmony import ANALYSIS, CHANNEL, MESSAGE, Harmony, HarmonyParser
+from rollout.server.openai.parsing.reply import ParseOptions, ReasoningFormat, ReplyParser, TagParser
 from rollout.server.openai.parsing.values import make_call
 
 THINK = ReasoningFormat("<think>", "</think>", ("<think>", "</think>"))
@@ -47,8 +47,8 @@ _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "The t
 _ASKED = [{"role": "user", "content": _QUESTION}]
 
 
-def reader_for(reading: Reading) -> Reader:
-    return HarmonyReader(reading) if reading.reasoning == ANALYSIS else TagReader(reading)
+def parser_for(options: ParseOptions) -> ReplyParser:
+    return HarmonyParser(options) if options.reasoning == ANALYSIS else TagParser(options)
 
 
 def dialect_of(tokenizer: Any, call_parser: str | None, reasoning_parser: str | None) -> Dialect:
@@ -77,9 +77,9 @@ class Dialect:
             return CALL_FORMATS["harmony"]
         turns = self._turns_with_a_call()
         for candidate in self._named_calls or CALL_FORMATS.values():
-            reading = Reading(self.reasoning, candidate, {_NAME: _PARAMETERS})
+            options = ParseOptions(self.reasoning, candidate, {_NAME: _PARAMETERS})
             for turn in turns:
-                if candidate.sign in turn and TagReader(reading).read(turn).calls == [make_call(_NAME, _ARGUMENTS)]:
+                if candidate.sign in turn and TagParser(options).read(turn).calls == [make_call(_NAME, _ARGUMENTS)]:
                     return candidate
         if self._named_calls:
             return self._named_calls[0]

@@ -8,7 +8,7 @@ from rollout.server.openai.parsing.arguments import Signature
 from rollout.server.openai.parsing.calls import CallFormat
 from rollout.server.openai.parsing.cursor import MalformedError, Parser
 from rollout.server.openai.parsing.lark import Lark
-from rollout.server.openai.parsing.reader import Reader, ReasoningFormat
+from rollout.server.openai.parsing.reply import ReasoningFormat, ReplyParser
 from rollout.server.openai.parsing.values import make_call, read_json
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = _TAGS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
@@ -39,42 +39,42 @@ def json_rule(lark: Lark) -> str:
     return f'(" json" | " "? {lark.text(CONSTRAIN)} "json")?'
 
 
-class HarmonyReader(Reader):
+class HarmonyParser(ReplyParser):
     def _parse(self) -> Parser[None]:
-        cursor, reading = self._cursor, self._reading
-        if reading.opened:
-            yield from self._think_until(*_ENDS, resumed=reading.resumed)
-        elif reading.resumed:
+        cursor, options = self._cursor, self._options
+        if options.opened:
+            yield from self._reasoning_until(*_ENDS, resumed=options.resumed)
+        elif options.resumed:
             yield from self._answer()
         while not (yield from cursor.at_end()):
             if not (yield from cursor.peek(START, CHANNEL, " to=")):
-                yield from self._say_until(START, CHANNEL)
+                yield from self._content_until(START, CHANNEL)
                 continue
             header = yield from cursor.until(MESSAGE)
             if (yield from cursor.accept(MESSAGE)):
                 yield from self._message(header)
             elif not cursor.cut:
-                self._say(cursor.commit())
+                self._add_content(cursor.commit())
 
     def _message(self, header: str) -> Parser[None]:
         recipient = _RECIPIENT.search(header)
         if recipient:
             yield from self._call(recipient[1])
         elif f"{CHANNEL}analysis" in header:
-            yield from self._think_until(*_ENDS)
+            yield from self._reasoning_until(*_ENDS)
         else:
             self._cursor.commit()
             yield from self._answer()
 
     def _answer(self) -> Parser[None]:
-        ends = () if self._reading.json_answer else _ENDS
-        yield from self._say_until(*ends)
+        ends = () if self._options.json_answer else _ENDS
+        yield from self._content_until(*ends)
         yield from self._cursor.accept(*ends)
         self._cursor.commit()
 
     def _call(self, recipient: str) -> Parser[None]:
         """A message to any other recipient, such as `python`, stays content with its header."""
-        cursor, functions = self._cursor, self._reading.functions
+        cursor, functions = self._cursor, self._options.functions
         try:
             if not (recipient.startswith("functions.") and functions) and recipient not in functions:
                 raise MalformedError
@@ -84,5 +84,5 @@ class HarmonyReader(Reader):
                 yield from cursor.expect(*_ENDS)
             self._emit(call)
         except MalformedError:
-            self._say(cursor.commit())
+            self._add_content(cursor.commit())
             yield from self._answer()

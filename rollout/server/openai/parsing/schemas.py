@@ -14,7 +14,7 @@ _ANNOTATIONS = {
     *("$schema", "$id", "$comment", "$defs", "definitions"),
 }
 _STEP = 16  # characters that take about as long to write as a keyword takes to follow
-_MOST_STEPS = 4096  # references can form cycles, and alternatives can double at each level
+_MAX_STEPS = 4096  # references can form cycles, and alternatives can double at each level
 
 
 def type_of(value: Any) -> str:
@@ -39,7 +39,7 @@ def branches(schema: Any, root: Schema, spend: Callable[[int], None] | None = No
     """
     found: list[Schema] = []
     pending = [schema]
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         if not pending:
             return found
         schema = pending.pop()
@@ -53,7 +53,7 @@ def branches(schema: Any, root: Schema, spend: Callable[[int], None] | None = No
             pending += reversed(alternatives)
         else:
             found.append(schema)
-    raise ValueError(f"a schema in tools refers to itself, or has more than {_MOST_STEPS} alternatives for one value")
+    raise ValueError(f"a schema in tools refers to itself, or has more than {_MAX_STEPS} alternatives for one value")
 
 
 def _alternatives(schema: Schema, root: Schema) -> Iterator[Schema]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rollout.server.openai.parsing.cursor import MalformedError
-from rollout.server.openai.parsing.reader import Delta, Reading, TagReader
+from rollout.server.openai.parsing.reply import Delta, ParseOptions, TagParser
 from rollout.server.openai.parsing.values import call_from_object
 
 
@@ -20,12 +20,12 @@ def describes_calls(tokenizer: Any) -> bool:
     return {"prefix", "tools"} <= inspect.signature(tokenizer.parse_response).parameters.keys()
 
 
-class TemplatedReader:
+class TemplatedParser:
     """transformers reads the text that follows the reasoning. It may reject it, so a stream holds it until the end."""
 
-    def __init__(self, reading: Reading, tokenizer: Any) -> None:
-        self._reading, self._tokenizer = reading, tokenizer
-        self._inner = TagReader(replace(reading, separate=True))
+    def __init__(self, options: ParseOptions, tokenizer: Any) -> None:
+        self._options, self._tokenizer = options, tokenizer
+        self._inner = TagParser(replace(options, separate=True))
         self._whole: list[str] = []
         self._content: list[str] = []
 
@@ -33,7 +33,7 @@ class TemplatedReader:
         thought, content, _ = self._inner.read(text, last=last, cut=cut)
         self._whole.append(text)
         self._content.append(content)
-        separate = self._reading.separate
+        separate = self._options.separate
         if not last:
             return Delta(thought if separate else "", "", [])
         content = "".join(self._content)
@@ -44,7 +44,7 @@ class TemplatedReader:
         return Delta("", kept + parsed.reasoning + parsed.content, parsed.calls)
 
     def _parse(self, text: str) -> Delta:
-        functions = self._reading.functions.items()
+        functions = self._options.functions.items()
         tools = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in functions]
         try:
             message = self._tokenizer.parse_response(text, prefix="", tools=tools)

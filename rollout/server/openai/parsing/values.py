@@ -18,7 +18,7 @@ GEMMA_BARE = re.compile(r"[^:,{}\[\]<]*")  # a key, a number or a constant
 
 _BETWEEN_STRINGS = re.compile(r"[\s,:0-9+\-.Eaeflnrstu]*")
 _IN_STRING = re.compile(r'[^"\\\n]*')
-_DEEPEST = 100
+_MAX_DEPTH = 100
 
 
 class Call(NamedTuple):
@@ -108,7 +108,7 @@ def typed(text: str, parameters: Schema, key: str) -> Any:
 
 def read_gemma_value(cursor: Cursor, depth: int = 0) -> Parser[Any]:
     """Like JSON, but keys are bare, and strings stand between two quote tokens with nothing escaped."""
-    if depth > _DEEPEST:
+    if depth > _MAX_DEPTH:
         raise MalformedError
     yield from cursor.space()
     sign = yield from cursor.accept(GEMMA_QUOTE, "{", "[")

@@ -23,7 +23,7 @@ class ReasoningFormat(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParseOptions:
     """How the replies to one request are read."""
 
     reasoning: ReasoningFormat
@@ -68,14 +68,14 @@ class _Text:
         return "".join(parts)
 
 
-class Reader(ABC):
+class ReplyParser(ABC):
     """Of one reply."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading, self._cursor = reading, Cursor()
-        self._content, self._thought = _Text(), _Text()
+    def __init__(self, options: ParseOptions) -> None:
+        self._options, self._cursor = options, Cursor()
+        self._content, self._reasoning = _Text(), _Text()
         self._calls: list[Call] = []
-        self._thinking = self._has_thought = self._after_call = False
+        self._in_reasoning = self._has_reasoning = self._after_call = False
         self._parser = self._parse()
 
     @abstractmethod
@@ -88,11 +88,11 @@ class Reader(ABC):
         next(self._parser, None)
         if last and not self._after_call:
             self._content.keep_space()
-        waits = self._thinking and not self._reading.stream_reasoning
+        waits = self._in_reasoning and not self._options.stream_reasoning
         calls, self._calls = self._calls, []
-        return Delta("" if waits else self._thought.take(), self._content.take(), calls)
+        return Delta("" if waits else self._reasoning.take(), self._content.take(), calls)
 
-    def _say(self, text: str) -> None:
+    def _add_content(self, text: str) -> None:
         self._content.add(text)
         self._after_call = self._after_call and not text.strip()
 
@@ -102,55 +102,55 @@ class Reader(ABC):
         self._calls.append(call)
         self._after_call = True
 
-    def _say_until(self, *markers: str) -> Parser[None]:
+    def _content_until(self, *markers: str) -> Parser[None]:
         while (yield from self._cursor.piece(*markers)):
-            self._say(self._cursor.commit())
+            self._add_content(self._cursor.commit())
 
-    def _think_until(self, *closers: str, resumed: bool = False) -> Parser[None]:
+    def _reasoning_until(self, *closers: str, resumed: bool = False) -> Parser[None]:
         """The reasoning, after its opener, and its closer."""
         cursor = self._cursor
-        if not self._reading.separate:
-            self._say(cursor.commit())
-            yield from self._say_until(*closers)
+        if not self._options.separate:
+            self._add_content(cursor.commit())
+            yield from self._content_until(*closers)
             yield from cursor.accept(*closers)
-            self._say(cursor.commit())
+            self._add_content(cursor.commit())
             return
         if not resumed:
             yield from cursor.space()
         cursor.commit()
-        self._thinking = True
-        if self._has_thought:
-            self._thought.add("\n")
+        self._in_reasoning = True
+        if self._has_reasoning:
+            self._reasoning.add("\n")
         while (yield from cursor.piece(*closers)):
-            self._thought.add(cursor.commit())
-            self._has_thought = True
+            self._reasoning.add(cursor.commit())
+            self._has_reasoning = True
         if (yield from cursor.accept(*closers)):
-            self._thought.drop_space()
-        self._thought.keep_space()
+            self._reasoning.drop_space()
+        self._reasoning.keep_space()
         cursor.commit()
-        self._thinking = False
+        self._in_reasoning = False
 
 
-class TagReader(Reader):
+class TagParser(ReplyParser):
     """For models that mark reasoning and calls inside one text."""
 
-    def __init__(self, reading: Reading) -> None:
-        super().__init__(reading)
-        self._format = reading.calls if isinstance(reading.calls, BlockFormat) else None
+    def __init__(self, options: ParseOptions) -> None:
+        super().__init__(options)
+        self._format = options.calls if isinstance(options.calls, BlockFormat) else None
         self._rereads = _LONG_REREADS
 
     def _parse(self) -> Parser[None]:
-        cursor, reading = self._cursor, self._reading
+        cursor, options = self._cursor, self._options
         openers = [] if self._format is None else [self._format.opener]
-        if reading.opened or not reading.resumed:
+        if options.opened or not options.resumed:
             yield from self._beginning()
         if isinstance(self._format, Llama3) and (yield from cursor.peek("{")):
             yield from self._block()
-        if reading.json_answer and not (yield from cursor.peek(*openers)):
-            yield from self._say_until()
-        markers = [*openers, reading.reasoning.opener]
+        if options.json_answer and not (yield from cursor.peek(*openers)):
+            yield from self._content_until()
+        markers = [*openers, options.reasoning.opener]
         while True:
-            yield from self._say_until(*markers)
+            yield from self._content_until(*markers)
             marker = yield from cursor.accept(*markers)
             if marker is None:
                 return
@@ -160,37 +160,37 @@ class TagReader(Reader):
                 markers = openers
 
     def _beginning(self) -> Parser[None]:
-        cursor, reading = self._cursor, self._reading
-        opened = reading.opened
-        if not reading.resumed:
+        cursor, options = self._cursor, self._options
+        opened = options.opened
+        if not options.resumed:
             yield from cursor.space()
             # A model may write the opener although its template has done so.
-            opened |= bool((yield from cursor.accept(reading.reasoning.opener)))
+            opened |= bool((yield from cursor.accept(options.reasoning.opener)))
         if opened:
-            yield from self._think_until(reading.reasoning.closer, resumed=reading.resumed)
+            yield from self._reasoning_until(options.reasoning.closer, resumed=options.resumed)
             yield from cursor.space()
         space = cursor.commit()
-        if not (opened and reading.separate):
-            self._say(space)
+        if not (opened and options.separate):
+            self._add_content(space)
 
     def _later_reasoning(self) -> Parser[bool]:
         """False if the model finished without closing it: then the text only spoke of the opener."""
-        cursor, (opener, closer, *_) = self._cursor, self._reading.reasoning
+        cursor, (opener, closer, *_) = self._cursor, self._options.reasoning
         inside = yield from cursor.until(closer)
         is_reasoning = not cursor.exhausted or cursor.cut
         cursor.commit()
         cursor.unread(inside)
-        if not (is_reasoning and self._reading.separate):
-            self._say(opener)
+        if not (is_reasoning and self._options.separate):
+            self._add_content(opener)
         if is_reasoning:
-            yield from self._think_until(closer)
+            yield from self._reasoning_until(closer)
         return is_reasoning
 
     def _block(self) -> Parser[None]:
         assert self._format is not None
         cursor = self._cursor
         try:
-            yield from self._format.read(cursor, self._reading.functions, self._emit)
+            yield from self._format.read(cursor, self._options.functions, self._emit)
             cursor.commit()
         except MalformedError:
             # In a call that was cut off, an opener is part of an argument.
@@ -198,7 +198,7 @@ class TagReader(Reader):
             text = cursor.commit()
             self._rereads -= len(text) > _SHORT
             if cut_off or (len(text) > _SHORT and self._rereads < 0):
-                self._say(text)
+                self._add_content(text)
             else:
-                self._say(text[:1])
+                self._add_content(text[:1])
                 cursor.unread(text[1:])

@@ -15,18 +15,18 @@ from typing import Any, ClassVar, Generic, TypeVar
 from rollout.api.generate import Reply
 from rollout.server.keys import join_salts
 from rollout.server.openai.context import openai_wording
-from rollout.server.openai.schema import Shared
+from rollout.server.openai.schema import GenerationRequest
 from rollout.server.service import Service
 from rollout.server.threads import off_loop
 from rollout.text.pieces import piece_bytes
 
 Json = dict[str, Any]
-B = TypeVar("B", bound=Shared)
+B = TypeVar("B", bound=GenerationRequest)
 
 _FEW_CHOICES, _FEW_ENTRIES = 64, 4096
 
 
-class Exchange(ABC, Generic[B]):
+class Handler(ABC, Generic[B]):
     """A subclass fills in `prompts`, and adds to `sampling` and `options`."""
 
     id_prefix: ClassVar[str]
@@ -51,7 +51,7 @@ class Exchange(ABC, Generic[B]):
             raise ValueError("the server has no tokenizer, so it cannot return text: pass return_token_ids")
 
     @classmethod
-    async def prepare(cls, service: Service, body: Any) -> Exchange:
+    async def prepare(cls, service: Service, body: Any) -> Handler:
         """Off the event loop, unless the request is small. Even few tools may ask for a large grammar."""
         with openai_wording(service):
             return await off_loop(cls, service, body, large=bool(getattr(body, "tools", None)))
@@ -112,12 +112,12 @@ class Exchange(ABC, Generic[B]):
             return await service.engine.async_generate(None, sampling, ids, **streaming, **self.options)
 
     async def _chunks(self, replies: AsyncGenerator[Reply, None]) -> AsyncGenerator[Json, None]:
-        asked, once = self._body.stream_options, self.describe_prompt()
+        stream_options, once = self._body.stream_options, self.describe_prompt()
 
         def chunk(choice: Json) -> Json:
             nonlocal once
             extra, once = once, {}
-            usage = self._usage.total() if asked and asked.continuous_usage_stats else None
+            usage = self._usage.total() if stream_options and stream_options.continuous_usage_stats else None
             return {**self._envelope(self.chunk_object, [choice]), "usage": usage, **extra}
 
         async with aclosing(replies):
@@ -129,7 +129,7 @@ class Exchange(ABC, Generic[B]):
             async for reply in replies:
                 choose = partial(self._choice, reply.get("index", 0), reply, streaming=True)
                 yield chunk(await asyncio.to_thread(choose) if self._is_large([reply]) else choose())
-        if asked and asked.include_usage:
+        if stream_options and stream_options.include_usage:
             yield {**self._envelope(self.chunk_object, []), "usage": self._usage.total()}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
@@ -150,12 +150,12 @@ class Exchange(ABC, Generic[B]):
             **self._ids(index, reply["output_ids"]),
         }
 
-    def _ids(self, index: int, drawn: list[int] | None) -> Json:
+    def _ids(self, index: int, generated: list[int] | None) -> Json:
         if not self._body.return_token_ids:
             return {}
         prompt = None if index in self._announced else self.prompts[index // self.n]
         self._announced.add(index)
-        return {"token_ids": drawn, "prompt_token_ids": prompt}
+        return {"token_ids": generated, "prompt_token_ids": prompt}
 
 
 class _Usage:
@@ -181,6 +181,6 @@ class _Usage:
         self._parts[name, place] = count
 
     def total(self) -> Json:
-        read, drawn = self._sums["prompt_tokens"], self._sums["completion_tokens"]
-        counts = {"prompt_tokens": read, "completion_tokens": drawn, "total_tokens": read + drawn}
+        prompt, completion = self._sums["prompt_tokens"], self._sums["completion_tokens"]
+        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         return {**counts, "prompt_tokens_details": {"cached_tokens": self._sums["cached_tokens"]}}

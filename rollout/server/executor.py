@@ -12,11 +12,11 @@ T = TypeVar("T")
 large_request = ContextVar("large_request", default=False)
 """Whether the present request's body is so large that walking it would hold up the others."""
 
-unread_samples = ContextVar("unread_samples", default=1)
+pending_samples = ContextVar("pending_samples", default=1)
 """How many samples the present request's next job stands for."""
 
 
-class Readers(ThreadPoolExecutor):
+class CountingExecutor(ThreadPoolExecutor):
     """The event loop's default executor, so it sees every `asyncio.to_thread`, the engine's too."""
 
     def __init__(self) -> None:
@@ -25,8 +25,8 @@ class Readers(ThreadPoolExecutor):
 
     def submit(self, work: Callable[..., T], /, *args: Any, **options: Any) -> Future[T]:
         """The event loop calls it, in the request's context."""
-        count, loop = unread_samples.get(), asyncio.get_running_loop()
-        unread_samples.set(1)
+        count, loop = pending_samples.get(), asyncio.get_running_loop()
+        pending_samples.set(1)
 
         def forget() -> None:
             self.samples -= count
