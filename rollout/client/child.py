@@ -41,20 +41,15 @@ class Child:
             raise ValueError(f"a server loads a folder or a hub name, not a {type(model).__name__}")
         _check_names(options)
         options = {"log_level": "warning", **{name: value for name, value in options.items() if value is not None}}
-        # Other users can read a command line, but not an environment.
-        environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
         self.api_key: str | None = options.pop("api_key", None)
+        self._environment = _environment()
         secret = options.pop("dist_secret", None)
         if options.get("nnodes", 1) != 1:  # the other nodes cannot know a key that is made up here
-            environment[SECRET_VARIABLE] = checks.string("dist_secret", find_secret(secret, self.api_key))
+            self._environment[SECRET_VARIABLE] = checks.string("dist_secret", find_secret(secret, self.api_key))
         if self.api_key is None and not checks.flag("allow_no_api_key", options.get("allow_no_api_key", False)):
             self.api_key = secrets.token_urlsafe(32)  # every user of the machine can reach loopback
-        if self.api_key is not None:
-            environment[KEY_VARIABLE] = checks.string("api_key", self.api_key)
-        # The child must run this copy of the package, installed or not.
-        home = Path(__file__).parents[2]
-        if home.name not in ("site-packages", "dist-packages"):
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
+        if self.api_key is not None:  # other users can read a command line, but not an environment
+            self._environment[KEY_VARIABLE] = checks.string("api_key", self.api_key)
 
         self._folder: Path | None = None
         if "file_storage_path" not in options:
@@ -64,7 +59,7 @@ class Child:
         port = options.pop("port", 0)
         options.update(model_path=os.fspath(model), owner_pid=os.getpid())
         self._flags = [word for pair in options.items() for word in _as_arguments(*pair)]
-        self._environment, self._owner = environment, os.getpid()
+        self._owner = os.getpid()
         self._seen_running = float("-inf")
         self._tail: deque[str] = deque(maxlen=40)
         self._reader = threading.Thread(target=self._relay, name="rollout-server-log", daemon=True)
@@ -137,6 +132,15 @@ class Child:
         # The garbage collector calls from any thread.
         if self._reader.is_alive() and threading.current_thread() is not self._reader:
             self._reader.join(2)
+
+
+def _environment() -> dict[str, str]:
+    """Ours without the API key. The child must run this copy of the package, installed or not."""
+    environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+    home = Path(__file__).parents[2]
+    if home.name not in ("site-packages", "dist-packages"):
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
+    return environment
 
 
 def _check_names(options: Mapping[str, Any]) -> None:
