@@ -29,7 +29,7 @@ class Output:
     """Lines are appended as they finish. Nothing is written before `begin`, so a refused file stays as it was."""
 
     def __init__(self, path: Path, file: BinaryIO, jobs: Sequence[Job]) -> None:
-        self._path, self._file = path, file
+        self.path, self._file = path, file
         self._jobs = {job.id: job for job in jobs}
         self._places: dict[str, _Place] = {}
         self._settings: dict[str, Any] | None = None
@@ -103,20 +103,14 @@ class Output:
 
     def rewrite(self) -> None:
         """Put the known lines in the input's order. The file is replaced whole or not at all."""
-        target = self._path.resolve()  # a link stays a link
+        target = self.path.resolve()  # a link stays a link
         draft = target.with_name(f".{target.name}.rewrite")
         file, places = draft.open("w+b"), {}
         try:
             fcntl.flock(file, fcntl.LOCK_EX)  # before it has the name under which other runs look for it
             for job in filter(self.__contains__, self._jobs.values()):
-                self._file.seek(self._places[job.id].offset)
-                raw = self._file.readline()
-                if self._places[job.id].line != job.line or not (raw.startswith(_OPENING) and raw.endswith(b"}\n")):
-                    raw = encode_line({**json.loads(raw), "line": job.line})
-                if job.id in self._stamps:
-                    raw = encode_line({**json.loads(raw), "images": self._stamps[job.id]})
                 places[job.id] = _Place(file.tell(), job.line, self._stamps.get(job.id, self.images(job)))
-                file.write(raw)
+                file.write(self._updated_line(job))
             file.flush()
             os.fsync(file.fileno())
             shutil.copymode(target, draft)
@@ -126,11 +120,22 @@ class Output:
             draft.unlink(missing_ok=True)
             file.close()
 
+    def _updated_line(self, job: Job) -> bytes:
+        """It is parsed only if it must change."""
+        place = self._places[job.id]
+        self._file.seek(place.offset)
+        raw = self._file.readline()
+        if place.line != job.line or not (raw.startswith(_OPENING) and raw.endswith(b"}\n")):
+            raw = encode_line({**json.loads(raw), "line": job.line})
+        if job.id in self._stamps:
+            raw = encode_line({**json.loads(raw), "images": self._stamps[job.id]})
+        return raw
+
     def close(self) -> None:
         self._file.close()
 
     def refusal(self, problem: str) -> ValueError:
-        return ValueError(f"{self._path} {problem}. It is unchanged: name another --output, or remove it to start over")
+        return ValueError(f"{self.path} {problem}. It is unchanged: name another --output, or remove it to start over")
 
 
 @contextmanager

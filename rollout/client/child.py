@@ -41,20 +41,15 @@ class Child:
             raise ValueError(f"a server loads a folder or a hub name, not a {type(model).__name__}")
         _check_names(options)
         options = {"log_level": "warning", **{name: value for name, value in options.items() if value is not None}}
-        # Other users can read a command line, but not an environment.
-        environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
         self.api_key: str | None = options.pop("api_key", None)
+        self._environment = _environment()
         secret = options.pop("dist_secret", None)
         if options.get("nnodes", 1) != 1:  # the other nodes cannot know a key that is made up here
-            environment[SECRET_VARIABLE] = checks.string("dist_secret", find_secret(secret, self.api_key))
+            self._environment[SECRET_VARIABLE] = checks.string("dist_secret", find_secret(secret, self.api_key))
         if self.api_key is None and not checks.flag("allow_no_api_key", options.get("allow_no_api_key", False)):
             self.api_key = secrets.token_urlsafe(32)  # every user of the machine can reach loopback
-        if self.api_key is not None:
-            environment[KEY_VARIABLE] = checks.string("api_key", self.api_key)
-        # The child must run this copy of the package, installed or not.
-        home = Path(__file__).parents[2]
-        if home.name not in ("site-packages", "dist-packages"):
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
+        if self.api_key is not None:  # other users can read a command line, but not an environment
+            self._environment[KEY_VARIABLE] = checks.string("api_key", self.api_key)
 
         self._folder: Path | None = None
         if "file_storage_path" not in options:
@@ -63,8 +58,8 @@ class Child:
         options.setdefault("host", "127.0.0.1")
         port = options.pop("port", 0)
         options.update(model_path=os.fspath(model), owner_pid=os.getpid())
-        self._flags = [word for pair in options.items() for word in _words(*pair)]
-        self._environment, self._owner = environment, os.getpid()
+        self._flags = [word for pair in options.items() for word in _as_arguments(*pair)]
+        self._owner = os.getpid()
         self._seen_running = float("-inf")
         self._tail: deque[str] = deque(maxlen=40)
         self._reader = threading.Thread(target=self._relay, name="rollout-server-log", daemon=True)
@@ -105,11 +100,11 @@ class Child:
         if self._owner != os.getpid():  # only a parent can ask
             return ""
         # Calls fail by the thousand, and only the first should wait.
-        patience = _DYING_SECONDS if time.monotonic() > self._seen_running + _DYING_SECONDS else 0
+        timeout = _DYING_SECONDS if time.monotonic() > self._seen_running + _DYING_SECONDS else 0
         try:
-            code = self.process.wait(patience)
+            code = self.process.wait(timeout)
         except subprocess.TimeoutExpired:
-            if patience:
+            if timeout:
                 self._seen_running = time.monotonic()
             return ""
         self._reader.join(2)
@@ -139,6 +134,15 @@ class Child:
             self._reader.join(2)
 
 
+def _environment() -> dict[str, str]:
+    """Ours without the API key. The child must run this copy of the package, installed or not."""
+    environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+    home = Path(__file__).parents[2]
+    if home.name not in ("site-packages", "dist-packages"):
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
+    return environment
+
+
 def _check_names(options: Mapping[str, Any]) -> None:
     """Here, because None or False never becomes a flag for the server to refuse."""
     parser = argparse.ArgumentParser()
@@ -150,7 +154,7 @@ def _check_names(options: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} takes a value, and cannot be False")
 
 
-def _words(name: str, value: Any) -> list[str]:
+def _as_arguments(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [flag(name)] if value else []
     if isinstance(value, Mapping) and name in ("logit_processors", "lora_paths"):

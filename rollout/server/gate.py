@@ -27,12 +27,12 @@ class Gate:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.app: ASGIApp | None = None
-        self.absence = "starting"
+        self.unavailable_reason = "starting"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        exchange = _Exchange(self._settings.limits, headers, receive, send)
-        await self._choose(scope["path"], headers)(scope, exchange.receive, exchange.send)
+        limiter = _BodyLimiter(self._settings.limits, headers, receive, send)
+        await self._choose(scope["path"], headers)(scope, limiter.receive, limiter.send)
 
     def _choose(self, path: str, headers: Headers) -> ASGIApp | Response:
         key = self._settings.api_key
@@ -40,34 +40,35 @@ class Gate:
             scheme, _, token = headers.get("authorization", "").partition(" ")
             if not (hmac.compare_digest(token.encode(), key.encode()) and scheme.lower() == "bearer"):
                 return JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
-        try:
-            self._refuse_web_pages(headers)
-        except HTTPException as error:
-            return error_reply(error)
-        return self.app or error_reply(BusyError(f"the server is {self.absence}"))
+        refusal = self._web_page_refusal(headers)
+        if refusal is not None:
+            return error_reply(HTTPException(403, refusal))
+        return self.app or error_reply(BusyError(f"the server is {self.unavailable_reason}"))
 
-    def _refuse_web_pages(self, headers: Headers) -> None:
+    def _web_page_refusal(self, headers: Headers) -> str | None:
         """Without CORS a page cannot read our replies, but its requests would still take effect, on loopback too."""
         # An image or a link brings no origin.
         from_page = "origin" in headers or headers.get("sec-fetch-site") in ("cross-site", "same-site")
         if from_page and not {headers.get("origin"), "*"} & {*self._settings.allowed_origins}:
-            raise HTTPException(403, "requests from web pages are refused; see --allowed-origins")
+            return "requests from web pages are refused; see --allowed-origins"
         # Nor does a page whose own name has been pointed at loopback, and that one could read our replies.
         names = self._settings.local_names
         if names is not None and not _is_local(headers.get("host", "localhost"), names):
-            raise HTTPException(
-                403, "the Host is not this machine; behind a proxy, use --api-key or --allow-no-api-key"
-            )
+            return "the Host is not this machine; behind a proxy, use --api-key or --allow-no-api-key"
+        return None
 
 
-class _Exchange:
+class _BodyLimiter:
     """Holds a request's body to its limits of size and time."""
 
     def __init__(self, limits: ServerLimits, headers: Headers, receive: Receive, send: Send) -> None:
-        self._limits, self._receive, self._send = limits, receive, send
+        self._limits = limits
+        self._receive, self._send = receive, send
         self._arriving = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
         self._announced = int(headers.get("content-length", 0))
-        self._received, self._waited, self._hanging_up = 0, 0.0, False
+        self._received = 0  # bytes
+        self._waited = 0.0  # seconds
+        self._hanging_up = False
 
     async def receive(self) -> Message:
         if not self._arriving:  # what comes next is the client's leaving

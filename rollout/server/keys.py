@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import logging
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -13,8 +14,8 @@ from rollout.common.sampling_params import OPTION_NAMES
 
 logger = logging.getLogger("rollout")
 
-_MOST_UNKNOWN = 128
-_ALIKE = 0.8  # from which a key counts as a misspelling
+_MAX_UNKNOWN_KEYS = 128
+_TYPO_SIMILARITY = 0.8  # from which a key counts as a misspelling
 
 
 def _names(text: str) -> frozenset[str]:
@@ -75,8 +76,8 @@ class Body(BaseModel):
     @model_validator(mode="after")
     def _check_other_keys(self) -> Body:
         others = self.model_extra or {}
-        if len(others) > _MOST_UNKNOWN:
-            raise ValueError(f"the body has {len(others)} unknown keys, over the server's limit of {_MOST_UNKNOWN}")
+        if len(others) > _MAX_UNKNOWN_KEYS:
+            raise ValueError(f"the body has {len(others)} unknown keys, over the server's limit of {_MAX_UNKNOWN_KEYS}")
         for key, value in others.items():
             self.check_other_key(key[:80], value)
         others.clear()  # they may be large
@@ -90,7 +91,7 @@ class Body(BaseModel):
             is_neutral = value in _NEUTRAL[key] if key in _NEUTRAL else _is_empty(value)
             if not is_neutral:
                 raise ValueError(cls._refusal(key))
-        elif (meant := _meant(cls, key)) is not None:
+        elif (meant := _closest_field(cls, key)) is not None:
             raise ValueError(f"unknown key {key!r}; did you mean {meant!r}?")
         else:
             _warn_once(cls.__name__, key)
@@ -111,8 +112,15 @@ class OwnBody(Body):
 
     @classmethod
     def check_other_key(cls, key: str, value: Any) -> None:
-        if not _is_empty(value) or _meant(cls, key) is not None:
+        if not _is_empty(value) or _closest_field(cls, key) is not None:
             raise ValueError(f"unknown key {key!r}; {cls.hint or 'the keys are ' + ', '.join(cls.model_fields)}")
+
+
+def join_salts(cache_salt: str | None, extra_key: str | None) -> str | None:
+    """SGLang has two keys that divide the prefix cache. Requests share it only if they agree in both."""
+    if cache_salt and extra_key:
+        return json.dumps([cache_salt, extra_key])
+    return cache_salt or extra_key or None
 
 
 def _is_empty(value: Any) -> bool:
@@ -121,9 +129,9 @@ def _is_empty(value: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _meant(body: type[Body], key: str) -> str | None:
+def _closest_field(body: type[Body], key: str) -> str | None:
     names = [*body.model_fields, *(OPTION_NAMES if "sampling_params" in body.model_fields else ())]
-    return next(iter(difflib.get_close_matches(key.lower(), names, 1, _ALIKE)), None)
+    return next(iter(difflib.get_close_matches(key.lower(), names, 1, _TYPO_SIMILARITY)), None)
 
 
 @lru_cache(maxsize=1024)

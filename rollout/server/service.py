@@ -5,25 +5,25 @@ from __future__ import annotations
 import reprlib
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
 from rollout.api.engine import RolloutEngine
 from rollout.common import checks
-from rollout.server.bodies import Bodies
+from rollout.server.bodies import BodyReader
 from rollout.server.errors import BusyError, NotFoundError
+from rollout.server.executor import CountingExecutor, pending_samples
 from rollout.server.health import Health
 from rollout.server.leases import Leases
 from rollout.server.lora_limits import LoraLimits
 from rollout.server.metrics import Metrics
 from rollout.server.nccl import CuMem
 from rollout.server.processors import Processor
-from rollout.server.readers import Readers, unread_samples
-from rollout.server.reply_size import Demands
+from rollout.server.reply_size import RequestSize
 from rollout.server.settings import Settings
-from rollout.server.threads import off_loop
 
 
 class Service:
@@ -32,7 +32,7 @@ class Service:
         engine: RolloutEngine,
         settings: Settings,
         processors: Mapping[str, Processor],
-        readers: Readers | None = None,
+        executor: CountingExecutor | None = None,
     ) -> None:
         self.engine = engine
         self.settings = settings
@@ -43,44 +43,43 @@ class Service:
         self.health = Health(engine, settings.watchdog_timeout)
         self.metrics = Metrics(engine)
         self.leases = Leases()
-        self._readers, self._model_facts = readers or Readers(), engine.stats()
-        self.bodies = Bodies(settings.limits, self._model_facts["context_length"])
+        self._executor, self._model_stats = executor or CountingExecutor(), engine.stats()
+        self.bodies = BodyReader(settings.limits, self._model_stats["context_length"])
         self.lora_limits = LoraLimits(engine, settings)
-        self.cumem = CuMem(free=settings.sets_cumem and self._model_facts["tp_size"] == 1)
-
-    def admit(self, prompts: int, sampling: Iterable[Any] = (), prompt_tokens: int = 0) -> None:
-        """Apply the limits to a request with these dicts of options. Values of a wrong type are left to the engine.
-
-        Hand the request to the engine before anything else can run, or a whole burst passes before the queue grows.
-        """
-        self.enqueue(self.measure(prompts, sampling, prompt_tokens))
-
-    async def async_admit(self, prompts: int, sampling: Iterable[Any] = (), prompt_tokens: int = 0) -> None:
-        """The same, for options that may be too many to look through on the event loop."""
-        self.enqueue(await off_loop(self.measure, prompts, sampling, prompt_tokens))
+        self.cumem = CuMem(free=settings.sets_cumem and self._model_stats["tp_size"] == 1)
 
     def measure(self, prompts: int, sampling: Iterable[Any] = (), prompt_tokens: int = 0) -> int:
-        """The limits on a request by itself. Returns its count of samples."""
+        """Apply the limits on one request with these dicts of options, and return its count of samples.
+
+        Values of a wrong type are left to the engine.
+        """
         limits = self.settings.limits
         limits.check("max_batch_size", prompts)
-        demands = Demands(sampling)
-        limits.check("max_logprobs", max(demands.top_logprobs, demands.chosen_logprobs))
-        limits.check("max_n", demands.n)
-        limits.check("max_batch_size", prompts * demands.n)
+        size = RequestSize(sampling)
+        limits.check("max_logprobs", max(size.top_logprobs, size.chosen_logprobs))
+        limits.check("max_n", size.n)
+        limits.check("max_batch_size", prompts * size.n)
         try:
-            limits.check("max_reply_bytes", demands.reply_bytes(prompts, prompt_tokens, self._model_facts))
+            limits.check("max_reply_bytes", size.reply_bytes(prompts, prompt_tokens, self._model_stats))
         except ValueError as error:
             raise ValueError(
                 f"the reply may grow too large; ask for fewer samples, tokens or logprobs: {error}"
             ) from None
-        self.lora_limits.note_use(demands.adapters())
-        return prompts * demands.n
+        self.lora_limits.note_use(size.adapters())
+        return prompts * size.n
 
-    def enqueue(self, samples: int) -> None:
-        waiting = self.engine.stats()["waiting"] + self._readers.samples
+    @contextmanager
+    def admit(self, samples: int) -> Iterator[None]:
+        """Around the engine's call, if the queue has room.
+
+        Make that call before anything else can run, or a whole burst passes before the queue grows.
+        """
+        waiting = self.engine.stats()["waiting"] + self._executor.samples
         if waiting >= self.settings.limits.max_queued_requests:
             raise BusyError(f"the queue is full, with {waiting} samples (--max-queued-requests); try again later")
-        unread_samples.set(samples)
+        pending_samples.set(samples)
+        yield
+        pending_samples.set(1)
 
     def with_processors(self, options: Any) -> Any:
         """The options, with the logit processor that they name in place of its name. Lists are taken entry by entry."""
@@ -135,6 +134,14 @@ class Service:
 def check_template_options(options: Any) -> None:
     if "chat_template" in checks.mapping("chat_template_kwargs", options or {}):
         raise ValueError("a chat_template is code, which the server does not take; launch it with --chat-template")
+
+
+def check_call_options(field: str, options: dict[str, Any], *positional: str) -> None:
+    """`options` become the keyword arguments of an engine method, which has these `positional` ones."""
+    misplaced = options.keys() & {"self", *positional}
+    if misplaced:
+        raise ValueError(f"{min(misplaced)} cannot be given in {field}")
+    check_template_options(options.get("chat_template_kwargs"))
 
 
 async def _service(request: Request) -> Service:

@@ -1,7 +1,6 @@
 """SGLang's /generate, and the engine's own call for logprobs."""
 
 import base64
-import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import cache
@@ -9,23 +8,24 @@ from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from rollout.api.generate import Reply, is_given
 from rollout.common import checks
-from rollout.server.keys import Body, OwnBody
+from rollout.server.keys import Body, OwnBody, join_salts
 from rollout.server.reply_size import count_tokens
 from rollout.server.service import Served, Service
 from rollout.server.threads import off_loop
-from rollout.server.transport import EventStream, Route, Unchecked, reply, while_connected
+from rollout.server.transport import CancellableRoute, EventStream, Unchecked, reply
 
-router = APIRouter(route_class=Route)
+router = APIRouter(route_class=CancellableRoute)
 
 Ids = list[int]
 Prompt = str | Ids | list[dict[str, Any]]
 Images = str | list[str | list[str] | None] | None
 
 _DEFAULT_BUDGET = {"max_new_tokens": 128}
+_NOT_OPTIONS = {"text", "input_ids", "sampling_params", "lora_request", "extra_key", "model"}  # of the engine's call
 
 
 class Generate(Body):
@@ -54,16 +54,12 @@ class Generate(Body):
 
 @router.put("/generate", name="generate_by_put")
 @router.post("/generate")
-async def generate(body: Generate, request: Request, service: Served) -> Response:
+async def generate(body: Generate, service: Served) -> Response:
     call = await off_loop(_Call, body, service)
-
-    async def draw() -> Any:
-        service.enqueue(call.samples)
-        return await service.engine.async_generate(body.text, call.sampling, body.input_ids, **call.options)
-
+    with service.admit(call.samples):
+        result: Any = await service.engine.async_generate(body.text, call.sampling, body.input_ids, **call.options)
     if call.options["stream"]:
-        return EventStream(_for_slime(await draw(), call.packing))
-    result = await while_connected(request.receive, draw())
+        return EventStream(_for_slime(result, call.packing))
     if call.packing:
         await off_loop(list, map(_pack_top_p_ids, result if isinstance(result, list) else [result]), large=True)
     return reply(result)
@@ -80,7 +76,7 @@ class _Call:
         prompts: Any = given if batched else [given]
         service.settings.limits.check("max_batch_size", len(prompts))
 
-        options = {name: getattr(body, name) for name in _PASSED_ON}
+        options = {name: value for name, value in body if name not in _NOT_OPTIONS}
         options["stream"] = checks.flag("stream", body.stream or False)
         options["lora_path"] = _adapter(body, service)
         options["cache_salt"] = _salt(body, len(prompts))
@@ -92,21 +88,12 @@ class _Call:
             options["logprob_start_len"] = None
 
         each = body.sampling_params if isinstance(body.sampling_params, list) else [body.sampling_params]
-        self.packing = any([_ask_for_top_p_ids(entry) for entry in each])  # noqa: C419 (each entry is rewritten)
+        asked = [_ask_for_top_p_ids(entry) for entry in each]  # which rewrites them
+        self.packing = any(asked)
         budgets = [{**_DEFAULT_BUDGET, **entry} if isinstance(entry, dict) else _DEFAULT_BUDGET for entry in each]
         self.samples = service.measure(len(prompts), [options, *budgets], count_tokens(prompts))
         self.sampling = service.with_processors(body.sampling_params)
         self.options = service.with_processors({name: value for name, value in options.items() if value is not None})
-
-
-_PASSED_ON = Generate.model_fields.keys() - {
-    "text",
-    "input_ids",
-    "sampling_params",
-    "lora_request",
-    "extra_key",
-    "model",
-}
 
 
 def _adapter(body: Generate, service: Service) -> Any:
@@ -119,7 +106,6 @@ def _adapter(body: Generate, service: Service) -> Any:
 
 
 def _salt(body: Generate, prompts: int) -> Any:
-    """SGLang has two keys that divide the prefix cache. Requests share it only if they agree in both."""
     if not (is_given(body.cache_salt) or is_given(body.extra_key)):
         return None
     salts, keys = (checks.each(name, getattr(body, name), prompts) for name in ("cache_salt", "extra_key"))
@@ -127,12 +113,7 @@ def _salt(body: Generate, prompts: int) -> Any:
         for value in values:
             if value not in (None, ""):
                 checks.string(name, value)
-
-    @cache  # one that all prompts share may be long
-    def joined(salt: str | None, key: str | None) -> str | None:
-        return json.dumps([salt, key]) if salt and key else salt or key or None
-
-    return [*map(joined, salts, keys)]
+    return [*map(cache(join_salts), salts, keys)]  # one that all prompts share may be long
 
 
 def _ask_for_top_p_ids(sampling: Any) -> bool:
@@ -162,7 +143,8 @@ def _pack_top_p_ids(result: Reply) -> Reply:
 async def _for_slime(chunks: AsyncGenerator[Reply, None], packing: bool) -> AsyncGenerator[Reply, None]:
     async with aclosing(chunks):
         async for chunk in chunks:
-            if "output_token_logprobs" in (meta := chunk["meta_info"]):  # by this it tells deltas from wholes
+            meta = chunk["meta_info"]
+            if "output_token_logprobs" in meta:  # by this it tells deltas from wholes
                 meta["output_token_logprobs_length"] = meta["completion_tokens"]
             yield _pack_top_p_ids(chunk) if packing else chunk
 
@@ -176,12 +158,8 @@ class Logprobs(OwnBody):
 
 
 @router.post("/logprobs")
-async def logprobs(body: Logprobs, request: Request, service: Served) -> Response:
-    async def score() -> list[list[float]]:
-        count = len(body.prompt_ids) if isinstance(body.prompt_ids, list) else 0
-        await service.async_admit(count, [{"lora_path": body.lora_path}])
-        return await service.engine.async_logprobs(
-            body.prompt_ids, body.completion_ids, body.temperature, lora_path=body.lora_path, image_data=body.image_data
-        )
-
-    return reply(await while_connected(request.receive, score()))
+async def logprobs(body: Logprobs, service: Served) -> Response:
+    count = len(body.prompt_ids) if isinstance(body.prompt_ids, list) else 0
+    samples = await off_loop(service.measure, count, [{"lora_path": body.lora_path}])
+    with service.admit(samples):
+        return reply(await service.engine.async_logprobs(**dict(body)))

@@ -10,35 +10,38 @@ from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from rollout.api.generate import Reply
+from rollout.server.keys import join_salts
 from rollout.server.openai.context import openai_wording
-from rollout.server.openai.schema import Shared
+from rollout.server.openai.schema import GenerationRequest
 from rollout.server.service import Service
 from rollout.server.threads import off_loop
 from rollout.text.pieces import piece_bytes
 
 Json = dict[str, Any]
+B = TypeVar("B", bound=GenerationRequest)
 
 _FEW_CHOICES, _FEW_ENTRIES = 64, 4096
 
 
-class Exchange(ABC):
+class Handler(ABC, Generic[B]):
     """A subclass fills in `prompts`, and adds to `sampling` and `options`."""
 
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, body: Shared) -> None:
+    def __init__(self, service: Service, body: B) -> None:
         self._adapter = service.choose_adapter(body.model, body.lora_path)
         self._service = service
-        self._shared = body
+        self._body = body
         self.tokenizer = service.engine.tokenizer
         self.prompts: list[list[int]] = []
         self.sampling = body.sampling()
-        self.options: Json = {"rid": body.rid, "lora_path": self._adapter, "cache_salt": body.salt()}
+        salt = join_salts(body.cache_salt, body.extra_key)
+        self.options: Json = {"rid": body.rid, "lora_path": self._adapter, "cache_salt": salt}
         self.n = body.n or 1
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._created = int(time.time())
@@ -48,7 +51,7 @@ class Exchange(ABC):
             raise ValueError("the server has no tokenizer, so it cannot return text: pass return_token_ids")
 
     @classmethod
-    async def prepare(cls, service: Service, body: Any) -> Exchange:
+    async def prepare(cls, service: Service, body: Any) -> Handler:
         """Off the event loop, unless the request is small. Even few tools may ask for a large grammar."""
         with openai_wording(service):
             return await off_loop(cls, service, body, large=bool(getattr(body, "tools", None)))
@@ -101,20 +104,20 @@ class Exchange(ABC):
     async def _generate(self, **streaming: Any) -> Any:
         service = self._service
         self._usage.expect(self.prompts)
-        shape = {"rows_have_prompts": self._shared.return_token_ids}
-        service.admit(len(self.prompts), [self.sampling, self.options, shape], sum(map(len, self.prompts)))
+        shape = {"rows_have_prompts": self._body.return_token_ids}
+        samples = service.measure(len(self.prompts), [self.sampling, self.options, shape], sum(map(len, self.prompts)))
         ids = self.prompts[0] if len(self.prompts) == 1 else self.prompts
-        sampling = service.with_processors(self.sampling)
-        with openai_wording(service, self.prompts, self.sampling["max_new_tokens"]):
+        with service.admit(samples), openai_wording(service, self.prompts, self.sampling["max_new_tokens"]):
+            sampling = service.with_processors(self.sampling)
             return await service.engine.async_generate(None, sampling, ids, **streaming, **self.options)
 
     async def _chunks(self, replies: AsyncGenerator[Reply, None]) -> AsyncGenerator[Json, None]:
-        asked, once = self._shared.stream_options, self.describe_prompt()
+        stream_options, once = self._body.stream_options, self.describe_prompt()
 
         def chunk(choice: Json) -> Json:
             nonlocal once
             extra, once = once, {}
-            usage = self._usage.total() if asked and asked.continuous_usage_stats else None
+            usage = self._usage.total() if stream_options and stream_options.continuous_usage_stats else None
             return {**self._envelope(self.chunk_object, [choice]), "usage": usage, **extra}
 
         async with aclosing(replies):
@@ -126,7 +129,7 @@ class Exchange(ABC):
             async for reply in replies:
                 choose = partial(self._choice, reply.get("index", 0), reply, streaming=True)
                 yield chunk(await asyncio.to_thread(choose) if self._is_large([reply]) else choose())
-        if asked and asked.include_usage:
+        if stream_options and stream_options.include_usage:
             yield {**self._envelope(self.chunk_object, []), "usage": self._usage.total()}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
@@ -147,12 +150,12 @@ class Exchange(ABC):
             **self._ids(index, reply["output_ids"]),
         }
 
-    def _ids(self, index: int, drawn: list[int] | None) -> Json:
-        if not self._shared.return_token_ids:
+    def _ids(self, index: int, generated: list[int] | None) -> Json:
+        if not self._body.return_token_ids:
             return {}
         prompt = None if index in self._announced else self.prompts[index // self.n]
         self._announced.add(index)
-        return {"token_ids": drawn, "prompt_token_ids": prompt}
+        return {"token_ids": generated, "prompt_token_ids": prompt}
 
 
 class _Usage:
@@ -178,6 +181,6 @@ class _Usage:
         self._parts[name, place] = count
 
     def total(self) -> Json:
-        read, drawn = self._sums["prompt_tokens"], self._sums["completion_tokens"]
-        counts = {"prompt_tokens": read, "completion_tokens": drawn, "total_tokens": read + drawn}
+        prompt, completion = self._sums["prompt_tokens"], self._sums["completion_tokens"]
+        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         return {**counts, "prompt_tokens_details": {"cached_tokens": self._sums["cached_tokens"]}}
