@@ -47,7 +47,7 @@ def with_adapters(chance, linears, count, parts):
 
 
 def padded(values):
-    """With NaN in the lines beyond, which a product may read."""
+    """With NaN in the lines beyond, which a GEMM may read."""
     buffer = poison(-(-len(values) // M_PADDING) * M_PADDING, values.shape[1], dtype=values.dtype)
     return buffer[: len(values)].copy_(values)
 
@@ -63,7 +63,7 @@ def random_rotation(chance, count, dim, qk_norm, dtype):
 
 
 def run_layer(kernels, x, residual, norm, linears, rope_args, batch_invariant=False):
-    """Each op feeds the next, as in a layer, because a fused product finishes the norm of the one before."""
+    """Each op feeds the next, as in a layer, because a fused GEMM finishes the norm of the one before."""
     (count, hidden), dtype, (into, gated, qkv) = residual.shape, x.dtype, linears
     squares, partial, arrivals = kernels.scratch_size(hidden)
     scratch = Scratch(

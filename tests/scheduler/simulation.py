@@ -115,12 +115,12 @@ class Device:
         """Some draft tokens are right, and are as further steps. The others leave wrong keys and values behind."""
         row = self.rows[int(plan.draw_rows[draw])]
         right = hash(row.prefixes[-1]) % (plan.width + 2)
-        for guess in range(plan.width - 1) if row.status == RUNNING else ():
-            position = len(row.prefixes) - 1 + max(0, guess - right)
+        for draft in range(plan.width - 1) if row.status == RUNNING else ():
+            position = len(row.prefixes) - 1 + max(0, draft - right)
             if row.status != RUNNING or position >= len(row.sample.prompt.ids) + row.sample.max_new_tokens - 1:
                 break
-            self.cells[self._cell(row, position)] = (row.prefixes[-1] if guess < right else None), self.version
-            if guess < right:
+            self.cells[self._cell(row, position)] = (row.prefixes[-1] if draft < right else None), self.version
+            if draft < right:
                 row.versions[position] = self.version
                 self._draw(plan, draw, result)
 

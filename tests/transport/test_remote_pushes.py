@@ -19,8 +19,7 @@ from support import tiny_model
 from rollout import RolloutClient, RolloutEngine
 from weight_sync import WeightSync
 from weight_sync.manifest import Manifest
-from weight_sync.transport import control_socket, staging
-from weight_sync.transport import senders as couriers
+from weight_sync.transport import control_socket, senders, staging
 from weight_sync.transport.remote import ask
 from weight_sync.transport.selection import Links
 
@@ -222,8 +221,8 @@ def test_200_pushes_by_handles_hold_no_more_than_20(server, saved):
 
 @pytest.mark.parametrize("reachable", [True, False])
 def test_buckets_are_announced_by_http_only_without_the_control_socket(server, saved, monkeypatch, reachable):
-    actions, post = [], couriers._post
-    monkeypatch.setattr(couriers, "_post", lambda *call: actions.append(call[1]) or post(*call))
+    actions, post = [], senders._post
+    monkeypatch.setattr(senders, "_post", lambda *call: actions.append(call[1]) or post(*call))
     if not reachable:
         monkeypatch.setattr(socket.socket, "listen", lambda *_: None)
     with WeightSync(saved[1].model, server, "ipc") as sync:
