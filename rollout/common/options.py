@@ -23,9 +23,28 @@ class Flag(NamedTuple):
     aliases: tuple[str, ...] = ()
 
 
-def _option(parse: Callable[[str, Any], Any], flag: Flag | None, **settings: Any) -> Any:
-    """`parse` takes the option's name and the user's value."""
+def _option(
+    parse: Callable[[str, Any], Any], help: str | None, kind: type = str, aliases: tuple[str, ...] = (), **settings: Any
+) -> Any:
+    """`parse` takes the option's name and the user's value. An option without `help` has no flag."""
+    flag = None if help is None else Flag(kind, help, aliases)
     return field(metadata={"parse": parse, "flag": flag}, **settings)
+
+
+def _integer(help: str, *aliases: str, default: int | None = None, **bounds: int) -> Any:
+    return _option(partial(checks.integer, **bounds), help, int, aliases, default=default)
+
+
+def _positive(help: str, *, high: float, default: float | None = None) -> Any:
+    return _option(partial(checks.number, low=0, high=high, above=True), help, float, default=default)
+
+
+def _switch(help: str | None, *aliases: str) -> Any:
+    return _option(checks.flag, help, bool, aliases, default=False)
+
+
+def _auto_or(*choices: str, help: str) -> Any:
+    return _option(partial(checks.choice, choices=("auto", *choices)), help, default="auto")
 
 
 def _dtype(name: str, value: Any) -> torch.dtype | None:
@@ -92,9 +111,8 @@ def _lora_paths(name: str, value: Any) -> dict[str, str]:
 
 def _devices(name: str, value: Any) -> tuple[torch.device, ...]:
     """A command line gives numbers as text."""
-    entries = [
-        int(each) if isinstance(each, str) and each.isdecimal() else each for each in checks.listing(name, value)
-    ]
+    listed = checks.listing(name, value)
+    entries = [int(each) if isinstance(each, str) and each.isdecimal() else each for each in listed]
     devices = [_device(f"each of {name}", entry) for entry in entries]
     if None in devices:
         raise ValueError(f"each of {name} must be a GPU's number, 'cuda:N' or 'cpu', not 'auto'")
@@ -120,140 +138,82 @@ def _hosts(name: str, value: Any) -> tuple[str, ...]:
 class EngineOptions:
     """None leaves a choice to the engine. docs/options.md describes each option."""
 
-    device: torch.device | None = _option(_device, Flag(str, "auto, cpu, cuda or cuda:N"), default=None)
-    dtype: torch.dtype | None = _option(_dtype, Flag(str, "auto, float32, bfloat16 or float16"), default=None)
-    context_length: int | None = _option(
-        partial(checks.integer, low=2),
-        Flag(int, "most tokens in a prompt and its completion; default: the model's"),
-        default=None,
+    device: torch.device | None = _option(_device, "auto, cpu, cuda or cuda:N", default=None)
+    dtype: torch.dtype | None = _option(_dtype, "auto, float32, bfloat16 or float16", default=None)
+    context_length: int | None = _integer("most tokens in a prompt and its completion; default: the model's", low=2)
+    mem_fraction_static: float | None = _positive(
+        "cap on weights and KV cache, as a share of the device's memory", high=1
     )
-    mem_fraction_static: float | None = _option(
-        partial(checks.number, low=0, high=1, above=True),
-        Flag(float, "cap on weights and KV cache, as a share of the device's memory"),
-        default=None,
-    )
-    max_total_tokens: int | None = _option(
-        partial(checks.integer, low=2), Flag(int, "cap on the KV cache, in tokens"), default=None
-    )
-    max_running_requests: int | None = _option(
-        partial(checks.integer, low=1, high=8192), Flag(int, "samples that run at once"), default=None
-    )
+    max_total_tokens: int | None = _integer("cap on the KV cache, in tokens", low=2)
+    max_running_requests: int | None = _integer("samples that run at once", low=1, high=8192)
     chunked_prefill_size: int | None = _option(
-        _chunk, Flag(int, "prompt tokens computed in one step; -1 for the context length"), default=None
+        _chunk, "prompt tokens computed in one step; -1 for the context length", int, default=None
     )
-    page_size: int | None = _option(_page_size, Flag(int, "tokens in a page of the KV cache"), default=None)
-    attention_backend: str = _option(
-        partial(checks.choice, choices=("auto", "triton", "flashinfer", "torch")),
-        Flag(str, "auto, triton, flashinfer or torch"),
-        default="auto",
-    )
-    disable_cuda_graph: bool = _option(checks.flag, Flag(bool, "launch each kernel by itself"), default=False)
-    disable_radix_cache: bool = _option(checks.flag, Flag(bool, "turn off the prefix cache"), default=False)
-    disable_overlap_schedule: bool = _option(
-        checks.flag, Flag(bool, "wait for each step before planning the next"), default=False
-    )
-    allow_auto_truncate: bool = _option(
-        checks.flag,
-        Flag(bool, "shorten a max_new_tokens that exceeds the context, instead of refusing it"),
-        default=False,
-    )
-    random_seed: int | None = _option(checks.integer, Flag(int, "seeds the calls that bring no seed"), default=None)
-    load_format: str = _option(
-        partial(checks.choice, choices=("auto", "safetensors", "dummy")),
-        Flag(str, "auto, safetensors, or dummy for random weights"),
-        default="auto",
-    )
+    page_size: int | None = _option(_page_size, "tokens in a page of the KV cache", int, default=None)
+    attention_backend: str = _auto_or("triton", "flashinfer", "torch", help="auto, triton, flashinfer or torch")
+    disable_cuda_graph: bool = _switch("launch each kernel by itself")
+    disable_radix_cache: bool = _switch("turn off the prefix cache")
+    disable_overlap_schedule: bool = _switch("wait for each step before planning the next")
+    allow_auto_truncate: bool = _switch("shorten a max_new_tokens that exceeds the context, instead of refusing it")
+    random_seed: int | None = _integer("seeds the calls that bring no seed")
+
+    load_format: str = _auto_or("safetensors", "dummy", help="auto, safetensors, or dummy for random weights")
     json_model_override_args: Mapping[str, Any] = _option(
-        _overrides, Flag(str, "JSON that overrides keys of the model's configuration"), default_factory=dict
+        _overrides, "JSON that overrides keys of the model's configuration", default_factory=dict
     )
-    revision: str | None = _option(checks.string, Flag(str, "the hub revision of the model"), default=None)
-    download_dir: str | None = _option(_path, Flag(str, "where hub downloads go"), default=None)
-    use_modelscope: bool = _option(checks.flag, Flag(bool, "look model names up on ModelScope"), default=False)
-    tokenizer_path: str | None = _option(_path, Flag(str, "a folder or hub name; default: the model's"), default=None)
-    skip_tokenizer_init: bool = _option(checks.flag, Flag(bool, "take and return token ids only"), default=False)
-    trust_remote_code: bool = _option(checks.flag, Flag(bool, "let the tokenizer run its own code"), default=False)
-    dist_timeout: float = _option(
-        partial(checks.number, low=0, high=86400, above=True),
-        Flag(float, "seconds to wait for another rank, or a trainer in a weight update group; default: 600"),
-        default=600,
+    revision: str | None = _option(checks.string, "the hub revision of the model", default=None)
+    download_dir: str | None = _option(_path, "where hub downloads go", default=None)
+    use_modelscope: bool = _switch("look model names up on ModelScope")
+    tokenizer_path: str | None = _option(_path, "a folder or hub name; default: the model's", default=None)
+    skip_tokenizer_init: bool = _switch("take and return token ids only")
+    trust_remote_code: bool = _switch("let the tokenizer run its own code")
+    dist_timeout: float = _positive(
+        "seconds to wait for another rank, or a trainer in a weight update group; default: 600", high=86400, default=600
     )
-    model_impl: str = _option(
-        partial(checks.choice, choices=("auto", "transformers")),
-        Flag(str, "auto, or transformers to run its modules even where our decoder could"),
-        default="auto",
+    model_impl: str = _auto_or(
+        "transformers", help="auto, or transformers to run its modules even where our decoder could"
     )
-    is_embedding: bool = _option(
-        checks.flag,
-        Flag(bool, "load a language model to embed, or to score by its value head, and not to generate"),
-        default=False,
-    )
+    is_embedding: bool = _switch("load a language model to embed, or to score by its value head, and not to generate")
     lora_paths: Mapping[str, str] = _option(
-        _lora_paths, Flag(list, "adapters to load, each as NAME=FOLDER"), default_factory=dict
+        _lora_paths, "adapters to load, each as NAME=FOLDER", list, default_factory=dict
     )
-    enable_lora: bool = _option(
-        checks.flag,
-        Flag(bool, "capture the graphs for adapters at the start, and not when one is first used"),
-        default=False,
-    )
-    max_image_bytes: int = _option(
-        partial(checks.integer, low=1), Flag(int, "largest image file; default: 20 MiB"), default=20 << 20
-    )
-    max_image_pixels: int = _option(
-        partial(checks.integer, low=1), Flag(int, "largest image; default: 25,000,000"), default=25_000_000
-    )
+    enable_lora: bool = _switch("capture the graphs for adapters at the start, and not when one is first used")
+
+    max_image_bytes: int = _integer("largest image file; default: 20 MiB", low=1, default=20 << 20)
+    max_image_pixels: int = _integer("largest image; default: 25,000,000", low=1, default=25_000_000)
     allowed_local_media_path: str | None = _option(
-        _media_path, Flag(str, "the folder from which images may be read; a server's default: none"), default="/"
+        _media_path, "the folder from which images may be read; a server's default: none", default="/"
     )
     allowed_media_domains: tuple[str, ...] = _option(
-        _hosts, Flag(list, "the hosts from which images may be fetched; default: none"), default=()
+        _hosts, "the hosts from which images may be fetched; default: none", list, default=()
     )
-    deterministic: bool = _option(
-        checks.flag,
-        Flag(
-            bool,
-            "make a seeded sample's tokens and logprobs independent of its batch, to the bit",
-            ("--enable-deterministic-inference",),
-        ),
-        default=False,
+
+    deterministic: bool = _switch(
+        "make a seeded sample's tokens and logprobs independent of its batch, to the bit",
+        "--enable-deterministic-inference",
     )
-    fp32_head: bool = _option(
-        checks.flag, Flag(bool, "keep the head and the embedding in float32", ("--enable-fp32-lm-head",)), default=False
+    fp32_head: bool = _switch("keep the head and the embedding in float32", "--enable-fp32-lm-head")
+    speculation: str = _auto_or(
+        "on", "off", help="auto, on or off: verify drafts from the prompt and the group, once few samples are left"
     )
-    speculation: str = _option(
-        partial(checks.choice, choices=("auto", "on", "off")),
-        Flag(str, "auto, on or off: verify drafts from the prompt and the group, once few samples are left"),
-        default="auto",
+
+    tp_size: int = _integer(
+        "ranks that share each copy of the model", "--tp", "--tensor-parallel-size", low=1, high=256, default=1
     )
-    tp_size: int = _option(
-        partial(checks.integer, low=1, high=256),
-        Flag(int, "ranks that share each copy of the model", ("--tp", "--tensor-parallel-size")),
-        default=1,
-    )
-    dp_size: int = _option(
-        partial(checks.integer, low=1, high=256),
-        Flag(int, "copies of the model", ("--dp", "--data-parallel-size")),
-        default=1,
-    )
+    dp_size: int = _integer("copies of the model", "--dp", "--data-parallel-size", low=1, high=256, default=1)
     devices: tuple[torch.device, ...] | None = _option(
         _devices,
-        Flag(list, "this machine's GPUs, by number, one for each rank; default: those from --device on"),
+        "this machine's GPUs, by number, one for each rank; default: those from --device on",
+        list,
         default=None,
     )
-    nnodes: int = _option(
-        partial(checks.integer, low=1), Flag(int, "machines over which the ranks of --tp-size are spread"), default=1
-    )
-    node_rank: int = _option(
-        partial(checks.integer, low=0),
-        Flag(int, "this machine's number among them. Only machine 0 takes requests"),
-        default=0,
-    )
+    nnodes: int = _integer("machines over which the ranks of --tp-size are spread", low=1, default=1)
+    node_rank: int = _integer("this machine's number among them. Only machine 0 takes requests", low=0, default=0)
     dist_init_addr: tuple[str, int] | None = _option(
-        _address,
-        Flag(str, "HOST:PORT at which the other machines reach machine 0", ("--nccl-init-addr",)),
-        default=None,
+        _address, "HOST:PORT at which the other machines reach machine 0", aliases=("--nccl-init-addr",), default=None
     )
-    share_weights: bool = _option(checks.flag, None, default=False)
-    dist_secret: str | None = _option(checks.string, None, default=None, repr=False)
+    share_weights: bool = _switch(help=None)
+    dist_secret: str | None = _option(checks.string, help=None, default=None, repr=False)
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> EngineOptions:
