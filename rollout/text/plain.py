@@ -27,6 +27,10 @@ def is_null(value: Any) -> bool:
     return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
+def without_none(record: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in record.items() if value is not None}
+
+
 def is_record(value: Any) -> bool:
     if isinstance(value, Mapping):
         return True

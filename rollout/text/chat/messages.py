@@ -10,7 +10,7 @@ from typing import Any
 
 from rollout.common import checks
 from rollout.errors import ContextLengthError
-from rollout.text.chat.tools import Json, function_of
+from rollout.text.chat.tools import Json, function_of, read_entry
 from rollout.text.images import MAX_IMAGES, PART_TYPES, check_message, split_part
 from rollout.text.plain import Copier, fields, from_json, holds_objects, is_null, is_record, items, length, unpadded
 
@@ -107,7 +107,8 @@ class _Reader:
         if record["role"] != "assistant" and fields(given).get("tool_calls", ()) is None:
             self.padded = True
 
-        content, calls = record.pop("content", None), self._calls(record)
+        content = record.pop("content", None)
+        calls = self._calls(record)
         message = self._copier.copy(record, strict=False)  # a row of a table may have columns of any type
         message |= {key: str(message[key]) for key in ("name", "tool_call_id") if key in message}
         if calls and message["role"] in _SILENT_ROLES:
@@ -175,15 +176,14 @@ class _Reader:
         return [*map(self._call, calls)]
 
     def _call(self, given: Any) -> Json:
-        call = self._copier.copy(from_json("a call", given))
-        if isinstance(call, dict):
-            call = {key: str(value) if key == "id" else value for key, value in call.items() if value is not None}
-        function = function_of(call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+        call = read_entry(self._copier.copy(from_json("a call", given)))
+        if call is None:
             raise ValueError(f"each of its tool_calls needs a function with a name, unlike {reprlib.repr(given)}")
+        if "id" in call:
+            call["id"] = str(call["id"])
+        function = function_of(call)
         if function is not call:
-            # OpenAI's `parse` helpers add the second.
-            function = {key: item for key, item in function.items() if item is not None and key != "parsed_arguments"}
+            function.pop("parsed_arguments", None)  # which OpenAI's `parse` helpers add
             function = {"name": function["name"], **function}  # as models write it, and unlike OpenAI's dumps
             call = {**call, "function": function, "type": call.get("type", "function")}
         for key in ("parameters", "args", "input"):  # as Llama, LangChain and Anthropic name them
@@ -200,7 +200,7 @@ class _Reader:
             self._copier.copy(parsed_arguments(arguments))  # only for the limits, which hold for what is in a string
         elif not isinstance(arguments, dict):
             raise ValueError(f"a call's arguments must be a dict or a string of JSON, not {reprlib.repr(arguments)}")
-        return dict(call)
+        return call
 
 
 def parsed_arguments(arguments: Any) -> Json | None:

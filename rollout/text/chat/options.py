@@ -6,7 +6,7 @@ from typing import Any
 
 from rollout.common import checks
 from rollout.text.chat.tools import Json
-from rollout.text.plain import Copier, from_json, is_null
+from rollout.text.plain import Copier, from_json, is_null, without_none
 
 # `apply_chat_template` would take these, and pass over them when it gives text.
 _ENCODING = (
@@ -28,7 +28,7 @@ def read_options(given: Any) -> Json:
     if is_null(given):
         return {}
     copied = Copier("chat_template_kwargs").copy(checks.mapping("chat_template_kwargs", given))
-    options = {name: value for name, value in copied.items() if value is not None}
+    options = without_none(copied)
     for name in _ENCODING:
         if options.pop(name, None):
             raise ValueError(f"chat_template_kwargs cannot hold {name}: the engine tokenises the whole prompt itself")

@@ -6,7 +6,7 @@ import inspect
 import reprlib
 from typing import Any
 
-from rollout.text.plain import Copier, from_json, items, unpadded
+from rollout.text.plain import Copier, from_json, items, unpadded, without_none
 
 Json = dict[str, Any]
 
@@ -19,6 +19,16 @@ def function_of(entry: Json) -> Json:
     """Of a tool or a call, be it nested or flat."""
     function: Json = entry.get("function", entry)
     return function
+
+
+def read_entry(given: Any) -> Json | None:
+    """A tool or a call without its nulls. None unless it holds a function with a name."""
+    entry = without_none(given) if isinstance(given, dict) else {}
+    if isinstance(entry.get("function"), dict):
+        entry["function"] = without_none(entry["function"])
+    function = function_of(entry)
+    name = function.get("name") if isinstance(function, dict) else None
+    return entry if name and isinstance(name, str) else None
 
 
 def read_tools(given: Any) -> list[Json] | None:
@@ -36,13 +46,10 @@ def _read_tool(index: int, given: Any, copier: Copier) -> Json:
     tool = copier.copy(from_json(f"tool {index}", given))
     if isinstance(tool, list):
         raise ValueError(f"tool {index} is a list, but all prompts of a call share one list of tools")
-    if isinstance(tool, dict):
-        tool = _present(tool)
-        if isinstance(tool.get("function"), dict):
-            tool["function"] = _present(tool["function"])
-    function = function_of(tool) if isinstance(tool, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+    tool = read_entry(tool)
+    if tool is None:
         raise ValueError(f"tool {index} must be a function, or a function's schema with a name: {reprlib.repr(given)}")
+    function = function_of(tool)
     for key in SCHEMA_KEYS:
         if isinstance(function.get(key), str):
             function[key] = copier.copy(from_json(f"{key!r} of tool {index}", function[key])) or {}
@@ -56,10 +63,6 @@ def _schema_of(function: Any) -> Json:
         return get_json_schema(function)
     except Exception as error:  # transformers has exceptions of its own for docstrings and type hints
         raise ValueError(f"the tool {function.__name__} cannot be described: {error}") from error
-
-
-def _present(record: Json) -> Json:
-    return {key: value for key, value in record.items() if value is not None}
 
 
 def _is_padded(schema: Any) -> bool:
