@@ -26,7 +26,7 @@ _REPAIRS: tuple[Rewrite, ...] = (
 )
 # Under these, some families and some slips of the pen keep calls, results or tools in a message.
 _FAMILY_KEYS = ("tool_call", "toolcalls", "toolCalls", "function_calls", "tool_responses", "tools", "functions")
-_REMEMBERED = 4096
+_CACHED_PLANS = 4096
 _SHORT = 64  # messages. A longer chat is not rendered with every combination of repairs
 
 
@@ -54,11 +54,11 @@ class Fitter:
             plan = probes.rewrites_for(skeleton.chat)
             repairs = self._search(skeleton, _apply(plan, skeleton.chat))
             if repairs is None:
-                if any("tool_calls" in message for message in chat.messages) and not probes.shows_calls():
+                if chat.has_calls and not probes.shows_calls():
                     raise ValueError("the chat has tool_calls, and the chat template has no place for them")
                 return self._checked(skeleton, rewrites.fill_content(_apply(plan, chat)))
             self._check_family_keys(_apply([*plan, *repairs], chat))
-            if len(self._plans) >= _REMEMBERED:
+            if len(self._plans) >= _CACHED_PLANS:
                 self._plans.clear()
             plan = self._plans[key] = [*plan, *repairs]
         return _apply(plan, chat)

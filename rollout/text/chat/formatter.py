@@ -22,7 +22,7 @@ logger = logging.getLogger("rollout")
 _ARGUMENTS = ("chat_template", "add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
 # Trainers and clients send these to every model, whether or not it reasons.
 _REASONING_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort", "preserve_thinking", "clear_thinking")
-_REMEMBERED = 64
+_CACHED_FITTERS = 64
 _formatters: weakref.WeakKeyDictionary[Any, Formatter] = weakref.WeakKeyDictionary()  # of `normalize_chat`
 
 
@@ -39,7 +39,7 @@ class Formatter:
         if fitter is None:
             if source is not None:
                 _check_variables(options, source, self._tokenizer)
-            if len(self._fitters) >= _REMEMBERED:
+            if len(self._fitters) >= _CACHED_FITTERS:
                 self._fitters.clear()
             fixed = options if source is None else {**options, "chat_template": source}
             fitter = self._fitters[key] = Fitter(partial(self.render, options=fixed), source)

@@ -27,7 +27,7 @@ _CONTENTS: dict[str, Any] = {
 }
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "text"}}, "required": ["a"]}
 _TOOL = {"type": "function", "function": {"name": "name", "description": "text", "parameters": _SCHEMA}}
-_REMEMBERED = 1024
+_CACHED_TEXTS = 1024
 
 
 class Probes:
@@ -40,23 +40,22 @@ class Probes:
 
     def rewrites_for(self, chat: Chat) -> list[Rewrite]:
         """Those that do not depend on where in the chat a thing stands."""
-        given: Iterable[str] = dict.fromkeys(message["role"] for message in chat.messages)
-        roles = {role: new for role in given if (new := self._role(role)) != role}
-        renamed = rewrites.rename_roles(roles, chat).messages
-        contents = {(message["role"], content_form(message.get("content"))) for message in renamed}
+        plan: list[Rewrite] = []
+        given = dict.fromkeys(message["role"] for message in chat.messages)
+        roles = {role: self._role(role) for role in given}
+        if any(new != role for role, new in roles.items()):
+            plan.append(partial(rewrites.rename_roles, roles))
+        contents = {(roles[message["role"]], content_form(message.get("content"))) for message in chat.messages}
         forms: dict[tuple[str, str | None], str]
         forms = {(role, form): new for role, form in contents if form and (new := self._form(role, form)) != form}
-        plan: list[Rewrite] = []
-        if roles:
-            plan.append(partial(rewrites.rename_roles, roles))
         if forms:
             plan.append(partial(rewrites.convert_contents, forms))
-        if any("tool_calls" in message for message in chat.messages):
-            plan.append(partial(Chat.each_call, change=self._call_writer()))
+        if chat.has_calls:
+            plan.append(partial(Chat.map_calls, change=self._call_writer()))
             if self._needs_result_names():
                 plan.append(rewrites.name_results)
         if chat.tools:
-            plan.append(partial(Chat.each_tool, change=self._tool_writer(chat.tools)))
+            plan.append(partial(Chat.map_tools, change=self._tool_writer(chat.tools)))
         return plan
 
     def _text(self, messages: list[Json], tools: list[Json] | None = None) -> str:
@@ -68,7 +67,7 @@ class Probes:
                 text = self._render(Chat(messages, tools or self._tools))
             except Exception:
                 text = ""
-            if len(self._texts) >= _REMEMBERED:
+            if len(self._texts) >= _CACHED_TEXTS:
                 self._texts.clear()
             self._texts[key] = text
         return text
@@ -153,9 +152,9 @@ class Probes:
 
     def _as_call(self, call: Json) -> str:
         """Empty unless the call shows."""
-        question, turn = self._say("user", "question"), self._calling(call)
-        for chat in (Chat([question, turn]), rewrites.null_empty_content(Chat([question, turn]))):
-            result = {"role": "tool", "name": "name", "tool_call_id": _ID, "content": "result"}
+        given = Chat([self._say("user", "question"), self._calling(call)])
+        result = {"role": "tool", "name": "name", "tool_call_id": _ID, "content": "result"}
+        for chat in (given, rewrites.null_empty_content(given)):
             for text in (self._text(chat.messages), self._text([*chat.messages, result])):
                 if _shows(text, (2, 3)) and f"'name': '{marker(2)}'" not in text:
                     return text
@@ -165,6 +164,7 @@ class Probes:
         return bool(self._as_call(self._call_writer()(_call({KEY: marker(3)}))))
 
     def _call_writer(self) -> Callable[[Json], Json]:
+        """What gives a call the nesting, and its arguments the type, in which the template shows them."""
         arguments = {KEY: marker(3)}
         texts = {
             (shape, kind): self._as_call(shape(_call(arguments if kind is dict else json.dumps(arguments))))

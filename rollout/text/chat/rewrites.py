@@ -17,13 +17,19 @@ class Chat(NamedTuple):
     messages: list[Json]
     tools: list[Json] | None = None
 
-    def each(self, change: Callable[[Json], Json]) -> Chat:
+    @property
+    def has_calls(self) -> bool:
+        return any("tool_calls" in message for message in self.messages)
+
+    def map_messages(self, change: Callable[[Json], Json]) -> Chat:
         return Chat([*map(change, self.messages)], self.tools)
 
-    def each_call(self, change: Callable[[Json], Json]) -> Chat:
-        return self.each(lambda m: {**m, "tool_calls": [*map(change, m["tool_calls"])]} if "tool_calls" in m else m)
+    def map_calls(self, change: Callable[[Json], Json]) -> Chat:
+        return self.map_messages(
+            lambda m: {**m, "tool_calls": [*map(change, m["tool_calls"])]} if "tool_calls" in m else m
+        )
 
-    def each_tool(self, change: Callable[[Json], Json]) -> Chat:
+    def map_tools(self, change: Callable[[Json], Json]) -> Chat:
         return Chat(self.messages, self.tools and [*map(change, self.tools)])
 
 
@@ -60,7 +66,7 @@ def convert_contents(forms: Mapping[tuple[str, str | None], str], chat: Chat) ->
         form = forms.get((message["role"], content_form(message.get("content"))))
         return message if form is None else {**message, "content": in_form(text_of(message["content"]), form)}
 
-    return chat.each(convert)
+    return chat.map_messages(convert)
 
 
 def join_text_parts(chat: Chat) -> Chat:
@@ -68,24 +74,24 @@ def join_text_parts(chat: Chat) -> Chat:
         joins = content_form(message.get("content")) in ("part", "parts")
         return {**message, "content": text_of(message["content"])} if joins else message
 
-    return chat.each(join)
+    return chat.map_messages(join)
 
 
 def fill_content(chat: Chat) -> Chat:
     """Of messages that are only calls."""
-    return chat.each(lambda message: {"content": "", **message})
+    return chat.map_messages(lambda message: {"content": "", **message})
 
 
 def null_empty_content(chat: Chat) -> Chat:
     """Some templates look for calls only in a message without content."""
-    return chat.each(lambda m: {**m, "content": None} if "tool_calls" in m and not m.get("content") else m)
+    return chat.map_messages(lambda m: {**m, "content": None} if "tool_calls" in m and not m.get("content") else m)
 
 
 # Roles
 
 
 def rename_roles(roles: Mapping[str, str], chat: Chat) -> Chat:
-    return chat.each(lambda message: {**message, "role": roles.get(message["role"], message["role"])})
+    return chat.map_messages(lambda message: {**message, "role": roles.get(message["role"], message["role"])})
 
 
 def merge_system_messages(chat: Chat) -> Chat:
@@ -194,7 +200,7 @@ def renumber_calls(chat: Chat) -> Chat:
         taken.add(given)
         return {**call, "id": given}
 
-    messages = chat.each_call(renumbered).messages
+    messages = chat.map_calls(renumbered).messages
     for index, (turn, place) in answers.items():
         messages[index] = {**messages[index], "tool_call_id": messages[turn]["tool_calls"][place]["id"]}
     return Chat(messages, chat.tools)
@@ -226,13 +232,12 @@ def write_calls_into_content(chat: Chat) -> Chat:
         said = [text_of(message["content"])] if message.get("content") else []
         return {**_without(message, "tool_calls"), "content": "\n".join([*said, *map(written, message["tool_calls"])])}
 
-    return chat.each(write)
+    return chat.map_messages(write)
 
 
 def split_calls(chat: Chat) -> Chat:
     """A turn for each call, followed by its result."""
-    answers = answered_calls(chat.messages)
-    results = {call: index for index, call in answers.items()}
+    results = {call: index for index, call in answered_calls(chat.messages).items()}
     messages, moved = [], set()
     for turn, message in enumerate(chat.messages):
         calls = message.get("tool_calls", ())
@@ -240,9 +245,8 @@ def split_calls(chat: Chat) -> Chat:
             messages += [] if turn in moved else [message]
             continue
         for place, call in enumerate(calls):
-            messages.append(
-                {**(message if place == 0 else {"role": message["role"], "content": ""}), "tool_calls": [call]}
-            )
+            said = message if place == 0 else {"role": message["role"], "content": ""}
+            messages.append({**said, "tool_calls": [call]})
             if (turn, place) in results:
                 messages.append(chat.messages[results[turn, place]])
                 moved.add(results[turn, place])
@@ -263,11 +267,11 @@ def complete_tools(chat: Chat) -> Chat:
         parameters = {"type": "object", "properties": {}, **parameters}
         return with_fields(tool, description=function.get("description", ""), parameters=parameters)
 
-    return chat.each_tool(complete)
+    return chat.map_tools(complete)
 
 
 def drop_key(key: str, chat: Chat) -> Chat:
-    return chat.each(lambda message: _without(message, key))
+    return chat.map_messages(lambda message: _without(message, key))
 
 
 def _without(record: Json, *keys: str) -> Json:
