@@ -39,13 +39,8 @@ class Fitter:
         self._probes = {with_tools: Probes(render, with_tools) for with_tools in (False, True)}
         self._words = None if source is None else frozenset(re.findall(r"\w+", source))
         self._plans: dict[bytes, Sequence[Rewrite]] = {}
-        # SmolLM3's asks the model for Hermes' calls, and expects earlier ones as text.
-        asks_for_calls = source is not None and re.search(r"<tool_call>\W+n?\W*name\W[^}]*arguments", source)
-        self._takes_calls_as_text = bool(asks_for_calls) and "tool_calls" not in (self._words or ())
 
     def fit(self, chat: Chat) -> Chat:
-        if self._takes_calls_as_text:
-            chat = rewrites.write_calls_into_content(chat)
         skeleton = Skeleton(chat, self._reads)
         key = hashlib.sha256(ascii(skeleton.chat).encode()).digest()
         plan = self._plans.get(key)

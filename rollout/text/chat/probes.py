@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ _CONTENTS: dict[str, Any] = {
 }
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "text"}}, "required": ["a"]}
 _TOOL = {"type": "function", "function": {"name": "name", "description": "text", "parameters": _SCHEMA}}
+_HERMES_CALL = re.compile(r"<tool_call>\W+name\W[^}]*arguments")
 _CACHED_TEXTS = 1024
 
 
@@ -41,6 +43,10 @@ class Probes:
     def rewrites_for(self, chat: Chat) -> list[Rewrite]:
         """Those that do not depend on where in the chat a thing stands."""
         plan: list[Rewrite] = []
+        # SmolLM3's asks the model for Hermes' calls, and expects earlier ones as text.
+        if chat.has_calls and self._asks_for_hermes_calls() and not self.shows_calls():
+            plan.append(rewrites.write_calls_into_content)
+            chat = rewrites.write_calls_into_content(chat)
         given = dict.fromkeys(message["role"] for message in chat.messages)
         roles = {role: self._role(role) for role in given}
         if any(new != role for role, new in roles.items()):
@@ -162,6 +168,9 @@ class Probes:
 
     def shows_calls(self) -> bool:
         return bool(self._as_call(self._call_writer()(_call({KEY: marker(3)}))))
+
+    def _asks_for_hermes_calls(self) -> bool:
+        return bool(_HERMES_CALL.search(self._text([self._say("user", "question")], [_TOOL])))
 
     def _call_writer(self) -> Callable[[Json], Json]:
         """What gives a call the nesting, and its arguments the type, in which the template shows them."""
