@@ -7,6 +7,7 @@ from rollout.text.chat.messages import read_chat
 from rollout.text.chat.options import read_options
 from rollout.text.chat.rewrites import Chat
 from rollout.text.chat.tools import read_tools
+from rollout.text.template import template_source, template_variables
 
 # Prints all that it is given, so that two chats with one text are the same to any template.
 VERBATIM = (
@@ -37,6 +38,10 @@ def tool(name, **properties):
     described = {key: {"type": kind, "description": f"The {key}."} for key, kind in properties.items()}
     parameters = {"type": "object", "properties": described, "required": list(properties)}
     return {"type": "function", "function": {"name": name, "description": "Looks it up.", "parameters": parameters}}
+
+
+def reads_variable(tokenizer, name):
+    return name in template_variables(template_source(tokenizer))
 
 
 class Renderer:

@@ -23,7 +23,7 @@ def check_size(size: int, limit: int | None) -> None:
         raise ValueError(f"the image has more than the {limit} bytes that max_image_bytes allows")
 
 
-def beneath(folder: str | None, path: str) -> Path:
+def resolve_within(folder: str | None, path: str) -> Path:
     """The path without links. The refusal is the same whether or not there is such a file."""
     if not folder:
         raise ValueError("files are read only if allowed_local_media_path names their folder")

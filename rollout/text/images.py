@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from rollout.common import checks
 from rollout.common.limits import MAX_SAMPLES
 from rollout.common.options import EngineOptions
 from rollout.text import fetch
@@ -28,10 +27,6 @@ _SIGNATURES = {"PNG": rb"\x89PNG", "JPEG": rb"\xff\xd8\xff", "WEBP": rb"RIFF....
 # The same beginnings in base64, whose alphabet alone would also fit many paths.
 _BASE64 = re.compile(r"\s*(iVBORw|/9j/|UklGR|R0lGOD|Qk[0-3])[A-Za-z0-9+/=\s]*")
 _LONGEST_PATH = 4096
-_SOURCE_KEYS = ("image_url", "image", "url", "path", "base64")
-_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
-_RENAMED_TYPES = {"input_text": "text", "output_text": "text", "input_image": "image_url"}  # of OpenAI's Responses API
-PART_TYPES = ("text", "image", "image_url", *_RENAMED_TYPES, *_OTHER_MEDIA)
 
 MAX_IMAGES = 4096  # of one prompt
 
@@ -101,7 +96,7 @@ class ImageReader:
 
     def _file(self, path: str, guess: str = "") -> bytes:
         try:
-            return fetch.read_file(fetch.beneath(self.folder, path), self.max_bytes)
+            return fetch.read_file(fetch.resolve_within(self.folder, path), self.max_bytes)
         except ValueError as error:
             raise ValueError(f"the image {path!r:.200} {guess}cannot be read: {error}") from None
 
@@ -150,7 +145,8 @@ def to_data_url(image: Any) -> str:
     elif isinstance(image, bytes | bytearray):
         data = bytes(image)
     elif _is_pil(image):
-        _rgb(image).save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        buffer = io.BytesIO()
+        _rgb(image).save(buffer, "PNG", compress_level=1)
         data = buffer.getvalue()
     else:
         raise ValueError(f"an image must be a PIL image, bytes or a path object, not {image!r:.80}")
@@ -213,44 +209,6 @@ def _rgb(image: Image) -> Image:
     raise ValueError("the image has several frames, and video is not supported; give one frame as an image of its own")
 
 
-def check_message(message: Mapping[Any, Any]) -> None:
-    """A template would drop these without a word."""
-    for key in ("image", "images", "image_url"):
-        value = message.get(key)
-        if value is not None and not (checks.is_listing(value) and not len(value)):
-            raise ValueError(f"a message has the key {key!r}, but images go in its content, as parts of type 'image'")
-    content = message.get("content")
-    kind = content.get("type") if isinstance(content, Mapping) and message.get("role") != "tool" else None
-    if isinstance(kind, str) and kind in PART_TYPES:
-        raise ValueError("a message's content is a single part, and must be a list of parts")
-
-
-def split_part(part: dict[str, Any], sources: list[Any]) -> dict[str, Any]:
-    """Takes a copy of a part, without nulls, and gives it without its image, which is added to `sources`."""
-    kind = part.get("type", "text")
-    if kind == "refusal":
-        return {"type": "text", "text": part.get("refusal")}
-    if isinstance(kind, str) and kind in _RENAMED_TYPES:
-        kind = part["type"] = _RENAMED_TYPES[kind]
-    keys = [key for key in _SOURCE_KEYS if key in part]
-    if kind in _OTHER_MEDIA or any(key in part for key in _OTHER_MEDIA):
-        raise ValueError("a message has a video or audio part; only text and images are supported")
-    if kind == "text":
-        if "image" in keys or "image_url" in keys:
-            raise ValueError(f"a message's part with {keys[0]!r} needs the type {keys[0]!r}")
-        return part
-    if kind not in ("image", "image_url"):
-        raise ValueError(f"a message has a part of type {kind!r:.80}; the types are 'text', 'image' and 'image_url'")
-    if part.get("index") == len(sources):  # some datasets count their images, here in the order that they have anyway
-        del part["index"]
-    _check_options(part, ("type", "uuid", "cache_control", *keys))  # hints for caches do not change the result
-    if len(keys) > 1 or (kind == "image_url" and not keys):
-        raise ValueError(f"a part of type {kind!r} must hold one image, but has {' and '.join(keys) or 'none'}")
-    source = part[keys[0]] if keys else None
-    sources.append(image_source(source))
-    return {"type": "image"}
-
-
 def image_source(source: Any) -> Any:
     """Out of the dict in which OpenAI's clients or `datasets` put it."""
     if not isinstance(source, Mapping):
@@ -261,11 +219,11 @@ def image_source(source: Any) -> Any:
     if source.get("url") is None:
         keys = reprlib.repr(list(source))
         raise ValueError(f"an image that is a dict needs a 'url', or 'bytes' and 'path', but has the keys {keys}")
-    _check_options(source, ("url",))
+    check_image_options(source, ("url",))
     return source["url"]
 
 
-def _check_options(values: Mapping[Any, Any], used: Sequence[str]) -> None:
+def check_image_options(values: Mapping[Any, Any], used: Sequence[str]) -> None:
     for key, value in values.items():
         if key not in used and value is not None and not (key == "detail" and value in ("auto", "high")):
             raise ValueError(f"the image option {key!s:.40}={value!r:.40} is not supported")

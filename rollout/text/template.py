@@ -47,11 +47,6 @@ def template_variables(source: str) -> frozenset[str]:
         raise ValueError(f"the chat template failed: line {error.lineno}: {error.message}") from None
 
 
-def reads_variable(tokenizer: Any, name: str, tools: Any = None) -> bool:
-    source = template_source(tokenizer, tools=tools)
-    return source is not None and name in template_variables(source)
-
-
 def _parse(source: str) -> jinja2.nodes.Template:
     # `generation` is a block tag that transformers adds.
     plain = re.sub(r"(\{%[-+]?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if 1"), source)

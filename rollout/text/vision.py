@@ -44,13 +44,10 @@ class Vision:
         finally:
             del self._loaders[-1:]
 
-    @property
-    def _processor(self) -> Any:
-        return self._guarded.get().value
-
     def process(self, source: Any) -> Processed:
         image = self._reader.read(source)
         lock, processor = self._guarded.get()
+        image_processor = getattr(processor, "image_processor", processor)
         try:
             if self._merge is None:
                 with lock:  # of the processor's tokenizer
@@ -58,7 +55,7 @@ class Vision:
                     inputs = dict(processor(text=text, images=[image], add_special_tokens=False, return_tensors="pt"))
                 ids, grid = inputs["input_ids"][0].numpy().astype(np.int32), None
             else:
-                inputs = dict(getattr(processor, "image_processor", processor)(images=[image], return_tensors="pt"))
+                inputs = dict(image_processor(images=[image], return_tensors="pt"))
                 _, height, width = (inputs["image_grid_thw"][0] // self._merge).tolist()
                 ids, grid = np.full(height * width, self.token, np.int32), (height, width)
         except Exception as error:
@@ -68,27 +65,31 @@ class Vision:
         inputs = {name: value for name, value in inputs.items() if name.startswith(("pixel_", "image_grid"))}
         inputs |= {name: value.bool() for name, value in inputs.items() if name.endswith("mask")}  # not 8 bytes a pixel
         # The processor may be the trainer's, which can change its settings between two calls.
-        settings = repr(getattr(processor, "image_processor", processor))
-        digest = hashlib.sha256(f"{settings} {image.size} ".encode() + image.tobytes())
+        digest = hashlib.sha256(f"{image_processor!r} {image.size} ".encode() + image.tobytes())
         return Processed(digest.digest(), inputs, ids, grid)
 
     def place(self, ids: Ints, images: Sequence[Processed]) -> tuple[Ints, Images | None]:
         """Each image has one placeholder in `ids`, or is already spelt out as the processor would."""
         if self._video_token is not None and (ids == self._video_token).any():
             raise ValueError("it holds the model's video token, and video is not supported")
-        pieces, pictures, done, length = [], [], 0, 0
+        pieces, pictures = [], []
+        done = 0  # tokens of `ids` that are in the pieces
+        length = 0  # of the pieces
         for index, image in enumerate(images):
             later = np.flatnonzero(ids[done:] == self.token)
             if not len(later):
                 raise ValueError(f"it has a place for {index} of its {len(images)} images (token {self.token})")
             own = np.flatnonzero(image.ids == self.token).astype(np.int32)
-            at = done + int(later[0])
-            start = at - int(own[0])
-            spelt = start >= done and np.array_equal(ids[start : start + len(image.ids)], image.ids)
-            pieces += [ids[done : start if spelt else at], image.ids]
-            length += len(pieces[-2]) + len(image.ids)
-            done = start + len(image.ids) if spelt else at + 1
-            pictures.append(Picture(image.key, image.inputs, own + length - len(image.ids)))
+            placeholder = done + int(later[0])
+            start = placeholder - int(own[0])
+            end = start + len(image.ids)
+            if start < done or not np.array_equal(ids[start:end], image.ids):  # it is not spelt out
+                start, end = placeholder, placeholder + 1
+            pieces += [ids[done:start], image.ids]
+            length += start - done
+            pictures.append(Picture(image.key, image.inputs, own + length))
+            length += len(image.ids)
+            done = end
             if image.grid is not None and self.token in ids[done : done + 1]:
                 raise ValueError(f"image {index} has {len(own)} tokens, and the prompt neither as many nor just one")
         if self.token in ids[done:]:
@@ -96,16 +97,17 @@ class Vision:
         if not images:
             return ids, None
         grids = [image.grid for image in images if image.grid is not None]
-        return np.concatenate([*pieces, ids[done:]]), Images(pictures, _axes(pictures, grids) if grids else None)
+        positions = _mrope_positions(pictures, grids) if grids else None
+        return np.concatenate([*pieces, ids[done:]]), Images(pictures, positions)
 
 
-def _axes(pictures: Sequence[Picture], grids: Sequence[tuple[int, int]]) -> Ints:
+def _mrope_positions(pictures: Sequence[Picture], grids: Sequence[tuple[int, int]]) -> Ints:
     """Text advances on all three axes. An image stands still in time, and the text goes on after its longer side."""
     parts, done, position = [], 0, 0
     for picture, (height, width) in zip(pictures, grids, strict=True):
         text = int(picture.places[0]) - done
-        parts += [np.tile(np.arange(text), (3, 1)) + position, np.indices((1, height, width)).reshape(3, -1)]
-        parts[-1] += position + text
-        done = done + text + height * width
-        position = position + text + max(height, width)
+        parts.append(position + np.tile(np.arange(text), (3, 1)))
+        parts.append(position + text + np.indices((1, height, width)).reshape(3, -1))
+        done += text + height * width
+        position += text + max(height, width)
     return np.concatenate(parts, 1).astype(np.int32)

@@ -437,7 +437,7 @@ def test_smolvlm_describes_a_picture_as_transformers_does(make_engine):
         "France's capital?",
     )
     assert engine.tokenize(chat(seen)) == inputs_of(seen)["input_ids"][0].tolist()
-    for each in (processor, engine._intake._vision._processor):  # from here on one small tile, not seventeen
+    for each in (processor, engine._intake._vision._guarded.get().value):  # from here on one small tile, not seventeen
         each.image_processor.do_image_splitting, each.image_seq_len = False, 16
         each.image_processor.max_image_size = {"longest_edge": 256}
 

@@ -4,12 +4,11 @@ import re
 
 import pytest
 import vision_models
-from chats import Renderer, call, calling, parts, say, tool
+from chats import Renderer, call, calling, parts, reads_variable, say, tool
 from tiny_tokenizers import EOS, TEMPLATE, byte_level
 
 from rollout.text.chat.formatter import normalize_chat
 from rollout.text.chat.rewrites import Chat
-from rollout.text.template import reads_variable
 from rollout.text.tokenizer import Tokenizer
 
 ASK = say("user", "Tide?")

@@ -10,8 +10,9 @@ from typing import Any
 
 from rollout.common import checks
 from rollout.errors import ContextLengthError
+from rollout.text.chat.parts import PART_TYPES, check_message, split_part
 from rollout.text.chat.tools import Json, function_of, read_entry
-from rollout.text.images import MAX_IMAGES, PART_TYPES, check_message, split_part
+from rollout.text.images import MAX_IMAGES
 from rollout.text.plain import Copier, fields, from_json, holds_objects, is_null, is_record, items, length, unpadded
 
 MAX_MESSAGES = 10_000
