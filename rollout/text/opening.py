@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,17 +13,14 @@ import transformers
 
 from rollout.common.options import EngineOptions
 from rollout.models.spec import ModelSpec
-from rollout.text.home import LiveTraits
 from rollout.text.images import ImageReader
+from rollout.text.live import PASS_TOKENIZER, LiveModelFinder
 from rollout.text.saved import SavedTokenizers, files_digest, usage_difference, vocabulary_difference
 from rollout.text.tokenizer import Tokenizer
 from rollout.text.vision import Vision
 from rollout.weights.checkpoint import Checkpoint
 from rollout.weights.hub import Hub
-from rollout.weights.origin import readable_folders
 from weight_sync.sources.model import ModelSource
-
-_ASK = "pass the model's tokenizer as tokenizer=, or skip_tokenizer_init=True to use only token ids"
 
 
 class TokenizerGuard:
@@ -32,7 +30,8 @@ class TokenizerGuard:
         self, tokenizer: Any, chosen: bool, folders: Sequence[Path], spec: ModelSpec, options: EngineOptions
     ) -> None:
         """If the user has `chosen` the tokenizer, it stands in for whichever is in the model's own `folders`."""
-        self._spec, self._options, self._chosen = spec, options, chosen
+        self._spec, self._options = spec, options
+        self._chosen = chosen
         self._tokenizer = tokenizer
         self._template = getattr(tokenizer, "chat_template", None)
         self._accepted = None if tokenizer is None else files_digest(folders)
@@ -43,7 +42,8 @@ class TokenizerGuard:
         found = _saved_tokenizers(self._spec, self._options).first(folders)
         if found is None:
             return
-        (folder, theirs), ours = found, self._tokenizer
+        folder, theirs = found
+        ours = self._tokenizer
         difference = vocabulary_difference(ours, theirs)
         if difference is None and not self._chosen and ours.chat_template == self._template:
             difference = usage_difference(ours, theirs)
@@ -71,17 +71,18 @@ def open_text(given: Any, source: Checkpoint | ModelSource, spec: ModelSpec, opt
     processor = given if hasattr(given, "image_processor") else None
     saved = _saved_tokenizers(spec, options)
     own_folders = source.folders if isinstance(source, Checkpoint) else []
-    traits = LiveTraits(source) if isinstance(source, ModelSource) and source.model.name_or_path else None
+    hub = Hub.of(options)
+    live = LiveModelFinder(source, hub) if isinstance(source, ModelSource) and source.model.name_or_path else None
 
     folders, found = own_folders, None
     if named is not None:
         if not (isinstance(source, Checkpoint) and str(named) == source.name):  # which has the model's revision
-            folders = [Hub.of(options).find_folder(named, weights=False)]
+            folders = [hub.find_folder(named, weights=False)]
         found = saved.first(folders)
         if found is None:
             raise ValueError(f"{str(named)!r} holds no tokenizer")
     elif given is None and not options.skip_tokenizer_init:
-        found = saved.first(folders) if traits is None else _find_for_live_model(traits, saved, options)
+        found = saved.first(folders) if live is None else live.find_tokenizer(saved)
     inner = None
     if found is not None:
         folders, inner = [found[0], *folders], found[1]
@@ -93,8 +94,9 @@ def open_text(given: Any, source: Checkpoint | ModelSource, spec: ModelSpec, opt
     def load_processor() -> Any:
         if processor is not None:
             return processor
-        homes = [folders] if folders or traits is None else traits.find_homes(Hub.of(options))
-        return _load_processor([folder for home in homes for folder in home], spec, options)
+        if live is not None and not folders:
+            return _load_processor([*chain.from_iterable(live.search_paths())], spec, options)
+        return _load_processor(folders, spec, options)
 
     return Text(
         None if inner is None else Tokenizer(inner),
@@ -118,42 +120,14 @@ def _tokenizer_of(given: Any, processor: Any) -> Any:
     return tokenizer
 
 
-def _find_for_live_model(traits: LiveTraits, saved: SavedTokenizers, options: EngineOptions) -> tuple[Path, Any] | None:
-    """None if no tokenizer was saved with it. The engine then takes token ids, and says so when it is given text."""
-    fitting, refusals = [], []
-    for home in traits.find_homes(Hub.of(options)):
-        found = saved.first(home)
-        if found is None:
-            continue
-        folder, tokenizer = found
-        signs = (traits.misfit(each, tokenizer) for each in readable_folders({home[0], folder}))
-        sign = next(filter(None, signs), None)
-        if sign is None:
-            fitting.append(found)
-        else:
-            refusals.append(f"the tokenizer in {folder} may not be the model's, because {sign}: {_ASK}")
-    if not fitting:
-        if refusals:
-            raise ValueError(refusals[0])
-        return None
-    (folder, tokenizer), *others = fitting
-    for other_folder, other in others:
-        for pair in () if other is tokenizer else ((tokenizer, other), (other, tokenizer)):
-            difference = vocabulary_difference(*pair) or usage_difference(*pair)
-            if difference is not None:
-                raise ValueError(
-                    f"the model may have come from {folder} or from {other_folder}, "
-                    f"whose tokenizers differ in {difference}: {_ASK}"
-                )
-    return folder, tokenizer
-
-
 def _check_ids(tokenizer: Any, spec: ModelSpec) -> None:
     """Some models lack a few of their tokenizer's added tokens, and a prompt with one of those is refused by itself."""
     added = tokenizer.added_tokens_decoder
     last = max((index for index in tokenizer.get_vocab().values() if index not in added), default=0)
     if last >= spec.vocab_size:
-        raise ValueError(f"the tokenizer has ids up to {last}, and the model only {spec.vocab_size} tokens: {_ASK}")
+        raise ValueError(
+            f"the tokenizer has ids up to {last}, and the model only {spec.vocab_size} tokens: {PASS_TOKENIZER}"
+        )
     if spec.task == "generate" and (tokenizer.eos_token_id or 0) >= spec.vocab_size:
         raise ValueError(
             f"the tokenizer's EOS has id {tokenizer.eos_token_id}, and the model only {spec.vocab_size} tokens, "

@@ -95,7 +95,7 @@ def open_checkpoint(
                 f"the base of the adapter in {adapter} is {name}, which has an adapter too: merge that one"
             )
     checkpoint = Checkpoint(folder, adapter, given)
-    if hub.code and any(key.startswith("AutoModel") for key in checkpoint.config.get("auto_map") or ()):
+    if hub.trust_remote_code and any(key.startswith("AutoModel") for key in checkpoint.config.get("auto_map") or ()):
         raise ValueError(OWN_CODE)
     if weights and not local_folder(name):  # its files may have other names than the usual ones
         if "transformers_weights" in checkpoint.config:

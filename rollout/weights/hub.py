@@ -20,7 +20,7 @@ _WEIGHTS = ["model*.safetensors", "adapter_model.safetensors", "value_head.safet
 class Hub:
     cache_dir: str | None
     modelscope: bool
-    code: bool = False  # whether a tokenizer may bring its own
+    trust_remote_code: bool = False  # whether a tokenizer may bring its own code
 
     @classmethod
     def of(cls, options: EngineOptions) -> Hub:
@@ -36,7 +36,9 @@ class Hub:
             return folder
         if os.path.exists(name) or name.startswith((os.sep, ".", "~")):  # noqa: PTH110 (pathlib's may raise)
             raise ValueError(f"{name!r} is not a folder")
-        return self._download(name, [*_SMALL_FILES, *_WEIGHTS * weights, *["*.py"] * self.code], revision)
+        patterns = _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES
+        code = ["*.py"] if self.trust_remote_code else []
+        return self._download(name, patterns + code, revision)
 
     def complete(self, name: str | os.PathLike[str], folder: Path, files: list[str], revision: str | None) -> None:
         """Download those of a hub name's files that its folder lacks."""
