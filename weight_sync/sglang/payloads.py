@@ -22,17 +22,14 @@ _WRAPPERS = {
 }
 _PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
 _STORAGE_DTYPES = {
-    f"torch.{kind}Storage": dtype
-    for kind, dtype in [
-        ("Double", torch.float64),
-        ("Float", torch.float32),
-        ("Half", torch.float16),
-        ("BFloat16", torch.bfloat16),
-        ("Long", torch.int64),
-        ("Int", torch.int32),
-        ("Char", torch.int8),
-        ("Byte", torch.uint8),
-    ]
+    "torch.DoubleStorage": torch.float64,
+    "torch.FloatStorage": torch.float32,
+    "torch.HalfStorage": torch.float16,
+    "torch.BFloat16Storage": torch.bfloat16,
+    "torch.LongStorage": torch.int64,
+    "torch.IntStorage": torch.int32,
+    "torch.CharStorage": torch.int8,
+    "torch.ByteStorage": torch.uint8,
 }
 _ALLOWED = {
     *_CUDA_TENSORS,
@@ -171,10 +168,10 @@ class _Reader:
         match record:
             case Call(kind, (_, size, stride, offset, *_)) if kind in _CUDA_TENSORS and len(record.args) == 15:
                 source = record
-            case Call("torch.multiprocessing.reductions.rebuild_tensor", (_, source, (offset, size, stride, _))) | Call(
-                "torch._utils._rebuild_tensor_v2", (source, offset, size, stride, _, _)
-            ):  # a seventh argument would say that the values are to be negated
+            case Call("torch.multiprocessing.reductions.rebuild_tensor", (_, source, (offset, size, stride, _))):
                 pass
+            case Call("torch._utils._rebuild_tensor_v2", (source, offset, size, stride, _, _)):
+                pass  # a seventh argument would say that the values are to be negated
             case _:
                 raise ValueError(f"{name:.200} is not a tensor, or not a plain one")
         shape = _shape(name, size)

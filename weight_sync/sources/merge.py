@@ -7,7 +7,7 @@ import torch
 
 from weight_sync.sources.shards import Sharded, Stored
 
-Whole = Callable[[Stored], torch.Tensor]  # to be called once for each of `Weight.inputs`, in their order
+Gather = Callable[[Stored], torch.Tensor]  # to be called once for each of `Weight.inputs`, in their order
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,9 +21,9 @@ class LowRank:
     scale: float
     magnitude: Stored | None  # [out]
 
-    def apply(self, merged: torch.Tensor, base: torch.Tensor, whole: Whole) -> None:
-        a = whole(self.a).to(merged)
-        b = whole(self.b).to(merged)
+    def apply(self, merged: torch.Tensor, base: torch.Tensor, gather: Gather) -> None:
+        a = gather(self.a).to(merged)
+        b = gather(self.b).to(merged)
         inputs = 0 if self.transposed else 1
         left, right = (a.t(), b.t()) if self.transposed else (b, a)
         # Autocast leaves in-place operations alone, so the caller's cannot lower the precision.
@@ -32,7 +32,7 @@ class LowRank:
             # DoRA rescales everything added so far, but measures only the base and its own term.
             direction = base.to(merged, copy=True).addmm_(left, right, alpha=self.scale)
             length = torch.linalg.vector_norm(direction, dim=inputs, keepdim=True)
-            merged.mul_(whole(self.magnitude).to(merged).unsqueeze(inputs) / length)
+            merged.mul_(gather(self.magnitude).to(merged).unsqueeze(inputs) / length)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +45,9 @@ class LowRanks:
     transposed: bool  # the stack is [experts, in, out]
     scale: float
 
-    def apply(self, merged: torch.Tensor, base: torch.Tensor, whole: Whole) -> None:
-        a = whole(self.a).to(merged).unflatten(0, (len(merged), -1))
-        b = whole(self.b).to(merged).unflatten(1, (-1, len(merged))).permute(2, 0, 1)
+    def apply(self, merged: torch.Tensor, base: torch.Tensor, gather: Gather) -> None:
+        a = gather(self.a).to(merged).unflatten(0, (len(merged), -1))
+        b = gather(self.b).to(merged).unflatten(1, (-1, len(merged))).permute(2, 0, 1)
         merged.baddbmm_(*((a.mT, b.mT) if self.transposed else (b, a)), alpha=self.scale)
 
 
@@ -59,8 +59,8 @@ class Shift:
     values: Stored  # [features]
     scale: float
 
-    def apply(self, merged: torch.Tensor, base: torch.Tensor, whole: Whole) -> None:
-        merged.add_(whole(self.values).to(merged), alpha=self.scale)
+    def apply(self, merged: torch.Tensor, base: torch.Tensor, gather: Gather) -> None:
+        merged.add_(gather(self.values).to(merged), alpha=self.scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +71,8 @@ class Rows:
     indices: list[int]
     values: Stored  # [len(indices), hidden]
 
-    def apply(self, merged: torch.Tensor, base: torch.Tensor, whole: Whole) -> None:
-        merged[self.indices] = whole(self.values).to(base).to(merged)  # PEFT's forward rounds them like that
+    def apply(self, merged: torch.Tensor, base: torch.Tensor, gather: Gather) -> None:
+        merged[self.indices] = gather(self.values).to(base).to(merged)  # PEFT's forward rounds them like that
 
 
 Edit = LowRank | LowRanks | Shift | Rows
@@ -99,12 +99,12 @@ class Weight:
         return torch.promote_types(self.base.dtype, torch.float32) if self.edits else self.base.dtype
 
     @torch.no_grad()
-    def merge(self, whole: Whole) -> torch.Tensor:
+    def merge(self, gather: Gather) -> torch.Tensor:
         """Compute the weight in new memory. Merging in place and back would erode a bf16 base."""
-        base = whole(self.base)
+        base = gather(self.base)
         merged = base.to(self.merged_dtype, copy=bool(self.edits))
         for edit in self.edits:
-            edit.apply(merged, base, whole)
+            edit.apply(merged, base, gather)
         return merged
 
     def is_tied_to(self, other: "Weight") -> bool:

@@ -16,7 +16,7 @@ from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest, factor_names
 from weight_sync.sources import survey
 from weight_sync.sources.merge import LowRank, LowRanks, Weight, inputs_of
 from weight_sync.sources.plain_lora import check_alpha, check_settings
-from weight_sync.sources.shards import Gathers, Sharded, Stored, local
+from weight_sync.sources.shards import PLAIN_TYPES, GatherQueue, Sharded, Stored, local
 from weight_sync.sources.unwrap import Layout, find_model
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 MERGED = "has_merged_adapter"  # set in the configuration that is sent with weights that have an adapter in them
 
-_PLAIN_TYPES = (nn.Parameter, torch.Tensor)
 _PLAIN_DTYPES = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
 
 
@@ -70,17 +69,9 @@ class ModelSource:
         if layout.model is not model or not layout.is_current():
             layout = self._layout = Layout(model, self._wrapped)
 
-        tensors, tied = layout.tensors(), None
+        tensors = layout.tensors()
         adapted = {name: Weight(tensors[name], edits) for name, edits in layout.edits.items()}
-        head = model.get_output_embeddings()
-        if head is not None and head in layout.prefixes:
-            # The config is no guide: adapters untie a tied model, and so does replacing a parameter.
-            names = [layout.prefixes[module] + "weight" for module in (head, model.get_input_embeddings())]
-            output, embedding = (Weight(tensors[name], layout.edits.get(name, ())) for name in names)
-            tied = output.is_tied_to(embedding)
-            if tied:
-                del tensors[names[0]]
-                adapted.pop(names[0], None)
+        tied = _drop_tied_head(layout, tensors, adapted)
         # A model reads its config only when it is built, so an edit counts only if it came with other tensors.
         built = (model, getattr(model.config, "vocab_size", None), len(tensors))
         if built != self._config_of:
@@ -176,7 +167,7 @@ class Reading:
             raise
         gathers.finish()
 
-    def _choose(self, names: Collection[str] | None) -> tuple[Bucket, dict[str, Weight], Gathers]:
+    def _choose(self, names: Collection[str] | None) -> tuple[Bucket, dict[str, Weight], GatherQueue]:
         ready: Bucket = []
         weights = {}
         for name in self.tensors if names is None else names:
@@ -185,9 +176,9 @@ class Reading:
                 ready.append((name, stored))
             else:
                 weights[name] = self.adapted.get(name) or Weight(stored, ())
-        return ready, weights, Gathers(stored for weight in weights.values() for stored in weight.inputs)
+        return ready, weights, GatherQueue(stored for weight in weights.values() for stored in weight.inputs)
 
-    def _buckets(self, ready: Bucket, weights: dict[str, Weight], gathers: Gathers) -> Iterator[Bucket]:
+    def _buckets(self, ready: Bucket, weights: dict[str, Weight], gathers: GatherQueue) -> Iterator[Bucket]:
         yield ready
         bucket: Bucket = []
         used = 0
@@ -196,10 +187,27 @@ class Reading:
             if bucket and used + size > self.bucket_bytes:
                 yield bucket
                 bucket, used = [], 0
-            bucket.append((name, weight.merge(gathers.whole)))
+            bucket.append((name, weight.merge(gathers.gather)))
             used += size
         if bucket:
             yield bucket
+
+
+def _drop_tied_head(layout: Layout, tensors: dict[str, Stored], adapted: dict[str, Weight]) -> bool | None:
+    """Whether the head is the embedding, and so has been left out. None if there is no head.
+
+    The config is no guide: adapters untie a tied model, and so does replacing a parameter.
+    """
+    head = layout.model.get_output_embeddings()
+    if head not in layout.prefixes:
+        return None
+    names = [layout.prefixes[module] + "weight" for module in (head, layout.model.get_input_embeddings())]
+    output, embedding = (Weight(tensors[name], layout.edits.get(name, ())) for name in names)
+    tied = output.is_tied_to(embedding)
+    if tied:
+        del tensors[names[0]]
+        adapted.pop(names[0], None)
+    return tied
 
 
 def _set_apart(
@@ -244,7 +252,7 @@ def _write(buckets: Iterator[Bucket], writers: Collection[Callable[[Bucket], Non
 def _check_plain(name: str, stored: Stored) -> None:
     """Refuse a tensor that does not hold its values as ordinary numbers."""
     tensor = local(stored)
-    if type(tensor) not in _PLAIN_TYPES:
+    if type(tensor) not in PLAIN_TYPES:
         raise ValueError(f"{name} is a {type(tensor).__name__}: quantised and other such tensors are not supported")
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device: offloaded and unloaded weights have no values to send")

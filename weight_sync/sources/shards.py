@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from weight_sync.modes import outside_inference_mode
 
-_PLAIN_TYPES = (nn.Parameter, Tensor)
+PLAIN_TYPES = (nn.Parameter, Tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,16 +38,16 @@ class Sharded:
 Stored = Tensor | Sharded
 
 
-class Gathers:
+class GatherQueue:
     """The gathers that the other ranks count on this one to take part in, in order, whatever else befalls it."""
 
     def __init__(self, inputs: Iterable[Stored]) -> None:
-        self._left = deque(stored for stored in inputs if isinstance(stored, Sharded))
+        self._pending = deque(stored for stored in inputs if isinstance(stored, Sharded))
 
-    def whole(self, stored: Stored) -> Tensor:
+    def gather(self, stored: Stored) -> Tensor:
         if not isinstance(stored, Sharded):
             return stored
-        assert stored is self._left[0]
+        assert stored is self._pending[0]
         try:
             # gloo fills the result from a thread of its own, which may not write to an inference tensor.
             with outside_inference_mode(), torch.no_grad():
@@ -55,14 +55,14 @@ class Gathers:
         except torch.OutOfMemoryError:
             raise  # for the result, so the others are still waiting in this gather
         except Exception:
-            self._left.clear()  # the group has failed, and each further gather could take its whole timeout
+            self._pending.clear()  # the group has failed, and each further gather could take its whole timeout
             raise
-        self._left.popleft()
+        self._pending.popleft()
         return tensor
 
     def finish(self) -> None:
-        while self._left:
-            self.whole(self._left[0])
+        while self._pending:
+            self.gather(self._pending[0])
 
 
 def local(stored: Stored) -> Tensor:
@@ -88,10 +88,10 @@ class Shards:
         for module in model.modules():
             if _is_fsdp(module, "FSDPModule"):
                 self.uses_fsdp = True
-                self._hidden.update(_hidden(module))
+                self._hidden.update(_fsdp2_hidden_shards(module))
             elif _is_fsdp(module, "FullyShardedDataParallel") and module._handle is not None:
                 self.uses_fsdp = True
-                for owner, key, sharded in _flattened(module._handle):
+                for owner, key, sharded in _fsdp1_parameters(module._handle):
                     self.flattened.setdefault(owner, {})[key] = sharded
 
     def find(self, module: nn.Module, key: str, name: str) -> Stored | None:
@@ -101,18 +101,18 @@ class Shards:
         tensor = module._parameters[key] if key in module._parameters else getattr(module, key, None)
         if self._hidden:
             tensor = self._hidden.get((module, key), tensor)
-        if tensor is None or (type(tensor) in _PLAIN_TYPES and not vars(tensor)):
+        if tensor is None or (type(tensor) in PLAIN_TYPES and not vars(tensor)):
             return tensor
         if hasattr(tensor, "ds_id"):
-            return _zero(tensor, name)
+            return _from_zero3(tensor, name)
         if hasattr(tensor, "device_mesh"):
-            return _distributed(tensor)
+            return _from_dtensor(tensor)
         if getattr(tensor, "_fsdp_flattened", False):
             raise ValueError(f"{name} is sharded by FSDP: pass the outermost FullyShardedDataParallel wrapper")
         return tensor
 
 
-def _hidden(unit: Any) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
+def _fsdp2_hidden_shards(unit: Any) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
     """The shards of an FSDP 2 unit that a forward pass has left gathered, in copies that no step updates.
 
     Resharding it would be simpler, but if only some ranks did, the next forward would gather on those alone.
@@ -127,7 +127,7 @@ def _hidden(unit: Any) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
                 yield place, parameter.sharded_param
 
 
-def _distributed(tensor: Any) -> Sharded:
+def _from_dtensor(tensor: Any) -> Sharded:
     kind = tensor.device_mesh.device_type
     device = torch.device(kind) if kind == "cpu" else torch.device(kind, torch.accelerator.current_device_index())
     with outside_inference_mode():  # in which a DTensor cannot be detached
@@ -137,7 +137,7 @@ def _distributed(tensor: Any) -> Sharded:
     return Sharded(tensor.shape, device, part, tensor.requires_grad, id(tensor), gather)
 
 
-def _zero(tensor: Any, name: str) -> Sharded:
+def _from_zero3(tensor: Any, name: str) -> Sharded:
     part = tensor.ds_tensor
     group = tensor.ds_process_group
     shape = torch.Size(tensor.ds_shape)
@@ -156,7 +156,7 @@ def _zero(tensor: Any, name: str) -> Sharded:
     return Sharded(shape, tensor.device, part.detach()[:own], tensor.requires_grad, id(tensor), gather)
 
 
-def _flattened(handle: Any) -> Iterator[tuple[nn.Module, str, Sharded]]:
+def _fsdp1_parameters(handle: Any) -> Iterator[tuple[nn.Module, str, Sharded]]:
     """The parameters of one FSDP 1 unit, which lie end to end in a vector that is cut into equal parts."""
     flat = handle.flat_param
     part = getattr(flat, "_local_shard", flat).detach()

@@ -63,7 +63,7 @@ def _fold(words: Tensor) -> Tensor:
 
 def _sums(tensor: Tensor) -> Tensor:
     """Lays the words out as a table. What one row's sum misses, such as a swap, shows in the sums of the columns."""
-    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    data = tensor.contiguous().view(-1).view(torch.uint8)
     start = -data.storage_offset() % 8  # a shard can begin anywhere
     end = start + max(0, len(data) - start) // _ROW_BYTES * _ROW_BYTES
     pieces = [data[:start], data[end:]]

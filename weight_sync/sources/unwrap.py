@@ -48,7 +48,7 @@ class Layout:
     It refers to places, not to tensors: a replaced parameter is seen, and its predecessor is not kept alive.
     """
 
-    def __init__(self, model: nn.Module, outermost: nn.Module) -> None:
+    def __init__(self, model: "PreTrainedModel", outermost: nn.Module) -> None:
         self.model, self._shards = model, Shards(outermost)
         self.prefixes: dict[nn.Module, str] = {}
         self.edits: dict[str, list[Edit]] = {}
