@@ -25,11 +25,11 @@ class Evaluation:
         if not (metric is None or callable(metric)):
             raise ValueError(f"eval_metric must be a function of prompts and completions, not {metric!r:.80}")
         self._prompts, self._metric = list(prompts), metric
-        given = {name: value for name, value in (sampling or {}).items() if value is not None}
+        sampling = sampling or {}
+        given = {name: value for name, value in sampling.items() if value is not None}
         # With their indices, the prompts get the same samples of a seed on any number of ranks.
         defaults = {"n": 1, "prompt_indices": range(len(self._prompts))}
-        self._sampling: dict[str, Any] = {"max_new_tokens": (sampling or {}).get("max_new_tokens", 128), **defaults}
-        self._sampling |= given
+        self._sampling: dict[str, Any] = {"max_new_tokens": sampling.get("max_new_tokens", 128), **defaults, **given}
         self._by_prompt = {name: list(value) for name, value in self._sampling.items() if _is_by_prompt(name, value)}
         for name, values in self._by_prompt.items():
             if len(values) != len(self._prompts):

@@ -15,9 +15,8 @@ from transformers import Trainer, TrainerCallback
 
 from integrations.bridge import Bridge
 from integrations.drift import DriftAlarm, DriftWarning, choose_probe, measure
-from integrations.engine_options import check_engine, own_options
 from integrations.evaluation import Evaluation, Metric
-from integrations.prompting import Prompting, prompting_for
+from integrations.metrics import StepMetrics
 from rollout import Rollouts
 
 __all__ = ["DriftWarning", "RolloutCallback"]
@@ -51,7 +50,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             raise ValueError("eval_sampling and eval_metric need eval_prompts")
         if not (isinstance(drift_threshold, int | float) and drift_threshold > 0):
             raise ValueError(f"drift_threshold must be a number above 0, not {drift_threshold!r}")
-        self._given = engine
+        self.given_engine = engine  # or client or URL
         self._engine_options = engine_options
         self._sync_options = dict(sync_options or {})
         self._evaluation = None if eval_prompts is None else Evaluation(eval_prompts, eval_sampling, eval_metric)
@@ -60,24 +59,16 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         self._release = release_kv
         self._trainer: Any = None
         self._bridge: Bridge | None = None
-        self._prompting: Prompting  # made with the bridge
         self._stale = self._unmeasured = True
         self._interrupted = False  # after which the trainer still says that it is training
         self._depth = 0  # of `awake` blocks
         self._calls: Counter[tuple[int, bool]] = Counter()  # by step, and by whether the model was training
-        self._totals: Counter[str] = Counter()
-        self._gaps: list[tuple[float, float]] = []  # since the last log: (mean, largest)
-        self._logged_step = 0
+        self._metrics = StepMetrics()
 
     @property
     def engine(self) -> Any:
         """The engine or client; None while there is none."""
-        return self._given if self._bridge is None else self._bridge.engine
-
-    @property
-    def given_engine(self) -> Any:
-        """The engine, client or URL that was handed in, if any."""
-        return self._given
+        return self.given_engine if self._bridge is None else self._bridge.engine
 
     def attach(self, trainer: Any) -> RolloutCallback:
         """Add the callback to a trainer that was created without it."""
@@ -99,10 +90,10 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
 
         Without a `seed`, samples follow from the trainer's seed, the rank and the step, so a resumed run repeats them.
         """
+        bridge = self._open()
         with self.awake():
-            assert self._bridge is not None
-            prompts, sampling = self._prompting.prepare(prompts, sampling)
-            batch = self._bridge.rollout(prompts, n, self._seeded(sampling))
+            prompts, sampling = bridge.prompting.prepare(prompts, sampling)
+            batch = bridge.rollout(prompts, n, self._seeded(sampling))
             due = self._measures and self._unmeasured
             probe = choose_probe(self._trainer, batch, sampling, self.logprobs) if due else None
         if probe is not None:  # now that the KV cache has made room
@@ -115,8 +106,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
     ) -> list[list[float]]:
         """`RolloutEngine.logprobs` with the trainer's present weights."""
         with self.awake():
-            assert self._bridge is not None
-            return self._bridge.logprobs(prompt_ids, completion_ids, temperature, image_data)
+            return self._open().logprobs(prompt_ids, completion_ids, temperature, image_data)
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -126,14 +116,15 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         if self._stale or not (self._depth or self._training):
             bridge.push(self._trainer.state.global_step)
             self._stale, self._unmeasured = False, True
-        self._depth, before = self._depth + 1, bridge.totals.copy()
+        before = self._metrics.totals.copy()
+        self._depth += 1
         try:
             with bridge.awake():
                 yield
         finally:
             self._depth -= 1
             if not self._trainer.model.training:  # an evaluation is no part of a training step's figures
-                bridge.totals = before
+                self._metrics.totals = before
 
     def weights_changed(self) -> None:
         """For changes that no optimizer step made. The next rollout pushes first."""
@@ -147,9 +138,9 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
 
     def close(self, tidy: bool = True) -> None:
         """Shut down an engine of its own. A later rollout builds another."""
-        bridge, self._bridge, self._stale = self._bridge, None, True
+        bridge, self._bridge = self._bridge, None
+        self._stale = True
         if bridge is not None:
-            self._totals.update(bridge.totals)
             bridge.close(tidy)
 
     # The trainer's events
@@ -166,7 +157,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         self.close()  # of an evaluation before, whose model was not yet wrapped or resumed
         self._calls.clear()
         self._interrupted = False
-        self._logged_step = state.global_step
+        self._metrics.logged_step = state.global_step
         bridge = self._open()  # now, so that a model that is refused costs no step
         if self._release:
             bridge.engine.release_memory_occupation(["kv_cache"])
@@ -183,7 +174,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
 
     def on_train_end(self, args: Any, state: Any, *_: Any, **kwargs: Any) -> None:
         """An engine of the user's is left on the final weights, which may be those of the best checkpoint."""
-        if self._given is not None and self._bridge is not None:
+        if self.given_engine is not None and self._bridge is not None:
             self._bridge.push(state.global_step)
         self.close()
 
@@ -202,24 +193,12 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
     def _open(self) -> Bridge:
         if self._trainer is None:
             self._find_trainer()
-        trainer = self._trainer
-        if trainer is None:
+        if self._trainer is None:
             raise RuntimeError("the callback has no trainer: pass it in callbacks=[...], or call attach(trainer)")
         if self._bridge is None:
-            options = {} if self._given is not None else own_options(trainer, self._engine_options)
-            options.setdefault("enable_lora", "adapter" in self._sync_options)
-            prompting = prompting_for(trainer)
-            named = options.get("tokenizer_path") or options.get("skip_tokenizer_init")
-            tokenizer = options.pop("tokenizer", None if named else prompting.processing_class)
-            bridge = Bridge(trainer.model_wrapped, tokenizer, self._given, options, self._sync_options, self._release)
-            if self._given is not None:
-                try:
-                    check_engine(trainer, bridge.engine.stats())
-                    prompting.adopt(bridge.engine)
-                except BaseException:
-                    bridge.close(tidy=False)
-                    raise
-            self._bridge, self._prompting = bridge, prompting
+            self._bridge = Bridge(
+                self._trainer, self.given_engine, self._engine_options, self._sync_options, self._release, self._metrics
+            )
         return self._bridge
 
     def _guarded(self, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -240,8 +219,10 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
     def _seeded(self, sampling: Mapping[str, Any]) -> dict[str, Any]:
         if sampling.get("seed") is not None or sampling.get("sampling_seed") is not None:
             return dict(sampling)
-        args, moment = self._trainer.args, (self._trainer.state.global_step, self._trainer.model.training)
-        self._calls = Counter({key: count for key, count in self._calls.items() if key[0] == moment[0]})
+        args = self._trainer.args
+        step = self._trainer.state.global_step
+        moment = step, self._trainer.model.training
+        self._calls = Counter({key: count for key, count in self._calls.items() if key[0] == step})
         self._calls[moment] += 1
         parts = self._engine_options.get("random_seed", args.seed), args.process_index, *moment, self._calls[moment]
         return {**sampling, "seed": int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")}
@@ -249,33 +230,17 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
     # Logs
 
     def _note_gap(self, mean: float, largest: float) -> None:
-        self._gaps.append((mean, largest))
+        self._metrics.gaps.append((mean, largest))
         self._alarm.check(mean, self._trainer, self._open().engine)
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """An evaluation logs the dict that it then returns, so what is added here can choose the best checkpoint."""
         prefix = next((key.removesuffix("runtime") for key in logs if key.endswith("_runtime")), None)
         if "loss" in logs:
-            logs.update(self._step_figures())
+            logs.update(self._metrics.flush(self._trainer.state.global_step))
         elif prefix not in (None, "train_") and self._evaluation is not None:
             results = self._evaluation.run(
                 self.rollout, self._trainer.args.process_index, self._trainer.args.world_size
             )
             logs.update({f"{prefix}{name}": value for name, value in results.items()})
         log(logs, *args, **kwargs)
-
-    def _step_figures(self) -> dict[str, float]:
-        """This rank's, for the mean step since the last log."""
-        totals = self._totals
-        gaps = self._gaps
-        step = self._trainer.state.global_step
-        if self._bridge is not None:
-            totals.update(self._bridge.totals)
-            self._bridge.totals.clear()
-        steps, self._totals, self._gaps, self._logged_step = max(1, step - self._logged_step), Counter(), [], step
-        names = ("generate_seconds", "sync_seconds", "handover_seconds", "tokens") if totals else ()
-        figures = {f"rollout/{name}": totals[name] / steps for name in names}
-        if gaps:
-            means, largest = torch.tensor(gaps).T
-            figures |= {"rollout/logprob_gap": float(means.mean()), "rollout/logprob_gap_max": float(largest.max())}
-        return figures

@@ -52,7 +52,9 @@ class RolloutChatEngine(BaseEngine):
         audios: Media = None,
         **input_kwargs: Any,
     ) -> list[Response]:
-        call = await asyncio.to_thread(self._call, messages, system, tools, images, videos, audios, input_kwargs)
+        call = await asyncio.to_thread(
+            self._generate_args, messages, system, tools, images, videos, audios, input_kwargs
+        )
         replies: Any = await self.model.async_generate(**call)
         return [self._response(reply, call) for reply in (replies if isinstance(replies, list) else [replies])]
 
@@ -66,7 +68,9 @@ class RolloutChatEngine(BaseEngine):
         audios: Media = None,
         **input_kwargs: Any,
     ) -> AsyncGenerator[str, None]:
-        call = await asyncio.to_thread(self._call, messages, system, tools, images, videos, audios, input_kwargs)
+        call = await asyncio.to_thread(
+            self._generate_args, messages, system, tools, images, videos, audios, input_kwargs
+        )
         if call["sampling_params"]["n"] > 1:
             raise ValueError("a stream has one reply, so num_return_sequences must be 1")
         chunks: Any = await self.model.async_generate(**call, stream=True, incremental=True, coalesce=True)
@@ -77,7 +81,7 @@ class RolloutChatEngine(BaseEngine):
                 if first_ids is not None:
                     first_ids += chunk["output_ids"]
                     if text:
-                        text, first_ids = self._standing_alone(text, first_ids, call), None
+                        text, first_ids = self._as_decoded_alone(text, first_ids, call), None
                 if text:
                     yield text
 
@@ -92,7 +96,7 @@ class RolloutChatEngine(BaseEngine):
     def shutdown(self) -> None:
         self.model.shutdown()
 
-    def _call(
+    def _generate_args(
         self,
         messages: Messages,
         system: str | None,
@@ -113,7 +117,7 @@ class RolloutChatEngine(BaseEngine):
         # A stop token is part of LLaMA-Factory's text, unless it is skipped as a special one.
         return {"input_ids": ids, "image_data": pixels or None, "sampling_params": {**params, "no_stop_trim": True}}
 
-    def _standing_alone(self, text: str, ids: list[int], call: Mapping[str, Any]) -> str:
+    def _as_decoded_alone(self, text: str, ids: list[int], call: Mapping[str, Any]) -> str:
         """The engine's text continues its prompt. LLaMA-Factory decodes a reply alone, which can drop a space."""
         alone = self.tokenizer.decode(ids, skip_special_tokens=call["sampling_params"]["skip_special_tokens"])
         dropped = len(text) - len(text.lstrip(" ")) > len(alone) - len(alone.lstrip(" "))
@@ -121,7 +125,7 @@ class RolloutChatEngine(BaseEngine):
 
     def _response(self, reply: Mapping[str, Any], call: Mapping[str, Any]) -> Response:
         meta = reply["meta_info"]
-        text = self._standing_alone(_text(reply), reply["output_ids"], call)
+        text = self._as_decoded_alone(_text(reply), reply["output_ids"], call)
         return Response(
             response_text=self.tokenizer.clean_up_tokenization(text),  # as its Hugging Face engine does
             response_length=meta["completion_tokens"],

@@ -36,8 +36,10 @@ def use_rollout(trainer: Any, engine: Any = None, **options: Any) -> RolloutCall
         callback = RolloutCallback(engine, **options)
     callback.attach(trainer)
     align_padding(trainer)
-    trainer.use_vllm, trainer.vllm_mode, trainer._last_loaded_step = True, "colocate", -1
-    trainer.vllm_generation = generation = _Generation(trainer, callback, sampling)
+    trainer.use_vllm = True
+    trainer.vllm_mode = "colocate"
+    trainer._last_loaded_step = -1
+    trainer.vllm_generation = generation = _VLLMGeneration(trainer, callback, sampling)
     trainer._generate = wraps(trainer._generate)(partial(generation.episode, trainer._generate))
     return callback
 
@@ -63,7 +65,7 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
     return {"prompt_ids": batch.prompt_ids, "completion_ids": completions_for(trainer, batch), "logprobs": logprobs}
 
 
-class _Generation:
+class _VLLMGeneration:
     """What TRL takes for its `VLLMGeneration`."""
 
     def __init__(self, trainer: Any, callback: RolloutCallback, sampling: Sampling) -> None:
@@ -107,7 +109,8 @@ class _Generation:
 
     def _budgets(self, prompts: list[list[int]]) -> list[int]:
         """A turn after a tool call gets what is left of `max_completion_length`, since TRL would cut off the rest."""
-        context, options = self.llm.llm_engine.model_config.max_model_len, self._sampling.options
+        context = self._callback.engine.stats()["context_length"]
+        options = self._sampling.options
         budgets = [min(options.get("max_new_tokens", context), context - len(ids)) for ids in prompts]
         if self._first_prompts:
             lengths = sorted(set(map(len, self._first_prompts)), reverse=True)
