@@ -49,12 +49,19 @@ def choose_probe(
     return Probe(prompt, completion, score([prompt], [completion])[0] if completion else [], 1)
 
 
+@torch.no_grad()
 def measure(trainer: Any, probe: Probe) -> Tensor:
-    """The gap of each token, by a forward pass of the trainer's model."""
+    """The gap of each token, by a forward pass. Without a token it still runs: a sharded model needs every rank."""
+    prompt, completion, logprobs, temperature = probe
+    ids = torch.tensor([prompt + completion], device=trainer.args.device)
+    kept = len(completion) + 1
+    options = {"logits_to_keep": kept} if _takes_logits_to_keep(trainer.model) else {}
     with trainer.accelerator.autocast():
-        gaps = _forward_gaps(trainer.model, trainer.args.device, probe)
+        output = trainer.model(input_ids=ids, use_cache=False, **options)
     _forget_forward(trainer.model_wrapped)
-    return gaps
+    logits = (output.logits if hasattr(output, "logits") else output[0])[0, -kept:-1].float()
+    own = (logits / temperature).log_softmax(1).gather(1, ids[0, len(prompt) :, None])[:, 0]
+    return (own.cpu() - torch.tensor(logprobs)).abs()
 
 
 def reshapes(sampling: Mapping[str, Any]) -> bool:
@@ -76,19 +83,6 @@ def _comparable_temperature(sampling: Mapping[str, Any]) -> float | None:
     return float(sampling.get("temperature") or 1)
 
 
-@torch.no_grad()
-def _forward_gaps(model: nn.Module, device: torch.device, probe: Probe) -> Tensor:
-    """Without a token it still runs: a sharded model needs every rank."""
-    prompt, completion, logprobs, temperature = probe
-    ids = torch.tensor([prompt + completion], device=device)
-    kept = len(completion) + 1
-    sparing = any("logits_to_keep" in inspect.signature(type(each).forward).parameters for each in _outer(model))
-    output = model(input_ids=ids, use_cache=False, **({"logits_to_keep": kept} if sparing else {}))
-    logits = (output.logits if hasattr(output, "logits") else output[0])[0, -kept:-1].float()
-    own = (logits / temperature).log_softmax(1).gather(1, ids[0, len(prompt) :, None])[:, 0]
-    return (own.cpu() - torch.tensor(logprobs)).abs()
-
-
 def _forget_forward(wrapped: Any) -> None:
     """ZeRO-3 prefetches what its last forward pass used. TRL's gathers the head itself, and fails if that is due."""
     optimizer = getattr(wrapped, "optimizer", None)
@@ -97,12 +91,12 @@ def _forget_forward(wrapped: Any) -> None:
         trace._invalidate_trace()
 
 
-def _outer(model: nn.Module) -> list[nn.Module]:
-    """Its wrappers and itself."""
-    found = [model]
-    while not type(found[-1]).__module__.startswith("transformers") and (inner := next(found[-1].children(), None)):
-        found.append(inner)
-    return found
+def _takes_logits_to_keep(model: nn.Module) -> bool:
+    """Whether it does, or the transformers model that it wraps."""
+    if "logits_to_keep" in inspect.signature(type(model).forward).parameters:
+        return True
+    inner = None if type(model).__module__.startswith("transformers") else next(model.children(), None)
+    return inner is not None and _takes_logits_to_keep(inner)
 
 
 class DriftAlarm:
