@@ -28,8 +28,8 @@ _RELATED = 0.3  # training leaves the cosine of two corners near 1, and that of 
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-class LiveModelFinder:
-    """What ties a live model to a tokenizer. It does not keep the model alive."""
+class TokenizerFinder:
+    """Finds a live model's tokenizer and folders by what it notes of the model, which it does not keep alive."""
 
     def __init__(self, source: ModelSource, hub: Hub) -> None:
         model = source.model
@@ -120,9 +120,8 @@ class LiveModelFinder:
             shapes = folder.stored_shapes
         except ValueError:
             return None
-        names = [
-            name for name, shape in shapes.items() if len(shape) == 2 and f".{name}".endswith(self._embedding_suffix)
-        ]
+        matrices = [name for name, shape in shapes.items() if len(shape) == 2]
+        names = [name for name in matrices if f".{name}".endswith(self._embedding_suffix)]
         if len(names) != 1:
             return None
         rows, columns = map(min, self._corner.shape, shapes[names[0]])

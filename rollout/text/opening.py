@@ -14,7 +14,7 @@ import transformers
 from rollout.common.options import EngineOptions
 from rollout.models.spec import ModelSpec
 from rollout.text.images import ImageReader
-from rollout.text.live import PASS_TOKENIZER, LiveModelFinder
+from rollout.text.live import PASS_TOKENIZER, TokenizerFinder
 from rollout.text.saved import SavedTokenizers, files_digest, usage_difference, vocabulary_difference
 from rollout.text.tokenizer import Tokenizer
 from rollout.text.vision import Vision
@@ -72,7 +72,7 @@ def open_text(given: Any, source: Checkpoint | ModelSource, spec: ModelSpec, opt
     saved = _saved_tokenizers(spec, options)
     own_folders = source.folders if isinstance(source, Checkpoint) else []
     hub = Hub.of(options)
-    live = LiveModelFinder(source, hub) if isinstance(source, ModelSource) and source.model.name_or_path else None
+    live = TokenizerFinder(source, hub) if isinstance(source, ModelSource) and source.model.name_or_path else None
 
     folders, found = own_folders, None
     if named is not None:
