@@ -31,8 +31,10 @@ def _option(
     return field(metadata={"parse": parse, "flag": flag}, **settings)
 
 
-def _integer(help: str, *aliases: str, default: int | None = None, **bounds: int) -> Any:
-    return _option(partial(checks.integer, **bounds), help, int, aliases, default=default)
+def _integer(
+    help: str, *aliases: str, low: int | None = None, high: int | None = None, default: int | None = None
+) -> Any:
+    return _option(partial(checks.integer, low=low, high=high), help, int, aliases, default=default)
 
 
 def _positive(help: str, *, high: float, default: float | None = None) -> Any:
