@@ -101,6 +101,11 @@ class Loop:
         return not self._dispatcher and all(replica.scheduler.idle for replica in self.replicas)
 
     @property
+    def has_requests(self) -> bool:
+        """False as soon as the last caller has its result, whose rows may not be `idle` yet."""
+        return bool(self._live)
+
+    @property
     def _busy(self) -> bool:
         return self.state.failure is None and any(replica.busy for replica in self.replicas)
 

@@ -89,9 +89,9 @@ class MemoryCommands(Commands):
             with self._exclusive():
                 self._invalidate_cache()
             self._cache_is_stale = False
-        if self._awake and self._loop.idle:  # otherwise the trainer has had no chance to step
+        if self._awake and not self._loop.has_requests:  # otherwise the trainer has had no chance to step
             with self._exclusive():
-                if self._loop.idle and self._weights.values_changed():
+                if not self._loop.has_requests and self._weights.values_changed():
                     self._invalidate_cache()
 
     @contextmanager

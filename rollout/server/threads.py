@@ -12,8 +12,8 @@ from weight_sync.deadline import spawn
 
 T = TypeVar("T")
 
-_THREADS_A_COMMAND = 64
-_slots: defaultdict[str, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, _THREADS_A_COMMAND))
+_CALLS_A_COMMAND = 24  # each takes two threads: its own, and that of the engine's interrupt shield
+_slots: defaultdict[str, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, _CALLS_A_COMMAND))
 
 
 async def in_thread(work: Callable[..., T], *args: Any, **options: Any) -> T:

@@ -109,6 +109,7 @@ def test_at_every_call_of_a_command(make_engine, tmp_path, name):
         reached, kept = interrupt(partial(COMMANDS[name], it), step)  # a notebook keeps the traceback
         assert (torch.is_grad_enabled(), torch.is_inference_mode_enabled()) == (True, False)
         in_thread(assert_right_or_refused, engine).result(PATIENCE)
+        engine.resume_memory_occupation()  # the end of an interrupted block may have come after the other thread's
         if engine.weight_version or engine.stats()["state"] != "ready" or name == "series":
             back.push(0)
         assert_computes(engine, OLD)

@@ -1,6 +1,7 @@
 """An engine on the trainer's own parameters."""
 
 import copy
+import time
 
 import accelerate
 import peft
@@ -12,6 +13,7 @@ from support import assert_matches, random_prompts, tiny_model
 from transformers import AutoModelForCausalLM
 
 from rollout import StateError
+from rollout.scheduler.rows import Rows
 from weight_sync import WeightSync
 
 NAME = "model.layers.1.self_attn.k_proj.weight"
@@ -87,7 +89,10 @@ def test_a_step_inside_a_block_empties_the_cache_too(make_engine, model, options
         assert_serves(engine, model)
 
 
-def test_a_write_that_torch_does_not_see_empties_the_cache_too(make_engine, model):
+def test_a_write_that_torch_does_not_see_empties_the_cache_too(make_engine, model, monkeypatch):
+    """Also when it comes so soon after a call that the engine has not yet given up that call's rows."""
+    vacate = Rows.vacate
+    monkeypatch.setattr(Rows, "vacate", lambda *arguments: (time.sleep(0.2), vacate(*arguments))[-1])
     engine = make_engine(model, share_weights=True)
     with engine.awake():
         assert [cached_tokens(engine), cached_tokens(engine)] == [0, 32]
