@@ -88,6 +88,8 @@ class RayBackend:
             case "update_weights_from_disk":
                 arguments["model_path"] = folder("model_path", arguments["model_path"])
             case "update_weights_from_tensor":
+                if arguments["load_format"] is not None:  # before every tensor is copied
+                    raise ValueError(f"load_format={arguments['load_format']!r} is not supported; pass named tensors")
                 arguments["named_tensors"] = _on_host(arguments["named_tensors"])
         return self._ask("command", name, arguments)
 

@@ -63,6 +63,11 @@ class HttpBackend:
             self.shutdown()
             raise
 
+    def set_api_key(self, key: str | None) -> None:
+        if self._connections:
+            raise StateError("the client has already connected with its old api_key; create a new one")
+        self.api_key = key
+
     def _is_up(self) -> bool:
         with suppress(ConnectionError, RuntimeError):
             self._http.call("GET", "/health")

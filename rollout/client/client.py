@@ -47,6 +47,10 @@ class RolloutClient(UpdateGroupEngine):
     def api_key(self) -> str | None:
         return self._backend.api_key
 
+    @api_key.setter
+    def api_key(self, key: str | None) -> None:
+        self._backend.set_api_key(key)
+
     @property
     def channel(self) -> Channel:
         """The receiving end of `WeightSync`."""

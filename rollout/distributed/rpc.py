@@ -19,7 +19,7 @@ _CALL, _RESULT, _ERROR = range(3)
 _UNANSWERED = 0  # the number of a call that wants no reply
 
 
-class Call(NamedTuple):
+class RpcCall(NamedTuple):
     name: str
     arguments: tuple[Any, ...]
     reply: Future[Any] | None
@@ -44,7 +44,7 @@ class RpcChannel:
         self._awaited: dict[int, Future[Any]] = {}
         self.lost: Future[None] = Future()
 
-    def listen(self, serve: Callable[[Call], None]) -> None:
+    def listen(self, serve: Callable[[RpcCall], None]) -> None:
         """`serve` runs on the thread that reads, so it must not wait."""
         threading.Thread(target=self._read, args=(serve,), name="rollout-rpc", daemon=True).start()
 
@@ -81,7 +81,7 @@ class RpcChannel:
             if not isinstance(error, OSError):
                 raise
 
-    def _read(self, serve: Callable[[Call], None]) -> None:
+    def _read(self, serve: Callable[[RpcCall], None]) -> None:
         try:
             with suppress(OSError, EOFError):
                 while True:
@@ -91,7 +91,7 @@ class RpcChannel:
             with self._sending:
                 self._frames.close()
 
-    def _take(self, frame: bytes, serve: Callable[[Call], None]) -> None:
+    def _take(self, frame: bytes, serve: Callable[[RpcCall], None]) -> None:
         kind, number = _HEADER.unpack_from(frame)
         reply = None
         if kind != _CALL:
@@ -107,7 +107,7 @@ class RpcChannel:
             kind, value = _ERROR, error
         if kind == _CALL:
             name, arguments = value
-            serve(Call(name, arguments, reply))
+            serve(RpcCall(name, arguments, reply))
         elif reply is not None:
             (reply.set_result if kind == _RESULT else reply.set_exception)(value)
 

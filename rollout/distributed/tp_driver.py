@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from rollout.distributed.rpc import Call, RpcChannel
+from rollout.distributed.rpc import RpcCall, RpcChannel
 from rollout.distributed.tp_worker import TPWorker, join_group
 from rollout.distributed.worker_processes import WorkerProcesses
 from rollout.errors import ClosedError
@@ -38,7 +38,7 @@ class TPDriver(Ranks):
         connections: Sequence[socket.socket],
         workers: WorkerProcesses | None,
         seconds: float,
-        serve: Callable[[int, Call], None] | None = None,
+        serve: Callable[[int, RpcCall], None] | None = None,
     ) -> None:
         """`serve` takes the calls of ranks that are a trainer's too. Only those may send more than plain values."""
         super().__init__()
@@ -176,7 +176,7 @@ class TPDriver(Ranks):
         self._wait(work)
         return [future.result() for future in work]
 
-    def _hear(self, rank: int, call: Call) -> None:
+    def _hear(self, rank: int, call: RpcCall) -> None:
         if call.name == "failed":
             self.end(RuntimeError(f"rank {rank}: {call.arguments[0]}"))
         elif (serve := self._serve) is not None:

@@ -19,7 +19,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 
 from rollout.common.step import BatchLimits
 from rollout.distributed import rendezvous
-from rollout.distributed.rpc import Call, RpcChannel
+from rollout.distributed.rpc import RpcCall, RpcChannel
 from rollout.distributed.update_groups import UpdateGroups
 from rollout.errors import OutOfMemoryError
 from rollout.layers.cache_spec import CacheSpec
@@ -42,7 +42,7 @@ class TPWorker:
 
     def __init__(self, channel: RpcChannel, rank: int, device: torch.device) -> None:
         self._channel, self._rank, self._device = channel, rank, device
-        self._calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[RpcCall | None] = queue.SimpleQueue()
         self._ranks = Ranks()
         self.weights: Weights | None = None
         self.runner: Runner | None = None
@@ -94,7 +94,7 @@ class TPWorker:
         self.end(None)
         wait([cleaning], _STUCK_SECONDS)
 
-    def _hear(self, call: Call) -> None:
+    def _hear(self, call: RpcCall) -> None:
         if call.name == "end":
             self.end(*call.arguments)
         elif call.name.startswith("UpdateGroups.") and call.reply is not None:
@@ -107,7 +107,7 @@ class TPWorker:
         part = self if kind == "TPWorker" else self._parts[kind]
         return part, getattr(part, name)
 
-    def _do(self, call: Call) -> Any:
+    def _do(self, call: RpcCall) -> Any:
         part, method = self._find(call.name)
         arguments, options = call.arguments
         if self.runner is not None and isinstance(part, Runner | Decoder):
@@ -121,7 +121,7 @@ class TPWorker:
             return None
         return _to_bytes(result) if isinstance(result, torch.Tensor) else result
 
-    def _do_in_group(self, call: Call) -> None:
+    def _do_in_group(self, call: RpcCall) -> None:
         """What it receives is dropped: this rank's shards come from rank 0."""
         _, method = self._find(call.name)
         method(*call.arguments[0])

@@ -10,11 +10,11 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, aclosing, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import torch
 
@@ -37,11 +37,10 @@ from weight_sync.manifest import Bucket, Manifest
 from weight_sync.receiver import Update
 from weight_sync.sources.model import ModelSource
 
-Stream = TypeVar("Stream")
-
 # Any rank may give these commands by itself. All give any other, with the same arguments, and it is carried out once.
 _INDEPENDENT = (
     "tokenize",
+    "weight_version",
     "weights_checksum",
     "get_weights_by_name",
     "fail_weight_update",
@@ -114,20 +113,30 @@ class ProcessGroupBackend:
         return await self._calls.async_submit(call)
 
     def stream(self, call: StreamedCall) -> Iterator[Any]:
-        return self._keeping_engine(self._calls.stream(call))
+        def follow(engine: object) -> Iterator[Any]:  # which would leave the group if it were collected
+            with closing(cast("Generator[Any, None, None]", self._calls.stream(call))) as items:
+                yield None  # taken below: only a started generator cleans up when it is dropped
+                yield from items
+
+        followed = follow(self._engine())
+        next(followed)
+        return followed
 
     async def async_stream(self, call: StreamedCall) -> AsyncIterator[Any]:
-        return self._keeping_engine(await self._calls.async_stream(call))
+        async def follow(engine: object) -> AsyncIterator[Any]:
+            async with aclosing(cast("AsyncGenerator[Any, None]", await self._calls.async_stream(call))) as items:
+                yield None
+                async for item in items:
+                    yield item
 
-    def _keeping_engine(self, stream: Stream) -> Stream:
-        """An engine that is collected leaves the group."""
-        weakref.finalize(stream, id, self._engine()).atexit = False
-        return stream
+        followed = follow(self._engine())
+        await anext(followed)
+        return followed
 
     def command(self, name: str, /, **arguments: Any) -> Any:
         if name == "stats":
             return self._stats()
-        if name == "weight_version":
+        if name == "weight_version" and self.rank:  # which still answers once the engine has ended
             return self._stats()["weight_version"]
         if name in _INDEPENDENT:
             return self._calls.command(name, **arguments)

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rollout.api.local import LocalBackend
-from rollout.distributed.rpc import Call
+from rollout.distributed.rpc import RpcCall
 from rollout.distributed.tp_driver import TPDriver
 from rollout.errors import StateError
 from weight_sync.deadline import spawn
@@ -29,7 +29,7 @@ class RankService:
         self._arrivals = [queue.SimpleQueue[tuple[str, Future[Any]]]() for _ in connections]
         self._leading = True  # at first, the start
         self._events = asyncio.new_event_loop()  # to which the next three belong
-        self._calls: asyncio.Queue[tuple[int, Call] | None] = asyncio.Queue()
+        self._calls: asyncio.Queue[tuple[int, RpcCall] | None] = asyncio.Queue()
         self._tasks: dict[Key, asyncio.Task[Any]] = {}
         self._streams: dict[Key, Any] = {}
         self.driver = TPDriver(connections, None, seconds, self._hear)
@@ -75,13 +75,13 @@ class RankService:
         """Not from `stats`, whose lock may be held by a thread that waits for the channel's."""
         return self.backends[0].loop.replicas[0].scheduler.counters.steps if self.backends else 0
 
-    def _hear(self, rank: int, call: Call) -> None:
+    def _hear(self, rank: int, call: RpcCall) -> None:
         if call.name == "pulse" and call.reply is not None:
             call.reply.set_result(time.monotonic() if self._leading else self._steps())
         else:
             self._post((rank, call))
 
-    def _post(self, entry: tuple[int, Call] | None) -> None:
+    def _post(self, entry: tuple[int, RpcCall] | None) -> None:
         with suppress(RuntimeError):  # the engine has ended, as the caller will hear
             self._events.call_soon_threadsafe(self._calls.put_nowait, entry)
 

@@ -22,7 +22,7 @@ NO_SCORE_MOD = ScoreMod()
 
 
 class KVIndex(NamedTuple):
-    """What E sequences of Q queries each can see. It is the same for every layer with the same window."""
+    """What E sequences of Q queries each can see. It is the same for every layer with the same spec."""
 
     offsets: Tensor  # [E * kv_heads * keys] where each key is, in units of `dim` from the layer's start
     visible: Tensor  # bool [E, 1, Q, keys]

@@ -24,7 +24,7 @@ class GroupedGemmConfig(NamedTuple):
     num_warps: int
 
 
-def pick_gemm_config(m: int, experts: int, itemsize: int, shared_bytes: int) -> GroupedGemmConfig:
+def pick_grouped_gemm_config(m: int, experts: int, itemsize: int, shared_bytes: int) -> GroupedGemmConfig:
     """From sweeps on an H100. `shared_bytes` is the shared memory of a program."""
     if itemsize == 4 or shared_bytes < 200_000:
         return GroupedGemmConfig(16 if m <= 16 * experts else 64, 64, 64, 3, 4)
@@ -167,7 +167,7 @@ def _grouped_gemm(
 
 def _launch_grouped_gemm(x: Tensor, weights: Tensor, out: Tensor, routing: Routing, gated: bool) -> None:
     (experts, n, inputs), m = weights.shape, routing.topk_ids.numel()
-    config = pick_gemm_config(m, experts, x.itemsize, shared_memory(x.device))
+    config = pick_grouped_gemm_config(m, experts, x.itemsize, shared_memory(x.device))
     blocks = min(m, experts + m // config.block_m)  # each expert may leave one partly empty
     _grouped_gemm[(blocks * triton.cdiv(n, config.block_n),)](
         x,
