@@ -6,8 +6,9 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from zoo import HYBRIDS, remembering
 
-FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "smolvlm")
+FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "idefics3", "smolvlm")
 _WORDS = [f"w{index}" for index in range(200)]
 _TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 _SPECIAL = [
@@ -57,8 +58,8 @@ def tiny_processor(family):
     parts = {"tokenizer": tokenizer, "chat_template": _TEMPLATE.replace("PLACE", placeholder(family))}
     if family.startswith("qwen"):
         sizes = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 4096}}
-        kind = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen3_vl": "Qwen3VL"}[family]
-        video = transformers.Qwen3VLVideoProcessor if family == "qwen3_vl" else transformers.Qwen2VLVideoProcessor
+        kind = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}.get(family, "Qwen3VL")
+        video = transformers.Qwen3VLVideoProcessor if kind == "Qwen3VL" else transformers.Qwen2VLVideoProcessor
         parts |= {"image_processor": transformers.Qwen2VLImageProcessor(**sizes), "video_processor": video()}
         return getattr(transformers, f"{kind}Processor")(**parts)
     # SmolVLM's own processor is this one with video, for which it needs more libraries.
@@ -74,10 +75,14 @@ def tiny_vision_model(family, seed=0, **overrides):
             "qwen2_vl": {"embed_dim": 32, "hidden_size": 64},
             "qwen2_5_vl": {"out_hidden_size": 64, "window_size": 16, "fullatt_block_indexes": [1]},
             "qwen3_vl": {"out_hidden_size": 64, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
-        }[family]
+        }.get(family, {"out_hidden_size": 64, "num_position_embeddings": 16})
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+        own = {"head_dim": 16} if family == "qwen3_vl" else {}
+        if family.startswith("qwen3_5"):
+            own = {**HYBRIDS[f"{family}_text"], "head_dim": 32}
+            rope["partial_rotary_factor"] = 0.5
         settings = {
-            "text_config": {**_TEXT, "rope_parameters": rope, **({"head_dim": 16} if family == "qwen3_vl" else {})},
+            "text_config": {**_TEXT, "rope_parameters": rope, **own},
             "image_token_id": token["<|image_pad|>"],
             "video_token_id": token["<|video_pad|>"],
             "vision_start_token_id": token["<|vision_start|>"],
@@ -96,7 +101,7 @@ def tiny_vision_model(family, seed=0, **overrides):
                 parameter += 0.2 * torch.randn_like(parameter)
             else:
                 parameter.normal_(0, 0.15)
-    return model.eval()
+    return remembering(model.eval())
 
 
 def never_drawn(model):

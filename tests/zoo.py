@@ -16,6 +16,24 @@ MIXTURES = {
     "mixtral": {"num_experts_per_tok": 2, "num_local_experts": 4},
 }
 
+_LINEAR = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    # A random head's output can be near zero, and its norm then magnifies rounding. At 1e-6, transformers' own fp32 is
+    # up to 2e-4 from its fp64.
+    "rms_norm_eps": 1e-4,
+}
+_SHARED = {**_ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 32}
+HYBRIDS = {
+    "qwen3_5_text": _LINEAR,
+    "qwen3_5_moe_text": {**_LINEAR, **_SHARED},
+    "qwen3_next": {**_LINEAR, **_SHARED, "mlp_only_layers": [2]},
+}
+
 # Each with the settings on which its attention or its head departs from Llama's, at sizes where that shows.
 GENERIC = {
     "cohere2": {**_WINDOWED, "logit_scale": 0.5},
@@ -56,12 +74,22 @@ GENERIC = {
 
 def build(family, seed=0, **overrides):
     """With eager attention, because SDPA leaves out Gemma 2's soft cap."""
-    model = tiny_model(family, seed, **{"pad_token_id": 0, **{**MIXTURES, **GENERIC}.get(family, {}), **overrides})
+    model = tiny_model(
+        family, seed, **{"pad_token_id": 0, **{**MIXTURES, **HYBRIDS, **GENERIC}.get(family, {}), **overrides}
+    )
     model.config._attn_implementation = "eager"
     generator = torch.Generator().manual_seed(seed)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):  # which starts as zeros
             buffer.normal_(0, 0.2, generator=generator)
+    return remembering(model)
+
+
+def remembering(model):
+    """As initialised, most heads of linear attention forget within a token or two, which would hide a wrong state."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data = parameter.data / 4 + torch.linspace(-6, 0, len(parameter))
     return model
 
 

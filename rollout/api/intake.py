@@ -200,7 +200,7 @@ class Intake:
     ) -> Prompt:
         ids, decoder = content.ids, self._spec.decoder
         if params.return_routed_experts and (decoder is None or decoder.moe is None):
-            raise ValueError("return_routed_experts needs a Qwen3-MoE or Mixtral model, on our own decoder")
+            raise ValueError("return_routed_experts needs a model with experts, on our own decoder")
         if not len(ids):
             raise ValueError("the prompt is empty")
         if len(ids) > self.context:

@@ -72,6 +72,15 @@ class Admission(NamedTuple):
     leader: int | None  # the sibling's row that computes these tokens
 
 
+class StatePlan(NamedTuple):
+    """What a step that admits rows does with the slots of recurrent state. A copy is (source, target)."""
+
+    rows: Ints  # those admitted
+    slots: Ints  # [rows, 1 + row_pages]: each one's slot, and for each number of pages that of a checkpoint, or -1
+    restores: list[tuple[int, int]]  # before the forward pass, from checkpoints
+    forks: list[tuple[int, int]]  # after it, to siblings
+
+
 @dataclass
 class StepPlan:
     """Entry e computes `counts[e]` tokens of `rows[e]` from position `starts[e]`; then the draws are made."""
@@ -97,6 +106,7 @@ class StepPlan:
     admitted: list[Admission] = field(default_factory=list)
     repaged: Ints = field(default_factory=no_rows)  # the rows that gained pages
     copies: list[tuple[int, int, int]] = field(default_factory=list)  # (page, a sibling's page, tokens)
+    states: StatePlan | None = None
 
     def sample(self, row: int) -> Sample:
         sample = self.samples[row]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from rollout.common.options import EngineOptions
@@ -32,9 +30,7 @@ def check_options(spec: ModelSpec, options: EngineOptions, backend: str, limits:
     decoder = spec.decoder
     assert decoder is not None
     vocab = decoder.vocab_size
-    widest = max(
-        decoder.hidden_size, decoder.intermediate_size, *(math.prod(each.qkv_shape) for each in decoder.attention)
-    )
+    widest = max(decoder.hidden_size, decoder.intermediate_size, *map(decoder.projection_width, decoder.attention))
     if max(limits.tokens * widest, max(limits.rows, decoder.hidden_size) * vocab) >= _MOST_ELEMENTS:
         raise ValueError(
             "deterministic=True multiplies matrices of under 2**31 cells: lower chunked_prefill_size or "

@@ -44,7 +44,7 @@ class GenerationCommands(Commands):
     def flush(self) -> None:
         with self._exclusive():
             for scheduler in self._schedulers:
-                scheduler.pool.flush()
+                scheduler.flush_cache()
 
     @command
     def rest(self) -> None:

@@ -46,7 +46,7 @@ class MemoryCommands(Commands):
                 self._retract()
                 if "kv_cache" in tags:
                     for scheduler in self._schedulers:
-                        scheduler.pool.empty()
+                        scheduler.forget_memory()
                 freed += sum(runner.release(cache="kv_cache" in tags) for runner in self._runners)
             self._refuse_stranded()
             if "cuda_graph" in tags and self._weights.device.type == "cuda":

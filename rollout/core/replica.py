@@ -43,5 +43,5 @@ class Replica:
 
     def free_memory(self) -> None:
         """While the scheduler is idle: give up KV and workspace, which the next step maps again."""
-        self.scheduler.pool.empty()
+        self.scheduler.forget_memory()
         self.runner.release(cache=True)

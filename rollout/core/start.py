@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rollout.attention import choose_backend
+from rollout.attention.recurrent import state_specs
 from rollout.common.options import EngineOptions
 from rollout.common.step import BatchLimits
 from rollout.core import determinism
@@ -33,7 +34,7 @@ from rollout.models.parameters import Weights
 from rollout.models.probe import probe
 from rollout.models.sharding import shard_model_spec
 from rollout.models.spec import ModelSpec, read_spec
-from rollout.runner.cache import KVCache
+from rollout.runner.cache import Caches
 from rollout.runner.runner import Runner, cache_specs
 from rollout.scheduler.scheduler import Scheduler
 from rollout.text.opening import TokenizerGuard, open_text
@@ -109,6 +110,8 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
         raise ValueError("fp32_head needs a model that generates, on our own decoder")
     if options.speculation == "on" and backend == "flashinfer":
         raise ValueError("speculation='on' does not work with FlashInfer, whose steps are planned on the host")
+    if options.speculation == "on" and spec.decoder is not None and spec.decoder.recurrent:
+        raise ValueError("speculation='on' does not work with recurrent layers, which cannot take back a wrong draft")
     spec, limits = replace(spec, fp32_head=options.fp32_head), _limits(options, spec, devices[0])
     if options.deterministic:
         determinism.check_options(spec, options, backend, limits)
@@ -168,17 +171,15 @@ def _replica(weights: Weights, limits: BatchLimits, backend: str, options: Engin
     spec, ranks = weights.spec, weights.ranks
     probed = probe(spec, weights, limits.context) if spec.decoder is None else None
     specs = cache_specs(weights, probed)
-    budget: dict[str, Any] = {
-        "max_tokens": options.max_total_tokens,
-        "fraction": options.mem_fraction_static,
-        "weight_bytes": weights.size,
-        "hosted": weights.hosted is not None,
-    }
-    cache = KVCache(specs, limits.page_size, weights.dtype, weights.device, ranks, **budget)
-    on_workers = ranks.call(TPWorker.create_cache, specs, limits.page_size, weights.dtype, **budget)
-    cache.max_pages = min([cache.max_pages, *on_workers])
-    if spec.task != "generate":
-        cache.spare_pages = 0
+    recurrent = state_specs(() if weights.decoder is None else weights.decoder.spec.recurrent)
+    budget: dict[str, Any] = {"max_tokens": options.max_total_tokens, "fraction": options.mem_fraction_static}
+    caches = Caches.create(specs, recurrent, limits.page_size, weights, **budget)
+    on_workers = ranks.call(TPWorker.create_caches, specs, recurrent, limits.page_size, **budget)
+    for index, each in enumerate(caches.present):
+        each.max_pages = min([each.max_pages, *(pages[index] for pages in on_workers)])
+        if spec.task != "generate":
+            each.spare_pages = 0
+    cache = caches.kv
     room = min(cache.max_pages * limits.page_size, options.max_total_tokens or limits.context)
     limits = replace(limits, context=min(limits.context, room))
     speculation = _speculation(spec, weights.device, backend, options)
@@ -188,7 +189,7 @@ def _replica(weights: Weights, limits: BatchLimits, backend: str, options: Engin
         "batch_invariant": options.deterministic,
         "expect_adapters": options.enable_lora or bool(options.lora_paths) or weights.keeps_adapter_apart,
     }
-    runner = Runner(weights, probed, cache, limits, backend, **settings)
+    runner = Runner(weights, probed, caches, limits, backend, **settings)
     ranks.call(TPWorker.create_runner, limits, backend, **settings)
     scheduler = Scheduler(
         limits,
@@ -197,13 +198,14 @@ def _replica(weights: Weights, limits: BatchLimits, backend: str, options: Engin
         prefix_cache=not options.disable_radix_cache,
         max_decode_steps=runner.max_decode_steps,
         speculation=speculation,
+        state_store=caches.states,
     )
     return Replica(scheduler, runner, lead=0 if options.disable_overlap_schedule else 1)
 
 
 def _speculation(spec: ModelSpec, device: torch.device, backend: str, options: EngineOptions) -> str:
     """The mode "auto" knows what drafts cost only where a step is one graph that reads the weights once, on one GPU."""
-    dense = spec.decoder is not None and spec.decoder.moe is None
+    dense = spec.decoder is not None and spec.decoder.moe is None and not spec.decoder.recurrent
     known = dense and device.type == "cuda" and backend == "triton" and not options.disable_cuda_graph
     return "off" if options.speculation == "auto" and not (known and options.tp_size == 1) else options.speculation
 
@@ -252,11 +254,15 @@ def _check_sizes(spec: DecoderSpec, shapes: Mapping[str, tuple[int, ...]]) -> No
     """A configuration of a far larger model would otherwise show only as a shortage of memory."""
     hidden = spec.hidden_size
     layer = f"{spec.prefix}.layers.0"
-    queries = spec.attention[0].heads * spec.attention[0].dim
+    queries = spec.paged[0].heads * spec.paged[0].dim
     for name, shape, origin in (
         (f"{spec.prefix}.embed_tokens.weight", (spec.vocab_size, hidden), "vocab_size and hidden_size"),
         (f"{layer}.mlp.down_proj.weight", (hidden, spec.intermediate_size), "hidden_size and intermediate_size"),
-        (f"{layer}.self_attn.o_proj.weight", (hidden, queries), "num_attention_heads and head_dim"),
+        (
+            f"{spec.prefix}.layers.{spec.attention.index(spec.paged[0])}.self_attn.o_proj.weight",
+            (hidden, queries),
+            "num_attention_heads and head_dim",
+        ),
     ):
         if shapes.get(name, shape) != shape:
             raise ValueError(f"{name} has shape {shapes[name]}, but the model's {origin} give {shape}")

@@ -121,7 +121,7 @@ def _counts(replica: Replica, weights: Weights) -> ReplicaStats:
         "pages": {"total": pool.size, "held": pool.held, "cached": pool.cached},
         "bytes": {
             "weights": weights.mapped,
-            "kv_cache": cache.region.mapped,
+            "kv_cache": sum(each.region.mapped for each in replica.runner.caches.present),
             "workspace": replica.runner.workspace.mapped,
         },
         "max_total_tokens": cache.max_pages * cache.page_size,

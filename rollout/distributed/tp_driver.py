@@ -114,8 +114,8 @@ class TPDriver(Ranks):
             buffers = torch.empty(1 + self.size, meta.size, dtype=torch.uint8, device=group.device)
             for rank, buffer in enumerate(buffers[1:]):
                 views = zip(bucket, staging.views(buffer, meta.forms), strict=True)
-                targets = [each.spec.arrange(view) for each, view in views]
-                staging.copy_all(targets, [each.spec.take(each.tensor, rank, self.size) for each in bucket])
+                pairs = [pair for each, view in views for pair in each.spec.pieces(each.tensor, view, rank, self.size)]
+                staging.copy_all([shard for _, shard in pairs], [whole for whole, _ in pairs])
             self.call(TPWorker.expect, meta)
             with self.lockstep(TPWorker.receive, write.__qualname__):
                 group.scatter(buffers[0], buffers[1:])

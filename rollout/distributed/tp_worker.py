@@ -28,7 +28,7 @@ from rollout.layers.ranks import Ranks
 from rollout.models.decoder import Decoder
 from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
-from rollout.runner.cache import KVCache
+from rollout.runner.cache import Caches
 from rollout.runner.runner import Runner
 from weight_sync.deadline import spawn
 from weight_sync.transport.communicator import Communicator
@@ -141,14 +141,18 @@ class TPWorker:
         self.weights = Weights(spec, dtype, tied, self._device, self._ranks)
         self._keep(self.weights, self.weights.adapters)
 
-    def create_cache(self, specs: Sequence[CacheSpec], page_size: int, dtype: torch.dtype, **options: Any) -> int:
-        self.cache = KVCache(specs, page_size, dtype, self._device, self._ranks, **options)
-        self._keep(self.cache)
-        return self.cache.max_pages
+    def create_caches(
+        self, paged: Sequence[CacheSpec], recurrent: Sequence[CacheSpec], page_size: int, **budget: Any
+    ) -> list[int]:
+        """Returns the most pages of each."""
+        assert self.weights is not None
+        self.caches = Caches.create(paged, recurrent, page_size, self.weights, **budget)
+        self._keep(*self.caches.present)
+        return [cache.max_pages for cache in self.caches.present]
 
     def create_runner(self, limits: BatchLimits, backend: str, **options: bool) -> None:
         assert self.weights is not None
-        self.runner = Runner(self.weights, None, self.cache, limits, backend, **options)
+        self.runner = Runner(self.weights, None, self.caches, limits, backend, **options)
         self._keep(self.runner, self.runner.network)
 
     def create_update_groups(self, seconds: float, first_rank: int) -> None:

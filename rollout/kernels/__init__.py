@@ -14,6 +14,7 @@ from typing import NamedTuple
 class Kernels(NamedTuple):
     embedding: ModuleType
     layers: ModuleType
+    gated_delta: ModuleType
     moe: ModuleType
     lora: ModuleType
     sampling: ModuleType

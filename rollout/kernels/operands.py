@@ -28,6 +28,7 @@ class Linear(NamedTuple):
 class RMSNorm(NamedTuple):
     weight: Tensor
     eps: float
+    offset: int = 0  # added to the weight: 1 where that is stored centred on zero
 
 
 class Normed(NamedTuple):
@@ -42,9 +43,11 @@ class RopeArgs(NamedTuple):
     """What turns a layer's queries, keys and values into the inputs of its attention."""
 
     tokens: StepTokens
-    rope: Tensor  # fp32 [context, dim], cosines then sines
+    rope: Tensor  # fp32 [context, rotated], cosines then sines. The rest of a head is not rotated
     norms: tuple[RMSNorm, RMSNorm] | None  # of each query and key head
     cache: Tensor  # the layer's [pages, 2, kv_heads, page_size, dim]
+    # With an output gate, where the projection goes: [T, 2 * heads + 2 * kv_heads, dim], each query before its gate.
+    gated: Tensor | None = None
 
 
 class Scratch(NamedTuple):

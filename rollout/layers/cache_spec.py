@@ -47,6 +47,18 @@ class KVCacheSpec:
         return 2, self.kv_heads, page_size, self.dim
 
 
+@dataclass(frozen=True)
+class StateSpec:
+    """A part of a recurrent layer's state. Its size is fixed, so it is kept in a slot for each row, not in pages."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None = None
+    window: None = None
+
+    def page_shape(self, page_size: int) -> tuple[int, ...]:
+        return self.shape
+
+
 def max_window(specs: Iterable[CacheSpec]) -> int | None:
     """The furthest that any layer looks back; None if one sees everything."""
     windows = [spec.window for spec in specs]

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from rollout.common.request import Adapter
 from rollout.errors import ClosedError, OutOfMemoryError
-from rollout.kernels.lora.reference import MAX_BLOCKS, RANK
+from rollout.kernels.lora.reference import MAX_BLOCKS, RANK, LoRAOffsets
 from rollout.layers.lora_layout import Factor, LoRALayout, Projection
 from rollout.layers.ranks import Ranks
-from rollout.layers.sharding import Sharded, ShardSpec
+from rollout.layers.sharding import Sharded
 from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest
 
 
@@ -110,9 +110,10 @@ class Adapters:
         whole = torch.empty(len(shards[0]), self.whole_layout.block_size, dtype=self._dtype, device="cpu")
         for module, (place, part) in self.layout.modules.items():
             wide, _ = self.whole_layout.modules[module]
-            for target, factor in ((wide.a(whole, part), place.a), (wide.b(whole, part), place.b)):
-                slices = [factor(shard, part) for shard in shards]
-                target.copy_(ShardSpec(tuple(target.shape), tuple(slices[0].shape)).join(slices))
+            for is_b, factor in ((False, LoRAOffsets.a), (True, LoRAOffsets.b)):
+                target = factor(wide, whole, part)
+                slices = [factor(place, shard, part) for shard in shards]
+                target.copy_(self.layout.shard(module, target.shape, is_b=is_b).join(slices))
         return whole
 
     def park(self) -> int:
@@ -149,9 +150,9 @@ class StagedLoRA:
         sharded = []
         for name, tensor in bucket:
             factor = self._factors[name]
-            local = self._adapters.layout.shape(factor, rank=tensor.shape[factor.scale is not None])
+            spec = self._adapters.layout.shard(factor.module, tensor.shape, is_b=factor.scale is not None)
             # In fp32, because B is scaled before it is rounded.
-            sharded.append(Sharded(name, tensor, ShardSpec(tuple(tensor.shape), local), torch.float32))
+            sharded.append(Sharded(name, tensor, spec, torch.float32))
         self._ranks.scatter(self.write_shards, sharded)
 
     def write_shards(self, bucket: Bucket) -> None:

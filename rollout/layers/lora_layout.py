@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from rollout.kernels.lora.reference import LoRAOffsets
 from rollout.layers.lora_targets import read_targets
+from rollout.layers.sharding import ShardSpec
 from weight_sync.manifest import Manifest, factor_names
 
 
@@ -15,6 +16,7 @@ class Projection(NamedTuple):
 
     inputs: int
     modules: dict[str, int]  # that it is stacked from, with their rows
+    segments: tuple[int, ...] = (1,)  # of the first module's rows, as in `ShardSpec`
 
 
 class Factor(NamedTuple):
@@ -28,14 +30,19 @@ class LoRALayout:
         self.block_size = 0
         self.places: dict[object, LoRAOffsets] = {}
         self.modules: dict[str, tuple[LoRAOffsets, int]] = {}  # with which part of the projection each is
-        for key, (inputs, modules) in projections.items():
+        self._segments: dict[str, tuple[int, ...]] = {}
+        for key, (inputs, modules, segments) in projections.items():
             place = self.places[key] = LoRAOffsets(self.block_size, inputs, tuple(modules.values()))
             self.modules.update({name: (place, part) for part, name in enumerate(modules)})
+            self._segments[next(iter(modules))] = segments
             self.block_size = place.end
 
-    def shape(self, factor: Factor, rank: int) -> tuple[int, int]:
-        place, part = self.modules[factor.module]
-        return (rank, place.inputs) if factor.scale is None else (place.parts[part], rank)
+    def shard(self, module: str, full: Sequence[int], *, is_b: bool) -> ShardSpec:
+        """Of an A [..., rank, inputs] or a B [..., rows, rank], where this is one rank's layout."""
+        place, part = self.modules[module]
+        if is_b:
+            return ShardSpec(tuple(full), (*full[:-2], place.parts[part], full[-1]), self._segments.get(module, (1,)))
+        return ShardSpec(tuple(full), (*full[:-1], place.inputs))
 
     def read_factors(self, manifest: Manifest, own_name: Callable[[str], str]) -> dict[str, Factor]:
         """By their names in the manifest. `own_name` resolves the other names of a weight."""

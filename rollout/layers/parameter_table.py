@@ -56,6 +56,10 @@ class ParameterTable:
         self.stored += shapes
         return whole
 
+    def set_segments(self, name: str, segments: tuple[int, ...]) -> None:
+        parameter = self.parameters[name]
+        parameter.shard = parameter.shard._replace(segments=segments)
+
     def divide(self, name: str, parts: Mapping[str, Tensor]) -> None:
         self.parameters.update({key: Parameter.plain(key, tensor) for key, tensor in parts.items()})
         self._units[name] = tuple(parts)

@@ -21,26 +21,28 @@ class ShardSpec(NamedTuple):
 
     full: Shape
     local: Shape
-    halves: bool = False  # gates and then ups, which are sharded alike
+    segments: tuple[int, ...] = (1,)  # the proportions of parts that are each sharded, such as gates and then ups
 
-    def take(self, tensor: Tensor, rank: int, size: int) -> Tensor:
-        """A view, in the shape that `arrange` gives the slice."""
+    def pieces(self, full: Tensor, local: Tensor, rank: int, size: int) -> list[tuple[Tensor, Tensor]]:
+        """Views of the whole tensor, each with its place in a rank's shard."""
         if self.full == self.local:
-            return tensor
-        axis = self._axis + self.halves
-        tensor = self.arrange(tensor)
-        local = self.local[self._axis] // (1 + self.halves)
-        return tensor.narrow(axis, shard_start(rank, size, tensor.shape[axis], local), local)
+            return [(full, local)]
+        axis, total = self._axis, sum(self.segments)
+        wholes, shards = (
+            each.split([each.shape[axis] * share // total for share in self.segments], axis) for each in (full, local)
+        )
+        return [
+            (whole.narrow(axis, shard_start(rank, size, whole.shape[axis], own.shape[axis]), own.shape[axis]), own)
+            for whole, own in zip(wholes, shards, strict=True)
+        ]
 
-    def arrange(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(self._axis, (2, -1)) if self.halves else tensor
-
-    def join(self, slices: list[Tensor]) -> Tensor:
+    def join(self, shards: list[Tensor]) -> Tensor:
         if self.full == self.local:
-            return slices[0]
-        full = torch.empty(self.full, dtype=slices[0].dtype, device="cpu")
-        for rank, local in enumerate(slices):
-            self.take(full, rank, len(slices)).copy_(self.arrange(local))
+            return shards[0]
+        full = torch.empty(self.full, dtype=shards[0].dtype, device="cpu")
+        for rank, local in enumerate(shards):
+            for target, piece in self.pieces(full, local, rank, len(shards)):
+                target.copy_(piece)
         return full
 
     @property

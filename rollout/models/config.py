@@ -53,7 +53,9 @@ def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], sized:
         inner = overrides.keys() & material_settings(defaults.get_text_config()) if "text_config" in values else ()
         if inner:
             raise ValueError(f"this model keeps {min(inner)} in its text_config, so override it there")
-    if sized and (missing := [name for name in SIZES if name not in merged]):
+    given = {*merged, "intermediate_size"} if "shared_expert_intermediate_size" in merged else merged
+    missing = [name for name in SIZES if name not in given]
+    if sized and missing:
         raise ValueError(f"the model's configuration lacks {', '.join(missing)}")
     try:
         return AutoConfig.for_model(family, **merged)

@@ -1,25 +1,36 @@
-"""Our own forward pass, over a flat list of tokens: Llama, Mistral, Qwen2 and Qwen3, dense or with experts."""
+"""Our own forward pass, over a flat list of tokens. `families/` says which models it runs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rollout.attention import Attention
+from rollout.attention.recurrent import Recurrence
 from rollout.common.step import BatchLimits
 from rollout.kernels import Kernels
 from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks
-from rollout.kernels.moe.reference import MoEWeights, Routing
+from rollout.kernels.moe.reference import Routing
 from rollout.kernels.operands import M_PADDING, Linear, Normed, RMSNorm, RopeArgs, Scratch
 from rollout.kernels.tables import RowTables, StepTokens
+from rollout.layers.cache_spec import KVCacheSpec
 from rollout.layers.rope import rope_table
 from rollout.layers.vocab_parallel import VocabParallel
 from rollout.memory import Region
-from rollout.models.decoder_weights import DecoderWeights, Layer, Mlp
+from rollout.models.decoder_weights import DecoderWeights, Layer, Mlp, SelfAttention
 from rollout.models.network import ImageTokens
 from rollout.models.parameters import Weights
+
+
+class _Mixing(NamedTuple):
+    """The buffers between a layer's input and output projections."""
+
+    projected: Tensor
+    qkv: Tensor  # the same, unless that has gates between the queries
+    mixed: Tensor  # [T, heads, dim]
 
 
 class Decoder:
@@ -32,6 +43,7 @@ class Decoder:
         tables: RowTables,
         caches: Sequence[Tensor],
         lora_blocks: LoRABlocks,
+        recurrence: Recurrence | None,
     ) -> None:
         assert weights.decoder is not None
         self._weights = weights
@@ -39,6 +51,7 @@ class Decoder:
         self._kernels = kernels
         self._tables = tables
         self._caches = caches
+        self._recurrence = recurrence
         self._group = group = weights.ranks.group
         self._context = limits.context
         spec, lines = weights.decoder.spec, -(-limits.tokens // M_PADDING) * M_PADDING
@@ -54,21 +67,29 @@ class Decoder:
         def buffer(*shape: int, dtype: torch.dtype = weights.dtype) -> Tensor:
             return region.take((lines, *shape), dtype)
 
-        inner = 8 if spec.moe is not None and all(spec.moe.layers) else spec.intermediate_size
         self.hidden = buffer(spec.hidden_size)  # the residual stream
-        # By a layer's heads, KV heads and dim.
-        shapes = {layer.shape: layer for layer in spec.attention}
-        self._qkv = {shape: buffer(*layer.qkv_shape) for shape, layer in shapes.items()}
-        self._attended = {shape: buffer(layer.heads, layer.dim) for shape, layer in shapes.items()}
-        self._gated = buffer(inner)
+        self._mixing: dict[object, _Mixing] = {}  # by a layer's kind
+        for kind in dict.fromkeys(spec.attention):
+            if isinstance(kind, KVCacheSpec):
+                qkv = buffer(*kind.qkv_shape)
+                projected = buffer(spec.projection_width(kind) // kind.dim, kind.dim) if spec.output_gate else qkv
+                self._mixing[kind] = _Mixing(projected, qkv, buffer(kind.heads, kind.dim))
+            else:
+                projected = buffer(kind.width)
+                self._mixing[kind] = _Mixing(projected, projected, buffer(kind.value_heads, kind.value_dim))
+        # By the width of a dense MLP or of a shared expert: its gate and up, and their product.
+        widths = dict.fromkeys(filter(None, (spec.intermediate_size, spec.moe.shared_size if spec.moe else 0)))
+        self._gate_up = {width: buffer(2 * width) for width in widths}
+        self._gated = {width: buffer(width) for width in widths}
+        inputs = self.hidden, *(each.mixed for each in self._mixing.values()), *self._gated.values()
         squares, partial, arrivals = kernels.layers.scratch_size(spec.hidden_size)
         self._scratch = Scratch(
             normed=buffer(spec.hidden_size),
-            gate_up=buffer(2 * inner),
+            gate_up=self.hidden[:0],
             squares=region.take((squares,), torch.float32),
             partial=region.take((partial,), torch.float32),
             arrivals=region.take((arrivals,), torch.int32),
-            aligned=all(x[0].nbytes % 16 == 0 for x in (self.hidden, *self._attended.values(), self._gated)),
+            aligned=all(x[0].nbytes % 16 == 0 for x in inputs),
             batch_invariant=kernels.batch_invariant,
             fused=weights.decoder.method.fused,
         )
@@ -96,7 +117,7 @@ class Decoder:
     def forward(self, tokens: StepTokens, attention: Attention, use_lora: bool, images: ImageTokens | None) -> None:
         self._embed(tokens)
         attention.begin(tokens)
-        self._run_layers(tokens, attention.attend, use_lora, images)
+        self._run_layers(tokens, attention, use_lora, images)
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         out = out[: len(hidden)]
@@ -122,10 +143,12 @@ class Decoder:
         most = len(tokens.rows)
         for count in sorted({min(count, most) for count in (8, 16, *range(64, 1024 + 128, 64), most)}):
             self._embed(tokens.first(count))
-            self._run_layers(tokens.first(count), lambda *_: None, use_lora, None)
+            self._run_layers(tokens.first(count), None, use_lora, None)
 
     def reset(self) -> None:
         self._scratch.arrivals.zero_()
+        for buffers in self._mixing.values() if self._recurrence is not None else ():
+            buffers.mixed.zero_()  # recurrent layers write nothing for padding
         if self.routes is not None:
             self.routes.fill_(-1)  # dense layers leave theirs so
 
@@ -140,49 +163,59 @@ class Decoder:
             self._vocab.embed(self._kernels, self._tables, tokens, hidden, self._final[: len(hidden)])
 
     def _run_layers(
-        self,
-        tokens: StepTokens,
-        attend: Callable[[int, Tensor, Tensor], None],
-        use_lora: bool,
-        images: ImageTokens | None,
+        self, tokens: StepTokens, attention: Attention | None, use_lora: bool, images: ImageTokens | None
     ) -> None:
-        """`attend(layer, qkv, out)` reads the cache that this has just written."""
-        ops = self._kernels.layers
+        """Without `attention`, tokens are not mixed, which serves to compile the other kernels."""
+        ops, parameters = self._kernels.layers, self._parameters
         count = len(tokens.rows)
-        layers = self._with_lora if use_lora else self._parameters.layers
-        hidden, gated = self.hidden[:count], self._gated[:count]
-        views = {
-            shape: (self._qkv[shape][:count], out[:count], out[:count].flatten(1))
-            for shape, out in self._attended.items()
-        }
-        scratch = self._scratch_for(count)
+        layers = self._with_lora if use_lora else parameters.layers
+        hidden = self.hidden[:count]
+        scratch = self._scratch._replace(normed=self._scratch.normed[:count])
+        mixing = {kind: _Mixing(*(each[:count] for each in buffers)) for kind, buffers in self._mixing.items()}
         rope_tokens = self._rope_positions(tokens, images)
-        after = [(layer.attention_norm, layer.qkv.weight) for layer in layers[1:]]
-        after.append(
-            (self._parameters.norm, self._parameters.norm.weight if self._weights.head is None else self._weights.head)
-        )
-
+        caches = enumerate(self._caches)
+        states = iter(() if self._recurrence is None else self._recurrence.states)
+        after = [(layer.attention_norm, layer.input.weight) for layer in layers[1:]]
+        after.append((parameters.norm, parameters.norm.weight if self._weights.head is None else self._weights.head))
         if images is not None:
             hidden[images.lines] = images.features[0]
         x = ops.rms_norm(hidden, layers[0].attention_norm, scratch.normed)
         for index, (layer, (next_norm, next_weight)) in enumerate(zip(layers, after, strict=True)):
-            rope_args = RopeArgs(rope_tokens, self._rope, layer.qk_norms, self._caches[index])
-            qkv, attended, flat_attended = views[self._parameters.spec.attention[index].shape]
-            mlp = layer.mlp
-            ops.project_qkv(x, layer.qkv, qkv, rope_args, scratch, next_weight=layer.output.weight)
-            attend(index, qkv, attended)
-            if isinstance(mlp, Mlp):
-                x = self._add_and_norm(flat_attended, layer.output, layer.mlp_norm, scratch, mlp.gate_up.weight)
-                ops.project_gated(x, mlp.gate_up, gated, scratch, next_weight=mlp.down.weight)
-                x = self._add_and_norm(gated, mlp.down, next_norm, scratch, next_weight=next_weight)
+            projected, qkv, mixed = mixing[parameters.spec.attention[index]]
+            if isinstance(layer.mixer, SelfAttention):
+                cache_index, cache = next(caches)
+                gated = projected if parameters.spec.output_gate else None
+                rope_args = RopeArgs(rope_tokens, self._rope, layer.mixer.qk_norms, cache, gated)
+                ops.project_qkv(x, layer.input, qkv, rope_args, scratch, next_weight=layer.output.weight)
+                if attention is not None:
+                    attention.attend(cache_index, qkv, mixed)
+                if gated is not None:
+                    ops.gate_heads(mixed, gated)
             else:
-                x = self._add_and_norm(flat_attended, layer.output, layer.mlp_norm, scratch, mlp.router)
+                ops.project(x, layer.input, projected, scratch, next_weight=layer.output.weight)
+                if attention is not None and self._recurrence is not None:
+                    arguments = layer.mixer, next(states), tokens, self._recurrence.sequences
+                    self._kernels.gated_delta.gated_delta(projected, *arguments, mixed.flatten(1))
+            if layer.experts is not None:
+                x = self._add_and_norm(mixed.flatten(1), layer.output, layer.mlp_norm, scratch, layer.experts.router)
                 x = ops.rms_norm(hidden, layer.mlp_norm, scratch.normed) if x.parts else x
-                self._moe(x.values, mlp, index, tokens, scratch)
+                self._moe(x.values, layer, index, tokens, scratch)
                 x = ops.rms_norm(hidden, next_norm, scratch.normed)
+            elif layer.mlp is not None:
+                x = self._add_and_norm(
+                    mixed.flatten(1), layer.output, layer.mlp_norm, scratch, layer.mlp.gate_up.weight
+                )
+                activated = self._swiglu(x, layer.mlp, parameters.spec.intermediate_size, scratch)
+                x = self._add_and_norm(activated, layer.mlp.down, next_norm, scratch, next_weight)
             if images is not None and index + 1 < len(images.features):
                 hidden[images.lines] += images.features[index + 1]
                 x = ops.rms_norm(hidden, next_norm, scratch.normed)
+
+    def _swiglu(self, x: Normed, mlp: Mlp, width: int, scratch: Scratch) -> Tensor:
+        count = len(x.values)
+        out, scratch = self._gated[width][:count], scratch._replace(gate_up=self._gate_up[width][:count])
+        self._kernels.layers.project_gated(x, mlp.gate_up, out, scratch, next_weight=mlp.down.weight)
+        return out
 
     def _add_and_norm(self, x: Tensor, layer: Linear, norm: RMSNorm, scratch: Scratch, next_weight: Tensor) -> Normed:
         """The end of attention or of a dense MLP, and under tensor parallelism its all-reduce."""
@@ -196,12 +229,15 @@ class Decoder:
         self._group.all_reduce(hidden)
         return ops.rms_norm(hidden, norm, scratch.normed)
 
-    def _moe(self, x: Tensor, experts: MoEWeights, layer: int, tokens: StepTokens, scratch: Scratch) -> None:
+    def _moe(self, x: Tensor, layer: Layer, index: int, tokens: StepTokens, scratch: Scratch) -> None:
+        experts, moe = layer.experts, self._parameters.spec.moe
         assert self.routes is not None
+        assert experts is not None
+        assert moe is not None
         whole, count = self._routing, len(x)
         routing = whole._replace(
             logits=whole.logits[:count],
-            topk_ids=self.routes[layer, :count],
+            topk_ids=self.routes[index, :count],
             topk_weights=whole.topk_weights[:count],
             gated=whole.gated[:count],
             outputs=whole.outputs[:count],
@@ -211,6 +247,10 @@ class Decoder:
         hidden = self.hidden[:count]
         if self._weights.ranks.rank:
             hidden.zero_()
+        if layer.mlp is not None:
+            shared = self._swiglu(Normed(x), layer.mlp, moe.shared_size, scratch)
+            self._kernels.layers.gate_tokens(shared, x, layer.shared_gate)
+            self._kernels.layers.add(shared, layer.mlp.down, hidden, scratch, next_weight=experts.router[:0])
         self._kernels.moe.fused_moe(x, experts, routing, hidden)
         if self._group is not None:
             self._group.all_reduce(hidden)
@@ -229,16 +269,13 @@ class Decoder:
             indices[images.mrope_rows] = own.int()
         return tokens._replace(positions=indices)
 
-    def _scratch_for(self, count: int) -> Scratch:
-        return self._scratch._replace(normed=self._scratch.normed[:count], gate_up=self._scratch.gate_up[:count])
-
 
 def _with_lora(layer: Layer, weights: Weights, lora_blocks: LoRABlocks) -> Layer:
     def adapt(linear: Linear) -> Linear:
         return linear._replace(lora_args=LoRAArgs(lora_blocks, weights.adapters.layout.places[id(linear.weight)]))
 
-    mlp = Mlp(*map(adapt, layer.mlp)) if isinstance(layer.mlp, Mlp) else layer.mlp
-    return layer._replace(qkv=adapt(layer.qkv), output=adapt(layer.output), mlp=mlp)
+    mlp = None if layer.mlp is None else Mlp(*map(adapt, layer.mlp))
+    return layer._replace(input=adapt(layer.input), output=adapt(layer.output), mlp=mlp)
 
 
 def _work(parameters: DecoderWeights) -> int:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout.common import checks
+from rollout.kernels.gated_delta.reference import GatedDeltaShape
 from rollout.layers.cache_spec import KVCacheSpec
 from rollout.layers.rope import ROPE_TYPES, read_rope
 from rollout.models.config import SIZES
@@ -20,11 +21,13 @@ class DecoderSpec:
     prefix: str  # of the weights' names
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    attention: tuple[KVCacheSpec, ...]  # by layer
+    intermediate_size: int  # of a dense MLP; 0 if every layer has experts
+    attention: tuple[KVCacheSpec | GatedDeltaShape, ...]  # by layer
     moe: MoESpec | None
     norm_eps: float
+    norm_offset: int
     qk_norm: bool
+    output_gate: bool
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
@@ -32,6 +35,20 @@ class DecoderSpec:
     rope_scale: float
     rope_axes: tuple[int, ...] | None  # for each frequency, whether it follows time, height or width in an image
     checkpoint_names: tuple[tuple[str, str], ...]  # as in `Family`
+    unused: tuple[str, ...]  # likewise
+
+    @property
+    def paged(self) -> tuple[KVCacheSpec, ...]:
+        return tuple(layer for layer in self.attention if isinstance(layer, KVCacheSpec))
+
+    @property
+    def recurrent(self) -> tuple[GatedDeltaShape, ...]:
+        return tuple(layer for layer in self.attention if isinstance(layer, GatedDeltaShape))
+
+    def projection_width(self, layer: KVCacheSpec | GatedDeltaShape) -> int:
+        if isinstance(layer, GatedDeltaShape):
+            return layer.width
+        return ((1 + self.output_gate) * layer.heads + 2 * layer.kv_heads) * layer.dim
 
 
 def read_decoder(whole: Any) -> DecoderSpec | None:
@@ -43,7 +60,8 @@ def read_decoder(whole: Any) -> DecoderSpec | None:
         return None
 
     for name in (*SIZES, "num_key_value_heads", "max_position_embeddings"):
-        checks.integer(f"the model's {name}", getattr(config, name), 1)
+        if hasattr(config, name):  # a family with experts in every layer may have no intermediate_size
+            checks.integer(f"the model's {name}", getattr(config, name), 1)
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     dim = checks.integer("the model's head_dim", getattr(config, "head_dim", None) or config.hidden_size // heads, 2)
     if heads % kv_heads:
@@ -53,27 +71,35 @@ def read_decoder(whole: Any) -> DecoderSpec | None:
 
     rope = config.rope_parameters
     usual = config.hidden_act in ("silu", "swish") and getattr(config, "is_causal", True)
-    if not usual or rope["rope_type"] not in ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
+    factor = rope.get("partial_rotary_factor", 1)
+    if not usual or rope["rope_type"] not in ROPE_TYPES or (factor != 1 and not family.partial_rope):
         return None
-    frequencies, scale = read_rope(config, dim)
-    caches = tuple(KVCacheSpec(heads, kv_heads, dim, window) for window in _windows(config, family))
+    rotated = int(dim * checks.number("the model's partial_rotary_factor", factor, 0, 1, above=True))
+    if rotated % 2 or not rotated:
+        raise ValueError(f"partial_rotary_factor must leave an even number of a head's {dim} dimensions, not {rotated}")
+    frequencies, scale = read_rope(config, rotated)
+    attention = _layers(config, family, KVCacheSpec(heads, kv_heads, dim))
+    moe = _checked_moe(family.moe(config))
     biases = family.biases(config)
     return DecoderSpec(
         prefix="model" if vision is None else vision.prefix,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        attention=caches,
-        moe=_checked_moe(family.moe(config)),
+        intermediate_size=0 if moe is not None and all(moe.layers) else config.intermediate_size,
+        attention=attention,
+        moe=moe,
         norm_eps=checks.number("the model's rms_norm_eps", config.rms_norm_eps, 0, 1),
+        norm_offset=int(family.zero_centered_norms),
         qk_norm=family.qk_norm,
+        output_gate=family.output_gate,
         qkv_bias=biases.qkv,
         output_bias=biases.output,
         mlp_bias=biases.mlp,
         rope_frequencies=frequencies,
         rope_scale=scale,
-        rope_axes=vision.rope_axes(rope, dim // 2) if vision and vision.rope_axes else None,
+        rope_axes=vision.rope_axes(rope, rotated // 2) if vision and vision.rope_axes else None,
         checkpoint_names=family.checkpoint_names,
+        unused=family.unused,
     )
 
 
@@ -83,11 +109,22 @@ def _checked_moe(moe: MoESpec | None) -> MoESpec | None:
     checks.integer("the model's number of experts", moe.experts, 1, 2**15 - 1)
     checks.integer("the model's num_experts_per_tok", moe.top_k, 1, moe.experts)
     checks.integer("the size of the model's experts", moe.intermediate_size, 1)
+    checks.integer("the size of the model's shared expert", moe.shared_size, 0)
     return moe if any(moe.layers) else None
 
 
-def _windows(config: Any, family: Family) -> list[int | None]:
-    """Each layer's sliding window, or None."""
+def _checked_recurrent(shape: GatedDeltaShape) -> GatedDeltaShape:
+    for name, size in zip(shape._fields, shape[:-1], strict=False):
+        checks.integer(f"the {name} of the model's linear attention", size, 1)
+    if shape.value_heads % shape.key_heads:
+        raise ValueError(f"linear attention's {shape.value_heads} value heads are no multiple of its key heads")
+    for dim in (shape.key_dim, shape.value_dim):
+        if dim & (dim - 1) or dim > 256:
+            raise ValueError(f"the heads of linear attention must be a power of two wide, up to 256, not {dim}")
+    return shape
+
+
+def _layers(config: Any, family: Family, full: KVCacheSpec) -> tuple[KVCacheSpec | GatedDeltaShape, ...]:
     count = config.num_hidden_layers
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None)
@@ -98,8 +135,15 @@ def _windows(config: Any, family: Family) -> list[int | None]:
         if not windowed and kinds not in (None, implied):
             raise ValueError(f"layer_types contradicts a {config.model_type} model, whose layers are all alike")
         kinds = implied
-    windows: list[int | None] = []
+    layers: list[KVCacheSpec | GatedDeltaShape] = []
+    known = ("full_attention", "linear_attention" if family.recurrent else "sliding_attention")
     for kind in checks.listing("the model's layer_types", kinds, count):
-        sliding = checks.choice("a layer type", kind, ("full_attention", "sliding_attention")) == "sliding_attention"
-        windows.append(checks.integer("the model's sliding_window", window, 1) if sliding else None)
-    return windows
+        if checks.choice("a layer type", kind, known) == "full_attention":
+            layers.append(full)
+        elif family.recurrent is not None:
+            layers.append(_checked_recurrent(family.recurrent(config)))
+        else:
+            layers.append(replace(full, window=checks.integer("the model's sliding_window", window, 1)))
+    if family.recurrent is not None and full not in layers:
+        raise ValueError("every layer of the model is recurrent, and the engine needs one with attention")
+    return tuple(layers)

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights
 from rollout.kernels.moe.reference import MoEWeights
 from rollout.kernels.operands import Linear, RMSNorm
+from rollout.layers.cache_spec import KVCacheSpec
 from rollout.layers.linear import LinearMethod
 from rollout.layers.lora_layout import Projection
 from rollout.layers.parameter_table import ParameterTable
@@ -20,13 +22,20 @@ class Mlp(NamedTuple):
     down: Linear
 
 
+class SelfAttention(NamedTuple):
+    spec: KVCacheSpec
+    qk_norms: tuple[RMSNorm, RMSNorm] | None
+
+
 class Layer(NamedTuple):
     attention_norm: RMSNorm
-    qkv: Linear
-    qk_norms: tuple[RMSNorm, RMSNorm] | None
+    input: Linear  # to queries, keys, values and their gates
+    mixer: SelfAttention | GatedDeltaWeights
     output: Linear
     mlp_norm: RMSNorm
-    mlp: Mlp | MoEWeights
+    mlp: Mlp | None  # beside experts, it is the shared one
+    experts: MoEWeights | None = None
+    shared_gate: Tensor | None = None  # [1, hidden]
 
 
 class DecoderWeights:
@@ -45,40 +54,70 @@ class DecoderWeights:
             table.rename(live, saved)
 
     def _norm(self, name: str, size: int) -> RMSNorm:
-        return RMSNorm(self._table.add(f"{name}.weight", (size,)), self.spec.norm_eps)
+        return RMSNorm(self._table.add(f"{name}.weight", (size,)), self.spec.norm_eps, self.spec.norm_offset)
 
-    def _linear(self, prefix: str, outputs: dict[str, int], inputs: int, bias: bool) -> Linear:
+    def _linear(
+        self, prefix: str, outputs: dict[str, int], inputs: int, bias: bool, segments: tuple[int, ...] = (1,)
+    ) -> Linear:
+        """`segments` are those of the first output."""
         modules = {f"{prefix}.{name}": rows for name, rows in outputs.items()}
         shapes = {f"{name}.weight": (rows, inputs) for name, rows in modules.items()}
         weight, scales = self._table.stack(shapes, self.method)
+        self._table.set_segments(next(iter(shapes)), segments)
         biases = self._table.stack({f"{name}.bias": (rows,) for name, rows in modules.items()}).weight if bias else None
         linear = Linear(weight, biases, scales=scales, gemm=self.method.gemm)
-        self.projections[id(linear.weight)] = Projection(inputs, modules)
+        self.projections[id(linear.weight)] = Projection(inputs, modules, segments)
         return linear
 
     def _layer(self, index: int) -> Layer:
         spec, prefix = self.spec, f"{self.spec.prefix}.layers.{index}"
-        attention = f"{prefix}.self_attn"
-        hidden = spec.hidden_size
-        heads, kv_heads, dim = spec.attention[index].shape
-        queries, keys = heads * dim, kv_heads * dim
+        kind, moe = spec.attention[index], spec.moe
+        attention_norm = self._norm(f"{prefix}.input_layernorm", spec.hidden_size)
+        mixer: SelfAttention | GatedDeltaWeights
+        if isinstance(kind, KVCacheSpec):
+            into, mixer, output = self._attention(f"{prefix}.self_attn", kind)
+        else:
+            into, mixer, output = self._gated_delta(f"{prefix}.linear_attn", kind)
+        mlp_norm = self._norm(f"{prefix}.post_attention_layernorm", spec.hidden_size)
+        layer = Layer(attention_norm, into, mixer, output, mlp_norm, mlp=None)
+        if moe is None or not moe.layers[index]:
+            return layer._replace(mlp=self._mlp(f"{prefix}.mlp", spec.intermediate_size))
+        layer = layer._replace(experts=self._experts(f"{prefix}.mlp"))
+        if not moe.shared_size:
+            return layer
+        gate = self._table.add(f"{prefix}.mlp.shared_expert_gate.weight", (1, spec.hidden_size))
+        return layer._replace(mlp=self._mlp(f"{prefix}.mlp.shared_expert", moe.shared_size), shared_gate=gate)
+
+    def _attention(self, prefix: str, kind: KVCacheSpec) -> tuple[Linear, SelfAttention, Linear]:
+        spec, hidden = self.spec, self.spec.hidden_size
+        queries, keys = kind.heads * kind.dim, kind.kv_heads * kind.dim
         qk_norms = None
         if spec.qk_norm:
-            qk_norms = self._norm(f"{attention}.q_norm", dim), self._norm(f"{attention}.k_norm", dim)
-        sparse = spec.moe is not None and spec.moe.layers[index]
-        return Layer(
-            attention_norm=self._norm(f"{prefix}.input_layernorm", hidden),
-            qkv=self._linear(attention, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden, spec.qkv_bias),
-            qk_norms=qk_norms,
-            output=self._linear(attention, {"o_proj": hidden}, queries, spec.output_bias),
-            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm", hidden),
-            mlp=self._experts(f"{prefix}.mlp") if sparse else self._mlp(f"{prefix}.mlp"),
-        )
+            qk_norms = self._norm(f"{prefix}.q_norm", kind.dim), self._norm(f"{prefix}.k_norm", kind.dim)
+        outputs = {"q_proj": queries * (1 + spec.output_gate), "k_proj": keys, "v_proj": keys}
+        qkv = self._linear(prefix, outputs, hidden, spec.qkv_bias)
+        return qkv, SelfAttention(kind, qk_norms), self._linear(prefix, {"o_proj": hidden}, queries, spec.output_bias)
 
-    def _mlp(self, prefix: str) -> Mlp:
-        hidden = self.spec.hidden_size
-        inner = self.spec.intermediate_size
-        bias = self.spec.mlp_bias
+    def _gated_delta(self, prefix: str, shape: GatedDeltaShape) -> tuple[Linear, GatedDeltaWeights, Linear]:
+        add, hidden = self._table.add, self.spec.hidden_size
+        channels, values, heads = sum(shape.channels), shape.channels[2], shape.value_heads
+        if shape.interleaved:
+            into = self._linear(prefix, {"in_proj_qkvz": channels + values, "in_proj_ba": 2 * heads}, hidden, False)
+        else:
+            outputs = {"in_proj_qkv": channels, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
+            into = self._linear(prefix, outputs, hidden, False, segments=shape.channels)
+        weights = GatedDeltaWeights(
+            shape,
+            conv=add(f"{prefix}.conv1d.weight", (channels, 1, shape.conv_width)),
+            a_log=add(f"{prefix}.A_log", (heads,)),
+            dt_bias=add(f"{prefix}.dt_bias", (heads,)),
+            norm=self._norm(f"{prefix}.norm", shape.value_dim)._replace(offset=0),
+        )
+        self._table.set_segments(f"{prefix}.conv1d.weight", shape.channels)
+        return into, weights, self._linear(prefix, {"out_proj": hidden}, values, False)
+
+    def _mlp(self, prefix: str, inner: int) -> Mlp:
+        hidden, bias = self.spec.hidden_size, self.spec.mlp_bias
         gate_up = self._linear(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, bias)
         return Mlp(gate_up, self._linear(prefix, {"down_proj": hidden}, inner, bias))
 
@@ -88,8 +127,7 @@ class DecoderWeights:
 
         def fused(name: str, parts: tuple[str, ...], rows: int, inputs: int) -> Tensor:
             whole = self._table.add(f"{prefix}.experts.{name}", (moe.experts, len(parts) * rows, inputs))
-            parameter = self._table.parameters[f"{prefix}.experts.{name}"]
-            parameter.shard = parameter.shard._replace(halves=len(parts) == 2)
+            self._table.set_segments(f"{prefix}.experts.{name}", (1,) * len(parts))
             names = [f"{prefix}.experts.{expert}.{part}.weight" for expert in range(moe.experts) for part in parts]
             self._table.divide(f"{prefix}.experts.{name}", dict(zip(names, whole.view(-1, rows, inputs), strict=True)))
             return whole

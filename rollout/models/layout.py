@@ -36,6 +36,7 @@ class WeightLayout:
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, tied: bool, device: torch.device = _META) -> None:
         self.dtype, self.device = dtype, device
+        self.passed_over = () if spec.decoder is None else spec.decoder.unused  # prefixes, in checkpoints
         self._table = table = ParameterTable(self._allocate, dtype)
         self.parameters = table.parameters  # by each of their names
         self.stored_names = table.stored

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from rollout.kernels.gated_delta.reference import GatedDeltaShape
 from rollout.layers.cache_spec import KVCacheSpec
 from rollout.models.spec import ModelSpec
 
@@ -24,19 +25,26 @@ def shard_model_spec(spec: ModelSpec, size: int) -> ModelSpec:
             raise ValueError(f"tp_size={size} does not divide the model's {name}, {count}")
         return count // size
 
-    def shard(layer: KVCacheSpec) -> KVCacheSpec:
+    def shard(layer: KVCacheSpec | GatedDeltaShape) -> KVCacheSpec | GatedDeltaShape:
+        if isinstance(layer, GatedDeltaShape):
+            key_heads = divide("key heads of linear attention", layer.key_heads)
+            return layer._replace(key_heads=key_heads, value_heads=layer.value_heads // size)
         heads = divide("attention heads", layer.heads)
         kv_heads = 1 if size % layer.kv_heads == 0 else divide("key and value heads", layer.kv_heads)
         return replace(layer, heads=heads, kv_heads=kv_heads)
 
     attention = tuple(map(shard, full.attention))
     moe = full.moe
-    dense = moe is None or not all(moe.layers)
+    if moe is not None:
+        moe = moe._replace(
+            intermediate_size=divide("size of an expert", moe.intermediate_size),
+            shared_size=divide("size of the shared expert", moe.shared_size),
+        )
     local = replace(
         full,
         vocab_size=-(-full.vocab_size // size),
-        intermediate_size=divide("intermediate_size", full.intermediate_size) if dense else full.intermediate_size,
+        intermediate_size=divide("intermediate_size", full.intermediate_size),
         attention=attention,
-        moe=moe and moe._replace(intermediate_size=divide("size of an expert", moe.intermediate_size)),
+        moe=moe,
     )
     return replace(spec, decoder=local)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +13,7 @@ from rollout.errors import OutOfMemoryError
 from rollout.layers.cache_spec import CacheSpec
 from rollout.layers.ranks import Ranks
 from rollout.memory import gib, new_region
+from rollout.models.parameters import Weights
 
 _LEAST_GROWTH, _MOST_GROWTH = 1 << 24, 1 << 30
 _HEADROOM = 1 << 30  # left to torch, for the temporaries of details and scores
@@ -19,6 +21,8 @@ _HEADROOM = 1 << 30  # left to torch, for the temporaries of details and scores
 
 class KVCache:
     """A page has a block for each layer. Under tensor parallelism, it has the pages that every rank has."""
+
+    name = "the KV cache"
 
     def __init__(
         self,
@@ -32,10 +36,14 @@ class KVCache:
         fraction: float | None,
         weight_bytes: int,
         hosted: bool,
+        share: float = 1.0,
     ) -> None:
-        """If `hosted`, transformers' modules run too, whose temporaries all come from torch."""
+        """If `hosted`, transformers' modules run too, whose temporaries all come from torch.
+
+        It may take this `share` of the memory that `fraction` allows.
+        """
         self._headroom = _HEADROOM * (4 if hosted and device.type == "cuda" else 1)
-        self.region = region = new_region(device, "the KV cache")
+        self.region = region = new_region(device, self.name)
         self.page_size = page_size
         self._ranks = ranks
         self._worker_pages: list[int] = []
@@ -51,12 +59,12 @@ class KVCache:
         budget = region.capacity if device.type == "cuda" else region.capacity // 2
         if fraction is not None:
             budget = int(fraction * region.capacity) - weight_bytes
-            if budget < self.page_bytes:
+            if budget * share < self.page_bytes:
                 raise ValueError(
                     f"mem_fraction_static={fraction} allows {gib(budget + weight_bytes)}, which leaves no KV memory "
                     f"beside {gib(weight_bytes)} of weights"
                 )
-        self.max_pages = min(budget // self.page_bytes, (2**31 - 1) // page_size)  # slots are int32
+        self.max_pages = min(int(budget * share) // self.page_bytes, (2**31 - 1) // page_size)  # slots are int32
         if max_tokens is not None:
             self.max_pages = min(self.max_pages, -(-max_tokens // page_size))
         # A budget that the user set is ours to fill. Otherwise mere cache should not crowd the trainer out.
@@ -76,7 +84,7 @@ class KVCache:
 
     def grow(self, pages: int) -> int:
         if min(pages, self.max_pages) > self.pages:
-            self._worker_pages = self._ranks.call(KVCache.grow, pages)
+            self._worker_pages = self._ranks.call(type(self).grow, pages)
         region, needed = self.region, min(pages, self.max_pages) * self.page_bytes
         if needed > region.mapped:
             # Doubling keeps the calls to the driver few.
@@ -99,3 +107,54 @@ class KVCache:
             f"{gib(self.region.available())} free, of which {gib(self._headroom)} are kept for temporaries. "
             "Free some memory and repeat the call"
         )
+
+
+class StateCache(KVCache):
+    """The states of recurrent layers. Here a page is a slot, which holds those of one row."""
+
+    name = "the recurrent states"
+
+    def grow(self, pages: int) -> int:
+        """Under its own name, by which a worker tells the two apart."""
+        return super().grow(pages)
+
+    def shortage(self, pages: int) -> Exception:
+        return OutOfMemoryError(
+            f"a sample needs {gib(self.page_bytes)} for its recurrent state, but {self.region.device} has "
+            f"{gib(self.region.available())} free, of which {gib(self._headroom)} are kept for temporaries. "
+            "Free some memory and repeat the call"
+        )
+
+
+class Caches(NamedTuple):
+    kv: KVCache
+    states: StateCache | None
+
+    @classmethod
+    def create(
+        cls,
+        paged: Sequence[CacheSpec],
+        recurrent: Sequence[CacheSpec],
+        page_size: int,
+        weights: Weights,
+        max_tokens: int | None,
+        fraction: float | None,
+    ) -> Caches:
+        """States may take half of the memory. Only a budget that the user has set keeps pages to the other half."""
+        place = weights.dtype, weights.device, weights.ranks
+        budget: dict[str, Any] = {
+            "fraction": fraction,
+            "weight_bytes": weights.size,
+            "hosted": weights.hosted is not None,
+        }
+        share = 0.5 if recurrent and fraction is not None else 1.0
+        kv = KVCache(paged, page_size, *place, max_tokens=max_tokens, share=share, **budget)
+        if not recurrent:
+            return cls(kv, None)
+        states = StateCache(recurrent, 1, *place, max_tokens=None, share=0.5, **budget)
+        states.spare_pages = min(2 * states.spare_pages, states.max_pages, kv.spare_pages)
+        return cls(kv, states)
+
+    @property
+    def present(self) -> list[KVCache]:
+        return [cache for cache in self if cache is not None]

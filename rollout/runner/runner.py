@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rollout.attention import Setup, create_backend
+from rollout.attention.recurrent import Recurrence
 from rollout.common.request import Ints, Needs
 from rollout.common.step import (
     DRAFT_SHAPES,
@@ -35,7 +36,7 @@ from rollout.models.generic import GenericDecoder, Probed
 from rollout.models.network import ImageTokens, Network
 from rollout.models.parameters import Weights
 from rollout.runner.admit import RowChanges, retire_scorers, update_tables
-from rollout.runner.cache import KVCache
+from rollout.runner.cache import Caches, KVCache
 from rollout.runner.graphs import Graphs
 from rollout.runner.images import ImageEncoder
 from rollout.runner.pending import PendingStep
@@ -45,6 +46,7 @@ from weight_sync.transport import nccl
 
 # Tokens times weights. A step with more takes the device longer than launching it without a graph takes the host.
 _GRAPHED_WORK = 4 * 10**12
+_WHOLE = 2**31 - 1  # as the tokens of a copy
 
 
 class Runner:
@@ -52,7 +54,7 @@ class Runner:
         self,
         weights: Weights,
         probed: Probed | None,
-        cache: KVCache,
+        caches: Caches,
         limits: BatchLimits,
         backend: str,
         *,
@@ -62,7 +64,9 @@ class Runner:
         batch_invariant: bool,
     ) -> None:
         """`probed` is None for our own decoder. The graphs of what is expected are captured at the start."""
-        self.cache, self.backend, self.device = cache, backend, weights.device
+        self.caches = caches
+        self.cache = cache = caches.kv
+        self.backend, self.device = backend, weights.device
         self.ranks = weights.ranks
         self._weights = weights
         self._limits = limits
@@ -78,8 +82,11 @@ class Runner:
         self._lora_blocks = LoRABlocks(
             region, tables, self._tokens.rows, weights.dtype, kernels.lora.scratch_size(limits.tokens)
         )
+        self._recurrence = None
+        if caches.states is not None:
+            self._recurrence = Recurrence(caches.states.layers, limits, tables.rows, region, batch_invariant)
         parts = weights, kernels, limits, region, tables, cache.layers, self._lora_blocks
-        self.network: Network = Decoder(*parts) if probed is None else GenericDecoder(*parts, probed)
+        self.network: Network = Decoder(*parts, self._recurrence) if probed is None else GenericDecoder(*parts, probed)
         self._images = ImageEncoder(weights) if probed is None and weights.hosted is not None else None
         self._sampler = None
         if weights.head is not None and not self.ranks.rank:
@@ -143,7 +150,7 @@ class Runner:
             self.settle()
         if self._images is not None:
             self._images.forget()
-        freed = self.workspace.unmap() + (self.cache.release() if cache else 0)
+        freed = self.workspace.unmap() + sum(each.release() for each in self.caches.present if cache)
         if self.ranks.rank and cache and self._stream is not None:
             torch.cuda.empty_cache()  # the engine's command does that only in its own process
         return freed + sum(self.ranks.call(Runner.release, cache=cache) if alive else ())
@@ -171,11 +178,13 @@ class Runner:
 
     def _warm_up(self) -> None:
         self.wake()
-        self.cache.region.map(self.cache.page_bytes)
+        for cache in self.caches.present:
+            cache.region.map(cache.page_bytes)
         self._stage(self._idle_plan(1), None)
         self._forward(1, False)
         self.network.warm_up(self._tokens, False)
-        self._copy_pages([(0, 0, 0)])
+        self._copy_pages(self.cache, [(0, 0, 0)])
+        self._copy_states([(0, 0)])
         generates = self._weights.head is not None
         # Kernels are chosen by powers of two.
         for size in sorted({min(2**power, self._limits.rows) for power in range(14)}) if generates else ():
@@ -246,6 +255,9 @@ class Runner:
         use_lora, count = self._use_adapters(plan), int(plan.counts.sum())
         if self._graphs is not None and self._captured_heads.get(use_lora) is not self._weights.head:
             self._capture(use_lora)
+        if plan.states is not None and self._recurrence is not None:
+            self._recurrence.admit(plan.states)
+            self._copy_states(plan.states.restores)
         if plan.width > 1:
             self._verify_drafts(plan, use_lora)
             return True
@@ -263,14 +275,20 @@ class Runner:
             self._forward(count, use_lora, images)
         else:
             graphs.replay(("forward", use_lora), count)
-        if plan.copies:
-            self._copy_pages(plan.copies)
+        self._copy_pages(self.cache, plan.copies)
+        if plan.states is not None:
+            self._copy_states(plan.states.forks)
         return False
 
-    def _copy_pages(self, copies: Sequence[tuple[int, int, int]]) -> None:
-        uploaded = upload(copies, self.device, np.int32)
-        for block in self.cache.blocks:
-            self._kernels.embedding.copy_pages(block, uploaded)
+    def _copy_pages(self, cache: KVCache, copies: Sequence[tuple[int, int, int]]) -> None:
+        if copies:
+            uploaded = upload(copies, self.device, np.int32)
+            for block in cache.blocks:
+                self._kernels.embedding.copy_pages(block, uploaded)
+
+    def _copy_states(self, copies: Sequence[tuple[int, int]]) -> None:
+        if self.caches.states is not None:
+            self._copy_pages(self.caches.states, [(source, target, _WHOLE) for source, target in copies])
 
     def _verify_drafts(self, plan: StepPlan, use_lora: bool) -> None:
         shape, lanes = draft_shape(len(plan.rows), self._limits.rows), plan.lanes()
@@ -317,6 +335,8 @@ class Runner:
             count = max(count, self._limits.rows)
             upload_into(self._tokens.behind[:count], _padded(behind, count, 1))
         self._attention.prepare(plan, graph_size)
+        if self._recurrence is not None:
+            self._recurrence.prepare(plan, graph_size)
         self._staged_width = plan.width
         self._staged = plan.rows if only_decodes and self._attention.follows_device else None
 
@@ -371,7 +391,7 @@ def cache_specs(weights: Weights, probed: Probed | None) -> tuple[KVCacheSpec, .
     if probed is not None:
         return probed.attention
     assert weights.decoder is not None
-    return weights.decoder.spec.attention
+    return weights.decoder.spec.paged
 
 
 def _padded(values: Ints, count: int, padding: int) -> Ints:

@@ -14,6 +14,7 @@ from rollout.scheduler.prefix import PrefixIndex
 class PageStore(Protocol):
     """The memory behind the pages."""
 
+    max_pages: int
     spare_pages: int  # cached pages that are worth growing for; beyond them, the oldest are reused
 
     def grow(self, pages: int) -> int:

@@ -15,6 +15,7 @@ import numpy as np
 from rollout.common.request import Finish, Ints, Needs, Request, RoutedExperts, Sample
 from rollout.common.step import (
     BROKEN,
+    FULL,
     MAX_DECODE_STEPS,
     RUNNING,
     STOPPED,
@@ -31,6 +32,7 @@ from rollout.scheduler.queue import Group, WaitingQueue, groups_of
 from rollout.scheduler.routed_experts import record_routes
 from rollout.scheduler.rows import Rows
 from rollout.scheduler.speculation import SpeculationPolicy
+from rollout.scheduler.states import RecurrentStates
 
 # Repeating a step spares the host, but finished rows ride along until the end; so only small batches repeat.
 _REPEAT_ROWS = 128
@@ -78,14 +80,18 @@ class Scheduler:
         prefix_cache: bool,
         max_decode_steps: int,
         speculation: str,
+        state_store: PageStore | None = None,
     ) -> None:
-        """`window` is the furthest that any layer looks back."""
+        """`window` is the furthest that any layer looks back. `state_store` is for a model with recurrent layers."""
+        assert state_store is None or speculation == "off", "a state cannot be rolled back past a wrong draft"
         assert max_decode_steps <= MAX_DECODE_STEPS
         self._limits = limits
         self._window = window
         self._prefix_cache = prefix_cache
         self._max_repeats = max_decode_steps
         self.pool = PagePool(store)
+        self.states = None if state_store is None else RecurrentStates(limits, state_store)
+        self._pools = [self.pool] if self.states is None else [self.pool, self.states.pool]
         self.waiting = WaitingQueue()
         self.counters = Counters()
         self.version = 0
@@ -95,7 +101,7 @@ class Scheduler:
         self._closed: list[int] = []  # rows that wait for the last step that names them
         self._planned = self._committed = 0
         self._drafting = SpeculationPolicy(speculation, limits.rows)
-        self._guessed = 0  # for each row, in the steps in flight
+        self._drafted = 0  # for each row, in the steps in flight
         self._short_of_pages = False  # at the last attempt to admit a group
 
     @property
@@ -151,12 +157,14 @@ class Scheduler:
             self._preempt_youngest()
         decoding, num_decode_steps, width, repaged = paged
         prefill = self._plan_prefill()
+        states = None if self.states is None else self.states.finish_plan()
         if not len(decoding) and not prefill.entries:
             return None
         plan = self._assemble(decoding, repaged, prefill)
+        plan.states = states
         if not prefill.entries:
             plan.num_decode_steps, plan.width = num_decode_steps, width
-        self._guessed += plan.num_decode_steps * (plan.width - 1)
+        self._drafted += plan.num_decode_steps * (plan.width - 1)
         rows.computed[decoding] += plan.num_decode_steps
         self._planned += 1
         rows.last_step[plan.rows] = rows.last_step[plan.draw_rows] = self._planned
@@ -189,6 +197,9 @@ class Scheduler:
         attended = (counts > 0) & (plan.draw_needs & Needs.HOST_CHECK.value > 0)
         for draw in np.flatnonzero(attended | (result.status != RUNNING)).tolist():
             row = int(plan.draw_rows[draw])
+            if self.states is not None and result.status[draw] in (STOPPED, FULL) and rows.open[row]:
+                # The device has skipped what was planned beyond.
+                rows.computed[row] = len(rows.sample(row).prompt.ids) + rows.drawn[row] - 1
             if attended[draw] and rows.open[row]:
                 self._attend(row, result, draw)
             if result.status[draw] != RUNNING and rows.open[row]:
@@ -231,10 +242,21 @@ class Scheduler:
 
     def audit(self) -> None:
         self._rows.audit()
+        if self.states is not None:
+            self.states.audit()
+
+    def flush_cache(self) -> None:
+        for pool in self._pools:
+            pool.flush()
+
+    def forget_memory(self) -> None:
+        """While no row is occupied, before the memory of pages and states goes."""
+        for pool in self._pools:
+            pool.empty()
 
     def _forget_prefixes(self) -> None:
         """Those that are cached, and those that running rows would offer later."""
-        self.pool.flush()
+        self.flush_cache()
         self._rows.keys[:] = [None] * len(self._rows.keys)
 
     def _page_decoding_rows(self) -> tuple[Ints, int, int, Ints] | None:
@@ -263,7 +285,7 @@ class Scheduler:
     def _page(self, decoding: Ints, tokens: int) -> Ints | None:
         """Give the rows pages for so many more tokens, even if every draft in flight is right. Returns who got any."""
         rows = self._rows
-        ends = np.minimum(rows.computed[decoding] + (self._guessed + tokens), rows.final[decoding])
+        ends = np.minimum(rows.computed[decoding] + (self._drafted + tokens), rows.final[decoding])
         missing = -(-ends // self._limits.page_size) - rows.end_page[decoding]
         short = decoding[missing > 0]
         if len(short):
@@ -275,7 +297,7 @@ class Scheduler:
 
     def _count_drafts(self, plan: StepPlan, counts: Ints, status: Ints) -> None:
         if plan.width > 1:
-            self._guessed -= plan.num_decode_steps * (plan.width - 1)
+            self._drafted -= plan.num_decode_steps * (plan.width - 1)
             accepted = np.maximum(counts - plan.num_decode_steps, 0)
             self._rows.computed[plan.rows] += accepted
             self.counters.draft_steps += int((counts - accepted).sum())
@@ -290,7 +312,7 @@ class Scheduler:
     def _plan_prefill(self) -> _Prefill:
         prefill = _Prefill()
         rows = self._rows
-        budget = self._limits.chunk
+        budget, size = self._limits.chunk, self._limits.page_size
         # A step with a prompt costs more and cannot repeat. So a full engine refills rows in batches, not as each ends.
         if self._filling is None and rows.free < min(len(self.waiting), self._occupied // _REFILL_SHARE):
             return prefill
@@ -304,7 +326,9 @@ class Scheduler:
             budget -= count
             prefill.entries.append((row, start, count, len(group.tokens)))
             rows.computed[row] += count
-            rows.publish(row, group.tokens[: start + count], since=start // self._limits.page_size)
+            rows.publish(row, group.tokens[: start + count], since=start // size)
+            if self.states is not None and rows.keys[row] is not None:
+                self.states.passed(row, group.keys, start // size + 1, (start + count) // size)
             self.counters.prefilled_tokens += count
             if start + count == len(group.tokens):
                 self._fork(self._filling, prefill)
@@ -317,20 +341,30 @@ class Scheduler:
             group, size = self.waiting.head, self._limits.page_size
             if self._prefix_cache:
                 group.keys = page_keys(group.tokens, size, group.first.prompt.extra_hash_keys, group.keys)
-            cached = np.array(self.pool.index.match(group.keys[: _reusable(group) // size]), np.int32)
+            matched = self.pool.index.match(group.keys[: _reusable(group) // size])
+            usable = len(matched) if self.states is None else self.states.resumable(group.keys[: len(matched)])
+            cached = np.array(matched[:usable], np.int32)
             self.pool.hold(cached)
-            fresh = -(-len(group.tokens) // size) - len(cached)
+            fresh = -(-len(group.tokens) // size) - usable
+            shortage = None
             # A page to spare for each running row keeps a newcomer from being preempted at once.
-            self._short_of_pages = not self.pool.reserve(fresh + self._occupied)
-            if not self._short_of_pages:
-                self.counters.cached_tokens += len(cached) * size
-                [row] = self._start(group, 1, cached, fresh, len(cached), prefill, None).tolist()
-                self._filling = _Filling(row, group, len(cached))
+            if not self.pool.reserve(fresh + self._occupied):
+                shortage = self.pool.store, usable + fresh
+            elif self.states is not None and not self.states.reserve(group.keys[:usable]):
+                shortage = self.states.pool.store, 1
+            self._short_of_pages = shortage is not None
+            if shortage is None:
+                self.counters.cached_tokens += usable * size
+                [row] = self._start(group, 1, cached, fresh, usable, prefill, None).tolist()
+                self._filling = _Filling(row, group, usable)
+                if self.states is not None:
+                    ends = {(len(group.tokens) - 1) // size, len(matched)} if self._prefix_cache else set()
+                    self.states.start(row, group.keys[:usable], [end for end in sorted(ends)[::-1] if end > usable])
                 return True
             self.pool.release(cached)
             if self._occupied:
                 return False
-            self.fail(group.first.request, self.pool.store.shortage(len(cached) + fresh))
+            self.fail(group.first.request, shortage[0].shortage(shortage[1]))
         return False
 
     def _fork(self, filled: _Filling, prefill: _Prefill) -> None:
@@ -342,6 +376,8 @@ class Scheduler:
         drawing = np.array([leader], np.int32)
         if count and not self.pool.reserve(count * (fresh + 1) + self._occupied - 1):  # as if admitted one by one
             count = (self.pool.available - self._occupied + 1) // (fresh + 1)
+        if count > 0 and self.states is not None:
+            count = self.states.room_for(count)
         if count > 0:
             self.pool.hold(rows.pages[leader, :full], count)
             siblings = self._start(group, count, rows.pages[leader, :full], fresh, cached, prefill, leader)
@@ -350,6 +386,11 @@ class Scheduler:
             if rest:
                 source = int(rows.pages[leader, full])
                 prefill.copies += [(source, page, rest) for page in rows.pages[siblings, full].tolist()]
+        if self.states is not None:
+            self.states.fork(leader, drawing[1:].tolist())
+            for row in drawing[rows.final[drawing] // self._limits.page_size > full].tolist():
+                if rows.keys[row] is not None:
+                    self.states.follow(row, full + 1)
         prefill.draws += [(row, len(prefill.entries) - 1) for row in drawing.tolist()]
         self._decoding = rows.beside_kin(self._decoding, drawing, cached)
 
@@ -455,7 +496,16 @@ class Scheduler:
             # The newest token has been drawn but not computed.
             tokens = sample.tokens()[:-1][: rows.computed[row]]
             rows.publish(row, tokens, since=len(rows.keys[row] or ()))
+            self._publish_state(row, tokens)
         return sample
+
+    def _publish_state(self, row: int, tokens: Ints) -> None:
+        """Unless steps that were launched before a stop string or an abort may take the row past another page."""
+        known, size = self._rows.keys[row], self._limits.page_size
+        pages = len(tokens) // size
+        if self.states is not None and known is not None and 0 < pages == self._rows.computed[row] // size:
+            keys = page_keys(tokens, size, self._rows.sample(row).prompt.extra_hash_keys, known)
+            self.states.publish(row, pages, keys[pages - 1])
 
     def _vacate_closed(self) -> None:
         if self._closed:
@@ -464,6 +514,8 @@ class Scheduler:
             for row in closed:
                 if self._rows.last_step[row] <= self._committed:
                     self._rows.vacate(row)
+                    if self.states is not None:
+                        self.states.vacate(row)
                 else:
                     self._closed.append(row)
 

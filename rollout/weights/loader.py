@@ -50,6 +50,7 @@ def read_checkpoint(checkpoint: Checkpoint, spec: ModelSpec, weights: Weights) -
     """`spec` is the checkpoint's own."""
     # GPTQ's packers give every layer a bias.
     idle = {name for name in checkpoint.shapes if _is_idle_bias(name, checkpoint, weights)}
+    idle |= {name for name in checkpoint.shapes if name.startswith(weights.passed_over)}
     shapes = {name: shape for name, shape in checkpoint.shapes.items() if name not in idle}
     tied = spec.tied and weights.head is not None
     if tied and len(both := [name for name in weights.tie_names if name in shapes]) > 1:

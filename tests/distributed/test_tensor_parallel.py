@@ -108,7 +108,7 @@ def test_release_frees_every_rank(make_engine):
     [worker] = workers_of(engine)
 
     def held():
-        return worker.weights.mapped + worker.runner.workspace.mapped + worker.cache.region.mapped
+        return worker.weights.mapped + worker.runner.workspace.mapped + worker.caches.kv.region.mapped
 
     assert_serves(engine, A)
     expected = held() + sum(engine.stats()["bytes"].values())
@@ -138,7 +138,7 @@ def test_a_shortage_on_a_worker_can_be_mended(make_engine, monkeypatch, region):
 
 def test_the_cache_is_as_large_as_the_smallest_ranks(make_engine, monkeypatch):
     engine = make_engine(A, tp_size=2)
-    cache = workers_of(engine)[0].cache
+    cache = workers_of(engine)[0].caches.kv
     monkeypatch.setattr(cache, "max_pages", 8)
     assert_matches(A, engine.rollout(PROMPTS, n=2, max_new_tokens=30))
     assert engine.stats()["pages"]["total"] == 8

@@ -21,6 +21,10 @@ from support import tiny_model  # noqa: E402
 from rollout import RolloutEngine  # noqa: E402
 from rollout.kernels.attention.paged_triton import PagedAttention  # noqa: E402
 from rollout.kernels.attention.reference import ScoreMod  # noqa: E402
+from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState, Sequences  # noqa: E402
+from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
+from rollout.kernels.layers import triton as layers  # noqa: E402
+from rollout.kernels.operands import RMSNorm  # noqa: E402
 from rollout.kernels.tables import StepTokens  # noqa: E402
 from rollout.memory import new_region  # noqa: E402
 
@@ -71,6 +75,17 @@ def deterministic(rows, dtype=HALF):
         runner._kernels.sampling.score(torch.zeros(1, 320), torch.zeros(1), 1.0, torch.zeros(1, 5))
 
 
+def recurrent(dtype="half", order="any"):
+    """At the size of Qwen3.5's heads."""
+    dtype, shape = getattr(torch, HALF if dtype == "half" else dtype), GatedDeltaShape(16, 32, 128, 128, 4, False)
+    values, ids = torch.zeros(16, 2, 128, dtype=dtype), integers([[0] * 16])
+    weights = GatedDeltaWeights(shape, values, values, values, RMSNorm(values, 1e-6))
+    plan = Sequences(ids, 64, order == "any", [], ids, 1, order == "fixed")
+    gated_delta(values, weights, RecurrentState(values, values.float()), StepTokens(*[ids] * 4), plan, values)
+    layers.gate_heads(values, values)
+    layers.gate_tokens(values[0], values[0], values)
+
+
 def attention(dtype, dim, page, group=8, order="any"):
     """With a soft cap and sinks, which only the generic path uses."""
     dtype, dim, page, group = getattr(torch, HALF if dtype == "half" else dtype), int(dim), int(page), int(group)
@@ -96,5 +111,7 @@ with (
 ):
     for part in sys.argv[3:]:
         name, *arguments = part.split(",")
-        {"start": start, "deterministic": deterministic, "attention": attention}[name](*arguments)
+        {"start": start, "deterministic": deterministic, "attention": attention, "recurrent": recurrent}[name](
+            *arguments
+        )
 print(json.dumps(list(built.values())))

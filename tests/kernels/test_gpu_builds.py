@@ -14,6 +14,9 @@ KERNELS = {
     "_rms_norm",
     "_fused_gemm",
     "_silu_mul",
+    "_gate_heads",
+    "_gate_tokens",
+    "_gated_delta",
     "_rope_and_store_kv",
     "list_items",
     "_prefill_attention",
@@ -37,13 +40,13 @@ WIDEST = ["attention,half,256,128", "attention,float32,128,64"]
 # Each has its compute capability, the shared memory of a program, and what gpu_build.py is to build. That is
 # slow, so deterministic mode is built only where it is tuned and where shared memory is scarcest.
 GPUS = {
-    "T4": (75, 65536, ["start,1", "deterministic,8", *WIDEST, "attention,float32,256,64"]),
-    "A100": (80, 166912, ["start,1", "attention,half,128,64"]),
-    "A10": (86, 101376, ["start,1"]),
-    "RTX 4090 and L4": (89, 101376, ["start,1", "deterministic,8", *WIDEST]),
-    "H100": (90, 232448, ["start,512", "deterministic,32", "attention,half,256,128"]),
-    "B200": (100, 232448, ["start,1"]),
-    "RTX 5090": (120, 101376, ["start,1"]),
+    "T4": (75, 65536, ["start,1", "recurrent", "deterministic,8", *WIDEST, "attention,float32,256,64"]),
+    "A100": (80, 166912, ["start,1", "recurrent", "attention,half,128,64"]),
+    "A10": (86, 101376, ["start,1", "recurrent"]),
+    "RTX 4090 and L4": (89, 101376, ["start,1", "recurrent", "deterministic,8", *WIDEST]),
+    "H100": (90, 232448, ["start,512", "recurrent", "deterministic,32", "attention,half,256,128"]),
+    "B200": (100, 232448, ["start,1", "recurrent"]),
+    "RTX 5090": (120, 101376, ["start,1", "recurrent"]),
 }
 
 

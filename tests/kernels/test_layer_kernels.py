@@ -132,9 +132,10 @@ def check_layer(chance, dtype, seed, most, scale, adapted, batch_invariant=False
     linears = [random_linear(*shape, seed == 1, dtype) for shape in shapes]
     if adapted:
         keys = rope_args.cache.shape[3] * dim
-        parts = (hidden,), (inner, inner), (heads * dim - 2 * keys, keys, keys)
+        parts = (hidden,), (inner, inner) if seed else (inner, 1, inner - 3, 2), (heads * dim - 2 * keys, keys, keys)
         linears = with_adapters(chance, linears, count, parts)
     norm, x, residual = RMSNorm(normal(hidden, dtype=dtype), 1e-5), normal(count, 2 * inner), normal(count, hidden)
+    norm = norm._replace(offset=int(seed == 2))
     residual[0] *= 3000  # some tokens carry huge values, which must not overflow before their norm
     inputs = x.to(dtype), residual.to(dtype), norm, linears, rope_args
     results = run_layer(layers_triton, *inputs, batch_invariant)
@@ -185,3 +186,23 @@ def test_copy_pages(chance, dtype):
     rows.copy_pages(expected, copies)
     assert torch.equal(got, expected)
     assert not torch.equal(got, cache)
+
+
+def test_gates_partial_rope_and_zero_centered_norms(chance, dtype):
+    count, dim = chance.randint(2, 9), chance.choice([16, 24, 256])
+    rope_args = random_rotation(chance, count, dim, qk_norm=True, dtype=dtype)
+    norms = tuple(norm._replace(offset=1) for norm in rope_args.norms)
+    kv_heads = rope_args.cache.shape[3]
+    gated, x = normal(count, 10 + 2 * kv_heads, dim, dtype=dtype), normal(count, dim, dtype=dtype)
+    rope_args = rope_args._replace(rope=normal(100, chance.choice([2, dim // 4, dim])), norms=norms, gated=gated)
+
+    def run(kernels):
+        qkv, cache = poison(count, 5 + 2 * kv_heads, dim, dtype=dtype), rope_args.cache.clone()
+        kernels.rope_and_store_kv(qkv, rope_args._replace(cache=cache[:, 1]))
+        heads, tokens = gated[:, :5].clone(), gated[:, 0].clone()
+        kernels.gate_heads(heads, gated)
+        kernels.gate_tokens(tokens, x, x[:1] / dim)
+        return qkv[:, :5], cache.flatten(0, 4), heads, tokens, kernels.rms_norm(x, norms[0], x.clone()).values
+
+    for got, expected in zip(run(layers_triton), run(layers), strict=True):
+        assert_close(got, expected)

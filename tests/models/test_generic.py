@@ -202,7 +202,7 @@ def test_what_would_come_out_wrong_is_refused(make_engine, family):
     # Also where the real weights come later, and 16 bits blur a comparison.
     for options in ({}, {"load_format": "dummy", "dtype": "bfloat16"}):
         with pytest.raises(ValueError, match=f"{type(model).__name__} cannot be served, because .*{reason}"):
-            make_engine(model, **options)
+            make_engine(model, **options, model_impl="transformers" if family == "qwen3_5_text" else "auto")
 
 
 def test_chunked_attention_is_served_within_its_first_chunk(make_engine):

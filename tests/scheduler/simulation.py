@@ -66,6 +66,10 @@ class Store:
     spare_pages: int
     pages: int = 0
 
+    @property
+    def max_pages(self):
+        return self.limit
+
     def grow(self, pages):
         self.pages = max(self.pages, min(pages, self.limit))
         return self.pages
@@ -81,12 +85,15 @@ class DeviceRow:
     versions: list  # the weights that should have computed each position
     status: int = RUNNING
     pages: list = field(default_factory=list)
+    slots: list = field(default_factory=list)
 
 
 class Device:
     """Like the runner, it hears only of what a plan says has changed. A token's logprob is its weight version."""
 
-    def __init__(self, page_size, window, store):
+    def __init__(self, page_size, window, store, state_store):
+        self.state_store = state_store
+        self.states = {}  # slot -> (prefix, the version of each token in it)
         self.page_size, self.window, self.store = page_size, window, store
         self.version = 0
         self.rows = {}
@@ -97,6 +104,11 @@ class Device:
             self.rows[row] = DeviceRow(sample, prefixes(tokens.tolist()), [self.version] * len(tokens))
         for row in plan.repaged.tolist():
             self.rows[row].pages = plan.page_table[row].tolist()
+        if plan.states is not None:
+            for row, slots in zip(plan.states.rows.tolist(), plan.states.slots.tolist(), strict=True):
+                assert max(slots) < self.state_store.pages, "the slot has no memory behind it"
+                self.rows[row].slots = slots
+            self._copy_states(plan.states.restores)
         shape = len(plan.draw_rows), plan.num_decode_steps * plan.width
         counts, status = np.zeros((2, shape[0]), np.int32)
         result = StepResult(np.full(shape, -1, np.int32), np.full(shape, np.nan, np.float32), counts, status)
@@ -105,11 +117,26 @@ class Device:
             self._forward(plan, result)
             for source, target, count in plan.copies:
                 self.cells.update({(target, offset): self.cells[source, offset] for offset in range(count)})
+            self._copy_states(plan.states.forks if plan.states else [])
             for draw in range(shape[0]):
                 self._draw(plan, draw, result)
                 if plan.width > 1:
                     self._verify(plan, draw, result)
         return result
+
+    def _copy_states(self, copies):
+        sources, targets = {source for source, _ in copies}, [target for _, target in copies]
+        assert len(set(targets) - sources) == len(targets), "the copies of one kernel would race"
+        self.states.update({target: self.states[source] for source, target in copies})
+
+    def _recur(self, row, start, end):
+        own, *checkpoints = row.slots
+        expected = row.prefixes[start - 1], row.versions[:start]
+        assert not start or self.states[own] == expected, "a row goes on from the wrong state"
+        for length in range(start + 1, end + 1):
+            self.states[own] = row.prefixes[length - 1], row.versions[:length]
+            if length % self.page_size == 0 and (slot := checkpoints[length // self.page_size - 1]) >= 0:
+                self.states[slot] = self.states[own]
 
     def _verify(self, plan, draw, result):
         """Some draft tokens are right, and are as further steps. The others leave wrong keys and values behind."""
@@ -146,6 +173,8 @@ class Device:
             for position in range(0 if self.window is None else max(0, start - self.window + 1), end):
                 expected = row.prefixes[position], row.versions[position]
                 assert self.cells.get(self._cell(row, position)) == expected, "a read of the wrong keys and values"
+            if self.state_store is not None:
+                self._recur(row, start, end)
             self._score(row, start, end, result)
 
     def _score(self, row, start, end, result):
@@ -178,7 +207,7 @@ class Device:
         result.status[draw] = row.status
 
 
-class RankService:
+class Host:
     """Plans up to `lead` steps beyond the one it waits for, and audits the books after every step."""
 
     def __init__(
@@ -194,9 +223,11 @@ class RankService:
         lead=1,
         num_decode_steps=1,
         speculation="off",
+        slots=None,
     ):
         self.limits = BatchLimits(rows=rows, context=64, page_size=page_size, chunk=chunk)
         self.store = Store(pages, pages if spare is None else spare)
+        self.state_store = None if slots is None else Store(slots, slots)
         self.scheduler = Scheduler(
             self.limits,
             self.store,
@@ -204,8 +235,9 @@ class RankService:
             prefix_cache=cache,
             max_decode_steps=num_decode_steps,
             speculation=speculation,
+            state_store=self.state_store,
         )
-        self.device = Device(page_size, window, self.store)
+        self.device = Device(page_size, window, self.store, self.state_store)
         self.lead, self.in_flight, self.plans = lead, deque(), []
 
     def add(self, *prompts, **options):
@@ -236,6 +268,7 @@ class RankService:
         for _ in range(20_000):
             if self.scheduler.idle and not self.in_flight:
                 assert self.scheduler.pool.held == 0
+                assert self.state_store is None or self.scheduler.states.pool.held == 0
                 return
             self.step()
         raise AssertionError("the scheduler makes no progress")
@@ -251,8 +284,11 @@ class RankService:
 
     def release(self):
         self.retract()
-        self.scheduler.pool.empty()
+        self.scheduler.forget_memory()
         self.store.pages = 0
+        if self.state_store is not None:
+            self.state_store.pages = 0
+        self.device.states.clear()
         self.device.cells.clear()
         self.device.rows.clear()
 

@@ -1,13 +1,13 @@
 """What the scheduler saves, and whom it serves first."""
 
 import pytest
-from simulation import RankService, assert_as_if_alone, tokens
+from simulation import Host, assert_as_if_alone, tokens
 
 
 @pytest.mark.parametrize("cache", [True, False])
 @pytest.mark.parametrize("length", [3, 16, 18])
 def test_a_group_and_equal_prompts_prefill_once_and_share_pages(length, cache):
-    host = RankService(cache=cache, chunk=8)
+    host = Host(cache=cache, chunk=8)
     requests = [host.add(tokens(length), n=3, seed=seed) for seed in (0, 10)]
     while host.scheduler.waiting:
         host.step()
@@ -19,7 +19,7 @@ def test_a_group_and_equal_prompts_prefill_once_and_share_pages(length, cache):
 
 
 def test_siblings_stay_adjacent_although_their_prompts_arrive_interleaved():
-    host = RankService(chunk=8)
+    host = Host(chunk=8)
     host.add(tokens(9), tokens(9, seed=1), tokens(9), tokens(9, seed=1), n=2)
     while host.scheduler.waiting:
         host.step()
@@ -30,7 +30,7 @@ def test_siblings_stay_adjacent_although_their_prompts_arrive_interleaved():
 
 
 def test_the_next_turn_of_a_conversation_reuses_what_was_generated():
-    host = RankService()
+    host = Host()
     [first] = host.add(tokens(10), max_new_tokens=15).samples
     host.finish()
     second = host.add(tokens(10) + first.ids + tokens(3))
@@ -40,7 +40,7 @@ def test_the_next_turn_of_a_conversation_reuses_what_was_generated():
 
 
 def test_a_long_prompt_does_not_hold_up_running_samples():
-    host = RankService(chunk=4, lead=0)
+    host = Host(chunk=4, lead=0)
     [running] = host.add(tokens(2), max_new_tokens=30).samples
     host.step()
     host.add(tokens(40))
@@ -50,7 +50,7 @@ def test_a_long_prompt_does_not_hold_up_running_samples():
 
 
 def test_the_youngest_is_preempted_and_comes_back_before_newer_requests():
-    host = RankService(rows=2, pages=10)
+    host = Host(rows=2, pages=10)
     request = host.add(tokens(4), tokens(4, seed=1), tokens(4, seed=2), max_new_tokens=30)
     host.finish()
     oldest, second, third = request.samples
@@ -61,7 +61,7 @@ def test_the_youngest_is_preempted_and_comes_back_before_newer_requests():
 
 
 def test_eviction_takes_the_ends_of_the_least_recently_used_prompts():
-    host = RankService(pages=10)
+    host = Host(pages=10)
     for seed in (0, 1, 0, 2):
         host.add(tokens(17 if seed < 2 else 13, seed), max_new_tokens=1)
         host.finish()
@@ -74,7 +74,7 @@ def test_eviction_takes_the_ends_of_the_least_recently_used_prompts():
 
 
 def test_the_pool_does_not_grow_for_cached_pages_beyond_the_spare_ones():
-    host = RankService(spare=6)
+    host = Host(spare=6)
     for seed in range(30):
         host.add(tokens(16, seed), max_new_tokens=1)
         host.finish()
@@ -83,7 +83,7 @@ def test_the_pool_does_not_grow_for_cached_pages_beyond_the_spare_ones():
 
 @pytest.mark.parametrize("num_decode_steps", [1, 4])
 def test_a_window_lets_a_sample_outgrow_the_pool(num_decode_steps):
-    host = RankService(window=6, pages=4, num_decode_steps=num_decode_steps)
+    host = Host(window=6, pages=4, num_decode_steps=num_decode_steps)
     request = host.add(tokens(3), max_new_tokens=60)
     host.finish()
     assert host.scheduler.counters.preemptions == 0
@@ -91,7 +91,7 @@ def test_a_window_lets_a_sample_outgrow_the_pool(num_decode_steps):
 
 
 def test_a_sample_that_cannot_fit_fails_only_its_own_request():
-    host = RankService(pages=4)
+    host = Host(pages=4)
     before, too_long, after = (host.add(tokens(length, seed=length)) for length in (5, 17, 6))
     host.finish()
     with pytest.raises(MemoryError, match="5"):
@@ -102,7 +102,7 @@ def test_a_sample_that_cannot_fit_fails_only_its_own_request():
 
 @pytest.mark.parametrize("lead", [0, 1, 2])
 def test_a_group_outlives_a_leader_that_is_aborted_during_its_prefill(lead):
-    host = RankService(chunk=8, lead=lead)
+    host = Host(chunk=8, lead=lead)
     leader, *others = host.add(tokens(40), n=3, scored_from=2).samples
     for _ in range(3):
         host.step()
@@ -113,7 +113,7 @@ def test_a_group_outlives_a_leader_that_is_aborted_during_its_prefill(lead):
 
 
 def test_a_sibling_that_arrives_later_decodes_beside_its_group():
-    host = RankService(chunk=32, lead=0)
+    host = Host(chunk=32, lead=0)
     for seed in (0, 1, 0):
         host.add(tokens(9, seed=seed), max_new_tokens=40)
         host.step()
@@ -125,7 +125,7 @@ def test_a_sibling_that_arrives_later_decodes_beside_its_group():
 
 
 def test_a_full_engine_refills_its_rows_in_batches():
-    host = RankService(rows=64, chunk=256)
+    host = Host(rows=64, chunk=256)
     requests = [host.add(tokens(3, seed=seed), max_new_tokens=10 + seed * 7 % 50) for seed in range(320)]
     host.finish()
     *refills, _ = [len(plan.admitted) for plan in host.plans if plan.admitted]

@@ -7,7 +7,7 @@ import random
 from collections import Counter
 
 import pytest
-from simulation import RankService, alone, new_request, prefixes, tokens
+from simulation import Host, alone, new_request, prefixes, tokens
 
 WINDOWS = [None, None, None, 1, 7]  # one run with each
 OPTIONS = [{}, {}, {}, {"stop": ("stop",)}, {"regex": "."}, {"top_logprobs_num": 1}, {"presence_penalty": 1.0}]
@@ -20,7 +20,7 @@ class Traffic:
         longest = 64 // page_size
         # A starved pool cannot hold the longest samples even when they are alone.
         pages = {"starved": longest // 2, "tight": longest, "growing": 100 * longest}[pool]
-        self.host = RankService(
+        self.host = Host(
             rows=64 if "speculation" in settings else chance.choice([2, 5, 16]),
             page_size=page_size,
             chunk=chance.choice([3, 16, 64]),
@@ -41,7 +41,7 @@ class Traffic:
             host.retract: 1,
             host.change_weights: 2,
             host.release: 0.5,
-            host.scheduler.pool.flush: 0.5,
+            host.scheduler.flush_cache: 0.5,
         }
         for move in self.random.choices(list(moves), list(moves.values()), k=300):
             move()
@@ -158,3 +158,18 @@ def test_and_with_drafts(lead, num_decode_steps, speculation, pool, monkeypatch)
             traffic.check(request)
         accepted += traffic.host.scheduler.counters.accepted_tokens
     assert accepted
+
+
+@pytest.mark.parametrize("pool", ["tight", "growing"])
+@pytest.mark.parametrize(("lead", "num_decode_steps"), [(0, 1), (1, 4), (2, 3)])
+def test_recurrent_states_are_those_of_each_rows_own_tokens(lead, num_decode_steps, pool):
+    seen = Counter()
+    for slots in (1, 2, 5, 12, 40, 1000):
+        settings = {"lead": lead, "num_decode_steps": num_decode_steps, "slots": slots}
+        traffic = Traffic(f"{settings} {pool}", pool, **settings)
+        traffic.run()
+        for request in traffic.requests:
+            traffic.check(request)
+        plans = [plan.states for plan in traffic.host.plans if plan.states is not None]
+        seen.update(restores=sum(len(plan.restores) for plan in plans), forks=sum(len(plan.forks) for plan in plans))
+    assert seen["restores"] > 5 < seen["forks"]

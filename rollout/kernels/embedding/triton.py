@@ -77,7 +77,7 @@ def _copy_pages(
     copy = copies + tl.program_id(0) * 3
     source = tl.load(copy).to(tl.int64)
     target = tl.load(copy + 1).to(tl.int64)
-    count = tl.load(copy + 2)
+    count = tl.minimum(tl.load(copy + 2), PAGE)
     offsets = tl.arange(0, BLOCK)
     head = cache + tl.program_id(1) * (PAGE * DIM) + offsets
     filled = offsets < count * DIM

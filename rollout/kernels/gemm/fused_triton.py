@@ -108,10 +108,12 @@ def _fused_gemm(
     b_start: int,
     part_1_start: int,
     part_2_start: int,
+    part_3_start: int,
     stride: int,
     LORA_PARTS: tl.constexpr,
     LORA_SPLITS: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    NORM_OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -152,6 +154,8 @@ def _fused_gemm(
             cos, sin = _angles(rope, position, columns % HALF, HALF)
     if EPILOGUE == RESIDUAL_NORM:
         scale = tl.load(norm + offs_n).to(tl.float32) * PRESCALE
+        if NORM_OFFSET:
+            scale += NORM_OFFSET * PRESCALE
     if EPILOGUE >= RESIDUAL_NORM:
         prefetch_next_weight(next_weight, 0, early, USE_PDL)
 
@@ -183,6 +187,7 @@ def _fused_gemm(
                 b_start,
                 part_1_start,
                 part_2_start,
+                part_3_start,
                 stride,
                 LORA_PARTS,
                 LORA_SPLITS,
@@ -295,6 +300,7 @@ def _launch(
         *rope_tensors,
         **adapters,
         EPILOGUE=epilogue,
+        NORM_OFFSET=0 if norm is None else norm.offset,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
@@ -321,7 +327,8 @@ def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight
 def can_fuse_rope(rope_args: RopeArgs) -> bool:
     """A head's norm needs the whole head, which is spread over several programs."""
     dim = rope_args.cache.shape[-1]
-    return rope_args.norms is None and dim >= 16 and dim == triton.next_power_of_2(dim)
+    plain = rope_args.norms is None and rope_args.gated is None and rope_args.rope.shape[1] == dim
+    return plain and dim >= 16 and dim == triton.next_power_of_2(dim)
 
 
 def project_rope(

@@ -19,7 +19,10 @@ __all__ = [
     "add",
     "add_and_norm",
     "fused_moe",
+    "gate_heads",
+    "gate_tokens",
     "head",
+    "project",
     "project_gated",
     "project_qkv",
     "rms_norm",
@@ -43,14 +46,35 @@ def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> Normed:
     return Normed(out)
 
 
+def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
+    result = torch.empty_like(out[:1])
+    for row, values in _rows(x.values):
+        layers.linear(values, _at(layer, row), result)
+        out[row] = result
+
+
+def gate_heads(attended: Tensor, gated: Tensor) -> None:
+    for row, gates in _rows(gated):
+        layers.gate_heads(attended[row], gates)
+
+
+def gate_tokens(values: Tensor, x: Tensor, weight: Tensor) -> None:
+    for row, own in _rows(x):
+        layers.gate_tokens(values[row], own, weight)
+
+
 def project_qkv(
     x: Normed, layer: Linear, qkv: Tensor, rope_args: RopeArgs, scratch: Scratch, next_weight: Tensor
 ) -> None:
     for row, values in _rows(x.values):
         own = rope_args._replace(tokens=StepTokens(*(field[row] for field in rope_args.tokens)))
+        if rope_args.gated is not None:
+            own = own._replace(gated=torch.empty_like(rope_args.gated[row]))
         result = torch.empty_like(qkv[row])
         layers.project_qkv(Normed(values), _at(layer, row), result, own, scratch, next_weight)
         qkv[row] = result
+        if rope_args.gated is not None and own.gated is not None:
+            rope_args.gated[row] = own.gated
 
 
 def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:

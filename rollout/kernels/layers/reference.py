@@ -26,18 +26,22 @@ def linear(x: Tensor, layer: Linear, out: Tensor, adapt: Adapt = lora.add, *, ac
 
 def _normed(x: Tensor, norm: RMSNorm) -> Tensor:
     x = x.float()
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * (norm.weight.float() + norm.offset)
 
 
 def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> Normed:
     return Normed(out.copy_(_normed(x, norm)))
 
 
+def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
+    """Here and below, `next_weight` is the weights of the next GEMM, which a kernel may start to fetch."""
+    linear(x.values, layer, out)
+
+
 def project_qkv(
     x: Normed, layer: Linear, qkv: Tensor, rope_args: RopeArgs, scratch: Scratch, next_weight: Tensor
 ) -> None:
-    """Here and below, `next_weight` is the weights of the next GEMM, which a kernel may start to fetch."""
-    linear(x.values, layer, qkv.flatten(1))
+    linear(x.values, layer, (qkv if rope_args.gated is None else rope_args.gated).flatten(1))
     rope_and_store_kv(qkv, rope_args)
 
 
@@ -76,15 +80,27 @@ def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
 
     `qkv` is [T, heads + 2 * kv_heads, dim].
     """
-    tokens, rope, norms, cache = rope_args
+    tokens, rope, norms, cache, gated = rope_args
     kv_heads, page_size = cache.shape[2:4]
     heads = qkv.shape[1] - 2 * kv_heads
+    if gated is not None:
+        torch.cat([gated[:, : 2 * heads : 2], gated[:, 2 * heads :]], dim=1, out=qkv)
     both = qkv[:, :-kv_heads].float()
     if norms is not None:
         both = torch.cat([_normed(both[:, :heads], norms[0]), _normed(both[:, heads:], norms[1])], dim=1)
     cos, sin = rope[tokens.positions.clamp(min=0), None].chunk(2, dim=-1)
-    low, high = both.chunk(2, dim=-1)
-    qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    low, high, rest = both.tensor_split([rope.shape[1] // 2, rope.shape[1]], dim=-1)
+    qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
     live = tokens.slots >= 0
     slots = tokens.slots[live].long()
     cache[slots // page_size, :, :, slots % page_size] = qkv[live, heads:].unflatten(1, (2, kv_heads))
+
+
+def gate_heads(attended: Tensor, gated: Tensor) -> None:
+    """attended [T, heads, dim] *= sigmoid of each head's gate, from `RopeArgs.gated`."""
+    attended.copy_(attended * gated[:, 1 : 2 * attended.shape[1] : 2].float().sigmoid())
+
+
+def gate_tokens(values: Tensor, x: Tensor, weight: Tensor) -> None:
+    """values [T, width] *= sigmoid(x @ weight.T), for a weight [1, hidden]."""
+    values.copy_(values * (x.float() @ weight.float().T).sigmoid())

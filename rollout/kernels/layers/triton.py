@@ -14,7 +14,18 @@ from rollout.kernels.layers.reference import linear
 from rollout.kernels.lora import triton as lora_triton
 from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
 
-__all__ = ["add", "add_and_norm", "head", "project_gated", "project_qkv", "rms_norm", "scratch_size"]
+__all__ = [
+    "add",
+    "add_and_norm",
+    "gate_heads",
+    "gate_tokens",
+    "head",
+    "project",
+    "project_gated",
+    "project_qkv",
+    "rms_norm",
+    "scratch_size",
+]
 
 
 @triton.jit
@@ -23,6 +34,7 @@ def _rms_norm(
     weight: tl.tensor,
     out: tl.tensor,
     eps: float,
+    OFFSET: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -31,6 +43,8 @@ def _rms_norm(
     inside = columns < HIDDEN
     offsets = tl.program_id(0).to(tl.int64) * HIDDEN + columns
     scale = tl.load(weight + columns, inside).to(tl.float32)
+    if OFFSET:
+        scale += OFFSET
     pdl_wait(USE_PDL)
     values = tl.load(x + offsets, inside, other=0.0).to(tl.float32)
     tl.store(out + offsets, values * tl.rsqrt(tl.sum(values * values) / HIDDEN + eps) * scale, inside)
@@ -39,22 +53,33 @@ def _rms_norm(
 def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> Normed:
     count, hidden = x.shape
     _rms_norm[(count,)](
-        x, norm.weight, out, norm.eps, HIDDEN=hidden, BLOCK=triton.next_power_of_2(hidden), **launch_options(x.device)
+        x,
+        norm.weight,
+        out,
+        norm.eps,
+        OFFSET=norm.offset,
+        HIDDEN=hidden,
+        BLOCK=triton.next_power_of_2(hidden),
+        **launch_options(x.device),
     )
     return Normed(out)
+
+
+def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
+    if fused.fits(scratch):
+        fused.project(x, layer, out, scratch, next_weight)
+    else:
+        linear(x.values, layer, out, lora_triton.add)
 
 
 def project_qkv(
     x: Normed, layer: Linear, qkv: Tensor, rope_args: RopeArgs, scratch: Scratch, next_weight: Tensor
 ) -> None:
-    if not fused.fits(scratch):
-        linear(x.values, layer, qkv.flatten(1), lora_triton.add)
-    elif fused.can_fuse_rope(rope_args) and not scratch.batch_invariant:
+    if fused.fits(scratch) and fused.can_fuse_rope(rope_args) and not scratch.batch_invariant:
         fused.project_rope(x, layer, qkv, rope_args, scratch, next_weight)
-        return
     else:
-        fused.project(x, layer, qkv, scratch, next_weight)
-    rope_and_store_kv(qkv, rope_args)
+        project(x, layer, (qkv if rope_args.gated is None else rope_args.gated).flatten(1), scratch, next_weight)
+        rope_and_store_kv(qkv, rope_args)
 
 
 def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:
@@ -105,8 +130,59 @@ def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_
 
 
 @triton.jit
+def _gate_heads(
+    attended: tl.tensor,
+    gated: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gated + token * STRIDE + (columns // DIM + 1) * DIM + columns, inside).to(tl.float32)
+    cells = attended + token * WIDTH + columns
+    tl.store(cells, tl.load(cells, inside) * tl.sigmoid(gate), inside)
+
+
+def gate_heads(attended: Tensor, gated: Tensor) -> None:
+    count, heads, dim = attended.shape
+    _gate_heads[(count, triton.cdiv(heads * dim, 1024))](
+        attended, gated, WIDTH=heads * dim, STRIDE=gated.stride(0), DIM=dim, BLOCK=1024, **launch_options(gated.device)
+    )
+
+
+@triton.jit
+def _gate_tokens(
+    values: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    WIDTH: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inputs = tl.load(x + token * HIDDEN + columns, columns < HIDDEN, 0.0).to(tl.float32)
+    gate = tl.sigmoid(tl.sum(inputs * tl.load(weight + columns, columns < HIDDEN, 0.0)))
+    cells = values + token * WIDTH + columns
+    tl.store(cells, tl.load(cells, columns < WIDTH) * gate, columns < WIDTH)
+
+
+def gate_tokens(values: Tensor, x: Tensor, weight: Tensor) -> None:
+    (count, width), hidden = values.shape, x.shape[1]
+    block = max(1024, triton.next_power_of_2(max(width, hidden)))
+    _gate_tokens[(count,)](values, x, weight, WIDTH=width, HIDDEN=hidden, BLOCK=block, **launch_options(x.device))
+
+
+@triton.jit
 def _rope_and_store_kv(
     qkv: tl.tensor,
+    gated: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     rope: tl.tensor,
@@ -114,32 +190,42 @@ def _rope_and_store_kv(
     k_norm: tl.tensor,
     cache: tl.tensor,
     eps: float,
+    OFFSET: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """A lane has two cells of a head. The first PAIRS lanes rotate theirs, and the others share the rest."""
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     half = tl.arange(0, BLOCK_HALF)[None, :]
-    in_half = half < DIM // 2
+    in_half, rotates = half < DIM // 2, half < PAIRS
+    lower, upper = half, half + DIM // 2
+    if 2 * PAIRS < DIM:
+        lower, upper = tl.where(rotates, half, half + PAIRS), tl.where(rotates, half + PAIRS, upper)
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     position, slot = tl.load(positions + token), tl.load(slots + token)
-    angles = rope + tl.maximum(position, 0) * DIM + half
-    cos, sin = tl.load(angles, in_half), tl.load(angles + DIM // 2, in_half)
+    angles = rope + tl.maximum(position, 0) * (2 * PAIRS) + half
+    cos, sin = tl.load(angles, rotates, 1.0), tl.load(angles + PAIRS, rotates, 0.0)
     if q_norm is not None:
-        upper = half + DIM // 2
-        low_weight = tl.where(is_query, tl.load(q_norm + half, in_half), tl.load(k_norm + half, in_half))
+        low_weight = tl.where(is_query, tl.load(q_norm + lower, in_half), tl.load(k_norm + lower, in_half))
         high_weight = tl.where(is_query, tl.load(q_norm + upper, in_half), tl.load(k_norm + upper, in_half))
+        if OFFSET:
+            low_weight, high_weight = low_weight.to(tl.float32) + OFFSET, high_weight.to(tl.float32) + OFFSET
     pdl_wait(USE_PDL)
     inside = (heads < HEADS + 2 * KV_HEADS) & in_half
-    qkv_ptrs = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + half
-    low = tl.load(qkv_ptrs, inside, other=0.0).to(tl.float32)
-    high = tl.load(qkv_ptrs + DIM // 2, inside, other=0.0).to(tl.float32)
+    target = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM
+    source = target
+    if gated is not None:
+        source = gated + (token * (2 * HEADS + 2 * KV_HEADS) + heads + tl.minimum(heads, HEADS)) * DIM
+    low = tl.load(source + lower, inside, other=0.0).to(tl.float32)
+    high = tl.load(source + upper, inside, other=0.0).to(tl.float32)
 
     a, b = low, high
     if q_norm is not None:
@@ -148,31 +234,34 @@ def _rope_and_store_kv(
     low = tl.where(is_value, low, a * cos - b * sin)
     high = tl.where(is_value, high, b * cos + a * sin)
 
-    tl.store(qkv_ptrs, low, inside & is_query)
-    tl.store(qkv_ptrs + DIM // 2, high, inside & is_query)
-    stored = cache + (slot // PAGE).to(tl.int64) * PAGE_STRIDE + ((heads - HEADS) * PAGE + slot % PAGE) * DIM + half
+    tl.store(target + lower, low, inside & is_query)
+    tl.store(target + upper, high, inside & is_query)
+    stored = cache + (slot // PAGE).to(tl.int64) * PAGE_STRIDE + ((heads - HEADS) * PAGE + slot % PAGE) * DIM
     keep = masked_if(slot >= 0, inside & (heads >= HEADS))
-    tl.store(stored, low, keep)
-    tl.store(stored + DIM // 2, high, keep)
+    tl.store(stored + lower, low, keep)
+    tl.store(stored + upper, high, keep)
 
 
 def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
-    tokens, rope, norms, cache = rope_args
+    tokens, rope, norms, cache, gated = rope_args
     count, all_heads, dim = qkv.shape
     kv_heads, page_size = cache.shape[2:4]
-    q_norm, k_norm, eps = (None, None, 0.0) if norms is None else (norms[0].weight, norms[1].weight, norms[0].eps)
+    q_norm, eps, offset = (None, 0.0, 0) if norms is None else norms[0]
     _rope_and_store_kv[(count, triton.cdiv(all_heads, 16))](
         qkv,
+        gated,
         tokens.positions,
         tokens.slots,
         rope,
         q_norm,
-        k_norm,
+        None if norms is None else norms[1].weight,
         cache,
         eps,
+        OFFSET=offset,
         HEADS=all_heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
         DIM=dim,
+        PAIRS=rope.shape[1] // 2,
         PAGE=page_size,
         PAGE_STRIDE=cache.stride(0),
         BLOCK_HEADS=16,

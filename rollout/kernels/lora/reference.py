@@ -44,10 +44,9 @@ class LoRAOffsets(NamedTuple):
         return lora_blocks[..., self.b_start : self.end].unflatten(-1, (-1, RANK)).split(list(self.parts), -2)[part]
 
     @property
-    def bounds(self) -> tuple[int, int]:
-        """The first rows of the second and third part."""
-        ends = [*accumulate(self.parts), sum(self.parts)]
-        return ends[0], ends[1]
+    def bounds(self) -> list[int]:
+        """The first rows of the second, third and fourth part."""
+        return [*accumulate((*self.parts, 0, 0))][:3]
 
 
 class LoRABlocks:

@@ -21,6 +21,7 @@ _UNUSED = {
     "b_start": 0,
     "part_1_start": 0,
     "part_2_start": 0,
+    "part_3_start": 0,
     "stride": 0,
     "LORA_PARTS": 0,
     "LORA_SPLITS": 0,
@@ -28,7 +29,7 @@ _UNUSED = {
 
 
 def scratch_size(tokens: int) -> int:
-    return max(tokens, 2 * _SPLIT_TOKENS) * 3 * lora.RANK
+    return max(tokens, 2 * _SPLIT_TOKENS) * 4 * lora.RANK
 
 
 @triton.jit
@@ -120,6 +121,7 @@ def expand_tile(
     b_start: tl.tensor,
     part_1_start: tl.tensor,
     part_2_start: tl.tensor,
+    part_3_start: tl.tensor,
     stride: tl.tensor,
     PARTS: tl.constexpr,
     LORA_SPLITS: tl.constexpr,
@@ -128,6 +130,8 @@ def expand_tile(
     WIDTH: tl.constexpr = RANK * (4 if PARTS == 3 else PARTS)
     ranks = tl.arange(0, WIDTH)
     part = (offs_n >= part_1_start).to(tl.int32) + (offs_n >= part_2_start).to(tl.int32)
+    if PARTS == 4:
+        part += (offs_n >= part_3_start).to(tl.int32)
     present = (tokens[:, None] < count) & (ranks[None, :] < PARTS * RANK)
     offsets, own = b_start + offs_n[:, None] * RANK + ranks[None, :] % RANK, part[:, None] == ranks[None, :] // RANK
     splits, gap = shrunk + tokens[:, None] * (PARTS * RANK) + ranks[None, :], count * (PARTS * RANK)
@@ -155,6 +159,7 @@ def _lora_expand(
     b_start: int,
     part_1_start: int,
     part_2_start: int,
+    part_3_start: int,
     stride: int,
     LORA_PARTS: tl.constexpr,
     LORA_SPLITS: tl.constexpr,
@@ -170,7 +175,19 @@ def _lora_expand(
     y = tl.load(out_ptrs, inside, 0.0).to(tl.float32)
     offs_n = tl.minimum(offs_n, outputs - 1)
     y = expand_tile(
-        y, tokens, offs_n, count, table, shrunk, b_start, part_1_start, part_2_start, stride, LORA_PARTS, LORA_SPLITS
+        y,
+        tokens,
+        offs_n,
+        count,
+        table,
+        shrunk,
+        b_start,
+        part_1_start,
+        part_2_start,
+        part_3_start,
+        stride,
+        LORA_PARTS,
+        LORA_SPLITS,
     )
     tl.store(out_ptrs, y, inside)
 
@@ -203,13 +220,14 @@ def lora_shrink(x: Tensor, lora_args: LoRAArgs | None, batch_invariant: bool = F
         num_stages=4,
         **launch_options(x.device),
     )
-    part_1_start, part_2_start = place.bounds
+    part_1_start, part_2_start, part_3_start = place.bounds
     return {
         "table": lora_blocks.table,
         "shrunk": lora_blocks.shrunk,
         "b_start": place.b_start,
         "part_1_start": part_1_start,
         "part_2_start": part_2_start,
+        "part_3_start": part_3_start,
         "stride": stride,
         "LORA_PARTS": parts,
         "LORA_SPLITS": splits,

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from rollout.kernels.gated_delta.reference import GatedDeltaShape
+
 
 class Biases(NamedTuple):
     qkv: bool = False
@@ -19,6 +21,7 @@ class MoESpec(NamedTuple):
     intermediate_size: int  # of one expert
     renormalize: bool  # a token's top-k weights add up to one
     layers: tuple[bool, ...]  # whether each has experts
+    shared_size: int = 0  # of an expert that every token goes through, behind a sigmoid gate
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,16 @@ class Family:
     """The functions take transformers' configuration of the language model."""
 
     qk_norm: bool = False  # an RMSNorm on each query and key head
+    zero_centered_norms: bool = False  # an RMSNorm multiplies by 1 + weight
+    partial_rope: bool = False  # it obeys `partial_rotary_factor`
+    output_gate: bool = False  # `q_proj` also gives a sigmoid gate for each head's output
     biases: Callable[[Any], Biases] = lambda config: Biases()
     # The layers that use the configuration's `sliding_window`: none, all, or those that `layer_types` says.
     sliding: Literal["none", "all", "layer_types"] = "none"
     moe: Callable[[Any], MoESpec | None] = lambda config: None
+    # The layers that `layer_types` calls "linear_attention".
+    recurrent: Callable[[Any], GatedDeltaShape] | None = None
+    unused: tuple[str, ...] = ()  # prefixes of tensors that checkpoints have, and transformers passes over too
     # Parts of the names in a live model, each with what the family's checkpoints have instead.
     checkpoint_names: tuple[tuple[str, str], ...] = ()
 

@@ -6,11 +6,11 @@ from rollout.common import checks
 from rollout.models.families.family import Biases, Family, MoESpec
 
 
-def _qwen3_biases(config: Any) -> Biases:
+def qwen3_biases(config: Any) -> Biases:
     return Biases(qkv=bool(config.attention_bias), output=bool(config.attention_bias))
 
 
-def _moe(config: Any) -> MoESpec | None:
+def qwen_moe(config: Any, shared_size: int = 0) -> MoESpec | None:
     if not config.num_experts:
         return None
     step = checks.integer("the model's decoder_sparse_step", config.decoder_sparse_step, 1)
@@ -21,9 +21,10 @@ def _moe(config: Any) -> MoESpec | None:
         intermediate_size=config.moe_intermediate_size,
         renormalize=bool(config.norm_topk_prob),
         layers=tuple(index not in config.mlp_only_layers and (index + 1) % step == 0 for index in indices),
+        shared_size=shared_size,
     )
 
 
 QWEN2 = Family(biases=lambda config: Biases(qkv=True), sliding="layer_types")
-QWEN3 = Family(qk_norm=True, biases=_qwen3_biases, sliding="layer_types")
-QWEN3_MOE = Family(qk_norm=True, biases=_qwen3_biases, sliding="all", moe=_moe)
+QWEN3 = Family(qk_norm=True, biases=qwen3_biases, sliding="layer_types")
+QWEN3_MOE = Family(qk_norm=True, biases=qwen3_biases, sliding="all", moe=qwen_moe)

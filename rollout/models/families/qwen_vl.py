@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rollout.common import checks
@@ -21,11 +22,11 @@ def _contiguous_axes(rope: Mapping[str, Any], frequencies: int) -> tuple[int, ..
     return tuple(axis for axis, size in enumerate(sizes) for _ in range(size))
 
 
-def _interleaved_axes(rope: Mapping[str, Any], frequencies: int) -> tuple[int, ...]:
+def interleaved_axes(default: list[int], rope: Mapping[str, Any], frequencies: int) -> tuple[int, ...]:
     """The axes take turns, and time gets what is left."""
-    sizes = _sections(rope, [24, 20, 20])
+    sizes = _sections(rope, default)
     return tuple(index % 3 if index < 3 * sizes[index % 3] else 0 for index in range(frequencies))
 
 
 QWEN2_VL = VisionFamily("model.language_model", QWEN2, _contiguous_axes)
-QWEN3_VL = VisionFamily("model.language_model", replace(QWEN3, sliding="none"), _interleaved_axes)
+QWEN3_VL = VisionFamily("model.language_model", replace(QWEN3, sliding="none"), partial(interleaved_axes, [24, 20, 20]))
