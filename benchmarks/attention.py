@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-from workloads import BYTES_PER_S, MODELS
+from workloads import BYTES_PER_S, DENSE, MODELS
 
 from rollout.attention import Setup, create_backend
 from rollout.common.step import BatchLimits, StepPlan
@@ -69,7 +69,8 @@ def microseconds(backend: str, heads: int, cache: torch.Tensor, plan: StepPlan) 
 
 def main() -> None:
     print(f"{'model':13} {'shape':29} {'triton us':>9} {'of copy':>8} {'flashinfer us':>14}")
-    for model, config in MODELS.items():
+    for model in DENSE:
+        config = MODELS[model]
         heads, kv_heads, dim = (config[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim"))
         cache = torch.randn(PAGES, LAYERS, 2, kv_heads, LIMITS.page_size, dim, dtype=torch.bfloat16, device="cuda")
         for name, shape in SHAPES.items():

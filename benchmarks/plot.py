@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from workloads import MODELS, WORKLOADS
+from workloads import DENSE, WORKLOADS
 
 DOCS = Path(__file__).parent.parent / "docs"
 HEADING = "### Against SGLang"
@@ -16,13 +16,13 @@ def read_seconds() -> dict[tuple[str, str], np.ndarray]:
     """Seconds for each workload, by model and engine."""
     section = (DOCS / "performance.md").read_text().split(HEADING)[1].split("\n#")[0]
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in section.splitlines()]
-    return {(row[0], row[1]): np.array(row[2 : 2 + len(WORKLOADS)], float) for row in rows if row[0] in MODELS}
+    return {(row[0], row[1]): np.array(row[2 : 2 + len(WORKLOADS)], float) for row in rows if row[0] in DENSE}
 
 
 def main() -> None:
     seconds = read_seconds()
     figure, places = Figure(figsize=(11, 3.6), layout="constrained"), np.arange(len(WORKLOADS))
-    for axes, model in zip(figure.subplots(1, len(MODELS)), MODELS, strict=True):
+    for axes, model in zip(figure.subplots(1, len(DENSE)), DENSE, strict=True):
         for shift, engine, colour in ((-0.2, "rollout", "tab:blue"), (0.2, "SGLang", "silver")):
             bars = axes.bar(places + shift, seconds[model, engine], 0.4, label=engine, color=colour)
             axes.bar_label(bars, fmt="%.2f", fontsize=8)

@@ -52,6 +52,8 @@ GENERIC = {
     },
     "gemma2": {**_WINDOWED, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 24},
     "gemma3_text": {**_WINDOWED, "query_pre_attn_scalar": 24},
+    "glm": {"partial_rotary_factor": 0.5},
+    "glm4": {"partial_rotary_factor": 0.5},
     "gemma4_text": {
         **_WINDOWED,
         "global_head_dim": 32,
@@ -61,15 +63,23 @@ GENERIC = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
     "gpt_oss": {**_WINDOWED, "num_experts_per_tok": 2, "num_local_experts": 4},
-    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.3, "embedding_multiplier": 3.0},
+    "granite": {
+        "logits_scaling": 2.0,
+        "attention_multiplier": 0.3,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+    },
     "olmo2": {},
+    "olmo3": _WINDOWED,
     "olmoe": {"num_experts_per_tok": 2, "num_experts": 4},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32, "init_std": 0.2},
     "phi": {},
-    "phi3": {"sliding_window": 36},
+    "phi3": {"sliding_window": 36, "partial_rotary_factor": 0.75},
     "qwen2_moe": {**_ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 32},
     "smollm3": {"no_rope_layers": [1, 0]},
 }
+# Those of them that our own decoder runs too.
+ON_BOTH_PATHS = ["gemma2", "gemma3_text", "glm", "glm4", "granite", "olmo2", "olmo3", "phi3", "qwen2_moe", "smollm3"]
 
 
 def build(family, seed=0, **overrides):
@@ -88,7 +98,7 @@ def build(family, seed=0, **overrides):
 def remembering(model):
     """As initialised, most heads of linear attention forget within a token or two, which would hide a wrong state."""
     for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):
+        if name.endswith("linear_attn.A_log"):
             parameter.data = parameter.data / 4 + torch.linspace(-6, 0, len(parameter))
     return model
 

@@ -106,6 +106,8 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
         del reading, names
     shard_model_spec(spec, options.tp_size)  # for its checks
     backend = choose_backend(options.attention_backend, devices[0])
+    if spec.decoder is None and hasattr(spec.config, "vision_config"):
+        logger.warning("%s is served for text alone: the engine cannot put images through its tower", spec.class_name)
     if options.fp32_head and (spec.decoder is None or spec.task != "generate"):
         raise ValueError("fp32_head needs a model that generates, on our own decoder")
     if options.speculation == "on" and backend == "flashinfer":

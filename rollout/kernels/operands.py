@@ -48,6 +48,7 @@ class RopeArgs(NamedTuple):
     cache: Tensor  # the layer's [pages, 2, kv_heads, page_size, dim]
     # With an output gate, where the projection goes: [T, 2 * heads + 2 * kv_heads, dim], each query before its gate.
     gated: Tensor | None = None
+    interleaved: bool = False  # neighbours are rotated as a pair, not the two halves
 
 
 class Scratch(NamedTuple):
@@ -60,3 +61,4 @@ class Scratch(NamedTuple):
     aligned: bool  # the rows of every GEMM's input are a multiple of 16 bytes
     batch_invariant: bool = False  # as in `Kernels`
     fused: bool = True  # as in `LinearMethod`
+    gelu: bool = False  # its tanh approximation gates the MLP, in place of SiLU

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from rollout.attention import Attention
 from rollout.attention.recurrent import Recurrence
 from rollout.common.step import BatchLimits
 from rollout.kernels import Kernels
+from rollout.kernels.attention.reference import ScoreMod
 from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks
 from rollout.kernels.moe.reference import Routing
 from rollout.kernels.operands import M_PADDING, Linear, Normed, RMSNorm, RopeArgs, Scratch
@@ -58,7 +60,8 @@ class Decoder:
         # In torch's own memory: no release may take it, because no update would bring it back. The lines after the
         # context's are for the tokens of images.
         positions = limits.context + (lines if spec.rope_axes else 0)
-        self._rope = rope_table(spec.rope_frequencies, spec.rope_scale, positions).to(weights.device)
+        tables_of = {rope: rope_table(rope, positions).to(weights.device) for rope in set(spec.rope)}
+        self._ropes = [tables_of[rope] for rope in spec.rope]  # by layer
         self._axes = None if spec.rope_axes is None else torch.tensor(2 * spec.rope_axes, device=weights.device)
         self._rope_indices = region.take((lines,), torch.int32)  # each token's line of that table
         self._with_lora = [_with_lora(layer, weights, lora_blocks) for layer in self._parameters.layers]
@@ -92,10 +95,19 @@ class Decoder:
             aligned=all(x[0].nbytes % 16 == 0 for x in inputs),
             batch_invariant=kernels.batch_invariant,
             fused=weights.decoder.method.fused,
+            gelu=spec.gelu,
         )
         self._final = self._scratch.normed  # the input of the head, in its dtype
         if weights.embedding.dtype != weights.dtype:
             self._final = buffer(spec.hidden_size, dtype=weights.embedding.dtype)
+        # A branch that is normed or scaled before it is added cannot go straight into the residual stream.
+        apart = spec.norms.after_attention is not None or spec.scales.branch != 1
+        self._branch = buffer(spec.hidden_size) if apart else None
+        self._score_mod = ScoreMod(spec.scales.scores, spec.scales.score_cap)
+        if spec.scales.scores is not None and math.isclose(spec.scales.scores, spec.paged[0].dim ** -0.5):
+            self._score_mod = self._score_mod._replace(scale=None)
+        # Rounded as transformers does for Gemma.
+        self._embedding_scale = torch.tensor(spec.scales.embedding, dtype=weights.dtype, device="cpu").item()
         self._vocab = None
         if group is not None:
             has_head = weights.head is not None
@@ -126,6 +138,11 @@ class Decoder:
         else:
             with self._weights.ranks.lockstep(Decoder.contribute_logits, len(hidden)):
                 self._vocab.logits(self.final(hidden), self._head, out)
+        scales = self._parameters.spec.scales
+        if scales.logit_cap:
+            out.mul_(scales.logits / scales.logit_cap).tanh_().mul_(scales.logit_cap)
+        elif scales.logits != 1:
+            out.mul_(scales.logits)
         return out
 
     def contribute_logits(self, count: int) -> None:
@@ -161,13 +178,15 @@ class Decoder:
             self._kernels.embedding.embed(self._tables, tokens, self._parameters.embedding, hidden)
         else:
             self._vocab.embed(self._kernels, self._tables, tokens, hidden, self._final[: len(hidden)])
+        if self._embedding_scale != 1:
+            hidden *= self._embedding_scale
 
     def _run_layers(
         self, tokens: StepTokens, attention: Attention | None, use_lora: bool, images: ImageTokens | None
     ) -> None:
         """Without `attention`, tokens are not mixed, which serves to compile the other kernels."""
         ops, parameters = self._kernels.layers, self._parameters
-        count = len(tokens.rows)
+        spec, count = parameters.spec, len(tokens.rows)
         layers = self._with_lora if use_lora else parameters.layers
         hidden = self.hidden[:count]
         scratch = self._scratch._replace(normed=self._scratch.normed[:count])
@@ -175,20 +194,23 @@ class Decoder:
         rope_tokens = self._rope_positions(tokens, images)
         caches = enumerate(self._caches)
         states = iter(() if self._recurrence is None else self._recurrence.states)
-        after = [(layer.attention_norm, layer.input.weight) for layer in layers[1:]]
+        after: list[tuple[RMSNorm | None, Tensor]] = [
+            (layer.attention_norm, layer.input.weight) for layer in layers[1:]
+        ]
         after.append((parameters.norm, parameters.norm.weight if self._weights.head is None else self._weights.head))
         if images is not None:
             hidden[images.lines] = images.features[0]
-        x = ops.rms_norm(hidden, layers[0].attention_norm, scratch.normed)
+        x = self._norm(hidden, layers[0].attention_norm, scratch)
         for index, (layer, (next_norm, next_weight)) in enumerate(zip(layers, after, strict=True)):
-            projected, qkv, mixed = mixing[parameters.spec.attention[index]]
+            projected, qkv, mixed = mixing[spec.attention[index]]
             if isinstance(layer.mixer, SelfAttention):
                 cache_index, cache = next(caches)
-                gated = projected if parameters.spec.output_gate else None
-                rope_args = RopeArgs(rope_tokens, self._rope, layer.mixer.qk_norms, cache, gated)
-                ops.project_qkv(x, layer.input, qkv, rope_args, scratch, next_weight=layer.output.weight)
+                gated = projected if spec.output_gate else None
+                norms = layer.mixer.qk_norms
+                rope_args = RopeArgs(rope_tokens, self._ropes[index], norms, cache, gated, spec.interleaved_rope)
+                self._project_qkv(x, layer, qkv, rope_args, scratch)
                 if attention is not None:
-                    attention.attend(cache_index, qkv, mixed)
+                    attention.attend(cache_index, qkv, mixed, self._score_mod)
                 if gated is not None:
                     ops.gate_heads(mixed, gated)
             else:
@@ -196,35 +218,63 @@ class Decoder:
                 if attention is not None and self._recurrence is not None:
                     arguments = layer.mixer, next(states), tokens, self._recurrence.sequences
                     self._kernels.gated_delta.gated_delta(projected, *arguments, mixed.flatten(1))
+            mlp = layer.mlp
+            first_weight = layer.first_mlp_weight
+            x = self._add(mixed.flatten(1), layer.output, layer.post_norms[0], layer.mlp_norm, scratch, first_weight)
             if layer.experts is not None:
-                x = self._add_and_norm(mixed.flatten(1), layer.output, layer.mlp_norm, scratch, layer.experts.router)
-                x = ops.rms_norm(hidden, layer.mlp_norm, scratch.normed) if x.parts else x
+                x = self._norm(hidden, layer.mlp_norm, scratch) if x.parts else x
                 self._moe(x.values, layer, index, tokens, scratch)
-                x = ops.rms_norm(hidden, next_norm, scratch.normed)
-            elif layer.mlp is not None:
-                x = self._add_and_norm(
-                    mixed.flatten(1), layer.output, layer.mlp_norm, scratch, layer.mlp.gate_up.weight
-                )
-                activated = self._swiglu(x, layer.mlp, parameters.spec.intermediate_size, scratch)
-                x = self._add_and_norm(activated, layer.mlp.down, next_norm, scratch, next_weight)
+                x = self._norm(hidden, next_norm, scratch)
+            elif mlp is not None:
+                activated = self._gate(x, mlp, spec.intermediate_size, scratch)
+                x = self._add(activated, mlp.down, layer.post_norms[1], next_norm, scratch, next_weight)
             if images is not None and index + 1 < len(images.features):
                 hidden[images.lines] += images.features[index + 1]
-                x = ops.rms_norm(hidden, next_norm, scratch.normed)
+                x = self._norm(hidden, next_norm, scratch)
 
-    def _swiglu(self, x: Normed, mlp: Mlp, width: int, scratch: Scratch) -> Tensor:
+    def _norm(self, hidden: Tensor, norm: RMSNorm | None, scratch: Scratch) -> Normed:
+        return Normed(hidden) if norm is None else self._kernels.layers.rms_norm(hidden, norm, scratch.normed)
+
+    def _project_qkv(self, x: Normed, layer: Layer, qkv: Tensor, rope_args: RopeArgs, scratch: Scratch) -> None:
+        ops = self._kernels.layers
+        if rope_args.norms is None or self._parameters.spec.qk_norm == "head":
+            ops.project_qkv(x, layer.input, qkv, rope_args, scratch, next_weight=layer.output.weight)
+            return
+        ops.project(x, layer.input, qkv.flatten(1), scratch, next_weight=layer.output.weight)
+        queries, keys = (len(norm.weight) for norm in rope_args.norms)
+        for part, norm in zip(qkv.flatten(1).split([queries, keys, keys], 1), rope_args.norms, strict=False):
+            ops.rms_norm(part, norm, part)
+        ops.rope_and_store_kv(qkv, rope_args._replace(norms=None))
+
+    def _gate(self, x: Normed, mlp: Mlp, width: int, scratch: Scratch) -> Tensor:
         count = len(x.values)
         out, scratch = self._gated[width][:count], scratch._replace(gate_up=self._gate_up[width][:count])
         self._kernels.layers.project_gated(x, mlp.gate_up, out, scratch, next_weight=mlp.down.weight)
         return out
 
-    def _add_and_norm(self, x: Tensor, layer: Linear, norm: RMSNorm, scratch: Scratch, next_weight: Tensor) -> Normed:
-        """The end of attention or of a dense MLP, and under tensor parallelism its all-reduce."""
+    def _add(
+        self,
+        x: Tensor,
+        layer: Linear,
+        post_norm: RMSNorm | None,
+        norm: RMSNorm | None,
+        scratch: Scratch,
+        next_weight: Tensor,
+    ) -> Normed:
+        """The last projection of attention or of a dense MLP, its all-reduce, the residual's add, and the next norm."""
         ops, hidden = self._kernels.layers, self.hidden[: len(x)]
+        if self._weights.ranks.rank:  # rank 0 alone brings the bias and the residual into the sum
+            layer = layer._replace(bias=None)
+        if self._branch is not None:
+            branch = self._branch[: len(x)]
+            ops.project_branch(x, layer, branch, scratch, next_weight)
+            if self._group is not None:
+                self._group.all_reduce(branch)
+            return ops.add_branch(branch, post_norm, self._parameters.spec.scales.branch, hidden, norm, scratch.normed)
         if self._group is None:
             return ops.add_and_norm(x, layer, hidden, norm, scratch, next_weight)
-        if self._group.rank:  # rank 0 alone brings the residual and the bias into the sum
+        if self._group.rank:
             hidden.zero_()
-            layer = layer._replace(bias=None)
         ops.add(x, layer, hidden, scratch, next_weight)
         self._group.all_reduce(hidden)
         return ops.rms_norm(hidden, norm, scratch.normed)
@@ -248,7 +298,7 @@ class Decoder:
         if self._weights.ranks.rank:
             hidden.zero_()
         if layer.mlp is not None:
-            shared = self._swiglu(Normed(x), layer.mlp, moe.shared_size, scratch)
+            shared = self._gate(Normed(x), layer.mlp, moe.shared_size, scratch)
             self._kernels.layers.gate_tokens(shared, x, layer.shared_gate)
             self._kernels.layers.add(shared, layer.mlp.down, hidden, scratch, next_weight=experts.router[:0])
         self._kernels.moe.fused_moe(x, experts, routing, hidden)
@@ -265,7 +315,8 @@ class Decoder:
         indices += tokens.positions
         if images is not None:
             own = torch.arange(self._context, self._context + len(images.mrope_rows), device=indices.device)
-            self._rope[own] = self._rope.gather(0, images.axes[self._axes].T)
+            table = self._ropes[0]  # which every layer of these families has
+            table[own] = table.gather(0, images.axes[self._axes].T)
             indices[images.mrope_rows] = own.int()
         return tokens._replace(positions=indices)
 

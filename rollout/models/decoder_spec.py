@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout.common import checks
 from rollout.kernels.gated_delta.reference import GatedDeltaShape
 from rollout.layers.cache_spec import KVCacheSpec
-from rollout.layers.rope import ROPE_TYPES, read_rope
+from rollout.layers.rope import NO_ROPE, ROPE_TYPES, RopeSpec, read_rope, rope_parameters
 from rollout.models.config import SIZES
 from rollout.models.families import FAMILIES, VISION_FAMILIES
-from rollout.models.families.family import Family, MoESpec
+from rollout.models.families.family import Family, MoESpec, Norms, Scales
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,21 @@ class DecoderSpec:
     intermediate_size: int  # of a dense MLP; 0 if every layer has experts
     attention: tuple[KVCacheSpec | GatedDeltaShape, ...]  # by layer
     moe: MoESpec | None
+    gelu: bool  # its tanh approximation, in place of SiLU
+    scales: Scales
+    norms: Norms
     norm_eps: float
     norm_offset: int
-    qk_norm: bool
+    qk_norm: str | None  # as in `Family`
     output_gate: bool
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
-    rope_frequencies: tuple[float, ...]
-    rope_scale: float
+    rope: tuple[RopeSpec, ...]  # by layer
+    interleaved_rope: bool
     rope_axes: tuple[int, ...] | None  # for each frequency, whether it follows time, height or width in an image
-    checkpoint_names: tuple[tuple[str, str], ...]  # as in `Family`
+    fused: tuple[str, ...]  # as in `Family`
+    checkpoint_names: tuple[tuple[str, str], ...]  # likewise
     unused: tuple[str, ...]  # likewise
 
     @property
@@ -69,17 +74,17 @@ def read_decoder(whole: Any) -> DecoderSpec | None:
     if dim % 2:
         raise ValueError(f"head_dim must be even for rotary positions, not {dim}")
 
-    rope = config.rope_parameters
-    usual = config.hidden_act in ("silu", "swish") and getattr(config, "is_causal", True)
-    factor = rope.get("partial_rotary_factor", 1)
-    if not usual or rope["rope_type"] not in ROPE_TYPES or (factor != 1 and not family.partial_rope):
-        return None
-    rotated = int(dim * checks.number("the model's partial_rotary_factor", factor, 0, 1, above=True))
-    if rotated % 2 or not rotated:
-        raise ValueError(f"partial_rotary_factor must leave an even number of a head's {dim} dimensions, not {rotated}")
-    frequencies, scale = read_rope(config, rotated)
+    activation = getattr(config, family.activation)
+    causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
     attention = _layers(config, family, KVCacheSpec(heads, kv_heads, dim))
+    rope = _rope(config, family, attention, dim)
+    gelu = activation == "gelu_pytorch_tanh" and family.recurrent is None
+    if rope is None or not causal or not (gelu or activation in ("silu", "swish")):
+        return None
     moe = _checked_moe(family.moe(config))
+    if gelu and moe is not None:
+        return None
+    rope_axes = vision and vision.rope_axes and vision.rope_axes(config.rope_parameters, len(rope[0].frequencies))
     biases = family.biases(config)
     return DecoderSpec(
         prefix="model" if vision is None else vision.prefix,
@@ -88,6 +93,9 @@ def read_decoder(whole: Any) -> DecoderSpec | None:
         intermediate_size=0 if moe is not None and all(moe.layers) else config.intermediate_size,
         attention=attention,
         moe=moe,
+        gelu=gelu,
+        scales=_checked_scales(config, family),
+        norms=family.norms,
         norm_eps=checks.number("the model's rms_norm_eps", config.rms_norm_eps, 0, 1),
         norm_offset=int(family.zero_centered_norms),
         qk_norm=family.qk_norm,
@@ -95,12 +103,47 @@ def read_decoder(whole: Any) -> DecoderSpec | None:
         qkv_bias=biases.qkv,
         output_bias=biases.output,
         mlp_bias=biases.mlp,
-        rope_frequencies=frequencies,
-        rope_scale=scale,
-        rope_axes=vision.rope_axes(rope, rotated // 2) if vision and vision.rope_axes else None,
+        rope=rope,
+        interleaved_rope=family.interleaved_rope,
+        rope_axes=rope_axes or None,
+        fused=family.fused,
         checkpoint_names=family.checkpoint_names,
         unused=family.unused,
     )
+
+
+def _rope(config: Any, family: Family, layers: Sequence[object], dim: int) -> tuple[RopeSpec, ...] | None:
+    """None if the decoder lacks it."""
+    types = ["sliding_attention" if getattr(layer, "window", None) else "full_attention" for layer in layers]
+    by_type = {}
+    for layer_type in set(types):
+        rope = rope_parameters(config, layer_type)
+        factor = rope.get("partial_rotary_factor", 1)
+        if rope.get("rope_type") not in ROPE_TYPES or (factor != 1 and not family.partial_rope):
+            return None
+        rotated = int(dim * checks.number("the model's partial_rotary_factor", factor, 0, 1, above=True))
+        if rotated % 2 or not rotated:
+            raise ValueError(
+                f"partial_rotary_factor must leave an even part of a head's {dim} dimensions, not {rotated}"
+            )
+        by_type[layer_type] = read_rope(config, layer_type, rotated)
+    used = family.rope_layers(config) or [1] * len(layers)
+    if len(used) < len(layers):
+        raise ValueError(f"the model says for only {len(used)} of its {len(layers)} layers whether they have RoPE")
+    return tuple(
+        by_type[layer_type] if has_rope else NO_ROPE for layer_type, has_rope in zip(types, used, strict=False)
+    )
+
+
+def _checked_scales(config: Any, family: Family) -> Scales:
+    try:
+        scales = family.scales(config)
+    except (TypeError, ArithmeticError) as error:
+        raise ValueError(f"the model's multipliers are not valid: {error}") from error
+    for name, value in scales._asdict().items():
+        if value is not None:
+            checks.number(f"the model's multiplier or cap for {name}", value, 0, 1e30, above=not name.endswith("cap"))
+    return scales
 
 
 def _checked_moe(moe: MoESpec | None) -> MoESpec | None:

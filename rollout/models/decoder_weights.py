@@ -28,14 +28,22 @@ class SelfAttention(NamedTuple):
 
 
 class Layer(NamedTuple):
-    attention_norm: RMSNorm
+    attention_norm: RMSNorm | None
     input: Linear  # to queries, keys, values and their gates
     mixer: SelfAttention | GatedDeltaWeights
     output: Linear
-    mlp_norm: RMSNorm
+    mlp_norm: RMSNorm | None
+    post_norms: tuple[RMSNorm | None, RMSNorm | None]  # of the outputs of attention and of the MLP
     mlp: Mlp | None  # beside experts, it is the shared one
     experts: MoEWeights | None = None
     shared_gate: Tensor | None = None  # [1, hidden]
+
+    @property
+    def first_mlp_weight(self) -> Tensor:
+        if self.experts is not None:
+            return self.experts.router
+        assert self.mlp is not None
+        return self.mlp.gate_up.weight
 
 
 class DecoderWeights:
@@ -69,17 +77,23 @@ class DecoderWeights:
         self.projections[id(linear.weight)] = Projection(inputs, modules, segments)
         return linear
 
+    def _stacked(self, prefix: str, name: str, parts: dict[str, int], bias: bool) -> Linear:
+        """From the hidden state. The family's checkpoints have the parts, or else the whole under this name."""
+        if name not in self.spec.fused:
+            return self._linear(prefix, parts, self.spec.hidden_size, bias)
+        assert not bias
+        return self._linear(prefix, {name: sum(parts.values())}, self.spec.hidden_size, bias, tuple(parts.values()))
+
     def _layer(self, index: int) -> Layer:
         spec, prefix = self.spec, f"{self.spec.prefix}.layers.{index}"
         kind, moe = spec.attention[index], spec.moe
-        attention_norm = self._norm(f"{prefix}.input_layernorm", spec.hidden_size)
+        norms = [None if name is None else self._norm(f"{prefix}.{name}", spec.hidden_size) for name in spec.norms]
         mixer: SelfAttention | GatedDeltaWeights
         if isinstance(kind, KVCacheSpec):
             into, mixer, output = self._attention(f"{prefix}.self_attn", kind)
         else:
             into, mixer, output = self._gated_delta(f"{prefix}.linear_attn", kind)
-        mlp_norm = self._norm(f"{prefix}.post_attention_layernorm", spec.hidden_size)
-        layer = Layer(attention_norm, into, mixer, output, mlp_norm, mlp=None)
+        layer = Layer(norms[0], into, mixer, output, norms[1], (norms[2], norms[3]), mlp=None)
         if moe is None or not moe.layers[index]:
             return layer._replace(mlp=self._mlp(f"{prefix}.mlp", spec.intermediate_size))
         layer = layer._replace(experts=self._experts(f"{prefix}.mlp"))
@@ -92,10 +106,11 @@ class DecoderWeights:
         spec, hidden = self.spec, self.spec.hidden_size
         queries, keys = kind.heads * kind.dim, kind.kv_heads * kind.dim
         qk_norms = None
-        if spec.qk_norm:
-            qk_norms = self._norm(f"{prefix}.q_norm", kind.dim), self._norm(f"{prefix}.k_norm", kind.dim)
+        if spec.qk_norm is not None:
+            q_size, k_size = (queries, keys) if spec.qk_norm == "whole" else (kind.dim, kind.dim)
+            qk_norms = self._norm(f"{prefix}.q_norm", q_size), self._norm(f"{prefix}.k_norm", k_size)
         outputs = {"q_proj": queries * (1 + spec.output_gate), "k_proj": keys, "v_proj": keys}
-        qkv = self._linear(prefix, outputs, hidden, spec.qkv_bias)
+        qkv = self._stacked(prefix, "qkv_proj", outputs, spec.qkv_bias)
         return qkv, SelfAttention(kind, qk_norms), self._linear(prefix, {"o_proj": hidden}, queries, spec.output_bias)
 
     def _gated_delta(self, prefix: str, shape: GatedDeltaShape) -> tuple[Linear, GatedDeltaWeights, Linear]:
@@ -118,7 +133,7 @@ class DecoderWeights:
 
     def _mlp(self, prefix: str, inner: int) -> Mlp:
         hidden, bias = self.spec.hidden_size, self.spec.mlp_bias
-        gate_up = self._linear(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, bias)
+        gate_up = self._stacked(prefix, "gate_up_proj", {"gate_proj": inner, "up_proj": inner}, bias)
         return Mlp(gate_up, self._linear(prefix, {"down_proj": hidden}, inner, bias))
 
     def _experts(self, prefix: str) -> MoEWeights:

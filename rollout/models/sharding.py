@@ -20,6 +20,13 @@ def shard_model_spec(spec: ModelSpec, size: int) -> ModelSpec:
     if full is None:
         raise ValueError(f"tp_size needs our own decoder, and {spec.class_name} runs on transformers' modules")
 
+    if full.qk_norm == "whole":
+        raise ValueError(f"tp_size does not work with {spec.class_name}, which norms its queries across all heads")
+    if "qkv_proj" in full.fused and full.paged[0].kv_heads < size:
+        raise ValueError(
+            f"tp_size={size} is more than the key heads of {spec.class_name}, whose qkv_proj is one matrix"
+        )
+
     def divide(name: str, count: int) -> int:
         if count % size:
             raise ValueError(f"tp_size={size} does not divide the model's {name}, {count}")

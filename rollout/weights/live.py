@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -23,11 +24,12 @@ def check_rope(model: torch.nn.Module, config: dict[str, Any]) -> None:
     decoder = read_spec(config, {}).decoder
     if decoder is None:
         return
-    stated = torch.tensor(decoder.rope_frequencies, dtype=torch.float32, device="cpu")
+    stated = [torch.tensor(rope.frequencies, dtype=torch.float32, device="cpu") for rope in set(decoder.rope)]
     for name, built in model.named_buffers():
         # Not `inv_freq`, which under dynamic RoPE follows the longest sequence so far.
-        is_rope = name.endswith("rotary_emb.original_inv_freq") and built.shape == stated.shape and not built.is_meta
-        if is_rope and not torch.allclose(built.to(stated), stated, rtol=ROUNDING, atol=1e-7):
+        is_rope = re.search(r"rotary_emb\.\w*original_inv_freq$", name) and not built.is_meta
+        alike = [each for each in stated if is_rope and each.shape == built.shape]
+        if alike and not any(torch.allclose(built.to(each), each, rtol=ROUNDING, atol=1e-7) for each in alike):
             raise ValueError(
                 "the model does not compute with the RoPE settings in its configuration. Were they changed after it "
                 "was built? Give them to from_pretrained, or for the engine alone in json_model_override_args"

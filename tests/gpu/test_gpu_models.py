@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import gaps, random_prompts, reference_logprobs, tiny_model
 from transformers import AutoModelForSequenceClassification
+from zoo import HYBRIDS, ON_BOTH_PATHS, build
 
 from weight_sync import WeightSync
 
@@ -110,11 +111,24 @@ def test_the_generic_path(make_engine, family, shape):
     exact = tiny_model(family, **{**SHAPE, **shape})
     exact.set_attn_implementation("eager")
     rounded = narrowed(exact)
-    batch = make_engine(exact, **TIGHT).rollout(PROMPTS, n=4, max_new_tokens=BUDGETS, seed=0)
+    batch = make_engine(exact, model_impl="transformers", **TIGHT).rollout(PROMPTS, n=4, max_new_tokens=BUDGETS, seed=0)
     assert_as_close_as_transformers(exact, rounded, rows_of(batch), slack=1.3)  # the arithmetic is mostly theirs
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+@pytest.mark.parametrize("family", [*HYBRIDS, *ON_BOTH_PATHS])
+def test_hybrids_and_families_with_other_norms(make_engine, family):
+    wide = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if family == "qwen3_5_text" else {}
+    exact = build(family, **SHAPE, **wide)
+    rounded = narrowed(exact)
+    engine = make_engine(exact, **TIGHT, max_running_requests=16)
+    batch = engine.rollout(PROMPTS, n=4, max_new_tokens=BUDGETS, seed=0)
+    turn = engine.rollout([[*batch.prompt_ids[-1], *batch.completion_ids[-1], 5]], max_new_tokens=8, seed=0)
+    stats = engine.stats()
+    assert (stats["model_impl"], all(stats[key] for key in ("graph_sizes", "preemptions"))) == ("rollout", True)
+    assert_as_close_as_transformers(exact, rounded, rows_of(batch) + rows_of(turn))
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3"])
 def test_images(make_engine, family):
     import vision_models as vision
 

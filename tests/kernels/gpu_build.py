@@ -82,6 +82,7 @@ def recurrent(dtype="half", order="any"):
     weights = GatedDeltaWeights(shape, values, values, values, RMSNorm(values, 1e-6))
     plan = Sequences(ids, 64, order == "any", [], ids, 1, order == "fixed")
     gated_delta(values, weights, RecurrentState(values, values.float()), StepTokens(*[ids] * 4), plan, values)
+    layers.add_branch(values[0], weights.norm, 1.0, values[0], weights.norm, values[0])
     layers.gate_heads(values, values)
     layers.gate_tokens(values[0], values[0], values)
 

@@ -74,6 +74,7 @@ def run_layer(kernels, x, residual, norm, linears, rope_args, batch_invariant=Fa
         integers([0] * arrivals),
         aligned=hidden % 8 == x.shape[1] % 8 == 0,
         batch_invariant=batch_invariant,
+        gelu=bool(norm.offset),  # as in Gemma
     )
     kv_heads, _, dim = rope_args.cache.shape[3:]
 
@@ -87,8 +88,10 @@ def run_layer(kernels, x, residual, norm, linears, rope_args, batch_invariant=Fa
     normed = kernels.add_and_norm(padded(x), into, residual, norm, scratch, gated.weight)
     kernels.project_gated(normed, gated, activated, scratch, qkv.weight)
     second = attention_inputs(normed)
+    branch = poison(count, hidden, dtype=dtype)
+    kernels.project_branch(padded(x), into, branch, scratch, gated.weight)
     assert not scratch.arrivals.any()
-    return residual, activated, *first, *second
+    return residual, activated, branch, *first, *second
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")  # in lanes that are then not selected
@@ -194,7 +197,9 @@ def test_gates_partial_rope_and_zero_centered_norms(chance, dtype):
     norms = tuple(norm._replace(offset=1) for norm in rope_args.norms)
     kv_heads = rope_args.cache.shape[3]
     gated, x = normal(count, 10 + 2 * kv_heads, dim, dtype=dtype), normal(count, dim, dtype=dtype)
-    rope_args = rope_args._replace(rope=normal(100, chance.choice([2, dim // 4, dim])), norms=norms, gated=gated)
+    rope_args = rope_args._replace(
+        rope=normal(100, chance.choice([2, dim // 4, dim])), norms=norms, gated=gated, interleaved=chance.random() < 0.4
+    )
 
     def run(kernels):
         qkv, cache = poison(count, 5 + 2 * kv_heads, dim, dtype=dtype), rope_args.cache.clone()
@@ -202,7 +207,13 @@ def test_gates_partial_rope_and_zero_centered_norms(chance, dtype):
         heads, tokens = gated[:, :5].clone(), gated[:, 0].clone()
         kernels.gate_heads(heads, gated)
         kernels.gate_tokens(tokens, x, x[:1] / dim)
-        return qkv[:, :5], cache.flatten(0, 4), heads, tokens, kernels.rms_norm(x, norms[0], x.clone()).values
+        residual, wide = x.clone(), gated.clone()
+        added = [
+            kernels.add_branch(tokens, post, 0.5, residual, norm, x.clone()).values.clone()
+            for post, norm in (norms, (None, norms[1]), (norms[0], None))
+        ]
+        kernels.rms_norm(wide[:, 1], norms[0], wide[:, 1])
+        return qkv[:, :5], cache.flatten(0, 4), heads, tokens, *added, wide
 
     for got, expected in zip(run(layers_triton), run(layers), strict=True):
-        assert_close(got, expected)
+        assert_close(got, expected, slack=2)

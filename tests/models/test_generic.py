@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,12 @@ from rollout import OutOfMemoryError, StateError
 from weight_sync import WeightSync
 
 PROMPT = random_prompts(2 * WINDOW + 1)[0]  # two full pages, so that serving it warms the prefix cache
+
+
+@pytest.fixture
+def make_engine(make_engine):
+    """Some of these families would otherwise run on our own decoder."""
+    return partial(make_engine, model_impl="transformers")
 
 
 def assert_serves(engine, model):
@@ -71,7 +78,7 @@ def test_each_family_from_a_folder(make_engine, tmp_path, family):
     [
         ("qwen3", {}, {"model_impl": "transformers"}),
         ("mixtral", {}, {"model_impl": "transformers"}),
-        ("llama", {"hidden_act": "gelu"}, {}),
+        ("llama", {"hidden_act": "gelu"}, {"model_impl": "auto"}),
     ],
 )
 def test_a_family_of_our_decoder_can_take_this_path(make_engine, family, overrides, options):
@@ -94,7 +101,8 @@ def test_long_rope_ends_where_it_would_change_its_frequencies(make_engine, famil
     if family == "gemma3_text":  # which has settings for each kind of layer
         long = {**rope, "original_max_position_embeddings": 48}
         rope = {"full_attention": long, "sliding_attention": {"rope_type": "default", "rope_theta": 500.0}}
-    model = build(family, original_max_position_embeddings=48, rope_parameters=rope)
+    whole_heads = {"partial_rotary_factor": 1.0} if family == "phi3" else {}
+    model = build(family, original_max_position_embeddings=48, rope_parameters=rope, **whole_heads)
     batch = make_engine(model).rollout([PROMPT], seed=0)
     assert len(PROMPT) + len(batch.completion_ids[0]) == 48
     assert_matches(model, batch)
@@ -173,9 +181,8 @@ def test_how_a_checkpoint_was_run_does_not_matter(make_engine, tmp_path):
     assert_serves(make_engine(tmp_path), model)
 
 
-LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 REFUSED = {
-    "qwen3_5_text": (LINEAR, "mix tokens outside attention"),
+    "qwen3_5_text": ({}, "mix tokens outside attention"),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, "mix tokens outside attention"),
     "bloom": ({}, "does not use transformers' attention interface"),
     "falcon": ({"alibi": True}, "(does not use transformers' attention interface|makes its own attention mask)"),
@@ -202,7 +209,7 @@ def test_what_would_come_out_wrong_is_refused(make_engine, family):
     # Also where the real weights come later, and 16 bits blur a comparison.
     for options in ({}, {"load_format": "dummy", "dtype": "bfloat16"}):
         with pytest.raises(ValueError, match=f"{type(model).__name__} cannot be served, because .*{reason}"):
-            make_engine(model, **options, model_impl="transformers" if family == "qwen3_5_text" else "auto")
+            make_engine(model, **options)
 
 
 def test_chunked_attention_is_served_within_its_first_chunk(make_engine):

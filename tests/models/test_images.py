@@ -101,7 +101,9 @@ MIXED = ("w5 w6 @ w7 w9 @ w8", WIDE, TALL), ("w3 w4",), ("@@", TALL, TALL)
 def test_a_family_matches_from_a_live_model_from_disk_and_after_pushes(make_engine, make_seer, tmp_path, family):
     first, second = model_of(family), model_of(family, 1)
     second.save_pretrained(tmp_path)
-    processor_of(family).save_pretrained(tmp_path)
+    in_folder = not family.startswith("qwen3_5")  # from whose folders transformers reads any tokenizer as Qwen's BPE
+    if in_folder:
+        processor_of(family).save_pretrained(tmp_path)
 
     live = make_seer(family, chunked_prefill_size=24)
     live.assert_serves(*MIXED, n=2)
@@ -110,7 +112,11 @@ def test_a_family_matches_from_a_live_model_from_disk_and_after_pushes(make_engi
 
     # SmolVLM's own processor needs more libraries, so its folder is to name the one it was saved by.
     loader = type(processor_of(family)) if family == "smolvlm" else transformers.AutoProcessor
-    saved = Seer(make_engine(tmp_path), family, loader.from_pretrained(tmp_path))
+    saved = (
+        Seer(make_engine(tmp_path), family, loader.from_pretrained(tmp_path))
+        if in_folder
+        else make_seer(family, tmp_path)
+    )
     saved.assert_serves(*MIXED, model=second)
     WeightSync(first, saved.engine).push()
     saved.assert_serves(*MIXED)

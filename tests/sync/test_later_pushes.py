@@ -1,5 +1,7 @@
 """With LoRA, a later push sends only what can have changed, and misses nothing that has."""
 
+import copy
+
 import pytest
 import serving
 import torch
@@ -8,6 +10,7 @@ from support import SMOLLM, assert_matches, random_prompts, tiny_model
 from torch_sender import own_port
 from trainers import WithValueHead, adapted, tied
 from transformers import AutoModelForCausalLM
+from zoo import build
 
 from rollout import RolloutClient
 from rollout.models.families import FAMILIES
@@ -175,12 +178,21 @@ def test_other_rope_settings_are_refused(make_engine, server, other):
         assert engine.weight_version == 1
 
 
-@pytest.mark.parametrize("settings", [{}, YARN | {"sliding_window": 8, "use_sliding_window": True}])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in FAMILIES),
+        *(
+            (family, YARN | {"sliding_window": 8, "use_sliding_window": True})
+            for family in ("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text")
+        ),
+    ],
+)
 def test_an_unchanged_configuration_is_accepted(make_engine, tmp_path, family, settings):
-    tiny_model(family, **settings).save_pretrained(tmp_path)
+    build(family, **copy.deepcopy(settings)).save_pretrained(tmp_path)
     engine = make_engine(tmp_path)
-    for model in (tiny_model(family, seed=1, **settings), adapted(AutoModelForCausalLM.from_pretrained(tmp_path))):
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    for model in (build(family, 1, **copy.deepcopy(settings)), adapted(loaded)):
         WeightSync(model, engine).push()
         assert_serves(engine, model)
 

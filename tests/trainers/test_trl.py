@@ -11,6 +11,7 @@ from tiny_tokenizers import EOS, byte_level
 from training import PROMPTS, logged, policy
 from trl import GRPOTrainer, RLOOTrainer
 from trl_training import assert_on_policy, trainer_for
+from zoo import build
 
 from integrations.hf_trainer import DriftWarning, RolloutCallback
 from integrations.trl import rollout_func, use_rollout
@@ -33,6 +34,18 @@ def test_the_importance_ratio_is_one(tmp_path, sampling):
     assert_on_policy(trainer)
     assert max(logged(trainer, GAP)) < 1e-4
     assert logged(trainer, RATIO) == pytest.approx([1] * 3, abs=1e-3)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_model_with_recurrent_layers_is_on_policy(tmp_path, lora):
+    """The prompts differ in length, so the trainer's states have to pass over its left padding."""
+    from peft import LoraConfig
+
+    extras = {"peft_config": LoraConfig(target_modules="all-linear", lora_alpha=64)} if lora else {}
+    trainer = trainer_for(tmp_path, model=build("qwen3_5_text", eos_token_id=EOS), extras=extras)
+    use_rollout(trainer)
+    trainer.train()
+    assert_on_policy(trainer)
 
 
 @pytest.mark.parametrize("kind", [GRPOTrainer, RLOOTrainer])

@@ -21,7 +21,8 @@ from rollout.kernels.lora.triton import expand_tile, lora_shrink
 from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
 
 MAX_M = tl.constexpr(1024)
-PLAIN, SWIGLU, ROPE, RESIDUAL_NORM, RESIDUAL = map(tl.constexpr, range(5))  # the last is RESIDUAL_NORM without the norm
+# BRANCH is PLAIN for a narrow output, which may use split-K. RESIDUAL is RESIDUAL_NORM without the norm.
+PLAIN, SWIGLU, ROPE, BRANCH, RESIDUAL_NORM, RESIDUAL = map(tl.constexpr, range(6))
 PRESCALE = tl.constexpr(2.0**-4)  # keeps a hidden state that is scaled but not yet normed within float16
 
 
@@ -45,6 +46,14 @@ def scratch_size(hidden: int) -> tuple[int, int, int]:
     """Elements for `Scratch.squares`, `.partial` and `.arrivals`."""
     tiles = max(triton.cdiv(hidden, 64), 64)  # under split-K: those of a few tokens, or a quarter of the SMs
     return triton.cdiv(hidden, 16) * MAX_M.value, tiles * 4 * 64 * 64, tiles
+
+
+@triton.jit
+def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    if GELU:  # (1 + tanh(y)) / 2 is sigmoid(2y)
+        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        return x * tl.sigmoid(x)
 
 
 @triton.jit
@@ -114,6 +123,7 @@ def _fused_gemm(
     LORA_SPLITS: tl.constexpr,
     EPILOGUE: tl.constexpr,
     NORM_OFFSET: tl.constexpr,
+    GELU: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -203,7 +213,7 @@ def _fused_gemm(
             y += shift[None, :]
         if EPILOGUE == SWIGLU:
             gate, up = tl.split(tl.reshape(y, [BLOCK_M, BLOCK_N // 2, 2]))
-            tl.store(out + offs_out, gate * tl.sigmoid(gate) * up, live)
+            tl.store(out + offs_out, activate(gate, GELU) * up, live)
         elif EPILOGUE == ROPE:
             if BLOCK_M * BLOCK_N > 4096:
                 cos, sin = _angles(rope, position, columns % HALF, HALF)
@@ -274,11 +284,7 @@ def _launch(
     run = config.block_n // 2 if rope_args is None else math.gcd(config.block_n // 2, half)
     # The first layer's norm is finished. It takes the size that the others have, and so needs no kernel of its own.
     before = mainloop.pick_gemm_config(m, k, k, num_sms(out.device), allow_split_k=True)
-    parts = (
-        1
-        if epilogue is RESIDUAL_NORM or epilogue is RESIDUAL or scratch.batch_invariant
-        else triton.cdiv(k, before.block_n)
-    )
+    parts = 1 if epilogue.value >= BRANCH.value or scratch.batch_invariant else triton.cdiv(k, before.block_n)
     assert x.parts <= parts
     adapters = lora_shrink(x.values, layer.lora_args, scratch.batch_invariant)
     _fused_gemm[(config.programs(m, n) // config.split_k, config.split_k)](
@@ -301,6 +307,7 @@ def _launch(
         **adapters,
         EPILOGUE=epilogue,
         NORM_OFFSET=0 if norm is None else norm.offset,
+        GELU=scratch.gelu and epilogue is SWIGLU,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
@@ -324,11 +331,15 @@ def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight
     _launch(PLAIN, x, layer, out, scratch, next_weight)
 
 
+def project_branch(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
+    _launch(BRANCH, Normed(x), layer, out, scratch, next_weight)
+
+
 def can_fuse_rope(rope_args: RopeArgs) -> bool:
     """A head's norm needs the whole head, which is spread over several programs."""
     dim = rope_args.cache.shape[-1]
     plain = rope_args.norms is None and rope_args.gated is None and rope_args.rope.shape[1] == dim
-    return plain and dim >= 16 and dim == triton.next_power_of_2(dim)
+    return plain and not rope_args.interleaved and dim >= 16 and dim == triton.next_power_of_2(dim)
 
 
 def project_rope(

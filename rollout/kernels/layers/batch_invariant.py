@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.layers import reference as layers
-from rollout.kernels.layers.reference import scratch_size
+from rollout.kernels.layers.reference import rope_and_store_kv, scratch_size
 from rollout.kernels.moe import reference as experts
 from rollout.kernels.moe.reference import MoEWeights, Routing, topk_softmax
 from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
@@ -18,14 +18,17 @@ from rollout.kernels.tables import StepTokens
 __all__ = [
     "add",
     "add_and_norm",
+    "add_branch",
     "fused_moe",
     "gate_heads",
     "gate_tokens",
     "head",
     "project",
+    "project_branch",
     "project_gated",
     "project_qkv",
     "rms_norm",
+    "rope_and_store_kv",
     "scratch_size",
     "topk_softmax",
 ]
@@ -63,6 +66,10 @@ def gate_tokens(values: Tensor, x: Tensor, weight: Tensor) -> None:
         layers.gate_tokens(values[row], own, weight)
 
 
+def project_branch(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
+    project(Normed(x), layer, out, scratch, next_weight)
+
+
 def project_qkv(
     x: Normed, layer: Linear, qkv: Tensor, rope_args: RopeArgs, scratch: Scratch, next_weight: Tensor
 ) -> None:
@@ -94,6 +101,14 @@ def add_and_norm(
 ) -> Normed:
     add(x, layer, residual, scratch, next_weight)
     return rms_norm(residual, norm, scratch.normed)
+
+
+def add_branch(
+    branch: Tensor, post_norm: RMSNorm | None, scale: float, residual: Tensor, norm: RMSNorm | None, out: Tensor
+) -> Normed:
+    for row, values in _rows(branch):
+        layers.add_branch(values, post_norm, scale, residual[row], None, out[row])
+    return Normed(residual) if norm is None else rms_norm(residual, norm, out)
 
 
 def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:

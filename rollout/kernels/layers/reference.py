@@ -38,6 +38,10 @@ def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight
     linear(x.values, layer, out)
 
 
+def project_branch(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
+    project(Normed(x), layer, out, scratch, next_weight)
+
+
 def project_qkv(
     x: Normed, layer: Linear, qkv: Tensor, rope_args: RopeArgs, scratch: Scratch, next_weight: Tensor
 ) -> None:
@@ -49,7 +53,7 @@ def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_
     """out = silu(gate) * up, where gate and up are the halves of layer(x)"""
     linear(x.values, layer, scratch.gate_up)
     gate, up = scratch.gate_up.float().chunk(2, dim=1)
-    out.copy_(functional.silu(gate) * up)
+    out.copy_((functional.gelu(gate, approximate="tanh") if scratch.gelu else functional.silu(gate)) * up)
 
 
 def add_and_norm(
@@ -63,6 +67,14 @@ def add_and_norm(
 def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
     """The same without the norm."""
     linear(x, layer, residual, accumulate=True)
+
+
+def add_branch(
+    branch: Tensor, post_norm: RMSNorm | None, scale: float, residual: Tensor, norm: RMSNorm | None, out: Tensor
+) -> Normed:
+    """residual += scale * post_norm(branch), and then its norm, if any, for the next projection."""
+    residual.copy_(residual + scale * (branch.float() if post_norm is None else _normed(branch, post_norm)))
+    return Normed(residual) if norm is None else rms_norm(residual, norm, out)
 
 
 def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:
@@ -80,7 +92,7 @@ def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
 
     `qkv` is [T, heads + 2 * kv_heads, dim].
     """
-    tokens, rope, norms, cache, gated = rope_args
+    tokens, rope, norms, cache, gated, interleaved = rope_args
     kv_heads, page_size = cache.shape[2:4]
     heads = qkv.shape[1] - 2 * kv_heads
     if gated is not None:
@@ -89,8 +101,11 @@ def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
     if norms is not None:
         both = torch.cat([_normed(both[:, :heads], norms[0]), _normed(both[:, heads:], norms[1])], dim=1)
     cos, sin = rope[tokens.positions.clamp(min=0), None].chunk(2, dim=-1)
-    low, high, rest = both.tensor_split([rope.shape[1] // 2, rope.shape[1]], dim=-1)
-    qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+    rotated = rope.shape[1]
+    pairs = both[..., :rotated].unflatten(-1, (-1, 2)) if interleaved else both[..., :rotated].unflatten(-1, (2, -1)).mT
+    low, high = pairs.unbind(-1)
+    pairs.copy_(torch.stack([low * cos - high * sin, high * cos + low * sin], dim=-1))
+    qkv[:, :-kv_heads] = both
     live = tokens.slots >= 0
     slots = tokens.slots[live].long()
     cache[slots // page_size, :, :, slots % page_size] = qkv[live, heads:].unflatten(1, (2, kv_heads))

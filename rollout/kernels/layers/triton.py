@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.gemm import fused_triton as fused
-from rollout.kernels.gemm.fused_triton import scratch_size
+from rollout.kernels.gemm.fused_triton import activate, scratch_size
 from rollout.kernels.launch_triton import launch_options, masked_if, pdl_wait
 from rollout.kernels.layers import reference as layers
 from rollout.kernels.layers.reference import linear
@@ -17,13 +17,16 @@ from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
 __all__ = [
     "add",
     "add_and_norm",
+    "add_branch",
     "gate_heads",
     "gate_tokens",
     "head",
     "project",
+    "project_branch",
     "project_gated",
     "project_qkv",
     "rms_norm",
+    "rope_and_store_kv",
     "scratch_size",
 ]
 
@@ -36,12 +39,13 @@ def _rms_norm(
     eps: float,
     OFFSET: tl.constexpr,
     HIDDEN: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < HIDDEN
-    offsets = tl.program_id(0).to(tl.int64) * HIDDEN + columns
+    offsets = tl.program_id(0).to(tl.int64) * STRIDE + columns
     scale = tl.load(weight + columns, inside).to(tl.float32)
     if OFFSET:
         scale += OFFSET
@@ -52,12 +56,14 @@ def _rms_norm(
 
 def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> Normed:
     count, hidden = x.shape
+    assert count == 1 or x.stride(0) == out.stride(0)
     _rms_norm[(count,)](
         x,
         norm.weight,
         out,
         norm.eps,
         OFFSET=norm.offset,
+        STRIDE=x.stride(0),
         HIDDEN=hidden,
         BLOCK=triton.next_power_of_2(hidden),
         **launch_options(x.device),
@@ -65,11 +71,74 @@ def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> Normed:
     return Normed(out)
 
 
+@triton.jit
+def _add_branch(
+    branch: tl.tensor,
+    post_norm: tl.tensor,
+    residual: tl.tensor,
+    norm: tl.tensor,
+    out: tl.tensor,
+    scale: float,
+    eps: float,
+    OFFSET: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < HIDDEN
+    offsets = tl.program_id(0).to(tl.int64) * HIDDEN + columns
+    if post_norm is not None:
+        post_weight = tl.load(post_norm + columns, inside, 0.0).to(tl.float32) + OFFSET
+    if norm is not None:
+        weight = tl.load(norm + columns, inside, 0.0).to(tl.float32) + OFFSET
+    pdl_wait(USE_PDL)
+    values = tl.load(branch + offsets, inside, 0.0).to(tl.float32)
+    before = tl.load(residual + offsets, inside, 0.0)
+    if post_norm is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / HIDDEN + eps) * post_weight
+    values = before + scale * values
+    tl.store(residual + offsets, values, inside)
+    if norm is not None:
+        tl.store(out + offsets, values * tl.rsqrt(tl.sum(values * values) / HIDDEN + eps) * weight, inside)
+
+
+def add_branch(
+    branch: Tensor, post_norm: RMSNorm | None, scale: float, residual: Tensor, norm: RMSNorm | None, out: Tensor
+) -> Normed:
+    count, hidden = branch.shape
+    either = post_norm or norm  # a model's norms have one eps and offset
+    assert either is not None
+    block = triton.next_power_of_2(hidden)
+    _add_branch[(count,)](
+        branch,
+        post_norm and post_norm.weight,
+        residual,
+        norm and norm.weight,
+        out,
+        float(scale),
+        either.eps,
+        OFFSET=either.offset,
+        HIDDEN=hidden,
+        BLOCK=block,
+        num_warps=4 if block <= 2048 else 8,
+        **launch_options(out.device),
+    )
+    return Normed(residual if norm is None else out)
+
+
 def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
     if fused.fits(scratch):
         fused.project(x, layer, out, scratch, next_weight)
     else:
         linear(x.values, layer, out, lora_triton.add)
+
+
+def project_branch(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
+    if fused.fits(scratch):
+        fused.project_branch(x, layer, out, scratch, next_weight)
+    else:
+        linear(x, layer, out, lora_triton.add)
 
 
 def project_qkv(
@@ -106,8 +175,13 @@ def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, next_weigh
 
 
 @triton.jit
-def _silu_mul(
-    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr
+def _act_and_mul(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
@@ -115,7 +189,7 @@ def _silu_mul(
     inside = columns < WIDTH
     gate = tl.load(gate_up + token * (2 * WIDTH) + columns, inside).to(tl.float32)
     up = tl.load(gate_up + token * (2 * WIDTH) + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(out + token * WIDTH + columns, activate(gate, GELU) * up, inside)
 
 
 def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
@@ -124,8 +198,8 @@ def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_
         return
     linear(x.values, layer, scratch.gate_up, lora_triton.add)
     count, width = out.shape
-    _silu_mul[(count, triton.cdiv(width, 2048))](
-        scratch.gate_up, out, WIDTH=width, BLOCK=2048, **launch_options(out.device)
+    _act_and_mul[(count, triton.cdiv(width, 2048))](
+        scratch.gate_up, out, WIDTH=width, GELU=scratch.gelu, BLOCK=2048, **launch_options(out.device)
     )
 
 
@@ -195,6 +269,7 @@ def _rope_and_store_kv(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -207,7 +282,9 @@ def _rope_and_store_kv(
     half = tl.arange(0, BLOCK_HALF)[None, :]
     in_half, rotates = half < DIM // 2, half < PAIRS
     lower, upper = half, half + DIM // 2
-    if 2 * PAIRS < DIM:
+    if INTERLEAVED:
+        lower, upper = 2 * half, 2 * half + 1
+    elif 2 * PAIRS < DIM:
         lower, upper = tl.where(rotates, half, half + PAIRS), tl.where(rotates, half + PAIRS, upper)
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     position, slot = tl.load(positions + token), tl.load(slots + token)
@@ -243,7 +320,7 @@ def _rope_and_store_kv(
 
 
 def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
-    tokens, rope, norms, cache, gated = rope_args
+    tokens, rope, norms, cache, gated, interleaved = rope_args
     count, all_heads, dim = qkv.shape
     kv_heads, page_size = cache.shape[2:4]
     q_norm, eps, offset = (None, 0.0, 0) if norms is None else norms[0]
@@ -262,6 +339,7 @@ def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
         KV_HEADS=kv_heads,
         DIM=dim,
         PAIRS=rope.shape[1] // 2,
+        INTERLEAVED=interleaved,
         PAGE=page_size,
         PAGE_STRIDE=cache.stride(0),
         BLOCK_HEADS=16,

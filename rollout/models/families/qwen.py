@@ -1,13 +1,9 @@
-"""Qwen2, which includes Qwen2.5, and Qwen3, dense or with experts."""
+"""Qwen2, which includes Qwen2.5, and Qwen3, each dense or with experts."""
 
 from typing import Any
 
 from rollout.common import checks
-from rollout.models.families.family import Biases, Family, MoESpec
-
-
-def qwen3_biases(config: Any) -> Biases:
-    return Biases(qkv=bool(config.attention_bias), output=bool(config.attention_bias))
+from rollout.models.families.family import Biases, Family, MoESpec, attention_biases
 
 
 def qwen_moe(config: Any, shared_size: int = 0) -> MoESpec | None:
@@ -26,5 +22,10 @@ def qwen_moe(config: Any, shared_size: int = 0) -> MoESpec | None:
 
 
 QWEN2 = Family(biases=lambda config: Biases(qkv=True), sliding="layer_types")
-QWEN3 = Family(qk_norm=True, biases=qwen3_biases, sliding="layer_types")
-QWEN3_MOE = Family(qk_norm=True, biases=qwen3_biases, sliding="all", moe=qwen_moe)
+QWEN2_MOE = Family(
+    biases=lambda config: Biases(qkv=bool(config.qkv_bias)),
+    sliding="layer_types",
+    moe=lambda config: qwen_moe(config, config.shared_expert_intermediate_size),
+)
+QWEN3 = Family(qk_norm="head", biases=attention_biases, sliding="layer_types")
+QWEN3_MOE = Family(qk_norm="head", biases=attention_biases, sliding="all", moe=qwen_moe)

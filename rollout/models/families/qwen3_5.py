@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from rollout.kernels.gated_delta.reference import GatedDeltaShape
-from rollout.models.families.family import Family, MoESpec, VisionFamily
-from rollout.models.families.qwen import qwen3_biases, qwen_moe
+from rollout.models.families.family import Family, MoESpec, VisionFamily, attention_biases
+from rollout.models.families.qwen import qwen_moe
 from rollout.models.families.qwen_vl import interleaved_axes
 
 
@@ -33,11 +33,11 @@ def _moe(config: Any) -> MoESpec:
 
 
 _HYBRID = Family(
-    qk_norm=True,
+    qk_norm="head",
     zero_centered_norms=True,
     partial_rope=True,
     output_gate=True,
-    biases=qwen3_biases,
+    biases=attention_biases,
     sliding="layer_types",
     recurrent=_gated_delta,
     unused=("mtp.",),  # the head for multi-token prediction
