@@ -37,6 +37,8 @@ class Recurrence:
         self._limits = limits
         self._batch_invariant = batch_invariant
         self._slots = region.take((rows, 1 + limits.row_pages), torch.int32)
+        ring = self.states[0].ring
+        self._convolved = region.take((limits.tokens, ring.shape[1], ring.shape[3]), ring.dtype)
         self._listed = region.take((1 + limits.rows, 2), torch.int32)
 
     def admit(self, plan: StatePlan) -> None:
@@ -58,5 +60,12 @@ class Recurrence:
             else:
                 decoding, programs = most, min(most, _PROGRAMS) if programs else 0
         self.sequences = Sequences(
-            self._slots, self._limits.page_size, decoding, spans.tolist(), self._listed, programs, self._batch_invariant
+            self._slots,
+            self._limits.page_size,
+            decoding,
+            spans.tolist(),
+            self._listed,
+            programs,
+            self._batch_invariant,
+            self._convolved,
         )

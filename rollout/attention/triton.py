@@ -49,9 +49,8 @@ class TritonAttention:
         self._decoding = min(graph_size or plan.decoding, self._setup.limits.rows)
         runs = np.zeros(self._runs.shape, np.int32)
         runs[0, plan.decoding :] = -1
-        if any(
-            spec.window is None for spec in self._kernels
-        ):  # a windowed layer reads little, and every row for itself
+        # If every layer has a window, rows give back the pages behind theirs, which a sibling may still need.
+        if any(spec.window is None for spec in self._kernels):
             rows, starts = plan.rows[: plan.decoding], plan.starts[: plan.decoding]
             full_pages = starts // self._setup.limits.page_size
             longest = self._tokens_per_tile(self._decoding)

@@ -80,7 +80,7 @@ def recurrent(dtype="half", order="any"):
     dtype, shape = getattr(torch, HALF if dtype == "half" else dtype), GatedDeltaShape(16, 32, 128, 128, 4, False)
     values, ids = torch.zeros(16, 2, 128, dtype=dtype), integers([[0] * 16])
     weights = GatedDeltaWeights(shape, values, values, values, RMSNorm(values, 1e-6))
-    plan = Sequences(ids, 64, order == "any", [], ids, 1, order == "fixed")
+    plan = Sequences(ids, 64, order == "any", [], ids, 1, order == "fixed", values)
     gated_delta(values, weights, RecurrentState(values, values.float()), StepTokens(*[ids] * 4), plan, values)
     layers.add_branch(values[0], weights.norm, 1.0, values[0], weights.norm, values[0])
     layers.gate_heads(values, values)

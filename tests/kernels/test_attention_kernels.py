@@ -67,7 +67,7 @@ SIZES = [(2, 150), pytest.param(1, 9000, marks=pytest.mark.gpu), pytest.param(80
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("groups", "longest"), SIZES)
-@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, None), (3, 37)])
+@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, None), (3, 37), (2, 100)])
 def test_decode(seed, window, groups, longest, dtype):
     check_decode(Case(seed, dtype, window, groups, longest))
 

@@ -43,7 +43,8 @@ class Case:
             counts = [count for *_, count in entries]
             spans = [[sum(counts[:index]), count] for index, count in enumerate(counts)][decoding:]
             listed = integers([[len(spans), decoding], *spans])
-            plan = Sequences(self.slots, self.page_size, decoding, spans, listed, min(2, len(spans)), batch_invariant)
+            scratch, programs = poison(len(cells), *ring.shape[2::2], dtype=dtype), min(2, len(spans))
+            plan = Sequences(self.slots, self.page_size, decoding, spans, listed, programs, batch_invariant, scratch)
             out, live = poison(len(cells), outputs.shape[2], dtype=dtype), positions >= 0
             tokens = StepTokens(of_row, of_row, positions, of_row)
             kernels.gated_delta(self.inputs[of_row, positions], self.weights, state, tokens, plan, out)

@@ -18,6 +18,7 @@ KERNELS = {
     "_gate_heads",
     "_gate_tokens",
     "_gated_delta",
+    "_convolve_spans",
     "_rope_and_store_kv",
     "list_items",
     "_prefill_attention",

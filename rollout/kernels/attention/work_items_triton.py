@@ -42,17 +42,19 @@ def _ranges(
     window: tl.tensor,
     PAGE: tl.constexpr,
     BATCH_INVARIANT: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Tokens' shared pages, how many siblings they lead, and where their own pages start and end."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Where tokens' shared pages start and end, how many siblings they lead, and where their own start and end."""
     inside = tokens < count
     common = tl.load(shared + tokens, inside, other=-1)
     position = tl.where(common < 0, -1, tl.load(positions + tokens, inside, other=-1))
-    common = tl.where(window == NO_WINDOW, tl.maximum(common, 0), 0)
+    common = tl.maximum(common, 0)
     if BATCH_INVARIANT:
-        common = segment_start(segment_of(common))
+        common = segment_start(segment_of(tl.where(window == NO_WINDOW, common, 0)))
+    # Siblings may have come unequally far. Each is past the shared pages, so none looks further back than this.
+    first = tl.maximum(common - tl.cdiv(window, PAGE), 0)
     start = tl.maximum(common, tl.maximum(position - window + 1, 0) // PAGE)
     end = tl.where(position < 0, start, position // PAGE + 1)
-    return common, tl.where(common > 0, tl.load(siblings + tokens, inside, other=0), 0), start, end
+    return first, common, tl.where(common > 0, tl.load(siblings + tokens, inside, other=0), 0), start, end
 
 
 @triton.jit
@@ -123,9 +125,9 @@ def list_items(
     """A program lists one token's items. To know where they go, it counts those of all tokens."""
     pdl_wait(USE_PDL)
     me, tokens = tl.program_id(0), tl.arange(0, BLOCK)
-    common, led, start, end = _ranges(tokens, count, positions, shared, siblings, window, PAGE, BATCH_INVARIANT)
-    stride = tl.maximum(tl.cdiv(tl.sum(end - start + tl.where(led > 0, common, 0)), wanted), 1)
-    _, shared_splits = _split_range(0 * common, common, stride, BATCH_INVARIANT)
+    first, common, led, start, end = _ranges(tokens, count, positions, shared, siblings, window, PAGE, BATCH_INVARIANT)
+    stride = tl.maximum(tl.cdiv(tl.sum(end - start + tl.where(led > 0, common - first, 0)), wanted), 1)
+    _, shared_splits = _split_range(first, common, stride, BATCH_INVARIANT)
     _, own_splits = _split_range(start, end, stride, BATCH_INVARIANT)
     shared_items = tl.where(led > 0, shared_splits, 0)
     # The shared items are the heavy ones, so they go first.
@@ -133,8 +135,10 @@ def list_items(
     own_at = tl.sum(shared_items + tl.where(tokens < me, own_splits, 0))
     first_split = tl.sum(tl.where(tokens < me, shared_splits + own_splits, 0))
 
-    my_common, my_led, my_start, my_end = _ranges(me, count, positions, shared, siblings, window, PAGE, BATCH_INVARIANT)
-    shared_stride, my_shared = _split_range(0 * me, my_common, stride, BATCH_INVARIANT)
+    my_first, my_common, my_led, my_start, my_end = _ranges(
+        me, count, positions, shared, siblings, window, PAGE, BATCH_INVARIANT
+    )
+    shared_stride, my_shared = _split_range(my_first, my_common, stride, BATCH_INVARIANT)
     own_stride, my_own = _split_range(my_start, my_end, stride, BATCH_INVARIANT)
     row = tl.load(rows + me)
     pages, keys = pages + row * row_pages, tl.load(positions + me) + 1
@@ -146,7 +150,7 @@ def list_items(
         me,
         my_led,
         row,
-        0 * me,
+        my_first,
         my_common,
         shared_stride,
         0,

@@ -71,6 +71,7 @@ class Sequences(NamedTuple):
     listed: Tensor  # int32 [1 + spans, 2]
     programs: int  # that share the spans
     batch_invariant: bool  # then `decoding` is 0
+    convolved: Tensor  # scratch for the kernels: [T, value_heads, 2 * key_dim + value_dim]
 
 
 def gated_delta(

@@ -83,6 +83,76 @@ def _unit(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _convolve_head(
+    x: tl.tensor,
+    ring: tl.tensor,
+    conv: tl.tensor,
+    columns: tl.tuple,
+    channels: tl.tuple,
+    keys: tl.tensor,
+    values: tl.tensor,
+    position: tl.tensor,
+    start: tl.tensor,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """q and k of length one, and v."""
+    RING: tl.constexpr = 2 * DK + DV
+    q = _convolve(x + columns[0], ring, conv + channels[0] * TAPS, keys, position, start, WIDTH, RING, TAPS)
+    k = _convolve(x + columns[1], ring + DK, conv + channels[1] * TAPS, keys, position, start, WIDTH, RING, TAPS)
+    v = _convolve(x + columns[2], ring + 2 * DK, conv + channels[2] * TAPS, values, position, start, WIDTH, RING, TAPS)
+    return _unit(q), _unit(k), v
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _convolve_spans(
+    projected: tl.tensor,
+    conv: tl.tensor,
+    rings: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    table: tl.tensor,
+    table_stride: int,
+    listed: tl.tensor,
+    convolved: tl.tensor,
+    HK: tl.constexpr,
+    HV: tl.constexpr,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    TAPS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    RING_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """For all tokens at once, which keeps it out of the chunks' serial loop."""
+    WIDTH: tl.constexpr = 2 * (HK * DK + HV * DV + HV)
+    RING: tl.constexpr = 2 * DK + DV
+    pdl_wait(USE_PDL)
+    head = tl.program_id(0) % HV
+    columns = _columns(head, HK, HV, DK, DV, INTERLEAVED)
+    channels = _columns(head, HK, HV, DK, DV, False)
+    keys, values = tl.arange(0, DK)[None, :], tl.arange(0, DV)[None, :]
+    for span in range(tl.program_id(0) // HV, tl.load(listed), tl.num_programs(0) // HV):
+        first, count = tl.load(listed + 2 + 2 * span).to(tl.int64), tl.load(listed + 3 + 2 * span)
+        start = tl.load(positions + first)
+        own = tl.load(table + tl.load(rows + first) * table_stride).to(tl.int64)
+        x, ring = projected + first * WIDTH, rings + own * RING_STRIDE + head * (TAPS * RING)
+        for block in range(tl.program_id(1) * BLOCK, tl.where(start >= 0, count, 0), tl.num_programs(1) * BLOCK):
+            offset = block + tl.arange(0, BLOCK)[:, None]
+            position = tl.where(offset < count, start + offset, -1)
+            q, k, v = _convolve_head(
+                x, ring, conv, columns, channels, keys, values, position, start, DK, DV, WIDTH, TAPS
+            )
+            target = convolved + ((first + offset) * HV + head) * RING
+            tl.store(target + keys, q, offset < count)
+            tl.store(target + DK + keys, k, offset < count)
+            tl.store(target + 2 * DK + values, v, offset < count)
+
+
+@triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))  # 1 + small would round it away
     return tl.maximum(x, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
@@ -143,6 +213,7 @@ def _gated_delta(
     table: tl.tensor,
     table_stride: int,
     listed: tl.tensor,
+    convolved: tl.tensor,
     out: tl.tensor,
     MODE: tl.constexpr,
     HK: tl.constexpr,
@@ -198,21 +269,19 @@ def _gated_delta(
                     position = at + tl.arange(0, STEP)[:, None]
                     real = (position >= start) & (position < end)
                     offset = tl.where(real, position - start, 0).to(tl.int64)
-                    position = tl.where(real, position, -1)
+                    source = convolved + ((first + offset) * HV + head) * RING
+                    q = tl.load(source + keys, real, 0.0).to(tl.float32)
+                    k = tl.load(source + DK + keys, real, 0.0).to(tl.float32)
+                    v = tl.load(source + 2 * DK + values, real, 0.0).to(tl.float32)
                 else:
-                    position, offset = at, (at - start).to(tl.int64)
-                q = _convolve(x + columns[0], ring, conv + channels[0] * TAPS, keys, position, start, WIDTH, RING, TAPS)
-                k = _convolve(
-                    x + columns[1], ring + DK, conv + channels[1] * TAPS, keys, position, start, WIDTH, RING, TAPS
-                )
-                v = _convolve(
-                    x + columns[2], ring + 2 * DK, conv + channels[2] * TAPS, values, position, start, WIDTH, RING, TAPS
-                )
+                    offset = (at - start).to(tl.int64)
+                    q, k, v = _convolve_head(
+                        x, ring, conv, columns, channels, keys, values, at, start, DK, DV, WIDTH, TAPS
+                    )
                 z = tl.load(x + offset * WIDTH + columns[3] + values)
                 beta = tl.sigmoid(tl.load(x + offset * WIDTH + columns[4]).to(tl.float32))
                 g = rate * _softplus(tl.load(x + offset * WIDTH + columns[5]).to(tl.float32) + shift)
-                q = _unit(q) * DK**-0.5
-                k = _unit(k)
+                q *= DK**-0.5
                 if MODE == CHUNKED:
                     mixed, state = _chunk(state, q, k, v, beta, tl.where(real, g, 0.0), STEP, LEVELS)
                     tl.store(y + offset * (HV * DV) + values, _gated_norm(mixed, z, scale, eps, DV), real)
@@ -286,6 +355,19 @@ def gated_delta(
 ) -> None:
     shape = weights.shape
 
+    rows = tokens.rows, tokens.positions, plan.slots, plan.slots.stride(0), plan.listed, plan.convolved
+    constants = {
+        "HK": shape.key_heads,
+        "HV": shape.value_heads,
+        "DK": shape.key_dim,
+        "DV": shape.value_dim,
+        "TAPS": shape.conv_width,
+        "INTERLEAVED": shape.interleaved,
+        "RING_STRIDE": state.ring.stride(0),
+        "num_stages": 1,
+        **launch_options(out.device, fp_fusion=not plan.batch_invariant),
+    }
+
     def launch(mode: tl.constexpr, programs: int, step: int = 1) -> None:
         _gated_delta[(programs * shape.value_heads,)](
             projected,
@@ -294,33 +376,23 @@ def gated_delta(
             weights.dt_bias,
             *weights.norm[:2],
             *state,
-            tokens.rows,
-            tokens.positions,
-            plan.slots,
-            plan.slots.stride(0),
-            plan.listed,
+            *rows,
             out,
             MODE=mode,
-            HK=shape.key_heads,
-            HV=shape.value_heads,
-            DK=shape.key_dim,
-            DV=shape.value_dim,
-            TAPS=shape.conv_width,
-            INTERLEAVED=shape.interleaved,
             PAGE=plan.page_size,
             STEP=step,
             LEVELS=step.bit_length() - 1,
-            RING_STRIDE=state.ring.stride(0),
             MATRIX_STRIDE=state.matrix.stride(0),
             num_warps=_WARPS[mode.value] if shape.key_dim * shape.value_dim >= 128 * 128 else 4,
-            num_stages=1,
-            **launch_options(out.device, fp_fusion=not plan.batch_invariant),
+            **constants,
         )
 
     if plan.decoding:
         launch(DECODE, plan.decoding)
     if plan.programs:
         if not plan.batch_invariant and plan.page_size >= 16 and _can_chunk(projected, shape):
+            grid = plan.programs * shape.value_heads, min(max(4, 128 // plan.programs), triton.cdiv(len(out), 16))
+            _convolve_spans[grid](projected, weights.conv, state.ring, *rows, BLOCK=16, **constants)
             launch(CHUNKED, plan.programs, min(_CHUNK, plan.page_size))
         else:
             launch(RECURRENT, plan.programs)
