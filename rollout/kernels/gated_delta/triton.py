@@ -1,7 +1,7 @@
 """The gated delta rule in Triton. A program has one value head of one row, and keeps its state in registers.
 
-Decoding is recurrent. Prompts go by chunks, on tensor cores in TF32; or token by token where that is too coarse (fp32
-models), where the state does not fit shared memory, and in batch-invariant mode, where one kernel computes every token.
+Decoding is recurrent. Prompts go by chunks, on tensor cores, in the model's 16 bits with an fp32 state. They go token
+by token in fp32 models, on GPUs with little shared memory, and in batch-invariant mode, where one kernel does all.
 """
 
 from __future__ import annotations
@@ -161,16 +161,16 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _gated_norm(x: tl.tensor, z: tl.tensor, scale: tl.tensor, eps: float, DV: tl.constexpr) -> tl.tensor:
     z = z.to(tl.float32)
-    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / DV + eps) * scale * (z * tl.sigmoid(z))
+    return x * tl.rsqrt(tl.sum(x * x, 0, keep_dims=True) / DV + eps) * scale * (z * tl.sigmoid(z))
 
 
 @triton.jit
-def _invert(lower: tl.tensor, SIZE: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
-    """(I + lower) ** -1 for a strictly lower triangle, from the inverses of diagonal blocks that double in size."""
+def _invert(upper: tl.tensor, SIZE: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
+    """(I + upper) ** -1 for a strictly upper triangle, from the inverses of diagonal blocks that double in size."""
     i, j = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0))
+    inverse = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -upper, 0.0))
     for level in tl.static_range(1, LEVELS):
-        corners = tl.where((i ^ j) >> level == 1, lower, 0.0)
+        corners = tl.where((i ^ j) >> level == 1, upper, 0.0)
         inverse -= tl.dot(tl.dot(inverse, corners, input_precision="tf32"), inverse, input_precision="tf32")
     return inverse
 
@@ -238,7 +238,7 @@ def _gated_delta(
     keys, values = tl.arange(0, DK), tl.arange(0, DV)
     cells = head * (DK * DV) + keys[:, None] * DV + values[None, :]
     if MODE == CHUNKED:
-        keys, values = keys[None, :], values[None, :]
+        cells = head * (DK * DV) + keys[None, :] * DV + values[:, None]
     rate = -tl.exp(tl.load(a_log + head).to(tl.float32))
     shift = tl.load(dt_bias + head).to(tl.float32)
     scale = tl.load(norm + values).to(tl.float32)
@@ -254,7 +254,7 @@ def _gated_delta(
         slots = table + tl.load(rows + first) * table_stride
         own = tl.load(slots).to(tl.int64)
         state = tl.load(
-            matrices + own * MATRIX_STRIDE + cells, masked_if(start > 0, tl.full([DK, DV], 1, tl.int1)), 0.0
+            matrices + own * MATRIX_STRIDE + cells, masked_if(start > 0, tl.full(cells.shape, 1, tl.int1)), 0.0
         )
         if MODE == DECODE:  # the state is on its way while the projection still runs
             pdl_wait(USE_PDL)
@@ -266,27 +266,28 @@ def _gated_delta(
             for index in range(1 if MODE == DECODE else tl.cdiv(end, STEP) - start // STEP):
                 at = (start // STEP + index) * STEP
                 if MODE == CHUNKED:
-                    position = at + tl.arange(0, STEP)[:, None]
+                    position = at + tl.arange(0, STEP)
                     real = (position >= start) & (position < end)
                     offset = tl.where(real, position - start, 0).to(tl.int64)
-                    source = convolved + ((first + offset) * HV + head) * RING
-                    q = tl.load(source + keys, real, 0.0).to(tl.float32)
-                    k = tl.load(source + DK + keys, real, 0.0).to(tl.float32)
-                    v = tl.load(source + 2 * DK + values, real, 0.0).to(tl.float32)
                 else:
                     offset = (at - start).to(tl.int64)
+                beta = tl.sigmoid(tl.load(x + offset * WIDTH + columns[4]).to(tl.float32))
+                g = rate * _softplus(tl.load(x + offset * WIDTH + columns[5]).to(tl.float32) + shift)
+                if MODE == CHUNKED:
+                    source = convolved + ((first + offset[:, None]) * HV + head) * RING
+                    q = tl.load(source + keys[None, :], real[:, None], 0.0)
+                    k = tl.load(source + DK + keys[None, :], real[:, None], 0.0)
+                    v = tl.load(source + 2 * DK + values[None, :], real[:, None], 0.0)
+                    z = tl.load(x + offset[None, :] * WIDTH + columns[3] + values[:, None])
+                    mixed, state = _chunk(state, q, k, v, beta, tl.where(real, g, 0.0), STEP, LEVELS)
+                    result = _gated_norm(mixed * DK**-0.5, z, scale[:, None], eps, DV)
+                    tl.store(y + offset[None, :] * (HV * DV) + values[:, None], result, real[None, :])
+                else:
                     q, k, v = _convolve_head(
                         x, ring, conv, columns, channels, keys, values, at, start, DK, DV, WIDTH, TAPS
                     )
-                z = tl.load(x + offset * WIDTH + columns[3] + values)
-                beta = tl.sigmoid(tl.load(x + offset * WIDTH + columns[4]).to(tl.float32))
-                g = rate * _softplus(tl.load(x + offset * WIDTH + columns[5]).to(tl.float32) + shift)
-                q *= DK**-0.5
-                if MODE == CHUNKED:
-                    mixed, state = _chunk(state, q, k, v, beta, tl.where(real, g, 0.0), STEP, LEVELS)
-                    tl.store(y + offset * (HV * DV) + values, _gated_norm(mixed, z, scale, eps, DV), real)
-                else:
-                    mixed, state = _token(state, q, k, v, beta, g)
+                    z = tl.load(x + offset * WIDTH + columns[3] + values)
+                    mixed, state = _token(state, q * DK**-0.5, k, v, beta, g)
                     tl.store(y + offset * (HV * DV) + values, _gated_norm(mixed, z, scale, eps, DV))
                 reached = at + STEP
                 if tl.where(reached <= end, reached % PAGE, 1) == 0:
@@ -323,21 +324,23 @@ def _chunk(
     SIZE: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """As in the reference. `beta` and `g` are [SIZE, 1]. Padding has zeros for k and g, and so changes nothing."""
+    """As in the reference, but transposed, so that the state is the tall operand: `state` and the result are
+    [value_dim, ...]. `beta` and `g` are [SIZE]. Padding has zeros for k and g, and so changes nothing."""
     i, j = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
-    total = tl.cumsum(tl.reshape(g, SIZE), 0)
+    total = tl.cumsum(g, 0)
     last = tl.min(total)
-    decay = tl.exp(tl.where(i >= j, total[:, None] - total[None, :], NEVER))
-    since_start = tl.exp(total)[:, None]
-    lower = tl.where(i > j, beta * tl.dot(k, tl.trans(k), input_precision="tf32") * decay, 0.0)
-    scores = tl.dot(q, tl.trans(k), input_precision="tf32") * decay
-    inverse = _invert(lower, SIZE, LEVELS)
-    errors = beta * (v - since_start * tl.dot(k, state, input_precision="tf32"))
-    mixed = since_start * tl.dot(q, state, input_precision="tf32")
-    updates = tl.dot(inverse, errors, input_precision="tf32")
-    mixed = tl.dot(scores, updates, mixed, input_precision="tf32")
-    remaining = k * tl.exp(last - total)[:, None]
-    return mixed, tl.dot(tl.trans(remaining), updates, state * tl.exp(last), input_precision="tf32")
+    decay = tl.exp(tl.where(i <= j, total[None, :] - total[:, None], NEVER))  # from token i to token j
+    since_start = tl.exp(total)[None, :]
+    upper = tl.where(i < j, beta[None, :] * tl.dot(k, tl.trans(k)) * decay, 0.0)
+    scores = tl.dot(k, tl.trans(q)) * decay
+    inverse = _invert(upper, SIZE, LEVELS)
+    rounded = state.to(k.dtype)
+    errors = beta[None, :] * (tl.trans(v) - since_start * tl.dot(rounded, tl.trans(k)))
+    mixed = since_start * tl.dot(rounded, tl.trans(q))
+    updates = tl.dot(errors, inverse, input_precision="tf32")
+    mixed = tl.dot(updates.to(k.dtype), scores.to(k.dtype), mixed)
+    remaining = (updates * tl.exp(last - total)[None, :]).to(k.dtype)
+    return mixed, tl.dot(remaining, k, state * tl.exp(last))
 
 
 def _can_chunk(projected: Tensor, shape: GatedDeltaShape) -> bool:
