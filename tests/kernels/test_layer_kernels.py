@@ -138,7 +138,7 @@ def check_layer(chance, dtype, seed, most, scale, adapted, batch_invariant=False
         parts = (hidden,), (inner, inner) if seed else (inner, 1, inner - 3, 2), (heads * dim - 2 * keys, keys, keys)
         linears = with_adapters(chance, linears, count, parts)
     norm, x, residual = RMSNorm(normal(hidden, dtype=dtype), 1e-5), normal(count, 2 * inner), normal(count, hidden)
-    norm = norm._replace(offset=int(seed == 2))
+    norm = norm._replace(offset=int(seed == 2 and inner > 16))  # a short row of GELUs can be all rounding
     residual[0] *= 3000  # some tokens carry huge values, which must not overflow before their norm
     inputs = x.to(dtype), residual.to(dtype), norm, linears, rope_args
     results = run_layer(layers_triton, *inputs, batch_invariant)

@@ -225,7 +225,7 @@ def test_what_clients_send_for_nothing_is_accepted(http, model):
         *(({key: ["x"]}, "there is no adapter 'x'") for key in ("lora_path", "lora_request")),
         ({"lora_path": "x", "lora_request": ["y"]}, "the same option"),
         ({"image_data": "x"}, "this engine reads no images"),
-        ({"return_routed_experts": True}, "needs a Qwen3-MoE or Mixtral model"),
+        ({"return_routed_experts": True}, "needs a model with experts"),
         *(({key: True}, f"{key} is not supported") for key in ("return_hidden_states", "return_something_new")),
         *(({key: 0}, f"{key} belongs in sampling_params") for key in ("temperature", "seed", "sampling_seed")),
         ({"sampling_params": {"structural_tag": "{}"}}, "structural_tag is not supported"),

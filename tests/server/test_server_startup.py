@@ -47,7 +47,7 @@ def test_warm_up_and_health_compute_on_any_model(start, make):
     ("flag", "message"),
     [
         ("--quantization=gptq", "is not a GPTQ checkpoint"),
-        ("--enable-return-routed-experts", "--enable-return-routed-experts: .* needs a Qwen3-MoE"),
+        ("--enable-return-routed-experts", "--enable-return-routed-experts: .* needs a model with experts"),
     ],
 )
 def test_a_flag_that_the_model_cannot_honour_is_refused(start, flag, message):
