@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntFlag
 from hashlib import blake2b
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from rollout.common.limits import MAX_CALL_LOGPROBS
 from rollout.common.sampling_params import SamplingParams
 
 Ints = NDArray[np.int32]
+Modality = Literal["image", "video", "audio"]
 
 STOP_SLOTS = 8  # stop ids that a device row holds; a sample with more is checked by the host
 
@@ -91,11 +92,12 @@ class Adapter:
 
 
 class Picture(NamedTuple):
-    """An image in a prompt."""
+    """An image, a video or an audio clip in a prompt."""
 
-    key: bytes  # equal for equal pixels
-    inputs: Mapping[str, Any]  # tensors for the vision tower
-    places: Ints  # the positions of the tokens that stand for it
+    key: bytes  # equal for equal pixels or samples
+    inputs: Mapping[str, Any]  # tensors for its tower
+    places: Ints  # the positions of the tokens that stand for it; text may lie between a video's frames
+    kind: Modality = "image"
 
 
 class Images(NamedTuple):
