@@ -42,11 +42,14 @@ class Handler(ABC, Generic[B]):
         self.sampling = body.sampling()
         salt = join_salts(body.cache_salt, body.extra_key)
         self.options: Json = {"rid": body.rid, "lora_path": self._adapter, "cache_salt": salt}
+        if body.return_routed_experts:
+            self.options.update(return_routed_experts=True, routed_experts_start_len=body.routed_experts_start_len)
         self.n = body.n or 1
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._created = int(time.time())
         self._usage = _Usage(self.n)
         self._announced: set[int] = set()  # the choices whose prompt ids have been sent
+        self._extension: Json = {}  # SGLang's field of the whole reply, which speaks for the first choice
         if self.tokenizer is None and not body.return_token_ids:
             raise ValueError("the server has no tokenizer, so it cannot return text: pass return_token_ids")
 
@@ -95,7 +98,8 @@ class Handler(ABC, Generic[B]):
 
     def _reply(self, replies: list[Reply]) -> Json:
         choices = [self._choice(index, reply, streaming=False) for index, reply in enumerate(replies)]
-        return {**self._envelope(self.reply_object, choices), "usage": self._usage.total(), **self.describe_prompt()}
+        envelope = self._envelope(self.reply_object, choices)
+        return {**envelope, "usage": self._usage.total(), **self.describe_prompt(), **self._extension}
 
     async def stream(self) -> AsyncGenerator[Json, None]:
         """Bad input is raised by this call, before the first chunk."""
@@ -129,6 +133,8 @@ class Handler(ABC, Generic[B]):
             async for reply in replies:
                 choose = partial(self._choice, reply.get("index", 0), reply, streaming=True)
                 yield chunk(await asyncio.to_thread(choose) if self._is_large([reply]) else choose())
+        if self._extension:
+            yield {**self._envelope(self.chunk_object, []), "usage": None, **self._extension}
         if stream_options and stream_options.include_usage:
             yield {**self._envelope(self.chunk_object, []), "usage": self._usage.total()}
 
@@ -148,7 +154,17 @@ class Handler(ABC, Generic[B]):
             "weight_versions": meta["weight_versions"],
             **self.content(index, reply, streaming),
             **self._ids(index, reply["output_ids"]),
+            **self._routed_experts(index, meta),
         }
+
+    def _routed_experts(self, index: int, meta: Json) -> Json:
+        """They come with a sample's end. A lone choice does not repeat the reply's, which can be megabytes."""
+        if "routed_experts" not in meta:
+            return {}
+        extension = {"sglext": {"routed_experts": meta["routed_experts"]}}
+        if index == 0:
+            self._extension = extension
+        return extension if len(self.prompts) * self.n > 1 else {}
 
     def _ids(self, index: int, generated: list[int] | None) -> Json:
         if not self._body.return_token_ids:

@@ -39,7 +39,6 @@ _NEUTRAL = {
     "early_stopping": False,
     "length_penalty": 1,
     "include_stop_str_in_output": False,
-    "routed_experts_start_len": 0,
     "use_audio_in_video": False,
 }
 
@@ -154,6 +153,8 @@ class GenerationRequest(Sampling, ModelRequest):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_start_len: _Count = None
     cache_salt: str | None = None
     extra_key: str | None = None
 
