@@ -83,6 +83,8 @@ class FlashInferAttention:
 
     def __init__(self, setup: Setup) -> None:
         for spec, cache in setup.kinds.items():
+            if spec.latent:
+                raise ValueError("attention_backend='flashinfer' does not serve a model with latent attention (MLA)")
             if cache.dtype == torch.float32 or spec.dim not in (64, 128, 256):
                 raise ValueError(
                     "attention_backend='flashinfer' needs bfloat16 or float16 and a head_dim of 64, 128 or 256, "
@@ -114,7 +116,7 @@ class FlashInferAttention:
         pass
 
     def attend(self, layer: int, qkv: Tensor, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD) -> None:
-        if score_mod != NO_SCORE_MOD:
+        if any(each is not None for each in (score_mod.scale, score_mod.sinks, score_mod.lookahead)) or score_mod.cap:
             raise ValueError("attention_backend='flashinfer' does not serve a model that scales, caps or sinks scores")
         spec = self._setup.specs[layer]
         keys, values = self._setup.caches[layer].unbind(1)

@@ -9,21 +9,11 @@ import torch
 from torch import Tensor
 
 from rollout.common.step import BatchLimits, StatePlan, StepPlan
-from rollout.kernels.gated_delta.reference import GatedDeltaShape, RecurrentState, Sequences
-from rollout.layers.cache_spec import StateSpec
+from rollout.kernels.sequences import Sequences
 from rollout.memory import Region
 from rollout.memory.staging import upload, upload_into
 
 _PROGRAMS = 32  # that share the prompts in a graph, which cannot know how many there are
-
-
-def state_specs(layers: Sequence[GatedDeltaShape]) -> list[StateSpec]:
-    """For each layer, those of a `RecurrentState`."""
-    specs = []
-    for layer in layers:
-        specs.append(StateSpec((layer.value_heads, layer.conv_width, 2 * layer.key_dim + layer.value_dim)))
-        specs.append(StateSpec((layer.value_heads, layer.key_dim, layer.value_dim), torch.float32))
-    return specs
 
 
 class Recurrence:
@@ -32,13 +22,11 @@ class Recurrence:
     def __init__(
         self, parts: Sequence[Tensor], limits: BatchLimits, rows: int, region: Region, batch_invariant: bool
     ) -> None:
-        """`parts` are the memory of `state_specs`, and `rows` those of the device's tables."""
-        self.states = [*map(RecurrentState, parts[::2], parts[1::2])]  # by recurrent layer
+        """`rows` are those of the device's tables."""
+        self.parts = parts  # of all layers' states, each [slots, ...]
         self._limits = limits
         self._batch_invariant = batch_invariant
         self._slots = region.take((rows, 1 + limits.row_pages), torch.int32)
-        ring = self.states[0].ring
-        self._convolved = region.take((limits.tokens, ring.shape[1], ring.shape[3]), ring.dtype)
         self._listed = region.take((1 + limits.rows, 2), torch.int32)
 
     def admit(self, plan: StatePlan) -> None:
@@ -60,12 +48,5 @@ class Recurrence:
             else:
                 decoding, programs = most, min(most, _PROGRAMS) if programs else 0
         self.sequences = Sequences(
-            self._slots,
-            self._limits.page_size,
-            decoding,
-            spans.tolist(),
-            self._listed,
-            programs,
-            self._batch_invariant,
-            self._convolved,
+            self._slots, self._limits.page_size, decoding, spans.tolist(), self._listed, programs, self._batch_invariant
         )

@@ -23,7 +23,7 @@ class TorchAttention:
         self._setup = setup
         self._kinds = setup.kinds
         self._batches: list[tuple[slice, int]] = []  # (tokens, how many of them are one sequence's)
-        self._views: dict[KVCacheSpec, list[KVIndex]] = {}
+        self._views: dict[tuple[KVCacheSpec, bool], list[KVIndex]] = {}  # by spec, and whether it is causal
 
     def prepare(self, plan: StepPlan, graph_size: int | None) -> None:
         self._batches = list(self._split(plan))
@@ -44,17 +44,19 @@ class TorchAttention:
             start += count
 
     def begin(self, tokens: StepTokens) -> None:
-        pages = self._setup.tables.pages
-        self._views = {
-            spec: [
-                locate(cache, pages[tokens.rows[span][::length]], tokens.positions[span].view(-1, length), spec.window)
-                for span, length in self._batches
-            ]
-            for spec, cache in self._kinds.items()
-        }
+        self._tokens, self._views = tokens, {}
 
     def attend(self, layer: int, qkv: Tensor, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD) -> None:
         spec, cache = self._setup.specs[layer], self._setup.caches[layer]
-        for (span, length), view in zip(self._batches, self._views[spec], strict=True):
+        kind = spec, score_mod.lookahead is None
+        if kind not in self._views:
+            self._views[kind] = list(self._locate(cache, spec.window, score_mod.lookahead))
+        for (span, length), view in zip(self._batches, self._views[kind], strict=True):
             queries = qkv[span, : spec.heads].unflatten(0, (-1, length))
-            out[span] = attend(queries, cache, view, score_mod).flatten(0, 1)
+            out[span] = attend(queries, cache, view, score_mod, spec.latent).flatten(0, 1)
+
+    def _locate(self, cache: Tensor, window: int | None, lookahead: Tensor | None) -> Iterator[KVIndex]:
+        for span, length in self._batches:
+            pages = self._setup.tables.pages[self._tokens.rows[span][::length]]
+            ahead = None if lookahead is None else lookahead[span].view(-1, length)
+            yield locate(cache, pages, self._tokens.positions[span].view(-1, length), window, ahead)

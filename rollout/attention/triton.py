@@ -31,7 +31,14 @@ class TritonAttention:
         self._setup = setup
         self._kernels = {
             spec: PagedAttention(
-                setup.region, setup.tables, spec.heads, cache, spec.window, setup.limits.rows, setup.batch_invariant
+                setup.region,
+                setup.tables,
+                spec.heads,
+                cache,
+                spec.window,
+                setup.limits.rows,
+                setup.batch_invariant,
+                spec.latent,
             )
             for spec, cache in setup.kinds.items()
         }

@@ -141,6 +141,8 @@ class Prompt:
         if self.images is not None:
             self.extra_hash_keys += tuple((int(picture.places[0]), picture.key) for picture in self.images.pictures)
         params = self.params
+        if params.return_routed_experts:  # the pages of other prompts come without their routing
+            self.extra_hash_keys += ((0, b"routes"),)
         adjustments = {
             Needs.PENALTIES: params.penalized,
             Needs.BIAS: params.logit_bias,

@@ -107,6 +107,7 @@ class StepPlan:
     repaged: Ints = field(default_factory=no_rows)  # the rows that gained pages
     copies: list[tuple[int, int, int]] = field(default_factory=list)  # (page, a sibling's page, tokens)
     states: StatePlan | None = None
+    lookahead: Ints | None = None  # [tokens]: how many later ones each sees, in a bidirectional image
 
     def sample(self, row: int) -> Sample:
         sample = self.samples[row]

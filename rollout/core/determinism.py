@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 import numpy as np
+import torch
 
 from rollout.common.options import EngineOptions
 from rollout.common.request import Prompt, PromptLogprobs, Request, Sample
@@ -10,6 +14,8 @@ from rollout.common.sampling_params import SamplingParams
 from rollout.common.step import BatchLimits
 from rollout.core import waiting
 from rollout.core.loop import Loop
+from rollout.models.blocks.mlp import GATE_UP
+from rollout.models.layout import WeightLayout
 from rollout.models.spec import ModelSpec
 from rollout.scheduler.scheduler import Counters
 
@@ -30,7 +36,10 @@ def check_options(spec: ModelSpec, options: EngineOptions, backend: str, limits:
     decoder = spec.decoder
     assert decoder is not None
     vocab = decoder.vocab_size
-    widest = max(decoder.hidden_size, decoder.intermediate_size, *map(decoder.projection_width, decoder.attention))
+    outline = WeightLayout(replace(spec, tower=False), torch.bfloat16, tied=True).decoder
+    assert outline is not None
+    # The gated GEMM never writes its gates and ups.
+    widest = max(decoder.hidden_size, *(math.prod(each.shape) for each in outline.buffers if each.name != GATE_UP))
     if max(limits.tokens * widest, max(limits.rows, decoder.hidden_size) * vocab) >= _MOST_ELEMENTS:
         raise ValueError(
             "deterministic=True multiplies matrices of under 2**31 cells: lower chunked_prefill_size or "

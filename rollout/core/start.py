@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 
 from rollout.attention import choose_backend
-from rollout.attention.recurrent import state_specs
 from rollout.common.options import EngineOptions
 from rollout.common.step import BatchLimits
 from rollout.core import determinism
@@ -30,6 +29,7 @@ from rollout.layers.ranks import Ranks
 from rollout.models.config import declared_eos_ids
 from rollout.models.decoder_spec import DecoderSpec
 from rollout.models.layout import VALUE_NAMES
+from rollout.models.mixers import AttentionSpec
 from rollout.models.parameters import Weights
 from rollout.models.probe import probe
 from rollout.models.sharding import shard_model_spec
@@ -112,12 +112,15 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
         raise ValueError("fp32_head needs a model that generates, on our own decoder")
     if options.speculation == "on" and backend == "flashinfer":
         raise ValueError("speculation='on' does not work with FlashInfer, whose steps are planned on the host")
-    if options.speculation == "on" and spec.decoder is not None and spec.decoder.recurrent:
+    if options.speculation == "on" and spec.decoder is not None and spec.decoder.states:
         raise ValueError("speculation='on' does not work with recurrent layers, which cannot take back a wrong draft")
     spec, limits = replace(spec, fp32_head=options.fp32_head), _limits(options, spec, devices[0])
     if options.deterministic:
         determinism.check_options(spec, options, backend, limits)
     text, vision, guard = open_text(tokenizer, source, spec, options)
+    if backend == "flashinfer" and vision is not None and spec.decoder and spec.decoder.bidirectional_images:
+        logger.warning("%s is served for text alone: FlashInfer cannot attend within its images", spec.class_name)
+        vision = None
     adapters = [
         read_adapter_folder(name, Hub.of(options).find_folder(path, weights=True))
         for name, path in options.lora_paths.items()
@@ -173,7 +176,7 @@ def _replica(weights: Weights, limits: BatchLimits, backend: str, options: Engin
     spec, ranks = weights.spec, weights.ranks
     probed = probe(spec, weights, limits.context) if spec.decoder is None else None
     specs = cache_specs(weights, probed)
-    recurrent = state_specs(() if weights.decoder is None else weights.decoder.spec.recurrent)
+    recurrent = () if weights.decoder is None else weights.decoder.spec.states
     budget: dict[str, Any] = {"max_tokens": options.max_total_tokens, "fraction": options.mem_fraction_static}
     caches = Caches.create(specs, recurrent, limits.page_size, weights, **budget)
     on_workers = ranks.call(TPWorker.create_caches, specs, recurrent, limits.page_size, **budget)
@@ -201,13 +204,14 @@ def _replica(weights: Weights, limits: BatchLimits, backend: str, options: Engin
         max_decode_steps=runner.max_decode_steps,
         speculation=speculation,
         state_store=caches.states,
+        bidirectional_images=spec.decoder is not None and spec.decoder.bidirectional_images,
     )
     return Replica(scheduler, runner, lead=0 if options.disable_overlap_schedule else 1)
 
 
 def _speculation(spec: ModelSpec, device: torch.device, backend: str, options: EngineOptions) -> str:
     """The mode "auto" knows what drafts cost only where a step is one graph that reads the weights once, on one GPU."""
-    dense = spec.decoder is not None and spec.decoder.moe is None and not spec.decoder.recurrent
+    dense = spec.decoder is not None and spec.decoder.moe is None and not spec.decoder.states
     known = dense and device.type == "cuda" and backend == "triton" and not options.disable_cuda_graph
     return "off" if options.speculation == "auto" and not (known and options.tp_size == 1) else options.speculation
 
@@ -254,18 +258,21 @@ def _limits(options: EngineOptions, spec: ModelSpec, device: torch.device) -> Ba
 
 def _check_sizes(spec: DecoderSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """A configuration of a far larger model would otherwise show only as a shortage of memory."""
-    hidden = spec.hidden_size
-    layer = f"{spec.prefix}.layers.0"
-    queries = spec.paged[0].heads * spec.paged[0].dim
-    for name, shape, origin in (
+    hidden, index = spec.hidden_size, spec.cached_layers[0]
+    expected = [
         (f"{spec.prefix}.embed_tokens.weight", (spec.vocab_size, hidden), "vocab_size and hidden_size"),
-        (f"{layer}.mlp.down_proj.weight", (hidden, spec.intermediate_size), "hidden_size and intermediate_size"),
         (
-            f"{spec.prefix}.layers.{spec.attention.index(spec.paged[0])}.self_attn.o_proj.weight",
-            (hidden, queries),
-            "num_attention_heads and head_dim",
+            f"{spec.prefix}.layers.0.mlp.down_proj.weight",
+            (hidden, spec.intermediate_size[0]),
+            "hidden_size and intermediate_size",
         ),
-    ):
+    ]
+    if isinstance(spec.attention[index], AttentionSpec):
+        output = hidden, spec.paged[0].heads * spec.paged[0].dim
+        expected.append(
+            (f"{spec.prefix}.layers.{index}.self_attn.o_proj.weight", output, "num_attention_heads and head_dim")
+        )
+    for name, shape, origin in expected:
         if shapes.get(name, shape) != shape:
             raise ValueError(f"{name} has shape {shapes[name]}, but the model's {origin} give {shape}")
 

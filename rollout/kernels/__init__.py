@@ -14,7 +14,10 @@ from typing import NamedTuple
 class Kernels(NamedTuple):
     embedding: ModuleType
     layers: ModuleType
+    latent: ModuleType
     gated_delta: ModuleType
+    short_conv: ModuleType
+    mamba2: ModuleType
     moe: ModuleType
     lora: ModuleType
     sampling: ModuleType

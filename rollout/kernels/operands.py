@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +14,8 @@ from rollout.kernels.tables import StepTokens
 M_PADDING = 128  # a GEMM may read its input's buffer up to a multiple of this many rows
 
 
+# "gelu" is its tanh approximation. An MLP with "relu2", the square of ReLU, has no gate.
+Activation = Literal["silu", "gelu", "relu2"]
 Gemm = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor, bool], None]
 
 
@@ -46,9 +48,16 @@ class RopeArgs(NamedTuple):
     rope: Tensor  # fp32 [context, rotated], cosines then sines. The rest of a head is not rotated
     norms: tuple[RMSNorm, RMSNorm] | None  # of each query and key head
     cache: Tensor  # the layer's [pages, 2, kv_heads, page_size, dim]
-    # With an output gate, where the projection goes: [T, 2 * heads + 2 * kv_heads, dim], each query before its gate.
-    gated: Tensor | None = None
+    # Where the projection goes if it is not q, k and v: [T, its heads, dim]. It may have each query before its output
+    # gate, and then k and v; or q, and keys that are the values too; or q alone, to read another layer's cache.
+    projected: Tensor | None = None
     interleaved: bool = False  # neighbours are rotated as a pair, not the two halves
+    value_norm: bool = False  # each value head is normed too, with no weight
+
+    def layout(self, qkv: Tensor) -> Literal["qkv", "gated", "qk", "q"]:
+        """Of the projection that gives `qkv` [T, heads + 2 * kv_heads, dim]."""
+        missing = 0 if self.projected is None else qkv.shape[1] - self.projected.shape[1]
+        return "gated" if missing < 0 else "qkv" if not missing else "qk" if missing == self.cache.shape[2] else "q"
 
 
 class Scratch(NamedTuple):
@@ -61,4 +70,4 @@ class Scratch(NamedTuple):
     aligned: bool  # the rows of every GEMM's input are a multiple of 16 bytes
     batch_invariant: bool = False  # as in `Kernels`
     fused: bool = True  # as in `LinearMethod`
-    gelu: bool = False  # its tanh approximation gates the MLP, in place of SiLU
+    activation: Activation = "silu"

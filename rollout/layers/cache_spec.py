@@ -33,6 +33,7 @@ class KVCacheSpec:
     dim: int
     window: int | None = None
     dtype: torch.dtype | None = None
+    latent: int = 0  # if not 0, the values are the keys' first so many cells, and are not stored again (MLA)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -44,7 +45,7 @@ class KVCacheSpec:
         return self.heads + 2 * self.kv_heads, self.dim
 
     def page_shape(self, page_size: int) -> tuple[int, ...]:
-        return 2, self.kv_heads, page_size, self.dim
+        return 1 if self.latent else 2, self.kv_heads, page_size, self.dim
 
 
 @dataclass(frozen=True)

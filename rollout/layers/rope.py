@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rollout.common import checks
 
-ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 
 
 class RopeSpec(NamedTuple):
@@ -37,8 +37,11 @@ def read_rope(config: Any, layer_type: str, dim: int) -> RopeSpec:
     with torch.device("cpu"):
         # "dynamic" changes nothing within max_position_embeddings, which is where the context ends.
         # Under "longrope" it ends before the short factors would give way to the long ones.
-        if kind in ("default", "dynamic"):
+        if kind in ("default", "dynamic", "proportional"):
             frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+            if kind == "proportional":
+                frequencies[int(rope.get("partial_rotary_factor", 1) * dim // 2) :] = 0
+                frequencies /= rope.get("factor") or 1
         else:
             try:
                 frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, **which)

@@ -11,6 +11,10 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from rollout.common import checks
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_STAND_INS = {
+    "intermediate_size": ("shared_expert_intermediate_size", "block_ff_dim"),
+    "num_hidden_layers": ("layers_block_type", "hybrid_override_pattern"),
+}
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
 _LEGACY = ("rope_scaling", "rope_theta", "torch_dtype", "head_dim")
 # Parts of the names of settings that trainers change, and that leave the function of the weights alone.
@@ -40,7 +44,7 @@ _UNDECLARED = ("model_type", "rope_parameters", "is_causal", "head_dim", "slidin
 
 def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], sized: bool) -> Any:
     """If `sized`, the sizes have their usual names, and one that is missing must not get transformers' default."""
-    merged = copy.deepcopy(_merged(values, overrides))
+    merged = _with_floats(copy.deepcopy(_merged(values, overrides)))
     family = checks.string("the model's model_type", merged.pop("model_type", None))
     if family not in CONFIG_MAPPING:
         raise ValueError(f"the model's model_type is {family!r:.80}, which the installed transformers does not know")
@@ -53,8 +57,7 @@ def build_config(values: Mapping[str, Any], overrides: Mapping[str, Any], sized:
         inner = overrides.keys() & material_settings(defaults.get_text_config()) if "text_config" in values else ()
         if inner:
             raise ValueError(f"this model keeps {min(inner)} in its text_config, so override it there")
-    given = {*merged, "intermediate_size"} if "shared_expert_intermediate_size" in merged else merged
-    missing = [name for name in SIZES if name not in given]
+    missing = [name for name in SIZES if not merged.keys() & {name, *_STAND_INS.get(name, ())}]
     if sized and missing:
         raise ValueError(f"the model's configuration lacks {', '.join(missing)}")
     try:
@@ -82,6 +85,17 @@ def declared_eos_ids(config: Mapping[str, Any], *others: Mapping[str, Any]) -> l
         for token in declared if checks.is_listing(declared) else [] if declared is None else [declared]:
             ids.append(checks.integer("the model's eos_token_id", token))
     return [token for token in dict.fromkeys(ids) if token >= 0]
+
+
+def _with_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    if isinstance(value, dict):
+        return (
+            float(value["__float__"])
+            if "__float__" in value
+            else {key: _with_floats(each) for key, each in value.items()}
+        )
+    return [*map(_with_floats, value)] if isinstance(value, list) else value
 
 
 def _merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

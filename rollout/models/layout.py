@@ -13,6 +13,7 @@ from rollout.kernels.operands import Linear
 from rollout.layers.linear import Shapes
 from rollout.layers.parameter_table import Parameter, ParameterTable
 from rollout.models.decoder_weights import DecoderWeights
+from rollout.models.families import VISION_FAMILIES
 from rollout.models.hosted import TransformersModel
 from rollout.models.spec import ModelSpec
 from weight_sync.manifest import VALUE_HEAD, Bucket, Manifest
@@ -54,8 +55,8 @@ class WeightLayout:
             self.head_name = HEAD if spec.task == "generate" else None
             if spec.sees_images:
                 self.hosted = TransformersModel(spec, table, device, left_out=(f"{spec.decoder.prefix}.",))
-                table.rename("model.language_model.", "model.")  # as Qwen's older checkpoints have them
-                table.rename("model.visual.", "visual.")
+                for live, saved in VISION_FAMILIES[spec.config.model_type].checkpoint_names:
+                    table.rename(live, saved)
             elif spec.task == "encode":
                 table.rename("model.", "")
         self.projections = body.projections

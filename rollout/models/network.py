@@ -17,6 +17,7 @@ class ImageTokens(NamedTuple):
     features: Tensor  # [1 + layers, N, hidden]: their embeddings, then what is added after each of the first layers
     mrope_rows: Tensor  # [M] lines with their own RoPE positions
     axes: Tensor  # [3, M] those positions
+    lookahead: Tensor | None = None  # [T], as in the plan
 
 
 class Network(Protocol):

@@ -25,7 +25,7 @@ _KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position", "position_embedding
 def _mask_function(q_length: int, kv_length: int, mask_function: Any, **options: Any) -> Tensor:
     """A stand-in for the mask that carries its rule, which can then be asked about any position."""
     mask = torch.zeros(1, 1, q_length, kv_length, dtype=options.get("dtype"), device=options.get("device"))
-    vars(mask)["rule"] = mask_function
+    vars(mask.untyped_storage())["rule"] = mask_function  # where a view has it too
     return mask
 
 
@@ -122,7 +122,8 @@ def _for_each_query_head(q: Tensor, shared: Tensor) -> Tensor:
 
 def _window(mask: Any, context: int, device: torch.device) -> int | None:
     """From the mask, which is what the model's own forward pass obeys: some models pass no `sliding_window`."""
-    rule = getattr(mask, "rule", None)
+    is_whole = isinstance(mask, Tensor) and mask.nbytes == mask.untyped_storage().nbytes()
+    rule = getattr(mask.untyped_storage(), "rule", None) if is_whole else None
     if rule is None:
         raise ValueError("its attention is not causal" if mask is None else "it makes its own attention mask")
     zero = torch.zeros((), dtype=torch.int64, device=device)

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rollout.kernels.gated_delta.reference import GatedDeltaShape
-from rollout.layers.cache_spec import KVCacheSpec
 from rollout.models.spec import ModelSpec
 
 
@@ -20,9 +18,9 @@ def shard_model_spec(spec: ModelSpec, size: int) -> ModelSpec:
     if full is None:
         raise ValueError(f"tp_size needs our own decoder, and {spec.class_name} runs on transformers' modules")
 
-    if full.qk_norm == "whole":
-        raise ValueError(f"tp_size does not work with {spec.class_name}, which norms its queries across all heads")
-    if "qkv_proj" in full.fused and full.paged[0].kv_heads < size:
+    if full.per_layer_inputs is not None:
+        raise ValueError(f"tp_size does not work with {spec.class_name}, which has an embedding for each layer")
+    if full.fused_qkv and full.paged[0].kv_heads < size:
         raise ValueError(
             f"tp_size={size} is more than the key heads of {spec.class_name}, whose qkv_proj is one matrix"
         )
@@ -32,15 +30,7 @@ def shard_model_spec(spec: ModelSpec, size: int) -> ModelSpec:
             raise ValueError(f"tp_size={size} does not divide the model's {name}, {count}")
         return count // size
 
-    def shard(layer: KVCacheSpec | GatedDeltaShape) -> KVCacheSpec | GatedDeltaShape:
-        if isinstance(layer, GatedDeltaShape):
-            key_heads = divide("key heads of linear attention", layer.key_heads)
-            return layer._replace(key_heads=key_heads, value_heads=layer.value_heads // size)
-        heads = divide("attention heads", layer.heads)
-        kv_heads = 1 if size % layer.kv_heads == 0 else divide("key and value heads", layer.kv_heads)
-        return replace(layer, heads=heads, kv_heads=kv_heads)
-
-    attention = tuple(map(shard, full.attention))
+    attention = tuple(mixer and mixer.shard(size, divide) for mixer in full.attention)
     moe = full.moe
     if moe is not None:
         moe = moe._replace(
@@ -50,7 +40,7 @@ def shard_model_spec(spec: ModelSpec, size: int) -> ModelSpec:
     local = replace(
         full,
         vocab_size=-(-full.vocab_size // size),
-        intermediate_size=divide("intermediate_size", full.intermediate_size),
+        intermediate_size=tuple(divide("intermediate_size", each) for each in full.intermediate_size),
         attention=attention,
         moe=moe,
     )

@@ -18,6 +18,7 @@ from rollout.models.families import FAMILIES, VISION_FAMILIES
 Task = Literal["generate", "score", "encode"]
 
 _GENERATING = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+_TOWERS = "vision_config", "audio_config"
 _CONTEXT_UNSTATED = 2048
 
 
@@ -102,8 +103,8 @@ class ModelSpec:
     def _settings(self) -> dict[str, Any]:
         if self.decoder is None:
             return material_settings(self.config)
-        vision = material_settings(self.config.vision_config) if self.sees_images else None
-        return {**vars(self.decoder), "vision_config": vision}
+        towers = {name: getattr(self.config, name, None) if self.sees_images else None for name in _TOWERS}
+        return {**vars(self.decoder), **{name: tower and material_settings(tower) for name, tower in towers.items()}}
 
 
 def read_spec(

@@ -247,7 +247,7 @@ class Runner:
             return nullcontext()
         bare = replace(plan, page_table=no_rows(), samples=[], admitted=[])
         return self.ranks.lockstep(
-            Runner.follow_step, bare, None if images is None else [each.cpu() for each in images]
+            Runner.follow_step, bare, None if images is None else [each.cpu() for each in images if each is not None]
         )
 
     def _run_network(self, plan: StepPlan, images: ImageTokens | None) -> bool:
@@ -258,6 +258,8 @@ class Runner:
         if plan.states is not None and self._recurrence is not None:
             self._recurrence.admit(plan.states)
             self._copy_states(plan.states.restores)
+        if images is not None and plan.lookahead is not None:
+            images = images._replace(lookahead=upload(plan.lookahead, self.device, np.int32))
         if plan.width > 1:
             self._verify_drafts(plan, use_lora)
             return True

@@ -32,7 +32,7 @@ def groups_of(request: Request) -> Iterator[list[Sample]]:
 def group_name(sample: Sample) -> Hashable:
     # Scores are collected for one prompt, so a scored prompt cannot ride on another's prefill.
     prompt = sample.prompt
-    return sample.tokens().tobytes(), prompt.scores, prompt.extra_hash_keys, prompt.params.return_routed_experts
+    return sample.tokens().tobytes(), prompt.scores, prompt.extra_hash_keys
 
 
 class WaitingQueue:

@@ -26,10 +26,11 @@ from rollout.common.step import (
     no_rows,
 )
 from rollout.errors import SampleError
+from rollout.scheduler.image_blocks import lookahead, whole_blocks
 from rollout.scheduler.pages import PagePool, PageStore
 from rollout.scheduler.prefix import page_keys
 from rollout.scheduler.queue import Group, WaitingQueue, groups_of
-from rollout.scheduler.routed_experts import record_routes
+from rollout.scheduler.routed_experts import RouteCache
 from rollout.scheduler.rows import Rows
 from rollout.scheduler.speculation import SpeculationPolicy
 from rollout.scheduler.states import RecurrentStates
@@ -58,6 +59,7 @@ class _Filling(NamedTuple):
     row: int
     group: Group
     cached: int  # pages that the prefix cache had
+    lookahead: Ints | None  # for each of its tokens, if it has bidirectional images
 
 
 @dataclass
@@ -68,6 +70,7 @@ class _Prefill:
     draws: list[tuple[int, int]] = field(default_factory=list)  # (row, index into entries)
     admitted: list[Admission] = field(default_factory=list)
     copies: list[tuple[int, int, int]] = field(default_factory=list)
+    lookahead: dict[int, Ints] = field(default_factory=dict)  # by the index into entries
 
 
 class Scheduler:
@@ -81,12 +84,14 @@ class Scheduler:
         max_decode_steps: int,
         speculation: str,
         state_store: PageStore | None = None,
+        bidirectional_images: bool = False,
     ) -> None:
         """`window` is the furthest that any layer looks back. `state_store` is for a model with recurrent layers."""
         assert state_store is None or speculation == "off", "a state cannot be rolled back past a wrong draft"
         assert max_decode_steps <= MAX_DECODE_STEPS
         self._limits = limits
         self._window = window
+        self._bidirectional_images = bidirectional_images
         self._prefix_cache = prefix_cache
         self._max_repeats = max_decode_steps
         self.pool = PagePool(store)
@@ -96,6 +101,7 @@ class Scheduler:
         self.counters = Counters()
         self.version = 0
         self._rows = Rows(limits, self.pool)
+        self._routes = RouteCache(limits.page_size)
         self._decoding = no_rows()  # rows that share pages are adjacent
         self._filling: _Filling | None = None
         self._closed: list[int] = []  # rows that wait for the last step that names them
@@ -181,7 +187,7 @@ class Scheduler:
         for sample, values in result.pooled:
             sample.pooled = values
         if result.routes is not None:
-            record_routes(plan, result.routes)
+            self._routes.record(plan, result.routes)
         if result.spoiled or result.failure is not None:
             self._forget_prefixes()
         if result.failure is not None:
@@ -253,6 +259,7 @@ class Scheduler:
         """While no row is occupied, before the memory of pages and states goes."""
         for pool in self._pools:
             pool.empty()
+        self._routes = RouteCache(self._limits.page_size)
 
     def _forget_prefixes(self) -> None:
         """Those that are cached, and those that running rows would offer later."""
@@ -320,9 +327,14 @@ class Scheduler:
         most = max(_FIRST_ADMISSIONS, self._occupied)
         while budget and (self._filling is not None or (len(prefill.admitted) < most and self._admit(prefill))):
             assert self._filling is not None
-            row, group, _ = self._filling
+            row, group, _, ahead = self._filling
             start = int(rows.computed[row])
             count = min(budget, len(group.tokens) - start)
+            if ahead is not None:
+                count = whole_blocks(ahead, start, count)
+                if not count:
+                    break
+                prefill.lookahead[len(prefill.entries)] = ahead[start : start + count]
             budget -= count
             prefill.entries.append((row, start, count, len(group.tokens)))
             rows.computed[row] += count
@@ -339,6 +351,11 @@ class Scheduler:
         """Start on the first waiting group, if a row and pages can be had."""
         while self.waiting and self._rows.free:
             group, size = self.waiting.head, self._limits.page_size
+            ahead = lookahead(group.first.prompt.images, len(group.tokens)) if self._bidirectional_images else None
+            if ahead is not None and ahead.max() >= self._limits.chunk:
+                message = f"an image's {ahead.max() + 1} tokens must be computed together: raise chunked_prefill_size"
+                self.fail(group.first.request, ValueError(message))
+                continue
             if self._prefix_cache:
                 group.keys = page_keys(group.tokens, size, group.first.prompt.extra_hash_keys, group.keys)
             matched = self.pool.index.match(group.keys[: _reusable(group) // size])
@@ -356,7 +373,7 @@ class Scheduler:
             if shortage is None:
                 self.counters.cached_tokens += usable * size
                 [row] = self._start(group, 1, cached, fresh, usable, prefill, None).tolist()
-                self._filling = _Filling(row, group, usable)
+                self._filling = _Filling(row, group, usable, ahead)
                 if self.states is not None:
                     ends = {(len(group.tokens) - 1) // size, len(matched)} if self._prefix_cache else set()
                     self.states.start(row, group.keys[:usable], [end for end in sorted(ends)[::-1] if end > usable])
@@ -369,7 +386,7 @@ class Scheduler:
 
     def _fork(self, filled: _Filling, prefill: _Prefill) -> None:
         """Let the rest of a group draw from the leader's logits and share its full pages."""
-        rows, (leader, group, cached) = self._rows, filled
+        rows, (leader, group, cached, _) = self._rows, filled
         full, rest = divmod(len(group.tokens), self._limits.page_size)
         count = min(len(group.samples), rows.free)
         fresh = int(rest > 0)
@@ -425,6 +442,12 @@ class Scheduler:
             draw_rows = np.concatenate([decoding, draws[0]])
             draw_entries = np.concatenate([draw_entries, draws[1] + len(decoding)])
             repaged = np.concatenate([repaged, np.array([admission.row for admission in prefill.admitted], np.int32)])
+        ahead = None
+        if prefill.lookahead:
+            own = [
+                prefill.lookahead.get(index - len(decoding), np.zeros(n, np.int32)) for index, n in enumerate(counts)
+            ]
+            ahead = np.concatenate(own)
         adapters = self._rows.adapter[rows]
         return StepPlan(
             rows=rows,
@@ -440,6 +463,7 @@ class Scheduler:
             admitted=prefill.admitted,
             repaged=repaged,
             copies=prefill.copies,
+            lookahead=ahead,
             page_table=self._rows.pages,
             samples=self._rows.samples,
         )
@@ -537,9 +561,8 @@ class Scheduler:
 
 def _reusable(group: Group) -> int:
     """How many of a group's tokens may come from the prefix cache. The last is always computed, for its logits."""
-    first = group.first
-    limits = len(group.tokens) - 1, _unscored_from(first), None if first.routes is None else first.routes.count
-    return min(limit for limit in limits if limit is not None)
+    unscored = _unscored_from(group.first)
+    return len(group.tokens) - 1 if unscored is None else min(len(group.tokens) - 1, unscored)
 
 
 def _unscored_from(sample: Sample) -> int | None:

@@ -16,16 +16,18 @@ from rollout.memory import new_region
 class Case:
     """Groups of rows over shuffled pages. Cells that no row has written hold NaN."""
 
-    def __init__(self, seed, dtype, window, groups, longest, batch_invariant=False, dim=None, page=None):
+    def __init__(self, seed, dtype, window, groups, longest, batch_invariant=False, dim=None, page=None, latent=None):
+        """`latent` is (heads, the latent's width, the rest of a key)."""
         chance = random.Random(seed)
         torch.manual_seed(seed)
         self.kv_heads, self.dim = chance.randint(1, 2), dim or chance.choice([16, 24, 64, 128])
         self.heads, page = self.kv_heads * chance.choice([1, 2, 4, 7]), page or chance.choice([16, 64])
+        self.latent = latent[1] if latent else 0
+        if latent:
+            self.heads, self.kv_heads, self.dim = latent[0], 1, sum(latent[1:])
         self.window, self.dtype, self.page = window, dtype, page
         self.score_mod = (
-            attention.ScoreMod(0.3, 2.0, normal(self.heads, dtype=dtype))
-            if seed % 2 and not batch_invariant
-            else attention.NO_SCORE_MOD
+            attention.ScoreMod(0.3, 2.0, normal(self.heads, dtype=dtype)) if seed % 2 else attention.NO_SCORE_MOD
         )
 
         self.lengths, held, pages = [], [], 0
@@ -39,27 +41,27 @@ class Case:
                 self.lengths.append(len(shared) * page + own)
         shuffled = torch.randperm(pages)
         self.tables = make_tables(len(held), longest + page, page)
-        self.cache = normal(pages, 2, 2, self.kv_heads, page, self.dim, dtype=dtype)[:, 1]
+        self.cache = normal(pages, 2, 1 if latent else 2, self.kv_heads, page, self.dim, dtype=dtype)[:, 1]
         for row, (ids, length) in enumerate(zip(held, self.lengths, strict=True)):
             self.tables.pages[row, : len(ids)] = shuffled[ids]
             self.cache[shuffled[ids[-1]], :, :, (length - 1) % page + 1 :] = torch.nan
 
         self.region = new_region(DEVICE, "attention")
         self.kernels = PagedAttention(
-            self.region, self.tables, self.heads, self.cache, window, len(held), batch_invariant
+            self.region, self.tables, self.heads, self.cache, window, len(held), batch_invariant, self.latent
         )
         self.region.map()
 
     def queries(self, count):
-        qkv = normal(count, self.heads + 2 * self.kv_heads, self.dim, dtype=self.dtype)
-        return qkv, poison(count, self.heads, self.dim, dtype=self.dtype)
+        qkv = normal(count, self.heads + (0 if self.latent else 2 * self.kv_heads), self.dim, dtype=self.dtype)
+        return qkv, poison(count, self.heads, self.latent or self.dim, dtype=self.dtype)
 
     def expected(self, qkv, rows, positions):
         """`positions` is [len(rows), queries]."""
         cache = self.cache.double()
-        view = attention.locate(cache, self.tables.pages[rows], positions, self.window)
+        view = attention.locate(cache, self.tables.pages[rows], positions, self.window, self.score_mod.lookahead)
         queries = qkv[:, : self.heads].double().unflatten(0, positions.shape)
-        return attention.attend(queries, cache, view, self.score_mod).flatten(0, 1)
+        return attention.attend(queries, cache, view, self.score_mod, self.latent).flatten(0, 1)
 
 
 SIZES = [(2, 150), pytest.param(1, 9000, marks=pytest.mark.gpu), pytest.param(80, 700, marks=pytest.mark.gpu)]
@@ -99,9 +101,12 @@ def test_prefill(seed, window, longest, dtype):
     check_prefill(Case(seed, dtype, window, 1, longest), seed)
 
 
-def check_prefill(case, seed):
+def check_prefill(case, seed, blocks=False):
     length, tile = case.lengths[0], case.kernels.tokens_per_tile()
     start = random.Random(seed).randrange(length)
+    if blocks:  # of 50 tokens, which cross tiles and pages, with 20 causal ones between them
+        ahead = [min(69 - at % 70, length - 1 - at) * (at % 70 >= 20) for at in range(start, length)]
+        case.score_mod = case.score_mod._replace(lookahead=integers(ahead))
     items = [(at - start, min(tile, length - at), 0, at) for at in range(start, length, tile)]
     positions, (qkv, out) = integers(range(start, length)), case.queries(length - start)
     programs = [len(items), len(items) + 3, 2, 1][seed]  # a graph has as many as it was captured with
@@ -110,8 +115,35 @@ def check_prefill(case, seed):
     assert_close(out, case.expected(qkv, [0], positions[None]))
 
 
+@pytest.mark.filterwarnings("ignore:(?s)Value .* exceeds the maximum bitwidth")
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(("seed", "window", "batch_invariant"), [(0, None, False), (3, 37, False), (3, 37, True)])
+def test_bidirectional_blocks(seed, window, batch_invariant, dtype):
+    case = Case(seed, dtype, window, 1, 500, batch_invariant)
+    check_prefill(case, seed, blocks=True)
+    assert case.score_mod.lookahead.max() > 16
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(
+    ("longest", "latent"),
+    [
+        (70, (5, 48, 8)),
+        (20, (40, 32, 64)),  # whose heads take two programs
+        *(pytest.param(3000, (heads, 512, 64), marks=pytest.mark.gpu) for heads in (16, 20, 128)),
+    ],
+    ids=str,
+)
+def test_a_latent_that_is_key_and_value(longest, latent, dtype):
+    case = Case(2, dtype, None, 1, longest, page=16 if longest < 100 else 64, latent=latent)
+    check_decode(case)
+    check_prefill(case, 2)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("room", "dim", "window"), [(232448, 256, None), (101376, 128, 37), (65536, 256, None)])
+@pytest.mark.parametrize(
+    ("room", "dim", "window"), [(232448, 256, None), (232448, 512, 200), (101376, 128, 37), (65536, 256, None)]
+)
 def test_a_page_is_read_in_pieces_where_shared_memory_is_short(monkeypatch, room, dim, window, dtype):
     monkeypatch.setattr("rollout.kernels.attention.paged_triton.shared_memory", lambda device: room)
     case = Case(1, dtype, window, 1, 520, dim=dim, page=128)
@@ -122,7 +154,7 @@ def test_a_page_is_read_in_pieces_where_shared_memory_is_short(monkeypatch, room
 @pytest.mark.filterwarnings("ignore:(?s)Value .* exceeds the maximum bitwidth")  # the interpreter, of any vector shift
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize(("groups", "longest"), [(1, 400), pytest.param(12, 9000, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("seed", "window"), [(1, None), (5, None), (3, 100)])
+@pytest.mark.parametrize(("seed", "window"), [(1, None), (4, None), (3, 100)])
 def test_in_fixed_order_a_token_decodes_as_it_prefills(seed, window, groups, longest, dtype):
     case = Case(seed, dtype, window, groups, longest, batch_invariant=True)
     count, ends = len(case.lengths), np.array(case.lengths) - 1
@@ -132,10 +164,10 @@ def test_in_fixed_order_a_token_decodes_as_it_prefills(seed, window, groups, lon
     )
     tokens = StepTokens(rows, rows, positions, rows)
     case.kernels.list_items(tokens, *map(integers, runs))
-    case.kernels.decode(qkv.clone(), case.cache, tokens, decoded)
+    case.kernels.decode(qkv.clone(), case.cache, tokens, decoded, case.score_mod)
     assert_close(decoded, case.expected(qkv, rows, positions[:, None]))
     filled, items = torch.empty_like(decoded), [[count] * 4, *([row, 1, row, end] for row, end in enumerate(ends))]
-    case.kernels.prefill(qkv, case.cache, tokens, integers(items), count, filled)
+    case.kernels.prefill(qkv, case.cache, tokens, integers(items), count, filled, case.score_mod)
     assert_same(filled, decoded)
 
 

@@ -6,7 +6,7 @@ from kernel_cases import DTYPES, assert_close, integers, normal, poison
 
 from rollout.kernels.moe import reference as experts
 from rollout.kernels.moe import triton as experts_triton
-from rollout.kernels.moe.reference import MoEWeights, Routing
+from rollout.kernels.moe.reference import Clamp, Experts, Router, Routing
 
 
 def routing_for(logits, k, inner, hidden, dtype):
@@ -24,27 +24,40 @@ def routing_for(logits, k, inner, hidden, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("count", "number", "k", "width"),
+    ("count", "number", "k", "width", "kind"),
     [
-        (2, 5, 3, 150),
-        (19, 6, 2, 150),
-        (70, 3, 2, 100),
-        (150, 2, 2, 70),
-        *(pytest.param(count, 128, 8, 1500, marks=pytest.mark.gpu) for count in (2, 64, 700, 3000)),
+        (2, 5, 3, 150, "silu"),
+        (19, 6, 2, 150, "silu"),
+        (70, 3, 2, 100, "silu"),
+        (150, 2, 2, 70, "silu"),
+        (3, 4, 2, 100, "clamped"),
+        (71, 2, 2, 100, "clamped"),
+        (3, 4, 2, 70, "gelu"),
+        (3, 4, 2, 70, "relu2"),
+        *(
+            pytest.param(count, 128, 8, 1500, kind, marks=pytest.mark.gpu)
+            for count in (2, 64, 700, 3000)
+            for kind in ("silu", "clamped")
+        ),
     ],
 )
-def test_experts(dtype, count, number, k, width):
+def test_experts(dtype, count, number, k, width, kind):
     chance = random.Random(count)
     torch.manual_seed(count)
     hidden, inner = (128, 256) if count in (19, 64) else (chance.randint(8, width) for _ in range(2))
     gate_up, down = normal(number, 2 * inner, hidden, dtype=dtype), normal(number, hidden, inner, dtype=dtype)
-    layer = MoEWeights(None, gate_up / hidden**0.5, down / inner**0.5, renormalize=count % 2 == 0)
+    layer = Experts(gate_up / hidden**0.5, down / inner**0.5, "gelu" if kind == "gelu" else "silu")
+    if kind == "relu2":
+        layer = layer._replace(gate_up=layer.gate_up[:, :inner].contiguous(), activation=kind)
+    elif kind == "clamped":
+        biases = normal(number, 2 * inner, dtype=dtype), normal(number, hidden, dtype=dtype)
+        layer = Experts(*(each.mT.contiguous() for each in layer[:2]), "silu", Clamp(1.7, 1.0), True, *biases)
     x, start, logits = normal(count, hidden, dtype=dtype), normal(count, hidden, dtype=dtype), normal(count, number)
     logits[:, 0] += 2  # one expert gets several blocks, and some get none
     positions, results = integers([-1, *range(count - 1)]), []
     for kernels in (experts_triton, experts):
         routing, residual = routing_for(logits, k, inner, hidden, dtype), start.clone()
-        kernels.topk_softmax(routing, positions, layer.renormalize)
+        kernels.select_experts(routing, positions, Router(renormalize=count % 2 == 0))
         kernels.fused_moe(x, layer, routing, residual)
         results.append((routing, residual))
     (got, residual), (expected, expected_residual) = results
@@ -54,11 +67,33 @@ def test_experts(dtype, count, number, k, width):
     assert_close(residual, expected_residual, slack=2)
 
 
+@pytest.mark.parametrize(
+    ("number", "router"),
+    [
+        (12, lambda each: Router(True, sigmoid=True, groups=(3, 2), scale=2.5, correction=each - 1)),
+        (7, lambda each: Router(False, sigmoid=True, correction=each)),
+        (6, lambda each: Router(True, bias=each.bfloat16())),
+        (6, lambda each: Router(True, logit_scale=0.3, expert_scales=each.bfloat16())),
+    ],
+    ids=["groups", "sigmoid", "bias", "scales"],
+)
+def test_routers(number, router):
+    torch.manual_seed(0)
+    logits, router = normal(9, number), router(normal(number))
+    got, expected = (routing_for(logits, 3, 8, 8, torch.float32) for _ in range(2))
+    experts_triton.select_experts(got, integers(range(-1, 8)), router)
+    experts.select_experts(expected, integers(range(-1, 8)), router)
+    assert torch.equal(got.topk_ids, expected.topk_ids)
+    assert_close(got.topk_weights, expected.topk_weights)
+
+
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:All-NaN")
-def test_a_token_with_nan_keeps_it_and_has_different_experts():
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_a_token_with_nan_keeps_it_and_has_different_experts(sigmoid):
     logits = normal(2, 6)
     logits[0] = torch.nan
     routing = routing_for(logits, 3, 8, 8, torch.float32)
-    experts_triton.topk_softmax(routing, integers([0, 1]), renormalize=False)
+    router = Router(False, True, (3, 2), correction=normal(6)) if sigmoid else Router(False)
+    experts_triton.select_experts(routing, integers([0, 1]), router)
     assert routing.topk_weights.isnan().all(1).tolist() == [True, False]
     assert all(len({*topk_ids} & {*range(6)}) == 3 for topk_ids in routing.topk_ids.tolist())

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from kernel_cases import DEVICE, DTYPES, assert_close, assert_same, integers, normal, poison
+from kernel_cases import DEVICE, DTYPES, assert_close, assert_same, normal, poison
+from recurrent_steps import crossing_pages, run_steps
 
 from rollout.kernels.gated_delta import reference, triton
-from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState, Sequences
+from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState
 from rollout.kernels.operands import RMSNorm
-from rollout.kernels.tables import StepTokens
 
 SHAPES = [
     GatedDeltaShape(1, 2, 16, 32, 4, interleaved=False),
@@ -17,8 +17,6 @@ SHAPES = [
 
 
 class Case:
-    """Row r has slot r + 1 and, for even r, a checkpoint in slot 0 or in one after the rows'."""
-
     def __init__(self, shape, dtype, rows, page_size):
         torch.manual_seed(0)
         heads, self.page_size = shape.value_heads, page_size
@@ -26,31 +24,20 @@ class Case:
         rates = torch.linspace(-6, 2, heads, device=DEVICE).to(dtype)
         self.weights = GatedDeltaWeights(shape, conv / 2, rates, normal(heads, dtype=dtype), RMSNorm(norm, 1e-4))
         self.inputs = normal(rows, 3 * page_size, shape.width, dtype=dtype)
-        self.slots = integers([[row + 1, *[-1 if row % 2 else row and rows + row] * 3] for row in range(rows)])
 
     def run(self, kernels, steps, batch_invariant=False):
-        """A step is (decoding, its entries), and an entry (row, start, count). Gives the outputs and the states."""
-        shape, (rows, length, _), dtype = self.weights.shape, self.inputs.shape, self.inputs.dtype
+        """Gives the outputs and the states."""
+        shape, rows, dtype = self.weights.shape, len(self.inputs), self.inputs.dtype
         ring = poison(
             2 * rows, 2, shape.value_heads, shape.conv_width, 2 * shape.key_dim + shape.value_dim, dtype=dtype
         )
         state = RecurrentState(ring[:, 1], poison(2 * rows, 2, shape.value_heads, shape.key_dim, shape.value_dim)[:, 1])
-        outputs = torch.zeros(rows, length, shape.value_heads * shape.value_dim, dtype=dtype, device=DEVICE)
-        for decoding, entries in steps:
-            decoding = 0 if batch_invariant else decoding
-            cells = [(row, start + index if start >= 0 else -1) for row, start, n in entries for index in range(n)]
-            of_row, positions = integers(cells).T.contiguous()
-            counts = [count for *_, count in entries]
-            spans = [[sum(counts[:index]), count] for index, count in enumerate(counts)][decoding:]
-            listed = integers([[len(spans), decoding], *spans])
-            scratch, programs = poison(len(cells), *ring.shape[2::2], dtype=dtype), min(2, len(spans))
-            plan = Sequences(self.slots, self.page_size, decoding, spans, listed, programs, batch_invariant, scratch)
-            out, live = poison(len(cells), outputs.shape[2], dtype=dtype), positions >= 0
-            tokens = StepTokens(of_row, of_row, positions, of_row)
-            kernels.gated_delta(self.inputs[of_row, positions], self.weights, state, tokens, plan, out)
-            outputs[of_row[live], positions[live]] = out[live]
-            assert out[~live].isnan().all()
-        return outputs, state
+
+        def mix(projected, tokens, plan, out):
+            scratch = poison(len(out), *ring.shape[2::2], dtype=dtype)
+            kernels.gated_delta(projected, self.weights, state, tokens, plan, scratch, out)
+
+        return run_steps(mix, self.inputs, shape.channels[2], steps, self.page_size, batch_invariant), state
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -58,11 +45,7 @@ class Case:
 def test_prompts_decoding_and_checkpoints(shape, dtype):
     size = 64 if shape.key_dim == 128 else 16
     case = Case(shape, dtype, rows=4, page_size=size)
-    steps = [
-        (0, [(0, 0, size - 1), (1, 0, 1), (2, 0, size - 2), (3, -1, 2)]),
-        (3, [(0, size - 1, 1), (3, -1, 1), (1, 1, 1), (2, size - 2, size + 5)]),  # both pass the end of a page
-        (2, [(2, 2 * size + 3, 1), (0, size, 1), (1, 2, 2)]),
-    ]
+    steps = crossing_pages(size)
     (got, state), (expected, expected_state) = case.run(triton, steps), case.run(reference, steps)
     slack = 4 if dtype == torch.float32 else 3
     assert_close(got, expected, slack)

@@ -74,7 +74,7 @@ def run_layer(kernels, x, residual, norm, linears, rope_args, batch_invariant=Fa
         integers([0] * arrivals),
         aligned=hidden % 8 == x.shape[1] % 8 == 0,
         batch_invariant=batch_invariant,
-        gelu=bool(norm.offset),  # as in Gemma
+        activation="gelu" if norm.offset else "silu",  # as in Gemma
     )
     kv_heads, _, dim = rope_args.cache.shape[3:]
 
@@ -182,7 +182,7 @@ def test_embed(chance, dtype):
 
 
 def test_copy_pages(chance, dtype):
-    cache = normal(6, chance.randint(1, 3), 2, chance.randint(1, 3), 16, chance.choice([8, 24, 64]), dtype=dtype)
+    cache = normal(6, chance.randint(1, 3), 2, chance.randint(1, 3), 16, chance.choice([8, 24, 1100]), dtype=dtype)
     copies = integers([(4, 0, chance.randint(1, 15)), (4, 5, 15), (1, 2, 1)])
     got, expected = cache.clone(), cache.clone()
     rows_triton.copy_pages(got, copies)
@@ -198,7 +198,10 @@ def test_gates_partial_rope_and_zero_centered_norms(chance, dtype):
     kv_heads = rope_args.cache.shape[3]
     gated, x = normal(count, 10 + 2 * kv_heads, dim, dtype=dtype), normal(count, dim, dtype=dtype)
     rope_args = rope_args._replace(
-        rope=normal(100, chance.choice([2, dim // 4, dim])), norms=norms, gated=gated, interleaved=chance.random() < 0.4
+        rope=normal(100, chance.choice([2, dim // 4, dim])),
+        norms=norms,
+        projected=gated,
+        interleaved=chance.random() < 0.4,
     )
 
     def run(kernels):
@@ -209,7 +212,7 @@ def test_gates_partial_rope_and_zero_centered_norms(chance, dtype):
         kernels.gate_tokens(tokens, x, x[:1] / dim)
         residual, wide = x.clone(), gated.clone()
         added = [
-            kernels.add_branch(tokens, post, 0.5, residual, norm, x.clone()).values.clone()
+            kernels.add_branch(tokens, post, 0.5, residual, norm, x.clone(), None if norm else x[0, :1]).values.clone()
             for post, norm in (norms, (None, norms[1]), (norms[0], None))
         ]
         kernels.rms_norm(wide[:, 1], norms[0], wide[:, 1])
@@ -217,3 +220,42 @@ def test_gates_partial_rope_and_zero_centered_norms(chance, dtype):
 
     for got, expected in zip(run(layers_triton), run(layers), strict=True):
         assert_close(got, expected, slack=2)
+
+
+@pytest.mark.parametrize("parts", [0, 1, 2], ids=["q", "qk", "qkv"])
+def test_normed_values_and_projections_without_some_parts(chance, dtype, parts):
+    count, dim = chance.randint(2, 5), chance.choice([16, 24, 512])
+    rope_args = random_rotation(chance, count, dim, qk_norm=True, dtype=dtype)._replace(value_norm=True)
+    kv_heads = rope_args.cache.shape[3]
+    projected = normal(count, 3 + parts * kv_heads, dim, dtype=dtype)
+
+    def run(kernels):
+        qkv = projected.clone() if parts == 2 else poison(count, 3 + 2 * kv_heads, dim, dtype=dtype)
+        cache = rope_args.cache.clone()
+        kernels.rope_and_store_kv(
+            qkv, rope_args._replace(cache=cache[:, 1], projected=None if parts == 2 else projected)
+        )
+        assert torch.equal(cache, rope_args.cache) == (parts == 0)
+        return qkv[:, :3], cache.flatten(0, 4)
+
+    for got, expected in zip(run(layers_triton), run(layers), strict=True):
+        assert_close(got, expected, slack=2)
+
+
+def test_activations_and_norms_of_parts_of_rows(chance, dtype):
+    count, width = chance.randint(1, 4), 3 * chance.randint(8, 500)
+    x, wide, norm = (
+        normal(count, width, dtype=dtype),
+        normal(count, 2, width, dtype=dtype),
+        RMSNorm(normal(width, dtype=dtype), 1e-5),
+    )
+
+    def run(kernels):
+        squared, gated, grouped = x.clone(), x.clone(), x.clone()
+        kernels.activate_rows(squared, "relu2")
+        kernels.activate_rows(gated, "gelu", wide[:, 1], 0.7)
+        kernels.gated_group_norm(grouped, wide[:, 0], norm, 3)
+        return squared, gated, grouped, kernels.rms_norm(wide[:, 1], norm, x.clone()).values
+
+    for got, expected in zip(run(layers_triton), run(layers), strict=True):
+        assert_close(got, expected)

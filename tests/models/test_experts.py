@@ -197,7 +197,7 @@ def test_lora_on_experts_is_merged_by_a_push(make_engine, family, overrides):
 @pytest.mark.parametrize("overlap", [True, False])
 def test_routes_survive_groups_chunks_and_preemption(make_engine, overlap):
     model, _ = pair("qwen3_moe")
-    options = {"max_total_tokens": 96, "max_running_requests": 4, "disable_overlap_schedule": not overlap}
+    options = {"max_total_tokens": 80, "max_running_requests": 4, "disable_overlap_schedule": not overlap}
     engine = make_engine(model, chunked_prefill_size=13, **options)
     engine.rollout([PROMPT], max_new_tokens=1)  # cached pages have no routes, so they must not be used
     prompts, budgets = [PROMPT, PROMPT[:32], [7]], [[26, 1, 12, 0, 20]] * 3

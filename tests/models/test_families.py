@@ -1,9 +1,14 @@
-"""The families that differ from Llama by their norms, scales or rotation, on our own decoder."""
+"""The families that differ from Llama by more than their biases, on our own decoder."""
+
+import copy
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from serving import with_adapter
-from support import assert_matches, random_prompts
-from zoo import ON_BOTH_PATHS, WINDOW, build, pair
+from support import assert_matches, gaps, random_prompts, reference_logprobs
+from transformers import AutoModelForCausalLM
+from zoo import LARGE_GEMMA4, ON_BOTH_PATHS, WINDOW, build, pair, projections
 
 from weight_sync import WeightSync
 
@@ -31,21 +36,71 @@ def test_from_a_folder_under_preemption_from_the_cache_and_after_a_push(make_eng
 @pytest.mark.parametrize("family", [family for family in ON_BOTH_PATHS if not family.startswith("olmo")])
 def test_a_live_model_with_an_adapter_on_two_ranks(make_engine, family):
     model = pair(family)[0]
-    names = {name.rpartition(".")[2] for name, _ in model.named_modules() if name.endswith("_proj")}
-    targets = ["q_proj", "o_proj"] if family == "qwen2_moe" else sorted(names)  # whose experts have such names too
-    tuned = with_adapter(model, targets=targets)
-    engine = make_engine(model, tp_size=2)
+    tuned = with_adapter(model, targets=projections(model))
+    engine = make_engine(model, tp_size=1 if family == "gemma4_text" else 2)
     engine.load_lora_adapter("tuned", tuned)
     assert_serves(engine, model)
     assert_serves(engine, tuned, lora_path="tuned")
 
 
-@pytest.mark.parametrize("family", ["gemma2", "olmo2", "glm4"])
+@pytest.mark.parametrize("family", ["gemma2", "olmo2", "glm4", "gemma4_text", "gpt_oss", "glm4_moe_lite"])
 def test_deterministic_mode(make_engine, family):
     engine = make_engine(pair(family)[0], deterministic=True, chunked_prefill_size=16)
     batch = engine.rollout([PROMPT, PROMPT[:3]], n=2, max_new_tokens=5)
     assert_matches(pair(family)[0], batch)
     assert engine.logprobs(batch.prompt_ids, batch.completion_ids) == batch.logprobs
+
+
+@pytest.mark.parametrize("options", [{"tp_size": 2}, {"deterministic": True}], ids=str)
+def test_gemma4_with_keys_as_values_and_experts_beside_its_mlp(make_engine, tmp_path, options):
+    a, b = (build("gemma4_text", seed, **LARGE_GEMMA4) for seed in range(2))
+    a.save_pretrained(tmp_path)
+    engine = make_engine(tmp_path, chunked_prefill_size=24, **options)
+    assert engine.stats()["model_impl"] == "rollout"
+    assert_serves(engine, a)
+    WeightSync(b, engine).push()
+    assert_serves(engine, b)
+
+
+@pytest.mark.parametrize(
+    ("family", "idle"),
+    [("gemma4_text", "model.layers.3.self_attn.k_proj.weight"), ("deepseek_v3", "model.layers.2.eh_proj.weight")],
+)
+def test_published_tensors_that_the_model_does_not_use(make_engine, tmp_path, family, idle):
+    model, file = pair(family)[0], tmp_path / "model.safetensors"
+    model.save_pretrained(tmp_path)
+    save_file({**load_file(file), idle: torch.ones(4, 8)}, file, {"format": "pt"})
+    assert_serves(make_engine(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    ("family", "cells"),
+    [("deepseek_v3", 2 * (16 + 16)), ("gemma4_text", 2 * 2 * (16 + 32))],
+    ids=["only the latent", "only the layers with keys of their own"],
+)
+def test_what_a_token_takes_in_the_cache(make_engine, family, cells):
+    cache = make_engine(pair(family)[0])._backend.loop.replicas[0].runner.cache
+    assert cache.page_bytes == cache.page_size * cells * torch.float32.itemsize
+
+
+def test_latent_attention_with_yarn_and_halves(make_engine):
+    rope = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 128}
+    model = build("deepseek_v3", rope_interleave=False, rope_parameters={**rope, "mscale": 0.7, "mscale_all_dim": 1.5})
+    engine = make_engine(model)
+    assert engine.stats()["model_impl"] == "rollout"
+    assert_serves(engine, model)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "deepseek_v3"])
+def test_16_bits_shared_with_the_trainer_are_as_close_to_fp32_as_its_own(make_engine, pytestconfig, tmp_path, family):
+    pair(family)[0].save_pretrained(tmp_path)
+    narrow = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16, attn_implementation="eager")
+    exact = copy.deepcopy(narrow).float()
+    engine = make_engine(narrow.to(pytestconfig.getoption("--device")), share_weights=True)
+    batch = engine.rollout(random_prompts(5, 30), n=6, max_new_tokens=10, seed=0)
+    rows = zip(batch.prompt_ids, batch.completion_ids, strict=True)
+    theirs = torch.cat([reference_logprobs(narrow, *row) - reference_logprobs(exact, *row) for row in rows])
+    assert gaps(exact, batch).median() <= 1.5 * theirs.abs().median()
 
 
 def test_each_type_of_layer_has_its_own_rope(make_engine):
@@ -66,7 +121,10 @@ def test_long_rope_has_its_short_factors(make_engine):
     assert_serves(engine, model)
 
 
-@pytest.mark.parametrize(("family", "ranks", "reason"), [("olmo2", 2, "across all heads"), ("phi3", 4, "one matrix")])
+@pytest.mark.parametrize(
+    ("family", "ranks", "reason"),
+    [("olmo2", 2, "across all heads"), ("phi3", 4, "one matrix"), ("gemma4_text", 2, "an embedding for each layer")],
+)
 def test_what_cannot_be_sharded_is_refused(make_engine, family, ranks, reason):
     with pytest.raises(ValueError, match=reason):
         make_engine(pair(family)[0], tp_size=ranks)

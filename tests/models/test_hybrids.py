@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from serving import with_adapter
 from support import assert_matches, random_prompts, reference_logprobs
-from zoo import HYBRIDS, build, classifier, pair
+from zoo import HYBRIDS, build, classifier, pair, projections
 
 from rollout import OutOfMemoryError
 from weight_sync import WeightSync
@@ -44,11 +44,11 @@ def test_chunks_groups_preemption_a_push_and_a_release(make_engine, family):
 
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_a_folder_in_the_published_layout(make_engine, tmp_path, family):
-    """With a head for multi-token prediction."""
     a, b = pair(family)
     a.save_pretrained(tmp_path)
     file = tmp_path / "model.safetensors"
-    save_file({**load_file(file), "mtp.fc.weight": torch.ones(4, 8)}, file, {"format": "pt"})
+    if family.startswith(("qwen", "nemotron")):  # which have a head for multi-token prediction
+        save_file({**load_file(file), "mtp.fc.weight": torch.ones(4, 8)}, file, {"format": "pt"})
     engine = make_engine(tmp_path)
     cached_tokens(engine, a, PROMPT)
     WeightSync(b, engine).push()
@@ -104,11 +104,12 @@ def test_few_slots_make_samples_wait_and_none_is_an_error(make_engine, monkeypat
         assert_matches(model, engine.rollout([PROMPT, PROMPT[:20]], n=4, max_new_tokens=10))
 
 
-@pytest.mark.parametrize(("family", "ranks"), [(QWEN, 1), *((family, 2) for family in HYBRIDS)])
+@pytest.mark.parametrize(
+    ("family", "ranks"), [(QWEN, 1), *((family, 1 if family.startswith("granite") else 2) for family in HYBRIDS)]
+)
 def test_adapters_and_ranks(make_engine, family, ranks):
     model = pair(family)[0]
-    inputs = ["qkvz", "ba"] if family == "qwen3_next" else ["qkv", "z", "b", "a"]
-    tuned = with_adapter(model, targets=[*(f"in_proj_{name}" for name in inputs), "out_proj", "q_proj"])
+    tuned = with_adapter(model, targets=projections(model))
     one, engine = make_engine(model), make_engine(model, tp_size=ranks)
     for each in (one, engine):
         each.load_lora_adapter("tuned", tuned)
@@ -122,7 +123,7 @@ def test_shared_weights(make_engine):
     cached_tokens(make_engine(model, share_weights=True), model, PROMPT)
 
 
-@pytest.mark.parametrize("family", [QWEN, "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", [QWEN, "qwen3_5_moe_text", "lfm2", "nemotron_h"])
 def test_deterministic_mode_gives_the_same_bits_in_any_batch_and_when_scoring(make_engine, family):
     model, options = pair(family)[0], {"max_new_tokens": 20, "n": 2, "seed": 1}
     alone = make_engine(model, deterministic=True).rollout([PROMPT], **options)
@@ -131,6 +132,20 @@ def test_deterministic_mode_gives_the_same_bits_in_any_batch_and_when_scoring(ma
     crowded = engine.rollout([PROMPT, *random_prompts(3, 18)], **options)
     assert crowded.logprobs[:2] == alone.logprobs
     assert engine.logprobs(alone.prompt_ids, alone.completion_ids) == alone.logprobs
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_conv_bias": False}),
+        ("granitemoehybrid", {"time_step_limit": (0.9, 1.1)}),
+        ("nemotron_h", {"hybrid_override_pattern": "M-*-M", "mlp_bias": True, "use_bias": True, "time_step_min": 0.05}),
+        ("lfm2", {"conv_bias": False, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False}),
+    ],
+)
+def test_other_settings(make_engine, family, overrides):
+    model = build(family, **overrides)
+    cached_tokens(make_engine(model, chunked_prefill_size=23), model, PROMPT)
 
 
 def test_a_reward_model(make_engine):

@@ -37,7 +37,7 @@ def _pick_config(
     if 96 * head_bytes >= shared_bytes:
         return AttentionConfig(least, 1, 4, waves=2)
     if 512 * head_bytes >= shared_bytes:
-        return AttentionConfig(max(32, least), 2, 4, waves=2)
+        return AttentionConfig(max(32, least), 2, 4 if dim <= 256 else 8, waves=2)
     if dim <= 64:
         return AttentionConfig(max(64, least), 5, 4, waves=1 if count <= 8 else 2 if count <= 128 else 4)
     # Segments are short, as are most of very many items, and light programs hide each other's start.
@@ -58,9 +58,13 @@ class PagedAttention:
         window: int | None,
         max_decoding: int,
         batch_invariant: bool = False,
+        latent: int = 0,
     ) -> None:
-        """`cache` is any one layer's [pages, 2, kv_heads, page_size, dim]."""
+        """`cache` is any one layer's [pages, 2, kv_heads, page_size, dim]. `latent` is as in the reference."""
         kv_heads, page_size, dim = cache.shape[2:]
+        tail = dim - latent if latent else 0
+        if latent:  # a tile's outputs must fit in registers
+            dim, kv_heads = latent, next(n for n in range(1, heads + 1) if heads % n == 0 and heads <= 32 * n)
         self._tables, self._device = tables, cache.device
         self._heads, self._kv_heads, self._dim = heads, kv_heads, dim
         self._window = NO_WINDOW.value if window is None else window
@@ -74,6 +78,7 @@ class PagedAttention:
             "KV_HEADS": kv_heads,
             "DIM": dim,
             "BLOCK_DIM": block_dim,
+            "TAIL": tail,
             "PAGE": page_size,
             "PAGE_STRIDE": cache.stride(0),
             "BLOCK_N": _pick_block_n(page_size, self._head_bytes, self._shared_bytes),
@@ -161,13 +166,13 @@ class PagedAttention:
         block_heads, block_splits = (
             (1, 16) if count <= 16 else (2, 4) if count <= 256 else (max(1, 512 // self._shape["BLOCK_DIM"]), 2)
         )
-        merge, more = (_merge_segments, {}) if self._batch_invariant else (_merge_kv_splits, {"sinks": score_mod.sinks})
+        merge = _merge_segments if self._batch_invariant else _merge_kv_splits
         merge[(count, triton.cdiv(self._heads, block_heads))](
             self._kv_splits,
             self._lse,
             self._first_splits,
             out,
-            **more,
+            score_mod.sinks,
             HEADS=self._heads,
             DIM=self._dim,
             BLOCK_DIM=self._shape["BLOCK_DIM"],
@@ -201,6 +206,7 @@ class PagedAttention:
             items,
             out,
             score_mod.sinks,
+            score_mod.lookahead,
             pages.stride(0),
             self._window,
             BLOCK_M=config.block_m,
@@ -210,9 +216,8 @@ class PagedAttention:
         )
 
     def _constants(self, score_mod: ScoreMod) -> dict[str, Any]:
-        assert not self._batch_invariant or score_mod.sinks is None
         own = {
-            "SCALE": score_mod.scale or self._dim**-0.5,
+            "SCALE": score_mod.scale or (self._dim + self._shape["TAIL"]) ** -0.5,
             "CAP": score_mod.cap,
             "BATCH_INVARIANT": self._batch_invariant,
         }

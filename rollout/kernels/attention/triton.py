@@ -8,6 +8,9 @@ log-sum-exp (LSE), which is kept in base 2.
 
 With BATCH_INVARIANT, a query's result does not depend on the step that it is in. Ranges are then split at the ends of
 segments, which lie at absolute positions, in prefill too; and the segments are merged one by one, from the first.
+
+With a TAIL, the cache has one latent for all heads, DIM + TAIL wide, whose first DIM cells are also the value. That is
+MLA with its projections absorbed. KV_HEADS is then only the number of programs that share the heads.
 """
 
 from __future__ import annotations
@@ -15,8 +18,11 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from rollout.kernels.attention import reference
 from rollout.kernels.attention.work_items_triton import ITEM, segment_of, segment_start
 from rollout.kernels.launch_triton import LOG2_E, masked_if, pdl_wait, prefetch
+
+MAX_TAIL = tl.constexpr(reference.MAX_TAIL)
 
 
 @triton.jit
@@ -40,11 +46,13 @@ def _attend_item(
     first_page: tl.tensor,
     end_page: tl.tensor,
     window: tl.tensor,
+    lookahead: tl.tensor,
     BLOCK_M: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -62,26 +70,35 @@ def _attend_item(
     real = lines < count * GQA_GROUP
     token, head = first_token + lines // GQA_GROUP, kv_head * GQA_GROUP + lines % GQA_GROUP
     in_dim = dims[None, :] < DIM
-    q_offsets = (token.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head)[:, None] * DIM + dims[None, :]
-    q = tl.load(qkv + q_offsets, real[:, None] & in_dim, other=0.0)
+    WIDTH: tl.constexpr = DIM + TAIL
+    queries = (token.to(tl.int64) * (HEADS if TAIL else HEADS + 2 * KV_HEADS) + head)[:, None] * WIDTH
+    q = tl.load(qkv + (queries + dims[None, :]), real[:, None] & in_dim, other=0.0)
+    if TAIL:
+        tail = DIM + tl.arange(0, MAX_TAIL)[None, :]
+        q_tail = tl.load(qkv + queries + tail, real[:, None] & (tail < WIDTH), other=0.0)
     position = tl.load(positions + token, real, other=-1)
+    if lookahead is not None:  # a query stands at the last key that it sees, with its window longer by as much
+        ahead = tl.load(lookahead + token, position >= 0, other=0)
+        position += ahead
+        window = (window + ahead)[:, None]
     last = tl.max(position)
 
     row_max = tl.full([BLOCK_M], -1e30, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     out = tl.zeros([BLOCK_M, BLOCK_DIM], tl.float32)
-    tile = cache + kv_head * (PAGE * DIM) + offsets[:, None] * DIM + dims[None, :]
+    tile = cache + (0 if TAIL else kv_head) * (PAGE * DIM) + offsets[:, None] * WIDTH + dims[None, :]
     for index in range(first_page * TILES_PER_PAGE, end_page * TILES_PER_PAGE):
-        page = (
-            tile
-            + tl.load(pages + index // TILES_PER_PAGE).to(tl.int64) * PAGE_STRIDE
-            + index % TILES_PER_PAGE * (BLOCK_N * DIM)
-        )
+        page_start = tl.load(pages + index // TILES_PER_PAGE).to(tl.int64) * PAGE_STRIDE
+        page = tile + page_start + index % TILES_PER_PAGE * (BLOCK_N * WIDTH)
         keys = index * BLOCK_N + offsets
         written = (keys <= last)[:, None] & in_dim  # the rest may hold NaN
         k = tl.load(page, written, other=0.0)
-        v = tl.load(page + KV_HEADS * PAGE * DIM, written, other=0.0)
+        v = k if TAIL else tl.load(page + KV_HEADS * PAGE * DIM, written, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if TAIL:
+            cells = cache + page_start + (keys % PAGE)[:, None] * WIDTH + tail
+            k_tail = tl.load(cells, (keys <= last)[:, None] & (tail < WIDTH), other=0.0)
+            scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
         if CAP > 0:  # tanh(x) is 2 sigmoid(2x) - 1
             scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (LOG2_E * CAP)
         else:
@@ -104,6 +121,14 @@ def _attend_item(
 
 
 @triton.jit
+def _merge_sink(
+    merged: tl.tensor, row_max: tl.tensor, total: tl.tensor, sinks: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As a last segment, whose value is zero."""
+    return _merge(merged, row_max, total, tl.zeros_like(merged), sinks.to(tl.float32) * LOG2_E)
+
+
+@triton.jit
 def _sink_weight(sinks: tl.tensor, unit: tl.tensor) -> tl.tensor:
     """The weight that a sink takes, as a multiple of 2 ** unit."""
     return tl.exp2(tl.minimum(sinks.to(tl.float32) * LOG2_E - unit, 100.0))
@@ -118,6 +143,7 @@ def _prefill_attention(
     items: tl.tensor,
     out: tl.tensor,
     sinks: tl.tensor,
+    lookahead: tl.tensor,
     row_pages: int,
     window: int,
     BLOCK_M: tl.constexpr,
@@ -125,6 +151,7 @@ def _prefill_attention(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -142,7 +169,10 @@ def _prefill_attention(
         row = tl.load(item + 2)
         start = tl.load(item + 3)
         first_page = tl.maximum(start - window + 1, 0) // PAGE
-        end_page = tl.cdiv(start + count, PAGE)
+        end = start + count
+        if lookahead is not None:
+            end += tl.load(lookahead + first_token + count - 1)
+        end_page = tl.cdiv(end, PAGE)
         segment = segment_of(first_page)
         result, lse, token, head, real = _attend_item(
             qkv,
@@ -154,11 +184,13 @@ def _prefill_attention(
             first_page,
             tl.minimum(segment_start(segment + 1), end_page) if BATCH_INVARIANT else end_page,
             window,
+            lookahead,
             BLOCK_M,
             HEADS,
             KV_HEADS,
             DIM,
             BLOCK_DIM,
+            TAIL,
             PAGE,
             PAGE_STRIDE,
             BLOCK_N,
@@ -179,11 +211,13 @@ def _prefill_attention(
                     segment_start(later),
                     tl.minimum(segment_start(later + 1), end_page),
                     window,
+                    lookahead,
                     BLOCK_M,
                     HEADS,
                     KV_HEADS,
                     DIM,
                     BLOCK_DIM,
+                    TAIL,
                     PAGE,
                     PAGE_STRIDE,
                     BLOCK_N,
@@ -192,8 +226,10 @@ def _prefill_attention(
                     BATCH_INVARIANT,
                 )
                 result, lse, total = _merge(result, lse, total, values, own)
+            if sinks is not None:
+                result, lse, total = _merge_sink(result, lse, total, tl.load(sinks + head, real, 0.0))
             result *= (1 / total)[:, None]
-        if sinks is not None:
+        elif sinks is not None:
             result /= 1 + _sink_weight(tl.load(sinks + head, real, 0.0), lse)[:, None]
         tl.store(out + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
 
@@ -218,6 +254,7 @@ def _attend_split(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -237,11 +274,13 @@ def _attend_split(
         first_page,
         end_page,
         window,
+        None,
         BLOCK_M,
         HEADS,
         KV_HEADS,
         DIM,
         BLOCK_DIM,
+        TAIL,
         PAGE,
         PAGE_STRIDE,
         BLOCK_N,
@@ -275,6 +314,7 @@ def _attend_split_in_either_tile(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -302,6 +342,7 @@ def _attend_split_in_either_tile(
             KV_HEADS,
             DIM,
             BLOCK_DIM,
+            TAIL,
             PAGE,
             PAGE_STRIDE,
             BLOCK_N,
@@ -329,6 +370,7 @@ def _attend_split_in_either_tile(
             KV_HEADS,
             DIM,
             BLOCK_DIM,
+            TAIL,
             PAGE,
             PAGE_STRIDE,
             BLOCK_N,
@@ -356,6 +398,7 @@ def _decode_attention(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -376,9 +419,9 @@ def _decode_attention(
     # The first page can be on its way while the queries are still being made.
     halves = tl.arange(0, 128)  # a lane each for keys and values
     first = cache + tl.load(item + 6).to(tl.int64) * PAGE_STRIDE
-    first += (halves * KV_HEADS + tl.program_id(0) % KV_HEADS) * (PAGE * DIM)
-    size = tl.load(item + 7) * (DIM * cache.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
-    prefetch(first.to(tl.int64), tl.where(exists & (halves < 2), size, 0), USE_PDL)
+    first += (halves * KV_HEADS + (0 if TAIL else tl.program_id(0) % KV_HEADS)) * (PAGE * DIM)
+    size = tl.load(item + 7) * ((DIM + TAIL) * cache.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
+    prefetch(first.to(tl.int64), tl.where(exists & (halves < (1 if TAIL else 2)), size, 0), USE_PDL)
     pdl_wait(USE_PDL)
     if BATCH_INVARIANT:  # segments can be many more than programs
         # Each turn reads its own item. Triton 3.6 loses a value that a loop carries on only as an inner loop's bound.
@@ -404,6 +447,7 @@ def _decode_attention(
                 KV_HEADS,
                 DIM,
                 BLOCK_DIM,
+                TAIL,
                 PAGE,
                 PAGE_STRIDE,
                 BLOCK_N,
@@ -432,6 +476,7 @@ def _decode_attention(
             KV_HEADS,
             DIM,
             BLOCK_DIM,
+            TAIL,
             PAGE,
             PAGE_STRIDE,
             BLOCK_N,
@@ -447,6 +492,7 @@ def _merge_segments(
     lses: tl.tensor,
     first_splits: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -470,6 +516,8 @@ def _merge_segments(
             merged, row_max, total = _merge(
                 merged, row_max, total, values, tl.load(lses + lines, inside, float("-inf"))
             )
+    if sinks is not None:
+        merged, row_max, total = _merge_sink(merged, row_max, total, tl.load(sinks + heads, heads < HEADS, 0.0))
     merged *= (1 / tl.where(total == 0, 1.0, total))[:, None]
     tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, (heads[:, None] < HEADS) & (dims < DIM))
 

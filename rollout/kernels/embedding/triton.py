@@ -79,6 +79,8 @@ def _copy_pages(
     target = tl.load(copy + 1).to(tl.int64)
     count = tl.minimum(tl.load(copy + 2), PAGE)
     offsets = tl.arange(0, BLOCK)
+    if BLOCK < PAGE * DIM:
+        offsets += tl.program_id(2) * BLOCK
     head = cache + tl.program_id(1) * (PAGE * DIM) + offsets
     filled = offsets < count * DIM
     tl.store(head + target * PAGE_STRIDE, tl.load(head + source * PAGE_STRIDE, filled), filled)
@@ -86,12 +88,7 @@ def _copy_pages(
 
 def copy_pages(cache: Tensor, copies: Tensor) -> None:
     heads, (page, dim) = math.prod(cache.shape[1:-2]), cache.shape[-2:]
-    _copy_pages[(len(copies), heads)](
-        cache,
-        copies,
-        PAGE_STRIDE=cache.stride(0),
-        PAGE=page,
-        DIM=dim,
-        BLOCK=triton.next_power_of_2(page * dim),
-        enable_fp_fusion=False,
+    block = min(triton.next_power_of_2(page * dim), 1 << 14)
+    _copy_pages[(len(copies), heads, triton.cdiv(page * dim, block))](
+        cache, copies, PAGE_STRIDE=cache.stride(0), PAGE=page, DIM=dim, BLOCK=block, enable_fp_fusion=False
     )

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rollout.kernels.operands import RMSNorm
+from rollout.kernels.sequences import Sequences, chunks
 from rollout.kernels.tables import StepTokens
 
 L2_EPS = 1e-6
@@ -58,52 +59,21 @@ class RecurrentState(NamedTuple):
     matrix: Tensor  # fp32 [slots, value_heads, key_dim, value_dim]
 
 
-class Sequences(NamedTuple):
-    """How a step's tokens continue the rows. The first `decoding` are one token of a row each, and spans follow."""
-
-    # int32 [rows, 1 + row_pages]. First the row's slot; then, for each number of pages, the slot that is to get a
-    # checkpoint of the state after so many, or -1.
-    slots: Tensor
-    page_size: int
-    decoding: int
-    spans: list[list[int]]  # (first token, tokens)
-    # For a CUDA graph, in which the host's counts are only bounds: the number of spans and `decoding`, then the spans.
-    listed: Tensor  # int32 [1 + spans, 2]
-    programs: int  # that share the spans
-    batch_invariant: bool  # then `decoding` is 0
-    convolved: Tensor  # scratch for the kernels: [T, value_heads, 2 * key_dim + value_dim]
-
-
 def gated_delta(
     projected: Tensor,
     weights: GatedDeltaWeights,
     state: RecurrentState,
     tokens: StepTokens,
     plan: Sequences,
+    convolved: Tensor,
     out: Tensor,
 ) -> None:
-    """From `projected` [T, width] to `out` [T, value_heads * value_dim]. Tokens at position -1 are left out."""
+    """From `projected` [T, width] to `out` [T, value_heads * value_dim].
 
-    def advance(indices: Tensor) -> None:
-        rows, starts = tokens.rows[indices[:, 0]].long(), tokens.positions[indices[:, 0]].long()
-        own = plan.slots[rows, 0].long()
-        out[indices] = _chunk(projected[indices], weights, state, own, starts).to(out.dtype)
-        ends = starts + indices.shape[1]
-        checkpoints = plan.slots[rows, ends // plan.page_size].long()
-        wanted = (ends % plan.page_size == 0) & (checkpoints >= 0)
-        for tensor in state:
-            tensor[checkpoints[wanted]] = tensor[own[wanted]]
-
-    decoding = torch.nonzero(tokens.positions[: plan.decoding] >= 0)
-    if len(decoding):
-        advance(decoding)
-    step = 1 if plan.batch_invariant else plan.page_size
-    for first, count in plan.spans:
-        start = int(tokens.positions[first])
-        if start >= 0:
-            cuts = list(range(step - start % step, count, step))
-            for indices in torch.arange(first, first + count, device=out.device).tensor_split(cuts):
-                advance(indices[None])
+    `convolved` is scratch: [T, value_heads, 2 * key_dim + value_dim].
+    """
+    for indices, slots, starts in chunks(tokens, plan, state):
+        out[indices] = _chunk(projected[indices], weights, state, slots, starts).to(out.dtype)
 
 
 def _chunk(

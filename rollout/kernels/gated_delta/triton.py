@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.gated_delta import reference
-from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState, Sequences
+from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState
 from rollout.kernels.launch_triton import NEVER, launch_options, masked_if, pdl_wait, shared_memory
+from rollout.kernels.sequences import Sequences
 from rollout.kernels.tables import StepTokens
 
 DECODE, RECURRENT, CHUNKED = map(tl.constexpr, range(3))
@@ -153,7 +154,7 @@ def _convolve_spans(
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
+def softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))  # 1 + small would round it away
     return tl.maximum(x, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
 
@@ -272,7 +273,7 @@ def _gated_delta(
                 else:
                     offset = (at - start).to(tl.int64)
                 beta = tl.sigmoid(tl.load(x + offset * WIDTH + columns[4]).to(tl.float32))
-                g = rate * _softplus(tl.load(x + offset * WIDTH + columns[5]).to(tl.float32) + shift)
+                g = rate * softplus(tl.load(x + offset * WIDTH + columns[5]).to(tl.float32) + shift)
                 if MODE == CHUNKED:
                     source = convolved + ((first + offset[:, None]) * HV + head) * RING
                     q = tl.load(source + keys[None, :], real[:, None], 0.0)
@@ -354,11 +355,12 @@ def gated_delta(
     state: RecurrentState,
     tokens: StepTokens,
     plan: Sequences,
+    convolved: Tensor,
     out: Tensor,
 ) -> None:
     shape = weights.shape
 
-    rows = tokens.rows, tokens.positions, plan.slots, plan.slots.stride(0), plan.listed, plan.convolved
+    rows = tokens.rows, tokens.positions, plan.slots, plan.slots.stride(0), plan.listed, convolved
     constants = {
         "HK": shape.key_heads,
         "HV": shape.value_heads,

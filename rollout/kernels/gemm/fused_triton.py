@@ -49,9 +49,11 @@ def scratch_size(hidden: int) -> tuple[int, int, int]:
 
 
 @triton.jit
-def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    if GELU:  # (1 + tanh(y)) / 2 is sigmoid(2y)
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2y)
         return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "relu2":
+        return tl.where(x < 0, 0.0, x * x)
     else:
         return x * tl.sigmoid(x)
 
@@ -123,7 +125,7 @@ def _fused_gemm(
     LORA_SPLITS: tl.constexpr,
     EPILOGUE: tl.constexpr,
     NORM_OFFSET: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -213,7 +215,7 @@ def _fused_gemm(
             y += shift[None, :]
         if EPILOGUE == SWIGLU:
             gate, up = tl.split(tl.reshape(y, [BLOCK_M, BLOCK_N // 2, 2]))
-            tl.store(out + offs_out, activate(gate, GELU) * up, live)
+            tl.store(out + offs_out, activate(gate, ACTIVATION) * up, live)
         elif EPILOGUE == ROPE:
             if BLOCK_M * BLOCK_N > 4096:
                 cos, sin = _angles(rope, position, columns % HALF, HALF)
@@ -307,7 +309,7 @@ def _launch(
         **adapters,
         EPILOGUE=epilogue,
         NORM_OFFSET=0 if norm is None else norm.offset,
-        GELU=scratch.gelu and epilogue is SWIGLU,
+        ACTIVATION=scratch.activation if epilogue is SWIGLU else None,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
@@ -338,7 +340,7 @@ def project_branch(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, next
 def can_fuse_rope(rope_args: RopeArgs) -> bool:
     """A head's norm needs the whole head, which is spread over several programs."""
     dim = rope_args.cache.shape[-1]
-    plain = rope_args.norms is None and rope_args.gated is None and rope_args.rope.shape[1] == dim
+    plain = rope_args.norms is None and rope_args.projected is None and rope_args.rope.shape[1] == dim
     return plain and not rope_args.interleaved and dim >= 16 and dim == triton.next_power_of_2(dim)
 
 

@@ -11,17 +11,19 @@ from torch import Tensor
 from rollout.kernels.layers import reference as layers
 from rollout.kernels.layers.reference import rope_and_store_kv, scratch_size
 from rollout.kernels.moe import reference as experts
-from rollout.kernels.moe.reference import MoEWeights, Routing, topk_softmax
-from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
+from rollout.kernels.moe.reference import Experts, Router, Routing
+from rollout.kernels.operands import Activation, Linear, Normed, RMSNorm, RopeArgs, Scratch
 from rollout.kernels.tables import StepTokens
 
 __all__ = [
+    "activate_rows",
     "add",
     "add_and_norm",
     "add_branch",
     "fused_moe",
     "gate_heads",
     "gate_tokens",
+    "gated_group_norm",
     "head",
     "project",
     "project_branch",
@@ -30,7 +32,7 @@ __all__ = [
     "rms_norm",
     "rope_and_store_kv",
     "scratch_size",
-    "topk_softmax",
+    "select_experts",
 ]
 
 
@@ -61,6 +63,16 @@ def gate_heads(attended: Tensor, gated: Tensor) -> None:
         layers.gate_heads(attended[row], gates)
 
 
+def activate_rows(values: Tensor, activation: Activation, factors: Tensor | None = None, scale: float = 1.0) -> None:
+    for row, _ in _rows(values):
+        layers.activate_rows(values[row], activation, None if factors is None else factors[row], scale)
+
+
+def gated_group_norm(values: Tensor, gates: Tensor, norm: RMSNorm, groups: int) -> None:
+    for row, own in _rows(gates):
+        layers.gated_group_norm(values[row], own, norm, groups)
+
+
 def gate_tokens(values: Tensor, x: Tensor, weight: Tensor) -> None:
     for row, own in _rows(x):
         layers.gate_tokens(values[row], own, weight)
@@ -75,13 +87,13 @@ def project_qkv(
 ) -> None:
     for row, values in _rows(x.values):
         own = rope_args._replace(tokens=StepTokens(*(field[row] for field in rope_args.tokens)))
-        if rope_args.gated is not None:
-            own = own._replace(gated=torch.empty_like(rope_args.gated[row]))
+        if rope_args.projected is not None:
+            own = own._replace(projected=torch.empty_like(rope_args.projected[row]))
         result = torch.empty_like(qkv[row])
         layers.project_qkv(Normed(values), _at(layer, row), result, own, scratch, next_weight)
         qkv[row] = result
-        if rope_args.gated is not None and own.gated is not None:
-            rope_args.gated[row] = own.gated
+        if rope_args.projected is not None and own.projected is not None:
+            rope_args.projected[row] = own.projected
 
 
 def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
@@ -104,10 +116,16 @@ def add_and_norm(
 
 
 def add_branch(
-    branch: Tensor, post_norm: RMSNorm | None, scale: float, residual: Tensor, norm: RMSNorm | None, out: Tensor
+    branch: Tensor,
+    post_norm: RMSNorm | None,
+    scale: float,
+    residual: Tensor,
+    norm: RMSNorm | None,
+    out: Tensor,
+    gain: Tensor | None = None,
 ) -> Normed:
     for row, values in _rows(branch):
-        layers.add_branch(values, post_norm, scale, residual[row], None, out[row])
+        layers.add_branch(values, post_norm, scale, residual[row], None, out[row], gain)
     return Normed(residual) if norm is None else rms_norm(residual, norm, out)
 
 
@@ -118,7 +136,13 @@ def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:
         out[row] = result
 
 
-def fused_moe(x: Tensor, weights: MoEWeights, routing: Routing, residual: Tensor) -> None:
+def select_experts(routing: Routing, positions: Tensor, router: Router) -> None:
+    for row, logits in _rows(routing.logits):
+        own = routing._replace(logits=logits, topk_ids=routing.topk_ids[row], topk_weights=routing.topk_weights[row])
+        experts.select_experts(own, positions[row], router)
+
+
+def fused_moe(x: Tensor, weights: Experts, routing: Routing, residual: Tensor) -> None:
     for row, values in _rows(x):
         own = routing._replace(topk_ids=routing.topk_ids[row], topk_weights=routing.topk_weights[row])
         experts.fused_moe(values, weights, own, residual[row])

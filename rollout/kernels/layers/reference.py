@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rollout.kernels.activations import activation_of
 from rollout.kernels.lora import reference as lora
-from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
+from rollout.kernels.operands import Activation, Linear, Normed, RMSNorm, RopeArgs, Scratch
 
 Adapt = Callable[[Tensor, lora.LoRAArgs, Tensor], None]
 
@@ -45,15 +46,20 @@ def project_branch(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, next
 def project_qkv(
     x: Normed, layer: Linear, qkv: Tensor, rope_args: RopeArgs, scratch: Scratch, next_weight: Tensor
 ) -> None:
-    linear(x.values, layer, (qkv if rope_args.gated is None else rope_args.gated).flatten(1))
+    linear(x.values, layer, (qkv if rope_args.projected is None else rope_args.projected).flatten(1))
     rope_and_store_kv(qkv, rope_args)
 
 
 def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
-    """out = silu(gate) * up, where gate and up are the halves of layer(x)"""
+    """out = activation(gate) * up, where gate and up are the halves of layer(x)"""
     linear(x.values, layer, scratch.gate_up)
     gate, up = scratch.gate_up.float().chunk(2, dim=1)
-    out.copy_((functional.gelu(gate, approximate="tanh") if scratch.gelu else functional.silu(gate)) * up)
+    out.copy_(activation_of(gate, scratch.activation) * up)
+
+
+def activate_rows(values: Tensor, activation: Activation, factors: Tensor | None = None, scale: float = 1.0) -> None:
+    """values [T, width] = activation(values) * factors * scale"""
+    values.copy_(activation_of(values.float(), activation) * (scale if factors is None else scale * factors.float()))
 
 
 def add_and_norm(
@@ -70,10 +76,17 @@ def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, next_weigh
 
 
 def add_branch(
-    branch: Tensor, post_norm: RMSNorm | None, scale: float, residual: Tensor, norm: RMSNorm | None, out: Tensor
+    branch: Tensor,
+    post_norm: RMSNorm | None,
+    scale: float,
+    residual: Tensor,
+    norm: RMSNorm | None,
+    out: Tensor,
+    gain: Tensor | None = None,
 ) -> Normed:
-    """residual += scale * post_norm(branch), and then its norm, if any, for the next projection."""
-    residual.copy_(residual + scale * (branch.float() if post_norm is None else _normed(branch, post_norm)))
+    """residual = (residual + scale * post_norm(branch)) * gain, and then its norm, if any, for the next projection."""
+    total = residual + scale * (branch.float() if post_norm is None else _normed(branch, post_norm))
+    residual.copy_(total if gain is None else total * gain)
     return Normed(residual) if norm is None else rms_norm(residual, norm, out)
 
 
@@ -92,27 +105,42 @@ def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
 
     `qkv` is [T, heads + 2 * kv_heads, dim].
     """
-    tokens, rope, norms, cache, gated, interleaved = rope_args
+    tokens, rope, norms, cache, projected, interleaved, value_norm = rope_args
     kv_heads, page_size = cache.shape[2:4]
-    heads = qkv.shape[1] - 2 * kv_heads
-    if gated is not None:
-        torch.cat([gated[:, : 2 * heads : 2], gated[:, 2 * heads :]], dim=1, out=qkv)
-    both = qkv[:, :-kv_heads].float()
+    heads, layout = qkv.shape[1] - 2 * kv_heads, rope_args.layout(qkv)
+    source = (qkv if projected is None else projected).float()
+    if layout == "gated":
+        source = torch.cat([source[:, : 2 * heads : 2], source[:, 2 * heads :]], dim=1)
+    q, k, v = source[:, :heads], source[:, heads : heads + kv_heads], source[:, -kv_heads:]
     if norms is not None:
-        both = torch.cat([_normed(both[:, :heads], norms[0]), _normed(both[:, heads:], norms[1])], dim=1)
-    cos, sin = rope[tokens.positions.clamp(min=0), None].chunk(2, dim=-1)
-    rotated = rope.shape[1]
-    pairs = both[..., :rotated].unflatten(-1, (-1, 2)) if interleaved else both[..., :rotated].unflatten(-1, (2, -1)).mT
+        q, k = _normed(q, norms[0]), _normed(k, norms[1])
+        v = _normed(v, norms[1]._replace(weight=torch.ones_like(norms[1].weight), offset=0)) if value_norm else v
+    qkv[:, :heads] = rotate(q, rope, tokens.positions, interleaved)
+    if layout != "q":
+        live = tokens.slots >= 0
+        slots, stored = tokens.slots[live].long(), torch.stack([rotate(k, rope, tokens.positions, interleaved), v], 1)
+        cache[slots // page_size, :, :, slots % page_size] = stored[live].to(cache.dtype)
+
+
+def rotate(x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    """RoPE on the first cells of each head of [T, heads, dim], in fp32."""
+    x = x.to(torch.float32, copy=True)
+    cos, sin = rope[positions.clamp(min=0), None].chunk(2, dim=-1)
+    rotated = x[..., : rope.shape[1]]
+    pairs = rotated.unflatten(-1, (-1, 2)) if interleaved else rotated.unflatten(-1, (2, -1)).mT
     low, high = pairs.unbind(-1)
     pairs.copy_(torch.stack([low * cos - high * sin, high * cos + low * sin], dim=-1))
-    qkv[:, :-kv_heads] = both
-    live = tokens.slots >= 0
-    slots = tokens.slots[live].long()
-    cache[slots // page_size, :, :, slots % page_size] = qkv[live, heads:].unflatten(1, (2, kv_heads))
+    return x
+
+
+def gated_group_norm(values: Tensor, gates: Tensor, norm: RMSNorm, groups: int) -> None:
+    """values [T, width] = norm(values * silu(gates)), with each of so many groups of columns normed by itself."""
+    grouped = (values * functional.silu(gates.float())).unflatten(1, (groups, -1))
+    values.copy_(_normed(grouped, norm._replace(weight=norm.weight.view(groups, -1))).flatten(1))
 
 
 def gate_heads(attended: Tensor, gated: Tensor) -> None:
-    """attended [T, heads, dim] *= sigmoid of each head's gate, from `RopeArgs.gated`."""
+    """attended [T, heads, dim] *= sigmoid of each head's gate, from `RopeArgs.projected`."""
     attended.copy_(attended * gated[:, 1 : 2 * attended.shape[1] : 2].float().sigmoid())
 
 

@@ -8,18 +8,21 @@ from torch import Tensor
 
 from rollout.kernels.gemm import fused_triton as fused
 from rollout.kernels.gemm.fused_triton import activate, scratch_size
-from rollout.kernels.launch_triton import launch_options, masked_if, pdl_wait
+from rollout.kernels.launch_triton import launch_options, pdl_wait
 from rollout.kernels.layers import reference as layers
 from rollout.kernels.layers.reference import linear
+from rollout.kernels.layers.rope_triton import rope_and_store_kv
 from rollout.kernels.lora import triton as lora_triton
-from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
+from rollout.kernels.operands import Activation, Linear, Normed, RMSNorm, RopeArgs, Scratch
 
 __all__ = [
+    "activate_rows",
     "add",
     "add_and_norm",
     "add_branch",
     "gate_heads",
     "gate_tokens",
+    "gated_group_norm",
     "head",
     "project",
     "project_branch",
@@ -40,6 +43,7 @@ def _rms_norm(
     OFFSET: tl.constexpr,
     HIDDEN: tl.constexpr,
     STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -51,12 +55,13 @@ def _rms_norm(
         scale += OFFSET
     pdl_wait(USE_PDL)
     values = tl.load(x + offsets, inside, other=0.0).to(tl.float32)
+    if OUT_STRIDE != STRIDE:
+        offsets = tl.program_id(0).to(tl.int64) * OUT_STRIDE + columns
     tl.store(out + offsets, values * tl.rsqrt(tl.sum(values * values) / HIDDEN + eps) * scale, inside)
 
 
 def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> Normed:
     count, hidden = x.shape
-    assert count == 1 or x.stride(0) == out.stride(0)
     _rms_norm[(count,)](
         x,
         norm.weight,
@@ -64,6 +69,7 @@ def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> Normed:
         norm.eps,
         OFFSET=norm.offset,
         STRIDE=x.stride(0),
+        OUT_STRIDE=out.stride(0),
         HIDDEN=hidden,
         BLOCK=triton.next_power_of_2(hidden),
         **launch_options(x.device),
@@ -78,6 +84,7 @@ def _add_branch(
     residual: tl.tensor,
     norm: tl.tensor,
     out: tl.tensor,
+    gain: tl.tensor,
     scale: float,
     eps: float,
     OFFSET: tl.constexpr,
@@ -98,16 +105,24 @@ def _add_branch(
     if post_norm is not None:
         values *= tl.rsqrt(tl.sum(values * values) / HIDDEN + eps) * post_weight
     values = before + scale * values
+    if gain is not None:
+        values *= tl.load(gain)
     tl.store(residual + offsets, values, inside)
     if norm is not None:
         tl.store(out + offsets, values * tl.rsqrt(tl.sum(values * values) / HIDDEN + eps) * weight, inside)
 
 
 def add_branch(
-    branch: Tensor, post_norm: RMSNorm | None, scale: float, residual: Tensor, norm: RMSNorm | None, out: Tensor
+    branch: Tensor,
+    post_norm: RMSNorm | None,
+    scale: float,
+    residual: Tensor,
+    norm: RMSNorm | None,
+    out: Tensor,
+    gain: Tensor | None = None,
 ) -> Normed:
     count, hidden = branch.shape
-    either = post_norm or norm  # a model's norms have one eps and offset
+    either = post_norm or norm  # where there are both, they have one eps and offset
     assert either is not None
     block = triton.next_power_of_2(hidden)
     _add_branch[(count,)](
@@ -116,6 +131,7 @@ def add_branch(
         residual,
         norm and norm.weight,
         out,
+        gain,
         float(scale),
         either.eps,
         OFFSET=either.offset,
@@ -147,7 +163,9 @@ def project_qkv(
     if fused.fits(scratch) and fused.can_fuse_rope(rope_args) and not scratch.batch_invariant:
         fused.project_rope(x, layer, qkv, rope_args, scratch, next_weight)
     else:
-        project(x, layer, (qkv if rope_args.gated is None else rope_args.gated).flatten(1), scratch, next_weight)
+        project(
+            x, layer, (qkv if rope_args.projected is None else rope_args.projected).flatten(1), scratch, next_weight
+        )
         rope_and_store_kv(qkv, rope_args)
 
 
@@ -179,7 +197,7 @@ def _act_and_mul(
     gate_up: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -189,7 +207,7 @@ def _act_and_mul(
     inside = columns < WIDTH
     gate = tl.load(gate_up + token * (2 * WIDTH) + columns, inside).to(tl.float32)
     up = tl.load(gate_up + token * (2 * WIDTH) + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, activate(gate, GELU) * up, inside)
+    tl.store(out + token * WIDTH + columns, activate(gate, ACTIVATION) * up, inside)
 
 
 def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
@@ -199,7 +217,78 @@ def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_
     linear(x.values, layer, scratch.gate_up, lora_triton.add)
     count, width = out.shape
     _act_and_mul[(count, triton.cdiv(width, 2048))](
-        scratch.gate_up, out, WIDTH=width, GELU=scratch.gelu, BLOCK=2048, **launch_options(out.device)
+        scratch.gate_up, out, WIDTH=width, ACTIVATION=scratch.activation, BLOCK=2048, **launch_options(out.device)
+    )
+
+
+@triton.jit
+def _activate_rows(
+    values: tl.tensor,
+    factors: tl.tensor,
+    scale: float,
+    WIDTH: tl.constexpr,
+    FACTOR_STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    cells, inside = values + token * WIDTH + columns, columns < WIDTH
+    result = activate(tl.load(cells, inside).to(tl.float32), ACTIVATION) * scale
+    if factors is not None:
+        result *= tl.load(factors + token * FACTOR_STRIDE + columns, inside)
+    tl.store(cells, result, inside)
+
+
+def activate_rows(values: Tensor, activation: Activation, factors: Tensor | None = None, scale: float = 1.0) -> None:
+    count, width = values.shape
+    _activate_rows[(count, triton.cdiv(width, 1024))](
+        values,
+        factors,
+        float(scale),
+        WIDTH=width,
+        FACTOR_STRIDE=0 if factors is None else factors.stride(0),
+        ACTIVATION=activation,
+        BLOCK=1024,
+        **launch_options(values.device),
+    )
+
+
+@triton.jit
+def _gated_group_norm(
+    values: tl.tensor,
+    gates: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    token, inside = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK) < GROUP
+    columns = tl.program_id(1) * GROUP + tl.arange(0, BLOCK)
+    gate = tl.load(gates + token * GATE_STRIDE + columns, inside, 0.0).to(tl.float32)
+    x = tl.load(values + token * WIDTH + columns, inside, 0.0) * activate(gate, "silu")
+    x *= tl.rsqrt(tl.sum(x * x) / GROUP + eps) * tl.load(weight + columns, inside, 0.0)
+    tl.store(values + token * WIDTH + columns, x, inside)
+
+
+def gated_group_norm(values: Tensor, gates: Tensor, norm: RMSNorm, groups: int) -> None:
+    count, width = values.shape
+    _gated_group_norm[(count, groups)](
+        values,
+        gates,
+        norm.weight,
+        norm.eps,
+        WIDTH=width,
+        GROUP=width // groups,
+        GATE_STRIDE=gates.stride(0),
+        BLOCK=triton.next_power_of_2(width // groups),
+        **launch_options(values.device),
     )
 
 
@@ -251,98 +340,3 @@ def gate_tokens(values: Tensor, x: Tensor, weight: Tensor) -> None:
     (count, width), hidden = values.shape, x.shape[1]
     block = max(1024, triton.next_power_of_2(max(width, hidden)))
     _gate_tokens[(count,)](values, x, weight, WIDTH=width, HIDDEN=hidden, BLOCK=block, **launch_options(x.device))
-
-
-@triton.jit
-def _rope_and_store_kv(
-    qkv: tl.tensor,
-    gated: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
-    rope: tl.tensor,
-    q_norm: tl.tensor,
-    k_norm: tl.tensor,
-    cache: tl.tensor,
-    eps: float,
-    OFFSET: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    """A lane has two cells of a head. The first PAIRS lanes rotate theirs, and the others share the rest."""
-    token = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    half = tl.arange(0, BLOCK_HALF)[None, :]
-    in_half, rotates = half < DIM // 2, half < PAIRS
-    lower, upper = half, half + DIM // 2
-    if INTERLEAVED:
-        lower, upper = 2 * half, 2 * half + 1
-    elif 2 * PAIRS < DIM:
-        lower, upper = tl.where(rotates, half, half + PAIRS), tl.where(rotates, half + PAIRS, upper)
-    is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
-    position, slot = tl.load(positions + token), tl.load(slots + token)
-    angles = rope + tl.maximum(position, 0) * (2 * PAIRS) + half
-    cos, sin = tl.load(angles, rotates, 1.0), tl.load(angles + PAIRS, rotates, 0.0)
-    if q_norm is not None:
-        low_weight = tl.where(is_query, tl.load(q_norm + lower, in_half), tl.load(k_norm + lower, in_half))
-        high_weight = tl.where(is_query, tl.load(q_norm + upper, in_half), tl.load(k_norm + upper, in_half))
-        if OFFSET:
-            low_weight, high_weight = low_weight.to(tl.float32) + OFFSET, high_weight.to(tl.float32) + OFFSET
-    pdl_wait(USE_PDL)
-    inside = (heads < HEADS + 2 * KV_HEADS) & in_half
-    target = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM
-    source = target
-    if gated is not None:
-        source = gated + (token * (2 * HEADS + 2 * KV_HEADS) + heads + tl.minimum(heads, HEADS)) * DIM
-    low = tl.load(source + lower, inside, other=0.0).to(tl.float32)
-    high = tl.load(source + upper, inside, other=0.0).to(tl.float32)
-
-    a, b = low, high
-    if q_norm is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + eps)
-        a, b = low * scale * low_weight, high * scale * high_weight
-    low = tl.where(is_value, low, a * cos - b * sin)
-    high = tl.where(is_value, high, b * cos + a * sin)
-
-    tl.store(target + lower, low, inside & is_query)
-    tl.store(target + upper, high, inside & is_query)
-    stored = cache + (slot // PAGE).to(tl.int64) * PAGE_STRIDE + ((heads - HEADS) * PAGE + slot % PAGE) * DIM
-    keep = masked_if(slot >= 0, inside & (heads >= HEADS))
-    tl.store(stored + lower, low, keep)
-    tl.store(stored + upper, high, keep)
-
-
-def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
-    tokens, rope, norms, cache, gated, interleaved = rope_args
-    count, all_heads, dim = qkv.shape
-    kv_heads, page_size = cache.shape[2:4]
-    q_norm, eps, offset = (None, 0.0, 0) if norms is None else norms[0]
-    _rope_and_store_kv[(count, triton.cdiv(all_heads, 16))](
-        qkv,
-        gated,
-        tokens.positions,
-        tokens.slots,
-        rope,
-        q_norm,
-        None if norms is None else norms[1].weight,
-        cache,
-        eps,
-        OFFSET=offset,
-        HEADS=all_heads - 2 * kv_heads,
-        KV_HEADS=kv_heads,
-        DIM=dim,
-        PAIRS=rope.shape[1] // 2,
-        INTERLEAVED=interleaved,
-        PAGE=page_size,
-        PAGE_STRIDE=cache.stride(0),
-        BLOCK_HEADS=16,
-        BLOCK_HALF=triton.next_power_of_2(dim // 2),
-        **launch_options(qkv.device),
-    )

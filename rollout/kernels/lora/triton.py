@@ -33,7 +33,7 @@ def scratch_size(tokens: int) -> int:
 
 
 @triton.jit
-def _lora_block(table: tl.tensor, index: tl.tensor, like: tl.tensor) -> tl.tensor:
+def lora_block_at(table: tl.tensor, index: tl.tensor, like: tl.tensor) -> tl.tensor:
     return tl.multiple_of(tl.load(table + 2 + 2 * index).to(like.dtype, bitcast=True), 16)
 
 
@@ -72,10 +72,10 @@ def _lora_shrink(
     span = tl.cdiv(tl.cdiv(inputs, BLOCK_K), LORA_SPLITS) * BLOCK_K
     if tl.program_id(0) == 0:
         for index in range(tl.program_id(2), num_blocks, tl.num_programs(2)):
-            _fetch(_lora_block(table, index, x) + start, end - start, tl.program_id(1), tl.num_programs(1), USE_PDL)
+            _fetch(lora_block_at(table, index, x) + start, end - start, tl.program_id(1), tl.num_programs(1), USE_PDL)
     pdl_wait(USE_PDL)
     for index in range(tl.program_id(2), num_blocks, tl.num_programs(2)):
-        a = _lora_block(table, index, x) + start
+        a = lora_block_at(table, index, x) + start
         mine = own == tl.load(table + 3 + 2 * index)
         total = tl.zeros([BLOCK_M, RANK], tl.float32)
         for at in range(split * span, tl.minimum((split + 1) * span, inputs), BLOCK_K):
@@ -103,7 +103,7 @@ def _factors(
     """A block's tile of B, and the sum of the K splits that `lora_shrink` left for it. Zeros after the last block."""
     own = masked_if(index < num_blocks, own)
     present = masked_if(index < num_blocks, present)
-    b = tl.load(_lora_block(table, tl.minimum(index, num_blocks - 1), splits) + offsets, own, 0.0)
+    b = tl.load(lora_block_at(table, tl.minimum(index, num_blocks - 1), splits) + offsets, own, 0.0)
     shrunk_tile = tl.load(splits + index * stride, present, 0.0).to(tl.float32)
     for split in tl.static_range(1, LORA_SPLITS):
         shrunk_tile += tl.load(splits + index * stride + split * gap, present, 0.0)

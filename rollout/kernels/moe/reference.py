@@ -1,4 +1,4 @@
-"""A mixture of experts: each token goes through a few of many gated MLPs."""
+"""A mixture of experts: each token goes through a few of many MLPs."""
 
 from __future__ import annotations
 
@@ -6,14 +6,40 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from rollout.kernels.activations import activation_of
+from rollout.kernels.operands import Activation
 
 
-class MoEWeights(NamedTuple):
-    router: Tensor  # [experts, hidden]
-    gate_up: Tensor  # [experts, 2 * inner, hidden]
+class Router(NamedTuple):
+    """How logits become a token's experts and their weights."""
+
+    renormalize: bool  # a token's top-k weights add up to one, before `scale`
+    sigmoid: bool = False  # in place of a softmax
+    groups: tuple[int, int] = (1, 1)  # of experts; and those that a token may use, which have the best two scores
+    scale: float = 1.0  # on the weights
+    logit_scale: float = 1.0
+    # Each is [experts].
+    bias: Tensor | None = None  # on the logits
+    correction: Tensor | None = None  # on sigmoid scores, for the choice but not for the weights
+    expert_scales: Tensor | None = None  # on the weights
+
+
+class Clamp(NamedTuple):
+    """A SwiGLU that is gate * sigmoid(alpha * gate) * (up + 1), with both clamped."""
+
+    alpha: float
+    limit: float
+
+
+class Experts(NamedTuple):
+    gate_up: Tensor  # [experts, 2 * inner, hidden], gates and then ups; under "relu2" there are no gates
     down: Tensor  # [experts, hidden, inner]
-    renormalize: bool  # a token's top-k weights add up to one
+    activation: Activation = "silu"
+    clamp: Clamp | None = None
+    transposed: bool = False  # both are [experts, in, out], and each gate is beside its up
+    gate_up_bias: Tensor | None = None  # [experts, out], as is the next
+    down_bias: Tensor | None = None
 
 
 class Routing(NamedTuple):
@@ -29,20 +55,51 @@ class Routing(NamedTuple):
     outputs: Tensor  # [T, K, hidden]
 
 
-def topk_softmax(routing: Routing, positions: Tensor, renormalize: bool) -> None:
+def select_experts(routing: Routing, positions: Tensor, router: Router) -> None:
     """From the logits to `topk_ids` and `topk_weights`."""
-    topk_weights, topk_ids = routing.logits.softmax(1).topk(routing.topk_ids.shape[1])
-    routing.topk_weights.copy_(topk_weights / topk_weights.sum(1, keepdim=True) if renormalize else topk_weights)
+    logits = routing.logits * router.logit_scale
+    if router.bias is not None:
+        logits += router.bias
+    scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
+    choice = scores if router.correction is None else scores + router.correction
+    groups, allowed = router.groups
+    if allowed < groups:
+        grouped = choice.unflatten(1, (groups, -1))
+        worst = grouped.topk(2).values.sum(2).topk(groups - allowed, largest=False).indices
+        choice = grouped.scatter(1, worst[:, :, None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+    topk_ids = choice.topk(routing.topk_ids.shape[1]).indices
+    weights = scores.gather(1, topk_ids)
+    if router.renormalize:
+        weights /= weights.sum(1, keepdim=True) + 1e-20
+    if router.expert_scales is not None:
+        weights *= router.expert_scales[topk_ids]
+    routing.topk_weights.copy_(weights * router.scale)
     routing.topk_ids.copy_(torch.where(positions[:, None] >= 0, topk_ids, -1))
 
 
-def fused_moe(x: Tensor, experts: MoEWeights, routing: Routing, residual: Tensor) -> None:
+def fused_moe(x: Tensor, experts: Experts, routing: Routing, residual: Tensor) -> None:
     """residual += the top-k experts of x, each times its weight"""
+
+    def linear(x: Tensor, weights: Tensor, biases: Tensor | None, expert: int) -> Tensor:
+        product = (x @ (weights[expert] if experts.transposed else weights[expert].T)).float()
+        return product if biases is None else product + biases[expert]
+
     total = residual.float()
     for expert in routing.topk_ids.unique().tolist():
         if expert >= 0:
             tokens, k = torch.where(routing.topk_ids == expert)
-            gate, up = (x[tokens] @ experts.gate_up[expert].T).float().chunk(2, 1)
-            output = (functional.silu(gate) * up).to(x.dtype) @ experts.down[expert].T
+            inner = _activate(linear(x[tokens], experts.gate_up, experts.gate_up_bias, expert), experts)
+            output = linear(inner.to(x.dtype), experts.down, experts.down_bias, expert)
             total.index_add_(0, tokens, output * routing.topk_weights[tokens, k, None])
     residual.copy_(total)
+
+
+def _activate(values: Tensor, experts: Experts) -> Tensor:
+    if experts.activation == "relu2":
+        return activation_of(values, experts.activation)
+    gate, up = values.unflatten(1, (-1, 2)).unbind(2) if experts.transposed else values.chunk(2, 1)
+    if experts.clamp is None:
+        return activation_of(gate, experts.activation) * up
+    alpha, limit = experts.clamp
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)

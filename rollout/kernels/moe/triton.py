@@ -12,8 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels.gemm.fused_triton import activate
 from rollout.kernels.launch_triton import NEVER, launch_options, masked_if, pdl_wait, shared_memory
-from rollout.kernels.moe.reference import MoEWeights, Routing
+from rollout.kernels.moe.reference import Clamp, Experts, Router, Routing
+
+_TAKEN = tl.constexpr(1 - 2**31)
 
 
 class GroupedGemmConfig(NamedTuple):
@@ -34,53 +37,117 @@ def pick_grouped_gemm_config(m: int, experts: int, itemsize: int, shared_bytes: 
 
 
 @triton.jit
-def _topk_softmax(
+def _in_best_groups(
+    choice: tl.tensor,
+    experts: tl.tensor,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    ALLOWED: tl.constexpr,
+) -> tl.tensor:
+    """For each expert, whether its group is among the ALLOWED whose best two scores add up to the most."""
+    groups = tl.arange(0, BLOCK_GROUPS)
+    member = (experts[None, :] // SIZE == groups[:, None]) & (groups[:, None] < GROUPS)
+    own = tl.where(member, choice[None, :], NEVER)
+    best, at = tl.max(own, 1, return_indices=True)
+    sums = best + tl.max(tl.where(experts[None, :] == at[:, None], NEVER, own), 1)
+    ahead = (sums[None, :] > sums[:, None]) | ((sums[None, :] == sums[:, None]) & (groups[None, :] < groups[:, None]))
+    allowed = tl.sum(ahead.to(tl.int32), 1) < ALLOWED
+    return tl.sum((member & allowed[:, None]).to(tl.int32), 0) > 0
+
+
+@triton.jit
+def _select_experts(
     logits: tl.tensor,
     positions: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
+    bias: tl.tensor,
+    correction: tl.tensor,
+    expert_scales: tl.tensor,
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK_TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    ALLOWED_GROUPS: tl.constexpr,
+    SCALE: tl.constexpr,
+    LOGIT_SCALE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Scores are compared as integers, so that even a token of NaN gets K different experts."""
     pdl_wait(USE_PDL)
     token = tl.program_id(0)
     experts = tl.arange(0, BLOCK)
     ks = tl.arange(0, BLOCK_TOP_K)
     values = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, NEVER)
-    weights = tl.exp(values - tl.max(values))
-    total = tl.sum(weights)
-    # Their bits are in the same order, and even a token of NaN then gets K different experts.
-    left = tl.where(experts < EXPERTS, weights.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    if LOGIT_SCALE != 1:
+        values *= LOGIT_SCALE
+    if bias is not None:
+        values += tl.load(bias + experts, experts < EXPERTS, 0.0)
+    if SIGMOID:
+        weights = tl.sigmoid(values)
+        choice = weights + tl.load(correction + experts, experts < EXPERTS, 0.0)
+        signed = choice.to(tl.int32, bitcast=True)
+        left = tl.maximum(tl.where(signed < 0, signed ^ 0x7FFFFFFF, signed), _TAKEN + 2)
+        if ALLOWED_GROUPS < GROUPS:
+            allowed = _in_best_groups(choice, experts, EXPERTS // GROUPS, GROUPS, BLOCK_GROUPS, ALLOWED_GROUPS)
+            left = tl.where(allowed, left, _TAKEN + 1)
+    else:
+        weights = tl.exp(values - tl.max(values))
+        total = tl.sum(weights)
+        left = weights.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    TAKEN: tl.constexpr = _TAKEN if SIGMOID else -1
+    left = tl.where(experts < EXPERTS, left, TAKEN)
     best = tl.zeros([BLOCK_TOP_K], tl.int32)
     bits = tl.zeros([BLOCK_TOP_K], tl.int32)
     for k in tl.static_range(TOP_K):
         largest = tl.max(left)
         expert = tl.min(tl.where(left == largest, experts, BLOCK))
+        if SIGMOID:
+            largest = tl.sum(tl.where(experts == expert, weights.to(tl.int32, bitcast=True), 0))
         best, bits = tl.where(ks == k, expert, best), tl.where(ks == k, largest, bits)
-        left = tl.where(experts == expert, -1, left)
-    kept = bits.to(tl.float32, bitcast=True) / total
+        left = tl.where(experts == expert, TAKEN, left)
+    kept = bits.to(tl.float32, bitcast=True)
+    if not SIGMOID:
+        kept /= total
     if RENORMALIZE:
-        kept /= tl.sum(tl.where(ks < TOP_K, kept, 0.0))
+        share = tl.sum(tl.where(ks < TOP_K, kept, 0.0))
+        kept /= share + 1e-20 if SIGMOID else share
+    if expert_scales is not None:
+        kept *= tl.load(expert_scales + best)
+    if SCALE != 1:
+        kept *= SCALE
     tl.store(topk_ids + token * TOP_K + ks, tl.where(tl.load(positions + token) >= 0, best, -1), ks < TOP_K)
     tl.store(topk_weights + token * TOP_K + ks, kept, ks < TOP_K)
 
 
-def topk_softmax(routing: Routing, positions: Tensor, renormalize: bool) -> None:
+def select_experts(routing: Routing, positions: Tensor, router: Router) -> None:
     (count, experts), k = routing.logits.shape, routing.topk_ids.shape[1]
-    _topk_softmax[(count,)](
+    groups, allowed = router.groups
+    assert router.sigmoid == (router.correction is not None)
+    _select_experts[(count,)](
         routing.logits,
         positions,
         routing.topk_ids,
         routing.topk_weights,
+        router.bias,
+        router.correction,
+        router.expert_scales,
         EXPERTS=experts,
         BLOCK=triton.next_power_of_2(experts),
         TOP_K=k,
         BLOCK_TOP_K=triton.next_power_of_2(k),
-        RENORMALIZE=renormalize,
+        RENORMALIZE=router.renormalize,
+        SIGMOID=router.sigmoid,
+        GROUPS=groups,
+        BLOCK_GROUPS=triton.next_power_of_2(groups),
+        ALLOWED_GROUPS=allowed,
+        SCALE=router.scale,
+        LOGIT_SCALE=router.logit_scale,
         num_warps=1,
         **launch_options(positions.device),
     )
@@ -110,6 +177,7 @@ def _sort_by_expert(
 def _grouped_gemm(
     x: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
     sorted_ids: tl.tensor,
@@ -120,6 +188,10 @@ def _grouped_gemm(
     BLOCK_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -140,38 +212,59 @@ def _grouped_gemm(
         real = listed < tl.sum(tl.where(experts == expert, sizes, 0))
         numbers = tl.load(sorted_ids + expert * stride + listed, real, 0).to(tl.int64)
         index, depth = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
-        if GATED:  # each gate beside its up
+        OUTPUTS: tl.constexpr = 2 * N if GATED else N
+        if TRANSPOSED:  # the last tile wraps around, which keeps its loads contiguous
+            column = (tile * BLOCK_N + index) % OUTPUTS
+            offs_n = expert * OUTPUTS + column
+        elif GATED:  # each gate beside its up
             offs_n = expert * (2 * N) + tl.minimum(tile * WIDTH + index // 2, N - 1) + index % 2 * N
         else:
             offs_n = expert * N + tl.minimum(tile * WIDTH + index, N - 1)
         xs = x + numbers[:, None] // TOP_K * K + depth
-        ws = weights + offs_n[:, None].to(tl.int64) * K + depth
+        STEP: tl.constexpr = OUTPUTS if TRANSPOSED else 1
+        if TRANSPOSED:
+            ws = weights + expert.to(tl.int64) * (K * OUTPUTS) + column[:, None] + depth * OUTPUTS
+        else:
+            ws = weights + offs_n[:, None].to(tl.int64) * K + depth
         total = tl.zeros([BLOCK_N, BLOCK_M] if BLOCK_M < 64 else [BLOCK_M, BLOCK_N], tl.float32)
         for at in range(0, K, BLOCK_K):
             if K % BLOCK_K:
                 values = tl.load(xs + at, real[:, None] & (at + depth < K), 0.0)
-                w = tl.load(ws + at, at + depth < K, 0.0)
+                w = tl.load(ws + at * STEP, at + depth < K, 0.0)
             else:
-                values, w = tl.load(xs + at, real[:, None], 0.0), tl.load(ws + at)
+                values, w = tl.load(xs + at, real[:, None], 0.0), tl.load(ws + at * STEP)
             if BLOCK_M < 64:  # the tall tile is the left operand
                 total = tl.dot(w, tl.trans(values), total, input_precision="ieee")
             else:
                 total = tl.dot(values, tl.trans(w), total, input_precision="ieee")
         y = tl.trans(total) if BLOCK_M < 64 else total
+        if bias is not None:
+            y += tl.load(bias + offs_n)[None, :]
         if GATED:
             gate, up = tl.split(tl.reshape(y, [BLOCK_M, WIDTH, 2]))
-            y = gate * tl.sigmoid(gate) * up
+            if LIMIT:  # not tl.clamp, which would hide NaN
+                gate = tl.where(gate > LIMIT, LIMIT, gate)
+                up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+                y = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+            else:
+                y = activate(gate, ACTIVATION) * up
+        elif ACTIVATION is not None:
+            y = activate(y, ACTIVATION)
         columns = tile * WIDTH + tl.arange(0, WIDTH)[None, :]
         tl.store(out + numbers[:, None] * N + columns, y, real[:, None] & (columns < N))
 
 
-def _launch_grouped_gemm(x: Tensor, weights: Tensor, out: Tensor, routing: Routing, gated: bool) -> None:
-    (experts, n, inputs), m = weights.shape, routing.topk_ids.numel()
+def _launch_grouped_gemm(x: Tensor, layer: Experts, out: Tensor, routing: Routing, first: bool) -> None:
+    """The `first` of an expert's two GEMMs has the activation."""
+    weights, bias = (layer.gate_up, layer.gate_up_bias) if first else (layer.down, layer.down_bias)
+    (experts, n, inputs), m = (weights.mT if layer.transposed else weights).shape, routing.topk_ids.numel()
+    clamp = layer.clamp if first and layer.clamp else Clamp(1.0, 0.0)
     config = pick_grouped_gemm_config(m, experts, x.itemsize, shared_memory(x.device))
     blocks = min(m, experts + m // config.block_m)  # each expert may leave one partly empty
     _grouped_gemm[(blocks * triton.cdiv(n, config.block_n),)](
         x,
         weights,
+        bias,
         out,
         routing.counts,
         routing.sorted_ids,
@@ -180,8 +273,12 @@ def _launch_grouped_gemm(x: Tensor, weights: Tensor, out: Tensor, routing: Routi
         N=out.shape[-1],
         EXPERTS=experts,
         BLOCK_EXPERTS=triton.next_power_of_2(experts),
-        TOP_K=routing.topk_ids.shape[1] if gated else 1,
-        GATED=gated,
+        TOP_K=routing.topk_ids.shape[1] if first else 1,
+        GATED=first and layer.activation != "relu2",
+        ACTIVATION=layer.activation if first else None,
+        ALPHA=clamp.alpha,
+        LIMIT=clamp.limit,
+        TRANSPOSED=layer.transposed,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
@@ -214,7 +311,7 @@ def _combine(
     tl.store(residual + token * HIDDEN + columns, total, inside)
 
 
-def fused_moe(x: Tensor, experts: MoEWeights, routing: Routing, residual: Tensor) -> None:
+def fused_moe(x: Tensor, experts: Experts, routing: Routing, residual: Tensor) -> None:
     (count, k), hidden = routing.topk_ids.shape, x.shape[1]
     _sort_by_expert[(len(routing.counts),)](
         routing.topk_ids,
@@ -225,8 +322,8 @@ def fused_moe(x: Tensor, experts: MoEWeights, routing: Routing, residual: Tensor
         BLOCK=1024,
         **launch_options(x.device),
     )
-    _launch_grouped_gemm(x, experts.gate_up, routing.gated, routing, gated=True)
-    _launch_grouped_gemm(routing.gated, experts.down, routing.outputs, routing, gated=False)
+    _launch_grouped_gemm(x, experts, routing.gated, routing, first=True)
+    _launch_grouped_gemm(routing.gated, experts, routing.outputs, routing, first=False)
     _combine[(count, triton.cdiv(hidden, 1024))](
         routing.outputs,
         routing.topk_ids,

@@ -1,17 +1,42 @@
 """The families that our own decoder runs, by `model_type`. docs/adding-a-model.md says how to add one."""
 
-from rollout.models.families import gemma, glm, granite, llama, mistral, olmo, phi, qwen, qwen3_5, qwen_vl, smolvlm
+from rollout.models.families import (
+    deepseek,
+    gemma,
+    gemma4,
+    glm,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    nemotron,
+    olmo,
+    phi,
+    qwen,
+    qwen3_5,
+    qwen_vl,
+    smolvlm,
+)
 
 FAMILIES = {
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
     "gemma2": gemma.GEMMA2,
     "gemma3_text": gemma.GEMMA3,
+    "gemma4_text": gemma4.GEMMA4,
     "glm": glm.GLM,
     "glm4": glm.GLM4,
+    "glm4_moe": glm.GLM4_MOE,
+    "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
+    "gpt_oss": gpt_oss.GPT_OSS,
     "granite": granite.GRANITE,
+    "granitemoehybrid": granite.GRANITE_HYBRID,
+    "lfm2": lfm2.LFM2,
     "llama": llama.LLAMA,
     "mistral": mistral.MISTRAL,
     "ministral": mistral.MINISTRAL,
     "mixtral": mistral.MIXTRAL,
+    "nemotron_h": nemotron.NEMOTRON_H,
     "olmo2": olmo.OLMO2,
     "olmo3": olmo.OLMO3,
     "phi3": phi.PHI3,
@@ -25,6 +50,8 @@ FAMILIES = {
     "smollm3": llama.SMOLLM3,
 }
 VISION_FAMILIES = {
+    "gemma3": gemma.GEMMA3_VL,
+    "gemma4": gemma4.GEMMA4_VL,
     "idefics3": smolvlm.SMOLVLM,
     "smolvlm": smolvlm.SMOLVLM,
     "qwen2_vl": qwen_vl.QWEN2_VL,

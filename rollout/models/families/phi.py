@@ -1,5 +1,5 @@
 """Phi-3 and Phi-4."""
 
-from rollout.models.families.family import Family
+from rollout.models.families.family import Family, Names
 
-PHI3 = Family(partial_rope=True, fused=("qkv_proj", "gate_up_proj"), sliding="all")
+PHI3 = Family(names=Names(gate_up=("gate_up_proj",)), partial_rope=True, fused_qkv=True, sliding="all")

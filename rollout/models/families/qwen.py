@@ -18,6 +18,7 @@ def qwen_moe(config: Any, shared_size: int = 0) -> MoESpec | None:
         renormalize=bool(config.norm_topk_prob),
         layers=tuple(index not in config.mlp_only_layers and (index + 1) % step == 0 for index in indices),
         shared_size=shared_size,
+        shared_gate=True,
     )
 
 

@@ -28,5 +28,8 @@ def interleaved_axes(default: list[int], rope: Mapping[str, Any], frequencies: i
     return tuple(index % 3 if index < 3 * sizes[index % 3] else 0 for index in range(frequencies))
 
 
-QWEN2_VL = VisionFamily("model.language_model", QWEN2, _contiguous_axes)
-QWEN3_VL = VisionFamily("model.language_model", replace(QWEN3, sliding="none"), partial(interleaved_axes, [24, 20, 20]))
+OLDER_NAMES = (("model.language_model.", "model."), ("model.visual.", "visual."))
+QWEN2_VL = VisionFamily("model.language_model", QWEN2, _contiguous_axes, OLDER_NAMES)
+QWEN3_VL = VisionFamily(
+    "model.language_model", replace(QWEN3, sliding="none"), partial(interleaved_axes, [24, 20, 20]), OLDER_NAMES
+)

@@ -1,0 +1,1 @@
+"""Multi-head latent attention (MLA), before and after the attention itself."""
