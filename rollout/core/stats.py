@@ -43,6 +43,8 @@ class EngineStats(ReplicaStats):
     task: str
     scores: bool
     images: bool
+    videos: bool
+    audio: bool
     adapters: list[str]
     tied: bool
     tied_weights: list[str]
@@ -86,6 +88,8 @@ def snapshot(parts: Parts, versions: Versions, options: EngineOptions) -> Engine
         "task": spec.task,
         "scores": spec.scores,
         "images": spec.sees_images,
+        "videos": "video" in spec.modalities,
+        "audio": "audio" in spec.modalities,
         "adapters": list(weights.adapters.named),
         "tied": weights.tied,
         "tied_weights": weights.tied_names,

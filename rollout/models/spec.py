@@ -10,6 +10,7 @@ import torch
 from transformers.models.auto import modeling_auto as auto
 
 from rollout.common import checks
+from rollout.common.modalities import Modality
 from rollout.layers.linear import UNQUANTIZED, LinearMethod
 from rollout.models.config import build_config, material_settings
 from rollout.models.decoder_spec import DecoderSpec, read_decoder
@@ -44,6 +45,15 @@ class ModelSpec:
     @property
     def sees_images(self) -> bool:
         return self.tower and self.decoder is not None and self.config.model_type in VISION_FAMILIES
+
+    @property
+    def modalities(self) -> tuple[Modality, ...]:
+        """The media that the engine reads for it. The generic path has only images."""
+        if not self.sees_images:
+            return ()
+        needs: dict[Modality, str] = {"video": "video_token_id", "audio": "audio_config"}
+        others = [kind for kind, name in needs.items() if getattr(self.config, name, None) is not None]
+        return ("image",) if self.decoder is None else ("image", *others)
 
     @property
     def scores(self) -> bool:
