@@ -84,10 +84,10 @@ class Bridge:
         self._metrics.totals["tokens"] += sum(map(len, batch.completion_ids))
         return batch
 
-    def logprobs(self, prompt_ids: Any, completion_ids: Any, temperature: float, image_data: Any) -> list[list[float]]:
+    def logprobs(self, prompt_ids: Any, completion_ids: Any, temperature: float, **media: Any) -> list[list[float]]:
         with self._metrics.timing("generate_seconds"):
             scores: list[list[float]] = self.engine.logprobs(
-                prompt_ids, completion_ids, temperature, lora_path=self._adapter, image_data=image_data
+                prompt_ids, completion_ids, temperature, lora_path=self._adapter, **media
             )
         return scores
 

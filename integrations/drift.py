@@ -41,11 +41,12 @@ def choose_probe(
     row = max(range(len(batch)), key=lambda row: len(batch.completion_ids[row]))
     prompt, completion = batch.prompt_ids[row], batch.completion_ids[row][:_MOST_TOKENS]
     temperature = _comparable_temperature(sampling)
-    image = getattr(trainer.accelerator.unwrap_model(trainer.model).config, "image_token_id", None)
-    if temperature is not None and "lora_path" not in sampling and image not in (*prompt, *completion):
+    config = trainer.accelerator.unwrap_model(trainer.model).config
+    media = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}
+    if temperature is not None and "lora_path" not in sampling and media.isdisjoint((*prompt, *completion)):
         return Probe(prompt, completion, batch.logprobs[row][:_MOST_TOKENS], temperature)
-    prompt = [token for token in prompt if token != image] or [0]
-    completion = [token for token in completion if token != image]
+    prompt = [token for token in prompt if token not in media] or [0]
+    completion = [token for token in completion if token not in media]
     return Probe(prompt, completion, score([prompt], [completion])[0] if completion else [], 1)
 
 

@@ -11,7 +11,17 @@ from rollout import Rollouts
 
 Metric = Callable[[list[Any], list[str]], "float | Mapping[str, float]"]
 _SHOWN = 4  # samples in the log
-_BY_PROMPT = ("max_new_tokens", "seed", "sampling_seed", "rid", "lora_path", "image_data", "prompt_indices")
+_BY_PROMPT = (
+    "max_new_tokens",
+    "seed",
+    "sampling_seed",
+    "rid",
+    "lora_path",
+    "prompt_indices",
+    "image_data",
+    "video_data",
+    "audio_data",
+)
 
 
 class Evaluation:

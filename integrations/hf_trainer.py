@@ -102,11 +102,25 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         return batch
 
     def logprobs(
-        self, prompt_ids: Any, completion_ids: Any, temperature: float = 1.0, image_data: Any = None
+        self,
+        prompt_ids: Any,
+        completion_ids: Any,
+        temperature: float = 1.0,
+        image_data: Any = None,
+        *,
+        video_data: Any = None,
+        audio_data: Any = None,
     ) -> list[list[float]]:
         """`RolloutEngine.logprobs` with the trainer's present weights."""
         with self.awake():
-            return self._open().logprobs(prompt_ids, completion_ids, temperature, image_data)
+            return self._open().logprobs(
+                prompt_ids,
+                completion_ids,
+                temperature,
+                image_data=image_data,
+                video_data=video_data,
+                audio_data=audio_data,
+            )
 
     @contextmanager
     def awake(self) -> Iterator[None]:

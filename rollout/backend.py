@@ -12,10 +12,13 @@ from rollout.api.backend import (
 )
 from rollout.api.base import BaseEngine
 from rollout.common import checks
+from rollout.common.modalities import MEDIA_ARGUMENTS, media_of
 from rollout.core.seeds import Seeds, derive
+from rollout.text.media.sources import by_prompt, is_media_list
 from rollout.text.parts import count_prompts
 
 __all__ = [
+    "MEDIA_ARGUMENTS",
     "Backend",
     "BaseEngine",
     "Call",
@@ -26,7 +29,10 @@ __all__ = [
     "RolloutCall",
     "Seeds",
     "StreamedCall",
+    "by_prompt",
     "checks",
     "count_prompts",
     "derive",
+    "is_media_list",
+    "media_of",
 ]

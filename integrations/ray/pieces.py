@@ -9,15 +9,19 @@ from typing import Any, NamedTuple
 
 from rollout import MAX_CALL_TOKENS, MAX_SAMPLES, Rollouts
 from rollout.backend import (
+    MEDIA_ARGUMENTS,
     Call,
     ContinueCall,
     GenerateCall,
     LogprobsCall,
     PoolingCall,
     RolloutCall,
+    by_prompt,
     checks,
     count_prompts,
     derive,
+    is_media_list,
+    media_of,
 )
 
 _SEEDS = ("seed", "sampling_seed")
@@ -108,9 +112,9 @@ class _Generate:
         self._batched = checks.is_listing(given) and (key == "prompt" or any(map(checks.is_listing, given[:1])))
         arguments = {**options, key: given if self._batched else [given], "sampling_params": sampling}
         columns: tuple[str, ...] = self._COLUMNS
-        images: Any = options.get("image_data")
-        if not (self._batched and isinstance(images, list | tuple) and images):  # then they are every prompt's
-            arguments["image_data"] = [images] * len(arguments[key])
+        for kind, media in media_of(options).items():
+            if not (self._batched and is_media_list(kind, media) and len(media)):  # then they are every prompt's
+                arguments[MEDIA_ARGUMENTS[kind]] = [media] * len(arguments[key])
         ids: Any = options.get("token_ids_logprob")
         if checks.is_listing(ids) and any(i is None or checks.is_listing(i) for i in ids):
             columns += ("token_ids_logprob",)
@@ -142,13 +146,15 @@ def _split(method: str, key: str, arguments: dict[str, Any], columns: Sequence[s
     """`key` names the prompts. Each of `columns` is shared by all prompts, or is a list with an entry for each."""
     prompts = _listing(key, arguments[key])
     _check_count(len(prompts) * _samples(arguments.get("n")))
-    names = (key, *columns, "rid", "lora_path", "image_data")
+    names = (key, *columns, "rid", "lora_path")
     lists = {
         name: _listing(name, arguments[name], len(prompts)) for name in names if checks.is_listing(arguments.get(name))
     }
+    media = by_prompt({kind: own for kind, own in media_of(arguments).items() if checks.is_listing(own)}, len(prompts))
     pieces = []
     for index, prompt in enumerate(prompts):
         own = {**arguments, **{name: [_plain(values[index])] for name, values in lists.items()}}
+        own.update({MEDIA_ARGUMENTS[kind]: [given] for kind, given in media[index].items()})
         own.update({name: own[name][0] for name in (*_SEEDS, "rid") if name in lists})
         rid = own.pop("rid", None)
         rids = () if rid is None else (checks.string(f"prompt {index}: rid", rid),)
@@ -180,5 +186,5 @@ def _listing(name: str, value: Any, length: int | None = None) -> list[Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Token ids may be a tensor on a GPU, which the coordinator does not have. An image stays an array."""
+    """Token ids may be a tensor on a GPU, which the coordinator does not have."""
     return value.tolist() if getattr(value, "ndim", 0) in (1, 2) and hasattr(value, "tolist") else value

@@ -45,6 +45,8 @@ _DECIDED_BY_THE_TRAINER = {
     "chat_template_kwargs": (None, "use the configuration's field of that name"),
     "tools": (None, "give them to the trainer"),
     "image_data": (None, "put the images in the dataset"),
+    "video_data": (None, "TRL's loss sees no video"),
+    "audio_data": (None, "TRL's loss sees no audio"),
     "lora_path": (None, "samples must come from the model that is trained"),
     "finish_groups": (None, "TRL needs every group complete"),
     "prompt_indices": (None, "TRL makes the batches"),

@@ -43,6 +43,8 @@ class LogprobsCall(NamedTuple):
     temperature: Any
     lora_path: Any
     image_data: Any
+    video_data: Any = None
+    audio_data: Any = None
 
 
 class PoolingCall(NamedTuple):

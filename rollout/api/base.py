@@ -37,6 +37,8 @@ class BaseEngine:
         tools: Any = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         image_data: Any = None,
+        video_data: Any = None,
+        audio_data: Any = None,
         add_special_tokens: bool = True,
     ) -> list[int]:
         """The ids that `rollout` would make of this prompt. `add_special_tokens` is for a string's BOS and the like."""
@@ -46,6 +48,8 @@ class BaseEngine:
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
             image_data=image_data,
+            video_data=video_data,
+            audio_data=audio_data,
             add_special_tokens=add_special_tokens,
         )
 
@@ -113,9 +117,12 @@ class BaseEngine:
         *,
         lora_path: Any = None,
         image_data: Any = None,
+        video_data: Any = None,
+        audio_data: Any = None,
     ) -> list[list[float]]:
         """The logprob of each token of each completion, given its prompt."""
-        return self._backend.submit(LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, image_data))
+        call = LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, image_data, video_data, audio_data)
+        return self._backend.submit(call)
 
     async def async_logprobs(
         self,
@@ -125,8 +132,10 @@ class BaseEngine:
         *,
         lora_path: Any = None,
         image_data: Any = None,
+        video_data: Any = None,
+        audio_data: Any = None,
     ) -> list[list[float]]:
-        call = LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, image_data)
+        call = LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, image_data, video_data, audio_data)
         return await self._backend.async_submit(call)
 
     # Scores and embeddings

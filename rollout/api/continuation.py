@@ -9,11 +9,12 @@ import numpy as np
 
 from rollout.api.intake import Intake, blame
 from rollout.common import checks
+from rollout.common.modalities import MEDIA_ARGUMENTS, media_of
 from rollout.common.request import LogprobDetails, Request, Sample
 from rollout.common.sampling_params import SamplingParams
 from rollout.results import Rollouts
 
-_KEYS = ("max_new_tokens", "sampling", "lora_path", "image_data")
+_KEYS = {"max_new_tokens", "sampling", "lora_path", "image_data"}  # and the other media, if the model reads them
 
 
 def continuing_request(intake: Intake, batch: Rollouts, finish_groups: Any, rid: Any) -> Request:
@@ -26,7 +27,7 @@ def continuing_request(intake: Intake, batch: Rollouts, finish_groups: Any, rid:
             call = _remainder(batch, first)
             ids = intake.token_ids("the prompt", batch.prompt_ids[first])
             params = SamplingParams.parse(checks.mapping("sampling", call["sampling"]), intake.vocab_size)
-            prompt = intake.prompt(attachments.attach(ids, call["lora_path"], call["image_data"]), params, names)
+            prompt = intake.prompt(attachments.attach(ids, call["lora_path"], media_of(call)), params, names)
             prompt.origin = batch.prompt_indices[first], call
             for row in (first, *others):
                 budget = _remainder(batch, row)["max_new_tokens"]
@@ -39,7 +40,7 @@ def continuing_request(intake: Intake, batch: Rollouts, finish_groups: Any, rid:
 
 def _remainder(batch: Rollouts, row: int) -> Mapping[str, Any]:
     remainder = None if batch.remainders is None else batch.remainders[row]
-    if not isinstance(remainder, Mapping) or remainder.keys() != set(_KEYS):
+    if not isinstance(remainder, Mapping) or not _KEYS <= remainder.keys() <= {*_KEYS, *MEDIA_ARGUMENTS.values()}:
         raise ValueError(f"row {row} was aborted, but the batch's remainders do not say how it was to go on")
     return remainder
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from rollout.common.limits import MAX_CALL_LOGPROBS, MAX_CALL_TOKENS
+from rollout.common.modalities import MEDIA_ARGUMENTS
 from rollout.common.request import Request
 from rollout.common.sampling_params import CONSTRAINTS, SamplingParams
+from rollout.text.media.sources import DATA_KEYS
 
 _LIKELY_TOKENS = 1024  # that a sample is taken to draw, if it may. A budget is often just what the context leaves
 _LIGHT_VALUES = 20_000  # token ids, characters or logprobs that take a few milliseconds
 _VALUES_PER_SAMPLE = 20
-_SLOW_OPTIONS = frozenset({*CONSTRAINTS, "stop_regex", "image_data", "image", "image_url"})
+_SLOW_OPTIONS = frozenset({*CONSTRAINTS, "stop_regex", *MEDIA_ARGUMENTS.values(), *chain(*DATA_KEYS.values())})
 
 
 def check_result_size(request: Request, vocab_size: int) -> None:

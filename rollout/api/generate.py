@@ -14,11 +14,12 @@ from rollout.api.intake import Intake, blame, pop_seed
 from rollout.common import checks
 from rollout.common.generate_arguments import PER_PROMPT, UNSUPPORTED
 from rollout.common.limits import MAX_CALL_TOKENS, MAX_NAME_LENGTH, MAX_SAMPLES
+from rollout.common.modalities import Modality, media_of
 from rollout.common.request import LogprobDetails, Progress, Prompt, PromptLogprobs, Request, Sample
 from rollout.common.sampling_params import SamplingParams
 from rollout.core.seeds import derive
 from rollout.text.decoding import GrowingText, final_text
-from rollout.text.images import is_image_list
+from rollout.text.media.sources import by_prompt
 from rollout.weights.update import Versions
 
 _DEFAULT_NEW_TOKENS = 128
@@ -54,14 +55,14 @@ class Generation:
         columns["sampling"] = checks.each("sampling_params", sampling, len(prompts))
         columns["token_ids_logprob"] = _id_lists(options.get("token_ids_logprob"), len(prompts))
         columns["names"] = _names(options.get("rid"), batched, len(prompts))
-        images = _images(options.get("image_data"), batched, len(prompts))
+        media = media_by_prompt(options, batched, len(prompts))
         attachments = intake.attachments()
         self._call_seed: int | None = None
         sizes, tokens = set(), 0
         for index, given in enumerate(prompts):
             with blame(index):
                 ids = intake.token_ids("input_ids", given) if text is None else intake.text_ids(_text(given))
-                content = attachments.attach(ids, columns["lora_path"][index], images[index])
+                content = attachments.attach(ids, columns["lora_path"][index], media[index])
                 sizes.add(self._add(index, content, {name: column[index] for name, column in columns.items()}))
             checks.integer("the number of samples", len(prompts) * max(sizes), 0, MAX_SAMPLES)
             tokens += len(content.ids)
@@ -75,7 +76,7 @@ class Generation:
         options = checks.mapping("sampling_params", {} if given["sampling"] is None else given["sampling"])
         n = options.pop("n", None)
         n = 1 if n is None else checks.integer("n", n, 1, MAX_SAMPLES)
-        room = self._intake.context - len(ids)
+        room = self._intake.room(ids, content.images)
         # Only an explicit number is too long for the context; None asks for all that it leaves.
         budget = options.pop("max_new_tokens", _DEFAULT_NEW_TOKENS if room >= _DEFAULT_NEW_TOKENS else None)
         seed = pop_seed(options)
@@ -214,11 +215,10 @@ def _text(given: Any) -> str:
     return given
 
 
-def _images(given: Any, batched: bool, count: int) -> list[Any]:
-    """For each prompt. One prompt takes a list as its own; in a batch, a single image is for all."""
-    if not is_given(given):
-        return [None] * count
-    return checks.listing("image_data", given, count) if batched and is_image_list(given) else [given] * count
+def media_by_prompt(options: Mapping[str, Any], batched: bool, count: int) -> list[dict[Modality, Any]]:
+    """One prompt takes a list as its own; in a batch, a single image, video or audio clip is for all."""
+    media = {kind: given for kind, given in media_of(options).items() if is_given(given)}
+    return by_prompt(media, count, shared=True) if batched else [media]
 
 
 def _id_lists(given: Any, count: int) -> list[Any]:

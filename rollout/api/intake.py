@@ -13,7 +13,8 @@ from rollout.api.attachments import Attachments, Content
 from rollout.common import checks
 from rollout.common.lazy import lazy
 from rollout.common.limits import MAX_CALL_TOKENS, MAX_NAME_LENGTH, MAX_SAMPLES
-from rollout.common.request import Ints, Prompt, PromptLogprobs, Request, RoutedExperts, Sample
+from rollout.common.modalities import MEDIA_ARGUMENTS, as_arguments, media_of
+from rollout.common.request import Images, Ints, Prompt, PromptLogprobs, Request, RoutedExperts, Sample
 from rollout.common.sampling_params import SamplingParams
 from rollout.core.seeds import Seeds, derive, sample_seed
 from rollout.errors import ContextLengthError
@@ -21,6 +22,7 @@ from rollout.text.chat.messages import is_chat, read_chat
 from rollout.text.chat.options import read_options
 from rollout.text.chat.rewrites import Chat
 from rollout.text.chat.tools import Json, read_tools
+from rollout.text.media.sources import Media, by_prompt
 from rollout.text.parts import blame as blame
 from rollout.text.parts import count_prompts
 from rollout.text.plain import is_null, length
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from rollout.core.start import Parts
     from rollout.sampling.grammar import Grammars
 
-_READER_OPTIONS = ("rid", "lora_path", "image_data", "tools", "chat_template_kwargs")
+_READER_OPTIONS = ("rid", "lora_path", "tools", "chat_template_kwargs", *MEDIA_ARGUMENTS.values())
 _CHEAP_IDS = 1 << 20  # so many are read even where they cannot fit, since `tokenize` may be asked to count them
 
 
@@ -85,7 +87,8 @@ class Intake:
                 seed = call_seed if seeds[index] is None else checks.integer("seed", seeds[index])
                 prompt = self.prompt(content, params, names)
                 adapter = content.adapter and content.adapter.name
-                prompt.origin = place, {"sampling": options, "lora_path": adapter, "image_data": list(content.sources)}
+                media = {kind: content.sources.get(kind, []) for kind in self._spec.modalities or ("image",)}
+                prompt.origin = place, {"sampling": options, "lora_path": adapter, **as_arguments(media)}
                 self.add_samples(request, prompt, checks.each("max_new_tokens", budgets[index], n), derive(seed, place))
         request.count_groups(enough)
         return request
@@ -95,15 +98,17 @@ class Intake:
         return None if given is None else checks.integer("finish_groups", given, 1)
 
     def scoring_request(
-        self, prompt_ids: Any, completion_ids: Any, temperature: Any, lora_path: Any, image_data: Any
+        self, prompt_ids: Any, completion_ids: Any, temperature: Any, lora_path: Any, *media: Any
     ) -> Request:
+        """`media` are `image_data`, `video_data` and `audio_data`."""
         self.need_generation()
         if checks.is_listing(prompt_ids):
             count_prompts(prompt_ids)
         prompts = checks.listing("prompt_ids", prompt_ids)
         completions = checks.listing("completion_ids", completion_ids, len(prompts))
         _check_tokens(_given_tokens([*prompts, *completions], self.context))
-        read = self._reader({"lora_path": lora_path, "image_data": image_data}, len(prompts))
+        options = {"lora_path": lora_path, **dict(zip(MEDIA_ARGUMENTS.values(), media, strict=True))}
+        read = self._reader(options, len(prompts))
         # As in sampling, greedy logprobs are those of temperature 1.
         temperature = SamplingParams.parse({"temperature": temperature}, self.vocab_size).temperature or 1.0
         request, params = Request(), SamplingParams()
@@ -140,31 +145,32 @@ class Intake:
         return request
 
     def tokenize(
-        self, prompt: Any, tools: Any, chat_template_kwargs: Any, image_data: Any, add_special_tokens: Any
+        self, prompt: Any, tools: Any, chat_template_kwargs: Any, add_special_tokens: Any, **arguments: Any
     ) -> list[int]:
-        """Without any image, a placeholder stays one token."""
+        """Without any media, a placeholder stays one token."""
         checks.flag("add_special_tokens", add_special_tokens)
         tools, template_options = read_tools(tools), read_options(chat_template_kwargs)
         ids, parts = self.encode(prompt, tools, template_options, add_special_tokens=add_special_tokens)
-        if not is_null(image_data) or any(source is not None for source in parts):
-            ids = self.attachments().attach(ids, None, image_data, parts).ids
+        media = media_of(arguments)
+        if not all(map(is_null, media.values())) or any(each is not None for own in parts.values() for each in own):
+            ids = self.attachments().attach(ids, None, media, parts).ids
         return ids.tolist()
 
     def _reader(
         self, options: dict[str, Any], count: int, template_defaults: Mapping[str, Any] | None = None
     ) -> Callable[[int, Any], tuple[Content, tuple[str, ...]]]:
         """Take out the options that say how prompts are read. The result reads one, and gives its request ids too."""
-        rid, adapter, image_data, tools, template_options = (options.pop(name, None) for name in _READER_OPTIONS)
+        media = by_prompt(media_of(options), count)
+        rid, adapter, tools, template_options, *_ = (options.pop(name, None) for name in _READER_OPTIONS)
         rids = checks.each("rid", rid, count)
         adapters = checks.each("lora_path", adapter, count)
-        images = [None] * count if image_data is None else checks.listing("image_data", image_data, count)
         tools, template_options = read_tools(tools), read_options(template_options)
         attachments = self.attachments()
 
         def read(index: int, given: Any) -> tuple[Content, tuple[str, ...]]:
             ids, parts = self.encode(given, tools, template_options, template_defaults)
             names = () if rid is None else (checks.string("rid", rids[index], MAX_NAME_LENGTH),)
-            return attachments.attach(ids, adapters[index], images[index], parts), names
+            return attachments.attach(ids, adapters[index], media[index], parts), names
 
         return read
 
@@ -205,6 +211,13 @@ class Intake:
             raise ValueError("the prompt is empty")
         if len(ids) > self.context:
             raise ContextLengthError(f"it has {len(ids)} tokens, more than the context length of {self.context}")
+        images = content.images
+        if images is not None and images.axes is not None:
+            span = max(int(images.axes.max()) + 1, len(ids) + images.rope_shift)
+            if span > self.context:
+                raise ContextLengthError(
+                    f"its videos' time takes it to position {span}, beyond the context length of {self.context}"
+                )
         stop_ids = (*self._eos_ids, *params.stop_token_ids)
         if params.ignore_eos:
             stop_ids = self._eos_ids if params.constraint else ()  # nothing else can follow a complete text
@@ -212,10 +225,14 @@ class Intake:
             ids, params, tuple(dict.fromkeys(stop_ids)), names, scores, content.adapter, content.images, pooled
         )
 
+    def room(self, ids: Ints, images: Images | None) -> int:
+        """For new tokens. A video may take more positions than tokens, and RoPE's table ends with the context."""
+        return self.context - len(ids) - (0 if images is None else max(images.rope_shift, 0))
+
     def add_samples(self, request: Request, prompt: Prompt, budgets: Sequence[Any], seed: int) -> list[Sample]:
         """One sample for each budget of new tokens; None is what the context leaves."""
         params = prompt.params
-        room = self.context - len(prompt.ids)
+        room = self.room(prompt.ids, prompt.images)
         first = len(request.samples)
         _check_samples(first + len(budgets))
         for k, given in enumerate(budgets):
@@ -227,8 +244,9 @@ class Intake:
             if budget > room and self._truncate:
                 budget = room
             if budget > room:
+                unit = "positions, with its videos' time," if prompt.rope_shift > 0 else "tokens"
                 raise ContextLengthError(
-                    f"its {len(prompt.ids)} tokens and max_new_tokens={budget} "
+                    f"its {self.context - room} {unit} and max_new_tokens={budget} "
                     f"exceed the context length of {self.context}"
                 )
             if params.min_new_tokens > budget:
@@ -252,24 +270,24 @@ class Intake:
         template_defaults: Mapping[str, Any] | None = None,
         *,
         add_special_tokens: bool = True,
-    ) -> tuple[Ints, list[Any]]:
-        """The prompt's ids, and the source of each image part of its messages. Tools and options have been read."""
+    ) -> tuple[Ints, Media]:
+        """The prompt's ids, and what the media parts of its messages hold. Tools and options have been read."""
         if is_chat(given):
             messages, sources = read_chat(given)
-            if sources:
-                self.attachments().need_vision()
+            for kind in sources:
+                self.attachments().need(kind)
             options = {**(template_defaults or {}), **template_options}
             ids = self.need_tokenizer("a chat prompt").encode_chat(Chat(messages, tools), options, self.context)
             return self.token_ids("the tokenised prompt", ids), sources
         if tools or template_options:
             raise ValueError("tools and chat_template_kwargs apply only to a prompt that is a list of chat messages")
         if isinstance(given, str):
-            return self.text_ids(given, add_special_tokens), []
+            return self.text_ids(given, add_special_tokens), {}
         if not checks.is_listing(given):
             raise ValueError(
                 f"a prompt is a string, a list of token ids or a list of chat messages, not {reprlib.repr(given)}"
             )
-        return self.token_ids("the prompt", given), []
+        return self.token_ids("the prompt", given), {}
 
     def routed_experts(self, sample: Sample) -> NDArray[np.int16] | None:
         """[tokens - 1, layers, K] of a finished sample that asked for them: its last token has not been computed."""

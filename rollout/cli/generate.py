@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from rollout.cli.images import forget_changed_images, image_sources, load_images
+from rollout.cli.media import forget_changed_media, load_media, media_sources
 from rollout.cli.output import Output, open_output
 from rollout.cli.prompts import TEMPLATE_OPTIONS, Job, check_options, given_options, read_jobs
 from rollout.common.jsonl import parse_object
+from rollout.common.modalities import MEDIA_ARGUMENTS, as_arguments
 from rollout.errors import OutOfMemoryError, SampleError
 from rollout.protocol import flags
 from rollout.server.probes import plain_prompt
-from rollout.text.images import ImageReader
 
 if TYPE_CHECKING:
     from rollout.api.engine import RolloutEngine
+    from rollout.text.media.readers import Readers
 
 _SAMPLING_FLAGS = {
     "max_new_tokens": (int, "default: what the context leaves"),
@@ -33,6 +34,7 @@ _SAMPLING_FLAGS = {
     "seed": (int, "makes the run repeatable"),
 }
 _DETAILS = ("top_logprobs", "token_ids_logprobs", "entropies", "candidates")
+_PROMPT_OPTIONS = (*TEMPLATE_OPTIONS, *MEDIA_ARGUMENTS.values())
 _SHOWN_FAILURES = 20
 
 
@@ -63,9 +65,10 @@ def run(args: argparse.Namespace) -> int:
         from rollout.api.engine import RolloutEngine
         from rollout.cli.fingerprints import fingerprints
         from rollout.common.options import EngineOptions
+        from rollout.text.media.readers import Readers
 
         parsed = EngineOptions.parse(options)
-        reader = ImageReader.of(parsed)
+        readers = Readers.of(parsed)
         with RolloutEngine(model, **options) as engine:
             task = engine.stats()["task"]
             if task != "generate":
@@ -78,9 +81,9 @@ def run(args: argparse.Namespace) -> int:
             if truncates or "max_new_tokens" not in sampling:  # otherwise it changes only which lines fit
                 settings["context_length"] = context
             output.check_settings(settings)
-            forget_changed_images(jobs, output, reader)
+            forget_changed_media(jobs, output, readers)
             output.begin(settings)
-            return _complete(engine, reader, jobs, output)
+            return _complete(engine, readers, jobs, output)
 
 
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:
@@ -103,7 +106,7 @@ def _check_flags(engine: RolloutEngine, sampling: Mapping[str, Any], context: in
     """What would otherwise fail each line in turn: ids beyond the vocabulary, a bad grammar, too many tokens."""
     if context is not None and (wanted := sampling.get("max_new_tokens", 0)) >= context:
         raise ValueError(f"max_new_tokens={wanted} leaves no room for a prompt in the context length of {context}")
-    trial = {name: value for name, value in sampling.items() if name not in (*TEMPLATE_OPTIONS, "image_data")}
+    trial = {name: value for name, value in sampling.items() if name not in _PROMPT_OPTIONS}
     try:
         engine.rollout([plain_prompt(engine)], **{**trial, "n": 1, "min_new_tokens": 0, "max_new_tokens": 0})
     except ValueError as error:
@@ -115,7 +118,7 @@ def _check_prompts(engine: RolloutEngine, jobs: Sequence[Job], name: Path) -> No
     problem = None
     for job in (job for job in jobs if job.error is None):
         try:
-            options: dict[str, Any] = {option: job.options.get(option) for option in (*TEMPLATE_OPTIONS, "image_data")}
+            options: dict[str, Any] = {option: job.options.get(option) for option in _PROMPT_OPTIONS}
             engine.tokenize(job.prompt, **options)
             return
         except ValueError as error:
@@ -123,7 +126,7 @@ def _check_prompts(engine: RolloutEngine, jobs: Sequence[Job], name: Path) -> No
     raise ValueError(f"no line of {name} can be run. {problem}")
 
 
-def _complete(engine: RolloutEngine, reader: ImageReader, jobs: Sequence[Job], output: Output) -> int:
+def _complete(engine: RolloutEngine, readers: Readers, jobs: Sequence[Job], output: Output) -> int:
     pending = [job for job in jobs if job not in output]
     kept = len(jobs) - len(pending)
     written = 0
@@ -146,7 +149,7 @@ def _complete(engine: RolloutEngine, reader: ImageReader, jobs: Sequence[Job], o
 
     try:
         with tqdm(total=len(jobs), initial=kept, unit="line", disable=None, smoothing=0) as bar:
-            asyncio.run(_sample_all(engine, reader, pending, record))
+            asyncio.run(_sample_all(engine, readers, pending, record))
         output.rewrite()
     except BaseException:
         print(f"Stopped: {summary()} Repeat the command to go on.", file=sys.stderr)
@@ -157,7 +160,7 @@ def _complete(engine: RolloutEngine, reader: ImageReader, jobs: Sequence[Job], o
 
 
 async def _sample_all(
-    engine: RolloutEngine, reader: ImageReader, jobs: Sequence[Job], record: Callable[[Job, Mapping[str, Any]], None]
+    engine: RolloutEngine, readers: Readers, jobs: Sequence[Job], record: Callable[[Job, Mapping[str, Any]], None]
 ) -> None:
     # As many samples wait as run, so that no row stays empty while this thread tokenises or writes.
     room = 2 * engine.stats()["max_running_requests"]
@@ -168,7 +171,7 @@ async def _sample_all(
         while waiting or running:
             while waiting and room > 0:
                 job = waiting.popleft()
-                task = asyncio.create_task(_sample(engine, reader, job))
+                task = asyncio.create_task(_sample(engine, readers, job))
                 running[task] = job
                 task.add_done_callback(ended.put_nowait)
                 room -= job.options["n"]
@@ -182,16 +185,16 @@ async def _sample_all(
         await asyncio.gather(*running, return_exceptions=True)  # or asyncio logs an engine's failure once for each
 
 
-async def _sample(engine: RolloutEngine, reader: ImageReader, job: Job) -> dict[str, Any]:
+async def _sample(engine: RolloutEngine, readers: Readers, job: Job) -> dict[str, Any]:
     if job.error is not None:
         return {"error": job.error}
-    options: dict[str, Any] = {**job.options, "image_data": None}
+    options: dict[str, Any] = {**job.options, **dict.fromkeys(MEDIA_ARGUMENTS.values())}
     prompt, images = job.prompt, {}
     try:
-        if image_sources(job):
-            loaded = await asyncio.to_thread(load_images, job, reader)
+        if media_sources(job):
+            loaded = await asyncio.to_thread(load_media, job, readers)
             prompt = loaded.prompt
-            options["image_data"] = [loaded.image_data]
+            options |= as_arguments({kind: [own] for kind, own in loaded.beside.items()})
             images["images"] = loaded.digest
         batch = await engine.async_rollout([prompt], **options)
     except (ValueError, SampleError, OutOfMemoryError) as error:

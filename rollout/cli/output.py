@@ -22,7 +22,7 @@ _OPTIONAL = ("tokenizer", "deterministic", "fp32_head")
 class _Place(NamedTuple):
     offset: int
     line: int  # of the input, when this was written
-    images: str | None  # the digest of its images
+    images: str | None  # the digest of its images, videos and audio
 
 
 class Output:

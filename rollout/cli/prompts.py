@@ -15,15 +15,17 @@ from typing import Any
 
 from rollout.common import checks
 from rollout.common.jsonl import read_lines
+from rollout.common.modalities import MEDIA_ARGUMENTS, media_of
 from rollout.common.sampling_params import SamplingParams
 from rollout.text.chat.messages import is_chat
 from rollout.text.chat.options import read_options
+from rollout.text.media.sources import media_list
 from rollout.text.plain import from_json, unpadded
 
 logger = logging.getLogger("rollout")
 
 TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
-_READING_OPTIONS = (*TEMPLATE_OPTIONS, "lora_path", "image_data")  # a line may have these beside its prompt
+_READING_OPTIONS = (*TEMPLATE_OPTIONS, "lora_path", *MEDIA_ARGUMENTS.values())  # that may stand beside a prompt
 _PROMPT_FIELDS = ("prompt", "messages", "input_ids")
 _MAX_SAMPLES = 1 << 16
 
@@ -92,7 +94,7 @@ def read_jobs(path: Path, sampling: Mapping[str, Any], chat: bool) -> list[Job]:
         if job.input is not None:
             try:
                 prompt, job.options = _prompt(job.input, fields), _options(job.input, job.id, sampling)
-                job.prompt = _as_chat(prompt, job.options.get("image_data")) if chat else prompt
+                job.prompt = _as_chat(prompt, job.options) if chat else prompt
             except ValueError as error:
                 job.error = str(error)
     if all(job.error for job in jobs):
@@ -123,13 +125,12 @@ def _prompt(values: Mapping[str, Any], fields: tuple[str, ...]) -> Any:
     return prompt
 
 
-def _as_chat(prompt: Any, images: Any) -> Any:
-    """A string as a user's message, after the line's images."""
+def _as_chat(prompt: Any, options: Mapping[str, Any]) -> Any:
+    """A string as a user's message, after the line's media."""
     if not isinstance(prompt, str):
         return prompt
-    count = len(images) if isinstance(images, list) else int(images is not None)
-    parts = [*[{"type": "image"}] * count, {"type": "text", "text": prompt}]
-    return [{"role": "user", "content": parts if count else prompt}]
+    parts = [{"type": kind} for kind, given in media_of(options).items() for _ in media_list(kind, given)]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": prompt}] if parts else prompt}]
 
 
 def _options(values: Mapping[str, Any], job_id: str, sampling: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,12 +15,13 @@ from rollout.api.backend import Call, ContinueCall, GenerateCall, LogprobsCall, 
 from rollout.client.awake import Awake
 from rollout.client.child import Child
 from rollout.client.connection import SHUT_DOWN, Connection
-from rollout.client.images import pack, pack_template_options
+from rollout.client.media import pack, pack_template_options
 from rollout.common import checks
+from rollout.common.modalities import media_of
 from rollout.errors import StateError
 from rollout.protocol.rollouts_json import Remainder, from_wire, to_wire
 from rollout.results import Rollouts
-from rollout.text.parts import may_hold_images
+from rollout.text.parts import may_hold_media
 
 Json = dict[str, Any]
 
@@ -190,35 +191,31 @@ def _encode(call: Call, stream: bool = False) -> _Post:
             return _Post("/continue_rollout", {**call._asdict(), "batch": _aborted_rows(call.batch)}, from_wire)
         case GenerateCall(prompt, sampling, input_ids, options):
             body = {"text": prompt, "sampling_params": sampling, "input_ids": input_ids, "stream": stream}
-            _, images = pack(None, options.get("image_data"))
-            return _Post(
-                "/generate", {**body, "incremental": False, "coalesce": False, **options, "image_data": images}
-            )
+            return _Post("/generate", {**body, "incremental": False, "coalesce": False, **pack(None, options)[1]})
         case LogprobsCall():
-            _, images = pack(None, call.image_data)
-            return _Post("/logprobs", {**call._asdict(), "image_data": images})
+            return _Post("/logprobs", pack(None, call._asdict())[1])
         case PoolingCall(task, prompts, options):
             prompts, options = _packed(prompts, options)
             return _Post("/score" if task == "score" else "/embed", {"prompts": prompts, "options": options})
 
 
 async def _async_encode(call: Call, stream: bool = False) -> _Post:
-    """On a thread, if it may have to encode images."""
+    """On a thread, if it may have to encode media."""
     match call:
         case RolloutCall(prompts, _, options) | PoolingCall(_, prompts, options):
-            slow = may_hold_images(prompts, options.get("image_data"))
+            slow = may_hold_media(prompts, options)
         case GenerateCall():
-            slow = may_hold_images(None, call.options.get("image_data"))
+            slow = may_hold_media(None, call.options)
         case LogprobsCall():
-            slow = may_hold_images(None, call.image_data)
+            slow = may_hold_media(None, call._asdict())
         case ContinueCall():
             slow = True
     return await asyncio.to_thread(_encode, call, stream) if slow else _encode(call, stream)
 
 
 def _packed(prompts: Any, options: Mapping[str, Any]) -> tuple[Any, Json]:
-    prompts, images = pack(prompts, options.get("image_data"))
-    return prompts, pack_template_options({**options, "image_data": images})
+    prompts, options = pack(prompts, options)
+    return prompts, pack_template_options(options)
 
 
 def _tokenize_body(prompt: Any, **options: Any) -> Json:
@@ -233,12 +230,11 @@ def _tokenize_body(prompt: Any, **options: Any) -> Json:
 
 
 def _aborted_rows(batch: Rollouts) -> Json:
-    def pack_images(remainder: Remainder) -> Remainder:
+    def pack_media(remainder: Remainder) -> Remainder:
         """Those of a batch that an engine in this process has begun."""
-        images = remainder.get("image_data")
-        return {**remainder, "image_data": pack(None, images)[1]} if images else remainder
+        return pack(None, remainder)[1] if media_of(remainder) else remainder
 
-    return to_wire(batch.select(batch.aborted_rows), pack_images)
+    return to_wire(batch.select(batch.aborted_rows), pack_media)
 
 
 def _last_words(children: list[Child]) -> str:

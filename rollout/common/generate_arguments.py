@@ -15,10 +15,12 @@ _SUPPORTED = (
     *PER_PROMPT,
     "token_ids_logprob",
     "image_data",
+    "video_data",
+    "audio_data",
     "rid",
     "return_text_in_logprobs",
     "incremental",
     "coalesce",
 )
-UNSUPPORTED = ("audio_data", "video_data", "return_hidden_states")
+UNSUPPORTED = ("return_hidden_states",)
 ARGUMENTS = (*_SUPPORTED, *UNSUPPORTED)

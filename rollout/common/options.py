@@ -183,11 +183,17 @@ class EngineOptions:
 
     max_image_bytes: int = _integer("largest image file; default: 20 MiB", low=1, default=20 << 20)
     max_image_pixels: int = _integer("largest image; default: 25,000,000", low=1, default=25_000_000)
+    max_video_bytes: int = _integer("largest video file; default: 256 MiB", low=1, default=256 << 20)
+    max_video_frames: int = _integer("most frames of a video, after sampling; default: 768", low=1, default=768)
+    max_video_pixels: int = _integer("most pixels in those frames together; default: 2^30", low=1, default=1 << 30)
+    max_video_seconds: float = _positive("longest video; default: 3600", high=1e9, default=3600.0)
+    max_audio_bytes: int = _integer("largest audio file; default: 64 MiB", low=1, default=64 << 20)
+    max_audio_seconds: float = _positive("longest audio clip; default: 600", high=1e9, default=600.0)
     allowed_local_media_path: str | None = _option(
-        _media_path, "the folder from which images may be read; a server's default: none", default="/"
+        _media_path, "the folder from which media may be read; a server's default: none", default="/"
     )
     allowed_media_domains: tuple[str, ...] = _option(
-        _hosts, "the hosts from which images may be fetched; default: none", list, default=()
+        _hosts, "the hosts from which media may be fetched; default: none", list, default=()
     )
 
     deterministic: bool = _switch(

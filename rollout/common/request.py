@@ -11,16 +11,16 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntFlag
 from hashlib import blake2b
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollout.common.limits import MAX_CALL_LOGPROBS
+from rollout.common.modalities import Modality
 from rollout.common.sampling_params import SamplingParams
 
 Ints = NDArray[np.int32]
-Modality = Literal["image", "video", "audio"]
 
 STOP_SLOTS = 8  # stop ids that a device row holds; a sample with more is checked by the host
 
@@ -102,16 +102,12 @@ class Picture(NamedTuple):
 
 class Images(NamedTuple):
     pictures: list[Picture]
-    axes: Ints | None  # [3, tokens up to the last picture's end]: their RoPE positions in time, height and width
+    axes: Ints | None = None  # [3, tokens up to the last picture's end]: their positions in time, height and width
+    rope_shift: int = 0  # added to the position of any later token. Above 0 only for a video's time
 
     @property
     def end(self) -> int:
         return int(self.pictures[-1].places[-1]) + 1
-
-    @property
-    def rope_shift(self) -> int:
-        """What is added to the position of any later token."""
-        return 0 if self.axes is None else int(self.axes.max()) + 1 - self.end
 
 
 # What else than the tokens decides the keys and values from a position on.

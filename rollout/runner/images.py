@@ -1,6 +1,8 @@
-"""Puts the images of a step's prompts through the vision tower."""
+"""Puts the images, videos and audio of a step's prompts through their towers."""
 
 from __future__ import annotations
+
+import inspect
 
 import numpy as np
 import torch
@@ -15,11 +17,11 @@ from rollout.runner.pending import PendingStep
 
 
 class ImageEncoder:
-    """An image is encoded when its first token is computed: once for a group, and never if its pages are cached."""
+    """Each is encoded when its first token is computed: once for a group, and never if its pages are cached."""
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._unfinished: dict[bytes, Tensor] = {}  # of the image that a chunk has ended in
+        self._unfinished: dict[bytes, Tensor] = {}  # of the picture that a chunk has ended in
 
     def forget(self) -> None:
         self._unfinished = {}
@@ -43,13 +45,16 @@ class ImageEncoder:
                     if picture.key not in encoded:
                         encoded[picture.key] = self._features(picture, failures)
                     if picture.key in failures:
-                        message = f"an image of sample {sample.index} cannot be encoded: {failures[picture.key]}"
+                        message = (
+                            f"the {picture.kind} of sample {sample.index} cannot be encoded: {failures[picture.key]}"
+                        )
                         step.errors.append((sample, SampleError(message)))
                         step.spoiled = True
-                    if high < len(picture.places):
-                        self._unfinished[picture.key] = encoded[picture.key]
                     lines.append(picture.places[low:high] + to_line)
                     features.append(encoded[picture.key][:, low:high])
+                # A whole chunk may lie in the text between two frames.
+                if 0 < high < len(picture.places) and picture.key in encoded:
+                    self._unfinished[picture.key] = encoded[picture.key]
             if images.axes is not None:
                 axes.append(images.axes[:, start:end])
                 mrope_rows.append(np.arange(axes[-1].shape[1]) + start + to_line)
@@ -70,8 +75,12 @@ class ImageEncoder:
         model, count = weights.hosted.model, len(picture.places)
         layers = len(getattr(model.config.vision_config, "deepstack_visual_indexes", ()))
         try:
-            inputs = {name: tensor.to(weights.device) for name, tensor in picture.inputs.items()}
-            output = model.model.get_image_features(**inputs, return_dict=True)
+            method = f"get_{picture.kind}_features"
+            taken = inspect.signature(getattr(type(model.model), method)).parameters
+            inputs = {name: tensor.to(weights.device) for name, tensor in picture.inputs.items() if name in taken}
+            output = getattr(model.model, method)(**inputs, return_dict=True)
+            if picture.kind == "audio":  # whose features come padded
+                output.pooler_output = output.pooler_output[output.attention_mask]
             parts = [output.pooler_output, *(output.deepstack_features if layers else ())]
             whole = [part if isinstance(part, Tensor) else torch.cat(part) for part in parts]
             return torch.stack([part.reshape(count, width) for part in whole]).to(weights.dtype)

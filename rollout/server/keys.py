@@ -31,14 +31,14 @@ _HARMLESS = _names("""
 
 # SGLang's keys that ask for another result, or for a check that is not made here. So does any `return_*`.
 _REFUSED = _names("""
-    added_tokens_config audio_data bootstrap_host bootstrap_pair_key bootstrap_port bootstrap_room decision_layout
+    added_tokens_config bootstrap_host bootstrap_pair_key bootstrap_port bootstrap_room decision_layout
     decode_tp_size disagg_prefill_dp_rank embed_override_token_id embed_overrides embedding_max_tokens
     embedding_truncate encoder_handoff encoder_urls expected_checksums image_max_dynamic_patch images_config
     input_embeds is_cross_encoder_request item_embed_overrides lora_id manifest max_dynamic_patch max_thinking_tokens
     min_dynamic_patch mm_content_hashes mm_processor_kwargs multi_item_delimiter_indices need_wait_for_mm_inputs
     num_items_assigned positional_embed_overrides query_embed_overrides require_reasoning sampling_logprobs_mode
     score_extraction_token session_params structural_tag token_ids_logprob_rows token_indices_to_pool
-    use_audio_in_video video_config video_data video_max_dynamic_patch watermark
+    use_audio_in_video video_config video_max_dynamic_patch watermark
 """)
 # So do these, which belong to other routes, or to the servers of OpenAI, vLLM and Hugging Face.
 _FOREIGN = _names("""
@@ -47,7 +47,7 @@ _FOREIGN = _names("""
     image_url input_ids logprob_start_len logprobs lora_name lora_path lora_request max_completion_tokens max_length
     max_tokens messages min_tokens multi_modal_data num_beams parameters prompt prompt_logprobs prompt_token_ids
     reasoning_effort request_id response_format revision sampling stop_sequences subfolder text tool_choice tools
-    top_logprobs truncate truncate_prompt_tokens weight_version
+    top_logprobs truncate truncate_prompt_tokens weight_version audio_data video_data
 """)
 # For these, only the values here ask for what happens anyway. False may be the one that does not.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -100,8 +100,6 @@ class Body(BaseModel):
     def _refusal(cls, key: str) -> str:
         if key in OPTION_NAMES and "sampling_params" in cls.model_fields:
             return f"{key} belongs in sampling_params"
-        if key in ("audio_data", "video_data"):
-            return f"{key} is not supported: the engine reads only text and images"
         return f"{key} is not supported" + ("" if key in _REFUSED else " by this route")
 
 

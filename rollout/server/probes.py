@@ -10,11 +10,11 @@ if TYPE_CHECKING:
 
 
 def plain_prompt(engine: RolloutEngine) -> list[int]:
-    """One token that stands for no image or video. A model has at most two that do."""
-    for token in (0, 1):
+    """One token that stands for no image, video or audio. A model has at most three that do."""
+    for token in (0, 1, 2):
         with suppress(ValueError):
             return engine.tokenize([token], image_data=[])
-    return [2]
+    return [3]
 
 
 async def probe(engine: RolloutEngine, **sampling: Any) -> None:

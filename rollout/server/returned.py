@@ -46,6 +46,8 @@ class Remainder(_Exact):
     sampling: dict[str, Any] = {}
     lora_path: str | None = None
     image_data: ListOf[str | dict[str, Any]] | None = None
+    video_data: ListOf[str | dict[str, Any]] | None = None
+    audio_data: ListOf[str | dict[str, Any]] | None = None
 
     @field_validator("sampling", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod

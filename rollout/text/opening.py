@@ -1,4 +1,4 @@
-"""Finds an engine's tokenizer and, for a model that sees images, its processor."""
+"""Finds an engine's tokenizer and, for a model that reads media, its processor."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import transformers
 
 from rollout.common.options import EngineOptions
 from rollout.models.spec import ModelSpec
-from rollout.text.images import ImageReader
 from rollout.text.live import PASS_TOKENIZER, TokenizerFinder
+from rollout.text.media.readers import Readers
 from rollout.text.saved import SavedTokenizers, files_digest, usage_difference, vocabulary_difference
 from rollout.text.tokenizer import Tokenizer
 from rollout.text.vision import Vision
@@ -91,16 +91,16 @@ def open_text(given: Any, source: Checkpoint | ModelSource, spec: ModelSpec, opt
     if inner is not None:
         _check_ids(inner, spec)
 
-    def load_processor() -> Any:
+    def load_processor(images_only: bool) -> Any:
         if processor is not None:
             return processor
         if live is not None and not folders:
-            return _load_processor([*chain.from_iterable(live.search_paths())], spec, options)
-        return _load_processor(folders, spec, options)
+            return _load_processor([*chain.from_iterable(live.search_paths())], images_only, options)
+        return _load_processor(folders, images_only, options)
 
     return Text(
         None if inner is None else Tokenizer(inner),
-        Vision(spec.config, load_processor, ImageReader.of(options)) if spec.sees_images else None,
+        Vision(spec, load_processor, Readers.of(options)) if spec.modalities else None,
         TokenizerGuard(inner, any(choices.values()), own_folders, spec, options),
     )
 
@@ -135,11 +135,9 @@ def _check_ids(tokenizer: Any, spec: ModelSpec) -> None:
         )
 
 
-def _load_processor(folders: Sequence[Path], spec: ModelSpec, options: EngineOptions) -> Any:
+def _load_processor(folders: Sequence[Path], images_only: bool, options: EngineOptions) -> Any:
     if not folders:
         raise ValueError("the model has no folder; pass the processor as tokenizer=")
     folder = next((each for each in folders if any(each.glob("*processor_config.json"))), folders[0])
-    # Qwen's tokens follow from the grid, and its whole processor would need libraries for video.
-    by_grid = spec.decoder is not None and spec.decoder.rope_axes is not None
-    loader = transformers.AutoImageProcessor if by_grid else transformers.AutoProcessor
+    loader = transformers.AutoImageProcessor if images_only else transformers.AutoProcessor
     return loader.from_pretrained(folder, trust_remote_code=options.trust_remote_code)

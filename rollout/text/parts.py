@@ -8,6 +8,7 @@ from typing import Any
 
 from rollout.common import checks
 from rollout.common.limits import MAX_SAMPLES
+from rollout.common.modalities import media_of
 from rollout.errors import ContextLengthError
 from rollout.text.chat.messages import MAX_MESSAGES, is_chat
 from rollout.text.plain import length
@@ -33,9 +34,9 @@ def count_prompts(prompts: Any) -> int:
     return len(prompts)
 
 
-def may_hold_images(prompts: Any, image_data: Any) -> bool:
-    """Reading or encoding an image is too slow for an event loop."""
-    if image_data is not None:
+def may_hold_media(prompts: Any, arguments: Mapping[str, Any]) -> bool:
+    """Reading or encoding media is too slow for an event loop."""
+    if media_of(arguments):
         return True
     return checks.is_listing(prompts) and length(prompts) <= MAX_SAMPLES and any(map(_may_have_parts, prompts))
 

@@ -139,7 +139,7 @@ def test_a_bad_argument_of_rollout(engine, given, message):
     ({"top_logprobs_num": 2}, "need return_logprob"),
     ({"rid": ["a", "a"]}, "duplicate"),
     ({"image_data": "cat.png"}, "reads no images"),
-    ({"video_data": "cat.mp4"}, "video_data is not supported"),
+    ({"video_data": "cat.mp4"}, "reads no videos"),
     ({"return_logprobs": True}, "did you mean 'return_logprob'"),
 )
 def test_a_bad_argument_of_generate_is_raised_before_a_stream_is_read(engine, given, message):

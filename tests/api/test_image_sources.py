@@ -17,9 +17,9 @@ import pytest
 from PIL import Image
 from transformers.image_utils import load_image
 
-from rollout.text import fetch
 from rollout.text.chat.messages import read_chat
-from rollout.text.images import ImageReader, to_data_url
+from rollout.text.media import fetch
+from rollout.text.media.images import ImageReader, to_data_url
 
 pytestmark = [pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning"), pytest.mark.timeout(30)]
 
@@ -258,8 +258,8 @@ def test_the_module_needs_neither_pillow_nor_torch():
 import sys
 sys.modules.update(PIL=None, torch=None, transformers=None)
 from rollout.text.chat.messages import read_chat
-from rollout.text.images import ImageReader, to_data_url
-assert read_chat([{"role": "user", "content": [{"type": "image", "url": "a"}]}])[1] == ["a"]
+from rollout.text.media.images import ImageReader, to_data_url
+assert read_chat([{"role": "user", "content": [{"type": "image", "url": "a"}]}])[1] == {"image": ["a"]}
 assert to_data_url(b"GIF89a") == "data:image/gif;base64,R0lGODlh"
 ImageReader(9, 9, None, ()).read(b"GIF89a")
 """
@@ -282,7 +282,7 @@ def test_images_are_taken_out_of_messages_in_order():
     ]
     before = copy.deepcopy(messages)
     split, sources = read_chat(messages)
-    assert sources == ["a", "b", None, "image", "url", "path", "base64", PNG]
+    assert sources == {"image": ["a", "b", None, "image", "url", "path", "base64", PNG]}
     assert split == [
         {"role": "user", "name": "n", "content": [*[{"type": "image"}] * 7, {"type": "text", "text": "t"}]},
         messages[1],
@@ -294,8 +294,8 @@ def test_images_are_taken_out_of_messages_in_order():
 @pytest.mark.parametrize(
     ("part", "cause"),
     [
-        *[({"type": kind}, "video or audio") for kind in ("video", "video_url", "audio", "audio_url", "input_audio")],
-        ({"video": "a"}, "video or audio"),
+        *[({"type": kind}, "has none") for kind in ("video_url", "audio_url", "input_audio")],
+        ({"video": "a"}, "needs the type 'video'"),
         ({"type": "file"}, "type 'file'"),
         ({"type": ["image"]}, "the types are"),
         ({"image": "a"}, "needs the type 'image'"),

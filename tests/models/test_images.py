@@ -394,11 +394,14 @@ def test_images_and_their_places_must_agree(make_seer, family):
 
 def test_nothing_in_a_message_is_dropped_silently(seer):
     for message, image_data, reason in [
-        ({"content": [{"type": "image"}]}, None, "1 image parts without an image, and image_data 0"),
-        ({"content": [{"type": "image", "image": TALL}]}, [WIDE], "0 image parts without an image, and image_data 1"),
-        ({"content": [{"type": "video", "video": [TALL]}]}, None, "video"),
-        ({"content": [{"type": "input_audio", "input_audio": {}}]}, None, "audio"),
-        ({"content": "<|video_pad|>"}, None, "video is not supported"),
+        ({"content": [{"type": "image"}]}, None, "1 image parts without their image, and image_data 0"),
+        (
+            {"content": [{"type": "image", "image": TALL}]},
+            [WIDE],
+            "0 image parts without their image, and image_data 1",
+        ),
+        ({"content": [{"type": "input_audio", "input_audio": "a"}]}, None, "reads no audio"),
+        ({"content": "<|video_pad|>"}, None, "more video tokens"),
         ({"content": {"type": "image", "image": TALL}}, None, "list of parts"),
         ({"content": {"type": "text", "text": "w4"}}, None, "list of parts"),
         ({"content": "w4", "images": [TALL]}, None, "'images'"),
@@ -445,7 +448,7 @@ def test_smolvlm_describes_a_picture_as_transformers_does(make_engine):
     assert engine.tokenize(chat(seen)) == inputs_of(seen)["input_ids"][0].tolist()
     for each in (
         processor,
-        engine._backend.intake._vision._guarded.get().value,
+        engine._backend.intake._vision._processor.get().value,
     ):  # from here on one small tile, not seventeen
         each.image_processor.do_image_splitting, each.image_seq_len = False, 16
         each.image_processor.max_image_size = {"longest_edge": 256}

@@ -418,7 +418,7 @@ def test_a_field_that_we_lack_is_refused_by_name(client, create, name, value):
         (chat, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (chat, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "needs its image"),
         (chat, {"messages": [{"role": "user", "content": [{"type": "image", "image": "a"}]}]}, "reads no images"),
-        (chat, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "video or audio"),
+        (chat, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "must hold one audio"),
         (chat, {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "neither text nor an image"),
         (chat, {"lora_path": "a"}, "there is no adapter 'a'"),
         (chat, {"messages": [{"role": "assistant", "content": "", "function_call": {"name": "f"}}]}, "would drop"),

@@ -292,7 +292,7 @@ def test_the_tokenizer_gives_the_engines_ids(engine):
         (lambda e: e.score(["the"]), "needs a sequence classifier"),
         (lambda e: e.encode(["the"]), "with is_embedding=True"),
         (lambda e: e.tokenize("the", image_data=b"BM"), "this engine reads no images"),
-        (lambda e: e.rollout([[{"role": "user", "content": [{"type": "video", "video": b""}]}]]), "video or audio"),
+        (lambda e: e.rollout([[{"role": "user", "content": [{"type": "video", "video": b""}]}]]), "reads no videos"),
         (lambda e: e.generate("the", {"max_new_tokens": 600}, stream=True), "exceed the context length"),
         (lambda e: e.logprobs([[1]], []), "completion_ids has 0 entries"),
         (lambda e: e.release_memory_occupation(["kv"]), "a tag must be one of"),

@@ -118,7 +118,7 @@ def test_the_client_scores(client, model, adapted):
         ("/classify", {"text": [[1]]}, "text must be a string"),
         ("/classify", {"text": ["a", ""]}, "prompt 1: the prompt is empty"),
         ("/classify", {"text": "a", "dimensions": 1}, "not to scores"),
-        ("/classify", {"text": "a", "video_data": "a"}, "video_data is not supported"),
+        ("/classify", {"text": "a", "video_data": "a"}, "reads no videos"),
         ("/judge", {"conv": [CHAT] * 5}, "--max-batch-size"),
         ("/score", {"prompts": ["a"] * 5}, "--max-batch-size"),
         ("/score", {"prompts": ["a"], "options": {"temperature": 1}}, "unknown argument 'temperature'"),

@@ -221,7 +221,8 @@ def test_what_clients_send_for_nothing_is_accepted(http, model):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        *(({key: "x"}, f"{key} is not supported") for key in ("audio_data", "video_data", "session_params")),
+        *(({f"{kind}_data": "x"}, f"reads no {kind}") for kind in ("audio", "video")),
+        ({"session_params": "x"}, "session_params is not supported"),
         *(({key: ["x"]}, "there is no adapter 'x'") for key in ("lora_path", "lora_request")),
         ({"lora_path": "x", "lora_request": ["y"]}, "the same option"),
         ({"image_data": "x"}, "this engine reads no images"),

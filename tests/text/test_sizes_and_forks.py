@@ -13,7 +13,7 @@ from rollout.common.limits import MAX_NAME_LENGTH, MAX_SAMPLES
 from rollout.errors import ContextLengthError, StateError
 from rollout.text.chat.messages import MAX_CALLS, MAX_MESSAGES, MAX_PARTS
 from rollout.text.chat.tools import MAX_TOOLS
-from rollout.text.images import MAX_IMAGES
+from rollout.text.media.sources import MAX_MEDIA
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 ASK = say("user", "the cat")
@@ -24,7 +24,7 @@ def test_what_is_too_large_is_refused_before_it_is_made(make_engine):
     engine, circular = make_engine(tiny_model(), byte_level()), dict(ASK)
     circular["reply_to"] = circular
     doubled = reduce(lambda inner, _: [inner, inner], range(60), 0)
-    most_images = [say("user", [{"type": "image"}] * MAX_IMAGES)]
+    most_images = [say("user", [{"type": "image"}] * MAX_MEDIA)]
     for work, cause in [
         (lambda: engine.rollout([[1]], n=10**12), f"n must be at most {MAX_SAMPLES}"),
         (lambda: engine.rollout([[1]] * 2048, n=2048), "4194304 samples, and the limit"),
@@ -102,7 +102,7 @@ def test_a_forked_child_tokenises_while_a_thread_of_its_parent_does(make_engine,
 def test_a_child_does_not_wait_for_an_image_processor_that_was_loading(make_engine):
     processor, started, go_on = vision_models.tiny_processor("idefics3"), threading.Event(), threading.Event()
     engine = make_engine(vision_models.tiny_vision_model("idefics3"), processor)
-    engine._backend.intake._vision._load_processor = lambda: (started.set(), go_on.wait(), processor)[-1]
+    engine._backend.intake._vision._processor._load = lambda: (started.set(), go_on.wait(), processor)[-1]
 
     def tokenise():
         return engine.tokenize("<image>", image_data=vision_models.picture(8, 8))
@@ -115,6 +115,6 @@ def test_a_child_does_not_wait_for_an_image_processor_that_was_loading(make_engi
     finally:
         go_on.set()
         thread.join()
-    with engine._backend.intake._vision._guarded.get().lock:
+    with engine._backend.intake._vision._processor.get().lock:
         answer = in_child(tokenise)
     assert answer == repr(tokenise())

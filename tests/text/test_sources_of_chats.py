@@ -15,7 +15,7 @@ from openai.types.chat import ChatCompletionMessage
 from openai.types.shared import FunctionDefinition
 from support import tiny_model
 
-from rollout.client.images import pack, pack_template_options
+from rollout.client.media import pack, pack_template_options
 from rollout.text.chat.messages import read_chat
 
 TOOLS = [tool("tide", port="string"), tool("wind", hours="integer")]
@@ -60,7 +60,7 @@ def test_tables_give_the_prompts_of_clean_chats(make_engine, render):
         before = repr((list(chats), tools))
         assert engine.rollout(chats, tools=tools, max_new_tokens=0).prompt_ids == expected, name
         assert [engine.tokenize(chat, tools=tools) for chat in chats] == expected, name
-        sent, options = json.loads(json.dumps([pack(chats, None)[0], pack_template_options({"tools": tools})]))
+        sent, options = json.loads(json.dumps([pack(chats, {})[0], pack_template_options({"tools": tools})]))
         assert engine.rollout(sent, max_new_tokens=0, **options).prompt_ids == expected, name
         assert repr((list(chats), tools)) == before, name
     assert engine.tokenize("a", tools=np.nan, chat_template_kwargs={"opening": None}) == engine.tokenize("a")
@@ -162,8 +162,8 @@ def test_images_of_a_dataset(make_engine, tmp_path):
     def logprobs(part, image_data=None):
         chats = [[say("user", [{"type": "image", "text": None, **part}, *parts("w5")])]]
         before = pickle.dumps((chats, image_data))
-        for prompts, images in ((chats, image_data), pack(chats, image_data)):
-            yield from engine.rollout(prompts, image_data=images, max_new_tokens=2, seed=0).logprobs
+        for prompts, images in ((chats, {"image_data": image_data}), pack(chats, {"image_data": image_data})):
+            yield from engine.rollout(prompts, **images, max_new_tokens=2, seed=0).logprobs
         assert pickle.dumps((chats, image_data)) == before
 
     expected, _ = logprobs({"image": image})

@@ -6,6 +6,7 @@ import asyncio
 from typing import Any
 
 from rollout.api.generate import Reply
+from rollout.common.modalities import as_arguments
 from rollout.server.openai.context import check_length
 from rollout.server.openai.effort import with_effort
 from rollout.server.openai.handler import Handler, Json
@@ -40,12 +41,14 @@ class ChatHandler(Handler[ChatRequest]):
             raise ValueError("reasoning_effort is not supported with input_ids, which are the whole prompt")
         check_length(service, [body.input_ids])
 
-        # The prompt has one placeholder for each image, which the engine spells out.
-        messages, self._images = read_chat(body.messages or [])
+        # The prompt has one placeholder for each image, video or audio clip, which the engine spells out.
+        messages, media = read_chat(body.messages or [])
         messages = join_text_parts(Chat(messages)).messages
-        if not all(isinstance(source, str) for source in self._images):
-            raise ValueError("each image part of a message needs its image as a string, such as a data URL")
-        self.options["image_data"] = self._images or None
+        for kind, sources in media.items():
+            if not all(isinstance(source, str if kind == "image" else str | dict) for source in sources):
+                raise ValueError(f"each {kind} part of a message needs its {kind} as a string, such as a data URL")
+        self._media = as_arguments(media)
+        self.options.update(self._media)
         if body.input_ids is None and not messages:
             raise ValueError("messages must hold at least one message")
         self._messages: Messages | None = None
@@ -91,10 +94,10 @@ class ChatHandler(Handler[ChatRequest]):
 
     async def _generate(self, **streaming: Any) -> Any:
         body = self._body
-        if self._images and (body.return_token_ids or (body.stream_options or StreamOptions()).continuous_usage_stats):
-            # These need the images spelt out before the first reply, which costs processing them twice.
+        if self._media and (body.return_token_ids or (body.stream_options or StreamOptions()).continuous_usage_stats):
+            # These need the media spelt out before the first reply, which costs processing them twice.
             tokenize = self._service.engine.tokenize
-            self.prompts = [await asyncio.to_thread(tokenize, self.prompts[0], image_data=self._images)]
+            self.prompts = [await asyncio.to_thread(tokenize, self.prompts[0], **self._media)]
         try:
             return await super()._generate(**streaming)
         except ValueError as error:

@@ -23,6 +23,8 @@ router = APIRouter(route_class=CancellableRoute)
 Ids = list[int]
 Prompt = str | Ids | list[dict[str, Any]]
 Images = str | list[str | list[str] | None] | None
+Clip = str | dict[str, Any]  # a video or audio, with its options if it is a dict
+Clips = Clip | list[Clip | list[Clip] | None] | None
 
 _DEFAULT_BUDGET = {"max_new_tokens": 128}
 _NOT_OPTIONS = {"text", "input_ids", "sampling_params", "lora_request", "extra_key", "model"}  # of the engine's call
@@ -40,6 +42,8 @@ class Generate(Body):
     return_text_in_logprobs: Unchecked[bool | None] = None
     custom_logit_processor: Unchecked[str | list[str | None] | None] = None
     image_data: Unchecked[Images] = None
+    video_data: Unchecked[Clips] = None
+    audio_data: Unchecked[Clips] = None
     lora_path: Unchecked[str | list[str | None] | None] = None
     lora_request: Unchecked[list[str] | None] = None
     return_routed_experts: Unchecked[bool | list[bool] | None] = None
@@ -155,6 +159,8 @@ class Logprobs(OwnBody):
     temperature: Unchecked[float] = 1.0
     lora_path: Unchecked[str | list[str | None] | None] = None
     image_data: Unchecked[Images] = None
+    video_data: Unchecked[Clips] = None
+    audio_data: Unchecked[Clips] = None
 
 
 @router.post("/logprobs")

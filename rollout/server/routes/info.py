@@ -39,7 +39,7 @@ async def model_info(service: Served) -> Response:
             "architectures": stats["architectures"],
             "preferred_sampling_params": None,
             "has_image_understanding": stats["images"],
-            "has_audio_understanding": False,
+            "has_audio_understanding": stats["audio"],
         }
     )
 

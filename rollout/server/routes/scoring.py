@@ -7,11 +7,12 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from rollout.api.generate import is_given
+from rollout.api.generate import media_by_prompt
 from rollout.common import checks
+from rollout.common.modalities import MEDIA_ARGUMENTS
 from rollout.server.keys import Body, OwnBody
 from rollout.server.pooling import Task, pool
-from rollout.server.routes.generation import Ids, Images, Prompt
+from rollout.server.routes.generation import Clips, Ids, Images, Prompt
 from rollout.server.service import Served, Service, check_call_options
 from rollout.server.threads import off_loop
 from rollout.server.transport import CancellableRoute, Unchecked, reply
@@ -29,6 +30,8 @@ class Embed(Body):
     input_ids: Unchecked[Ids | list[Ids] | None] = None
     conv: Unchecked[Chat | list[Chat] | None] = None
     image_data: Unchecked[Images] = None
+    video_data: Unchecked[Clips] = None
+    audio_data: Unchecked[Clips] = None
     lora_path: Unchecked[str | list[str | None] | None] = None
     dimensions: Unchecked[int | None] = None
     rid: Unchecked[str | list[str] | None] = None
@@ -71,12 +74,9 @@ async def _answer(task: Task, body: Embed, service: Service) -> Response:
     started = time.monotonic()
     batched, prompts = await off_loop(body.prompts)
     adapter = service.adapter_of_routed_request(body.model, body.lora_path)
-    images: Any = body.image_data if await off_loop(is_given, body.image_data) else None
-    if images is not None and not (batched and isinstance(images, list)):
-        images = [images] * len(prompts)
-    rows, counts = await pool(
-        service, task, prompts, body.dimensions, rid=body.rid, lora_path=adapter, image_data=images
-    )
+    own = await off_loop(media_by_prompt, dict(body), batched, len(prompts))
+    media = {MEDIA_ARGUMENTS[kind]: [each[kind] for each in own] for kind in own[0]}
+    rows, counts = await pool(service, task, prompts, body.dimensions, rid=body.rid, lora_path=adapter, **media)
 
     rids = checks.each("rid", body.rid, len(prompts))
     if batched and isinstance(body.rid, str):

@@ -8,12 +8,14 @@ from fastapi import APIRouter, Response
 from rollout.api.engine import RolloutEngine
 from rollout.api.intake import blame
 from rollout.common import checks
+from rollout.common.modalities import as_arguments, media_of
 from rollout.common.sampling_params import SamplingParams
 from rollout.server.keys import Body
-from rollout.server.routes.generation import Ids, Images, Prompt
+from rollout.server.routes.generation import Clips, Ids, Images, Prompt
 from rollout.server.service import Served, Service, check_template_options
 from rollout.server.threads import off_loop
 from rollout.server.transport import Route, Unchecked, reply
+from rollout.text.media.sources import by_prompt
 from rollout.text.tokenizer import Tokenizer
 
 router = APIRouter(route_class=Route)
@@ -32,6 +34,8 @@ class Tokenize(Body):
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
     image_data: Unchecked[Images] = None
+    video_data: Unchecked[Clips] = None
+    audio_data: Unchecked[Clips] = None
     model: str | None = None
 
     @classmethod
@@ -50,7 +54,7 @@ class Tokenize(Body):
                 raise ValueError(f"{name} has another value in chat_template_kwargs")
         # Any other choice changes the prompt as only the chat route knows how, and that has `return_token_ids`.
         checks.choice("tool_choice", self.tool_choice or "auto", ("auto",))
-        options: dict[str, Any] = {"tools": self.tools, "image_data": self.image_data}
+        options: dict[str, Any] = {"tools": self.tools, **as_arguments(media_of(dict(self)))}
         options["chat_template_kwargs"] = template_options
         if self.add_special_tokens is not None:
             options["add_special_tokens"] = self.add_special_tokens
@@ -63,7 +67,7 @@ async def tokenize(body: Tokenize, service: Served) -> Response:
     service.choose_adapter(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise ValueError("give either prompt or messages")
-    is_plain = isinstance(body.prompt, str) and body.image_data is None
+    is_plain = isinstance(body.prompt, str) and not media_of(dict(body))
     tokens, count = await off_loop(_tokenize, service, body, large=not is_plain)
     return reply({"tokens": tokens, "count": count, "max_model_len": service.engine.stats()["context_length"]})
 
@@ -83,19 +87,19 @@ def _tokenize(service: Service, body: Tokenize) -> tuple[Any, Any]:
         ids = _ids(engine, prompt, options)
         return ids, len(ids)
     service.settings.limits.check("max_batch_size", len(prompt))
-    images = checks.each("image_data", body.image_data, len(prompt))
+    media = by_prompt(media_of(options), len(prompt), shared=True)
     batch = []
     total = 0
     for index, text in enumerate(prompt):
         with blame(index):
-            batch.append(_ids(engine, text, {**options, "image_data": images[index]}))
+            batch.append(_ids(engine, text, {**options, **as_arguments(media[index])}))
         total += len(batch[-1])
         service.settings.limits.check("max_body_values", total)  # they could not be sent back as a prompt
     return batch, [*map(len, batch)]
 
 
 def _ids(engine: RolloutEngine, prompt: Any, options: dict[str, Any]) -> list[int]:
-    if prompt == "" and not any(options[name] for name in ("tools", "chat_template_kwargs", "image_data")):
+    if prompt == "" and not any((options["tools"], options["chat_template_kwargs"], *media_of(options).values())):
         # No prompt for the engine, but a text like any other.
         special = checks.flag("add_special_tokens", options.get("add_special_tokens", True))
         return list(_need_tokenizer(engine).encode("", add_special_tokens=special))

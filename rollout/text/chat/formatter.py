@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from rollout.text.chat.fitting import Fitter
-from rollout.text.chat.messages import read_chat, with_images
+from rollout.text.chat.messages import read_chat, with_media
 from rollout.text.chat.options import read_options
 from rollout.text.chat.rewrites import Chat
 from rollout.text.chat.tools import Json, read_tools
@@ -82,9 +82,9 @@ def normalize_chat(
     tokenizer: Any, messages: Any, tools: Any = None, chat_template_kwargs: Any = None
 ) -> tuple[list[Json], list[Json] | None]:
     """New messages and tools, as the engine would give them to this tokenizer's or processor's chat template."""
-    read, images = read_chat(messages)
+    read, media = read_chat(messages)
     chat = _formatter_of(tokenizer).fit(Chat(read, read_tools(tools)), read_options(chat_template_kwargs))
-    return with_images(chat.messages, images), chat.tools
+    return with_media(chat.messages, media), chat.tools
 
 
 def _formatter_of(tokenizer: Any) -> Formatter:

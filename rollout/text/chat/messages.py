@@ -9,10 +9,11 @@ from itertools import islice
 from typing import Any
 
 from rollout.common import checks
+from rollout.common.modalities import MEDIA_ARGUMENTS
 from rollout.errors import ContextLengthError
 from rollout.text.chat.parts import PART_TYPES, check_message, split_part
 from rollout.text.chat.tools import Json, function_of, read_entry
-from rollout.text.images import MAX_IMAGES
+from rollout.text.media.sources import Media
 from rollout.text.plain import Copier, fields, from_json, holds_objects, is_null, is_record, items, length, unpadded
 
 MAX_MESSAGES = 10_000
@@ -42,11 +43,11 @@ def is_chat(prompt: Any) -> bool:
 def is_parts(content: Any) -> bool:
     """Of a message that has been read. Any other list is data that a tool returned."""
     first = content[0] if isinstance(content, list) and content else None
-    return isinstance(first, dict) and first.get("type") in ("text", "image")
+    return isinstance(first, dict) and first.get("type") in ("text", *MEDIA_ARGUMENTS)
 
 
-def read_chat(given: Any) -> tuple[list[Json], list[Any]]:
-    """New messages with {"type": "image"} for each image, and the images in order: None where a part has none."""
+def read_chat(given: Any) -> tuple[list[Json], Media]:
+    """New messages whose parts of media have only a type, and what those held: None where a part had nothing."""
     reader = _Reader()
     messages = []
     for index, row in enumerate(items("the chat", given, MAX_MESSAGES)):
@@ -58,16 +59,19 @@ def read_chat(given: Any) -> tuple[list[Json], list[Any]]:
     if reader.padded:
         for message in messages:
             _unpad(message, from_pandas=hasattr(given, "dtype"))
-    return messages, reader.images
+    return messages, reader.media
 
 
-def with_images(messages: list[Json], images: list[Any]) -> list[Json]:
-    """Undoes what `read_chat` did to images."""
-    sources = iter(images)
+def with_media(messages: list[Json], media: Media) -> list[Json]:
+    """Undoes what `read_chat` did to media."""
+    sources = {kind: iter(own) for kind, own in media.items()}
 
     def filled(part: Json) -> Json:
-        source = next(sources) if part["type"] == "image" else None
-        return part if source is None else {**part, "image": source}
+        kind = part["type"]
+        source = next(sources[kind]) if kind in sources else None
+        if source is None:
+            return part
+        return {**part, **source} if isinstance(source, dict) and kind in source else {**part, kind: source}
 
     return [
         {**message, "content": [*map(filled, message["content"])]} if is_parts(message.get("content")) else message
@@ -89,7 +93,7 @@ def _is_row(value: Any) -> bool:
 
 class _Reader:
     def __init__(self) -> None:
-        self.images: list[Any] = []
+        self.media: Media = {}
         # A null among a call's arguments is an argument, unless the chat shows that it has been through a table.
         self.padded = False
         self._copier = Copier("the chat")
@@ -103,8 +107,6 @@ class _Reader:
         if not isinstance(record.get("role"), str):
             raise _not_a_message(given)
         check_message(record)
-        if "audio" in record:
-            raise ValueError("it has audio, which is not supported")
         if record["role"] != "assistant" and fields(given).get("tool_calls", ()) is None:
             self.padded = True
 
@@ -160,10 +162,8 @@ class _Reader:
             given = {"type": "text", "text": given}
         if not is_record(given):
             raise ValueError(f"a part of a message must be a dict with a type, not {reprlib.repr(given)}")
-        part = split_part(self._present(given), self.images)
-        if len(self.images) > MAX_IMAGES:
-            raise ValueError(f"the chat has more than {MAX_IMAGES} images")
-        if part.get("type") != "image" and not isinstance(part.get("text"), str):
+        part = split_part(self._present(given), self.media)
+        if part.get("type") not in MEDIA_ARGUMENTS and not isinstance(part.get("text"), str):
             raise ValueError(f"it has a part that holds neither text nor an image: {reprlib.repr(given)}")
         return {"type": "text", **self._copier.copy(part)}
 

@@ -43,7 +43,7 @@ def content_form(content: Any) -> str | None:
     if isinstance(content, str):
         return "string"
     if is_parts(content):
-        if any(part["type"] == "image" for part in content):
+        if any(part["type"] != "text" for part in content):
             return None
         return "part" if len(content) == 1 else "parts"
     return None if content is None else type(content).__name__  # "dict" or "list"

@@ -1,4 +1,4 @@
-"""An image's bytes from a file or a host, where the engine's options allow it."""
+"""A medium's bytes from a file or a host, where the engine's options allow it."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ from pathlib import Path
 import aiohttp
 from yarl import URL
 
-DEADLINE = 20.0  # seconds for one image, with all its redirects
+from rollout.common.modalities import Modality
+
+DEADLINE = 20.0  # seconds for one file, with all its redirects
 _REDIRECTS = 5
 
 
-def check_size(size: int, limit: int | None) -> None:
+def check_size(kind: Modality, size: int, limit: int | None) -> None:
     if limit is not None and size > limit:
-        raise ValueError(f"the image has more than the {limit} bytes that max_image_bytes allows")
+        raise ValueError(f"the {kind} has more than the {limit} bytes that max_{kind}_bytes allows")
 
 
 def resolve_within(folder: str | None, path: str) -> Path:
@@ -34,64 +36,64 @@ def resolve_within(folder: str | None, path: str) -> Path:
     return Path(real)
 
 
-def read_file(path: Path, limit: int | None) -> bytes:
+def read_file(kind: Modality, path: Path, limit: int | None) -> bytes:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a FIFO would wait for a writer
             raise ValueError("it is not a regular file")
-        check_size(status.st_size, limit)
+        check_size(kind, status.st_size, limit)
         with path.open("rb") as file:
             return file.read(status.st_size)
     except OSError as error:
         raise ValueError(error.strerror) from None
 
 
-def download(url: str, domains: Collection[str], limit: int) -> bytes:
+def download(kind: Modality, url: str, domains: Collection[str], limit: int) -> bytes:
     def run() -> bytes:
         # asyncio.run would wait beyond the deadline for a name lookup that hangs.
         with closing(asyncio.new_event_loop()) as loop:
-            return loop.run_until_complete(asyncio.wait_for(_download(url, domains, limit), DEADLINE))
+            return loop.run_until_complete(asyncio.wait_for(_download(kind, url, domains, limit), DEADLINE))
 
     try:
         with ThreadPoolExecutor(1) as pool:  # the caller's thread may have a running loop
             return pool.submit(run).result()
     except asyncio.TimeoutError:
-        raise ValueError(f"the image did not arrive within {DEADLINE:g} seconds") from None
+        raise ValueError(f"the {kind} did not arrive within {DEADLINE:g} seconds") from None
     except (aiohttp.ClientError, OSError) as error:
-        raise ValueError(f"the image cannot be fetched: {type(error).__name__}: {error!s:.200}") from None
+        raise ValueError(f"the {kind} cannot be fetched: {type(error).__name__}: {error!s:.200}") from None
 
 
-async def _download(address: str, domains: Collection[str], limit: int) -> bytes:
-    url = _parse(address)
+async def _download(kind: Modality, address: str, domains: Collection[str], limit: int) -> bytes:
+    url = _parse(kind, address)
     async with aiohttp.ClientSession(auto_decompress=False, headers={"Accept-Encoding": "identity"}) as session:
         for hop in range(_REDIRECTS + 1):
             # The URL that is checked is the object that is fetched, so that no second parser can find another host.
             origin = f"{url.scheme:.20}://{url.raw_host or '':.100}:{url.port}"
             if not _allowed(url, domains):
                 how = "is redirected to" if hop else "is at"
-                raise ValueError(f"the image {how} {origin}, whose host is not in allowed_media_domains")
+                raise ValueError(f"the {kind} {how} {origin}, whose host is not in allowed_media_domains")
             async with session.get(url, allow_redirects=False) as response:
                 if response.status in (301, 302, 303, 307, 308) and "Location" in response.headers:
-                    url = url.join(_parse(response.headers["Location"]))
+                    url = url.join(_parse(kind, response.headers["Location"]))
                     continue
                 if response.status != 200:
-                    raise ValueError(f"the image cannot be fetched: {origin} answered with status {response.status}")
-                check_size(response.content_length or 0, limit)
+                    raise ValueError(f"the {kind} cannot be fetched: {origin} answered with status {response.status}")
+                check_size(kind, response.content_length or 0, limit)
                 data = bytearray()
                 async for chunk in response.content.iter_any():
                     data += chunk
-                    check_size(len(data), limit)
+                    check_size(kind, len(data), limit)
                 return bytes(data)
-    raise ValueError(f"the image's URL is redirected more than {_REDIRECTS} times")
+    raise ValueError(f"the {kind}'s URL is redirected more than {_REDIRECTS} times")
 
 
-def _parse(address: str) -> URL:
+def _parse(kind: Modality, address: str) -> URL:
     try:
         # Quoting again what is already quoted would break the signature of a signed URL.
         url = URL(address, encoded=re.fullmatch("[!-~]+", address) is not None)
         _ = url.port  # parsed on first use
     except ValueError as error:
-        raise ValueError(f"the image's URL is not valid: {error!s:.200}") from None
+        raise ValueError(f"the {kind}'s URL is not valid: {error!s:.200}") from None
     return url
 
 
