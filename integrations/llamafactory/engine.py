@@ -108,14 +108,14 @@ class RolloutChatEngine(BaseEngine):
     ) -> dict[str, Any]:
         if not self.can_generate:
             raise ValueError("this is a reward model, which only scores; to chat, set stage=sft")
-        if videos or audios:
-            raise ValueError(f"{'videos' if videos else 'audios'} are not supported, only text and images")
-        ids, pixels = encode_chat(self.template, self.tokenizer, self.processor, messages, system, tools, images or [])
+        media = images or [], videos or [], audios or []
+        prompt = encode_chat(self.model, self.template, self.tokenizer, self.processor, messages, system, tools, *media)
+        ids = prompt["input_ids"]
         if len(ids) >= self._context:
             raise ValueError(f"the prompt's {len(ids)} tokens leave no room in the context length of {self._context}")
         params = sampling.sampling_params(self._inherited, self.generating_args, arguments, len(ids), self._stop_ids)
         # A stop token is part of LLaMA-Factory's text, unless it is skipped as a special one.
-        return {"input_ids": ids, "image_data": pixels or None, "sampling_params": {**params, "no_stop_trim": True}}
+        return {**prompt, "sampling_params": {**params, "no_stop_trim": True}}
 
     def _as_decoded_alone(self, text: str, ids: list[int], call: Mapping[str, Any]) -> str:
         """The engine's text continues its prompt. LLaMA-Factory decodes a reply alone, which can drop a space."""

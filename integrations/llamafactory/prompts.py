@@ -1,17 +1,20 @@
-"""From LLaMA-Factory's messages and images to token ids and pixels, by its template."""
+"""From LLaMA-Factory's messages and media to token ids and the engine's arguments, by its template."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llamafactory.extras.constants import IMAGE_PLACEHOLDER
-from PIL import Image
+from llamafactory.extras.constants import AUDIO_PLACEHOLDER, IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER
+
+from integrations.llamafactory import media
+from rollout import RolloutEngine
 
 _ROLES = ("user", "assistant", "observation", "function")
 
 
 def encode_chat(
+    engine: RolloutEngine,
     template: Any,
     tokenizer: Any,
     processor: Any,
@@ -19,23 +22,43 @@ def encode_chat(
     system: str | None,
     tools: str | None,
     images: Sequence[Any],
-) -> tuple[list[int], list[Image.Image]]:
+    videos: Sequence[Any],
+    audios: Sequence[Any],
+) -> dict[str, Any]:
+    """`input_ids`, and the media beside them."""
     plugin, turns = template.mm_plugin, _copy_messages(messages)
     for name, value in (("system", system), ("tools", tools)):
         if not isinstance(value, str | None):
             raise ValueError(f"{name} must be a string, not a {type(value).__name__}")
-    if not isinstance(images, list | tuple):
-        raise ValueError(f"images must be a list, not a {type(images).__name__}")
-    if images and all(IMAGE_PLACEHOLDER not in turn["content"] for turn in turns):
-        turns[0]["content"] = IMAGE_PLACEHOLDER * len(images) + turns[0]["content"]
+    for name, placeholder, given in (
+        ("images", IMAGE_PLACEHOLDER, images),
+        ("videos", VIDEO_PLACEHOLDER, videos),
+        ("audios", AUDIO_PLACEHOLDER, audios),
+    ):
+        if not isinstance(given, list | tuple):
+            raise ValueError(f"{name} must be a list, not a {type(given).__name__}")
+        if given and all(placeholder not in turn["content"] for turn in turns):
+            turns[0]["content"] = placeholder * len(given) + turns[0]["content"]
+    for name, stat, given in (("videos", "videos", videos), ("audios", "audio", audios)):
+        if given and not dict(engine.stats())[stat]:
+            raise ValueError(f"{name} are not supported for this model")
+    plugin._validate_input(processor, images, videos, audios)
+    videos = [media.checked(engine, processor, "video", each) for each in videos]
+    audios = [media.checked(engine, processor, "audio", each) for each in audios]
     try:
-        turns = plugin.process_messages(turns, images, [], [], processor)
-        pixels = _resized(plugin, processor, images)
+        # First, since the plugin for Gemma 4 counts an audio's tokens by the length of whatever it is given.
+        audios = media.waveforms(plugin, processor, audios) if audios else []
+        turns = plugin.process_messages(turns, images, media.rewound(videos), audios, processor)
+        data = {
+            "image_data": media.image_data(plugin, processor, images) if images else None,
+            "video_data": media.video_data(plugin, processor, videos) if videos else None,
+            "audio_data": audios or None,
+        }
     except OSError as error:
-        raise ValueError(f"an image cannot be read: {error}") from error
+        raise ValueError(f"an image, a video or an audio file cannot be read: {error}") from error
     ids, _ = template.encode_oneturn(tokenizer, [*turns, {"role": "assistant", "content": ""}], system, tools)
-    ids, _ = plugin.process_token_ids(ids, None, images, [], [], tokenizer, processor)
-    return ids, pixels
+    ids, _ = plugin.process_token_ids(ids, None, images, videos, audios, tokenizer, processor)
+    return {"input_ids": ids, **data}
 
 
 def _copy_messages(messages: Any) -> list[dict[str, str]]:
@@ -51,13 +74,3 @@ def _copy_messages(messages: Any) -> list[dict[str, str]]:
         if message.get("tool_calls"):
             raise ValueError(f"message {index} has tool_calls, which a template reads only as the role 'function'")
     return [dict(message) for message in messages]
-
-
-def _resized(plugin: Any, processor: Any, images: Sequence[Any]) -> list[Image.Image]:
-    """As the plugin hands them to the processor."""
-    if not images:
-        return []
-    limits = {"image_max_pixels": processor.image_max_pixels, "image_min_pixels": processor.image_min_pixels}
-    resized = plugin._regularize_images(images, **limits)["images"]
-    # Bare pixels: the engine would turn an image by its EXIF tag, and LLaMA-Factory, in training too, does not.
-    return [Image.frombytes(image.mode, image.size, image.tobytes()) for image in resized]

@@ -1,0 +1,65 @@
+"""Video and audio, with the inputs that LLaMA-Factory's plugin makes for its trainer as the reference."""
+
+import io
+
+import pytest
+import torch
+from factory import GREEDY
+from media_models import clip, media_processor, model_of, never_drawn, sound, token_ids, video_file
+from PIL import Image
+
+CHAT = [{"role": "user", "content": "What is that?"}]
+
+
+@pytest.fixture
+def make_chatter(tmp_path, make_model):
+    def make(family, template):
+        processor = media_processor(family)
+        processor.tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<|turn>", "<turn|>"], special_tokens=True)
+        processor.tokenizer.bos_token = "<|turn>"
+        processor.save_pretrained(tmp_path)
+        model_of(family).save_pretrained(tmp_path)
+        sizes = {"video_max_pixels": 1024, "video_fps": 0.75}
+        return make_model({"model_name_or_path": str(tmp_path), "template": template, **sizes, **GREEDY})
+
+    return make
+
+
+@torch.no_grad()
+def assert_as_in_training(chatter, model, videos=(), audios=(), theirs=None):
+    engine = chatter.engine
+    call = engine._generate_args(CHAT, None, None, None, videos, audios, {})
+    call["sampling_params"] |= {"max_new_tokens": 3, **never_drawn(model)}
+    reply, prompt = engine.model.generate(**call, return_logprob=True), call["input_ids"]
+    assert reply["meta_info"]["prompt_tokens"] == len(prompt)
+
+    ids = torch.tensor([prompt + reply["output_ids"]])
+    videos = theirs or videos
+    lengths = [0], [len(videos)], [len(audios)]
+    inputs = engine.template.mm_plugin.get_mm_inputs([], videos, audios, *lengths, ids.tolist(), engine.processor)
+    inputs = {name: torch.as_tensor(value) for name, value in inputs.items() if name != "video_metadata"}
+    tokens = token_ids(model)
+    inputs["mm_token_type_ids"] = 2 * (ids == tokens["video"]) + 3 * (ids == tokens.get("audio", -1))
+    model.model.rope_deltas = None
+    logprobs = model(input_ids=ids, use_cache=False, **inputs).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    expected = logprobs[range(3), reply["output_ids"]].tolist()
+    assert [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("family", "template"), [("qwen2_5_vl", "qwen2_vl"), ("qwen3_vl", "qwen3_vl_nothink")])
+def test_videos(make_chatter, tmp_path, family, template):
+    chatter, model, path = make_chatter(family, template), model_of(family), tmp_path / "a.mp4"
+    path.write_bytes(video_file(clip(14, 48, 32), fps=2))  # of which five frames are taken, and made smaller
+    frames = [*map(Image.fromarray, clip(3, 32, 32))]
+    assert_as_in_training(chatter, model, [str(path)])
+    assert_as_in_training(chatter, model, [io.BytesIO(path.read_bytes())], theirs=[str(path)])
+    assert_as_in_training(chatter, model, [frames], theirs=[list(frames)])
+    assert len(frames) == 3
+    assert chatter.chat(CHAT, videos=[str(path)])[0].prompt_length > chatter.chat(CHAT)[0].prompt_length
+
+    (playlist := tmp_path / "b.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
+    for video, cause in ((playlist, "not an MP4"), (tmp_path / "absent.mp4", "not a file")):
+        with pytest.raises(ValueError, match=cause):
+            chatter.chat(CHAT, videos=[str(video)])
+    with pytest.raises(ValueError, match="audios are not supported"):
+        chatter.chat(CHAT, audios=[sound(1)])
