@@ -14,6 +14,7 @@ from llamafactory.model import load_tokenizer
 
 from integrations.llamafactory import sampling
 from integrations.llamafactory.loading import check_arguments, load_engine
+from integrations.llamafactory.media import checked
 from integrations.llamafactory.prompts import encode_chat
 
 Messages = Sequence[Mapping[str, str]]
@@ -108,8 +109,9 @@ class RolloutChatEngine(BaseEngine):
     ) -> dict[str, Any]:
         if not self.can_generate:
             raise ValueError("this is a reward model, which only scores; to chat, set stage=sft")
-        media = images or [], videos or [], audios or []
-        prompt = encode_chat(self.model, self.template, self.tokenizer, self.processor, messages, system, tools, *media)
+        given = {"image": images, "video": videos, "audio": audios}
+        media = {kind: checked(self.model, self.processor, kind, own or []) for kind, own in given.items()}
+        prompt = encode_chat(self.template, self.tokenizer, self.processor, messages, system, tools, media)
         ids = prompt["input_ids"]
         if len(ids) >= self._context:
             raise ValueError(f"the prompt's {len(ids)} tokens leave no room in the context length of {self._context}")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import io
-import os
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -50,17 +51,36 @@ def waveforms(plugin: Any, processor: Any, audios: Sequence[Any]) -> list[Any]:
         raise ValueError(f"LLaMA-Factory cannot read the audio: {error!s:.300}") from error
 
 
-def checked(engine: RolloutEngine, processor: Any, kind: str, given: Any) -> Any:
-    """LLaMA-Factory's decoders have no limits and follow playlists, so the engine reads each file first."""
+def checked(engine: RolloutEngine, processor: Any, kind: str, given: Any) -> list[Any]:
+    """A chat's list of one kind. LLaMA-Factory's decoders follow playlists, so the engine reads each file first."""
+    if not isinstance(given, list | tuple):
+        raise ValueError(f"{kind}s must be a list, not a {type(given).__name__}")
+    if kind == "image" or not given:
+        return list(given)
+    if not engine.stats()["videos" if kind == "video" else "audio"]:
+        raise ValueError(f"{kind}s are not supported for this model")
+    sources = [readable(kind, source) for source in given]
+    for source in sources:
+        if isinstance(source, str | io.BytesIO):
+            file = source if isinstance(source, str) else source.getvalue()
+            data: dict[str, Any] = {f"{kind}_data": {"video": file, "num_frames": 2} if kind == "video" else file}
+            engine.tokenize(getattr(processor, f"{kind}_token"), **data)
+    return sources
+
+
+def readable(kind: str, given: Any) -> Any:
+    """A video or audio in a form that the plugin takes, and that can be read more than once."""
     if isinstance(given, list if kind == "video" else np.ndarray):
         return given
     if hasattr(given, "read"):  # as its API server gives them, perhaps straight from a socket
         given = given.read()
-    if not (isinstance(given, bytes) or (isinstance(given, str | os.PathLike) and os.path.isfile(given))):  # noqa: PTH113
-        raise ValueError(f"the {kind} {given!r:.200} is not a file, nor already decoded")
-    source = {"video": given, "num_frames": 2} if kind == "video" else given
-    engine.tokenize(getattr(processor, f"{kind}_token"), **{f"{kind}_data": source})
-    return io.BytesIO(given) if isinstance(given, bytes) else os.fspath(given)
+    if isinstance(given, bytes):
+        return io.BytesIO(given)
+    with suppress(TypeError, OSError):
+        if Path(given).is_file():
+            return str(Path(given).absolute())  # FFmpeg would take "a:b" for a protocol
+    decoded = "a list of frames" if kind == "video" else "an array"
+    raise ValueError(f"the {kind} {given!r:.200} is not a file, nor {decoded}")
 
 
 def rewound(sources: Sequence[Any]) -> list[Any]:

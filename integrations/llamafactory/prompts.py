@@ -8,43 +8,30 @@ from typing import Any
 from llamafactory.extras.constants import AUDIO_PLACEHOLDER, IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER
 
 from integrations.llamafactory import media
-from rollout import RolloutEngine
 
+PLACEHOLDERS = {"image": IMAGE_PLACEHOLDER, "video": VIDEO_PLACEHOLDER, "audio": AUDIO_PLACEHOLDER}
 _ROLES = ("user", "assistant", "observation", "function")
 
 
 def encode_chat(
-    engine: RolloutEngine,
     template: Any,
     tokenizer: Any,
     processor: Any,
     messages: Sequence[Mapping[str, str]],
     system: str | None,
     tools: str | None,
-    images: Sequence[Any],
-    videos: Sequence[Any],
-    audios: Sequence[Any],
+    given: Mapping[str, Sequence[Any]],
 ) -> dict[str, Any]:
-    """`input_ids`, and the media beside them."""
+    """`input_ids`, and the media beside them. `given` has a list for each of PLACEHOLDERS' keys."""
     plugin, turns = template.mm_plugin, _copy_messages(messages)
     for name, value in (("system", system), ("tools", tools)):
         if not isinstance(value, str | None):
             raise ValueError(f"{name} must be a string, not a {type(value).__name__}")
-    for name, placeholder, given in (
-        ("images", IMAGE_PLACEHOLDER, images),
-        ("videos", VIDEO_PLACEHOLDER, videos),
-        ("audios", AUDIO_PLACEHOLDER, audios),
-    ):
-        if not isinstance(given, list | tuple):
-            raise ValueError(f"{name} must be a list, not a {type(given).__name__}")
-        if given and all(placeholder not in turn["content"] for turn in turns):
-            turns[0]["content"] = placeholder * len(given) + turns[0]["content"]
-    for name, stat, given in (("videos", "videos", videos), ("audios", "audio", audios)):
-        if given and not dict(engine.stats())[stat]:
-            raise ValueError(f"{name} are not supported for this model")
+    for kind, placeholder in PLACEHOLDERS.items():
+        if all(placeholder not in turn["content"] for turn in turns):
+            turns[0]["content"] = placeholder * len(given[kind]) + turns[0]["content"]
+    images, videos, audios = given["image"], given["video"], given["audio"]
     plugin._validate_input(processor, images, videos, audios)
-    videos = [media.checked(engine, processor, "video", each) for each in videos]
-    audios = [media.checked(engine, processor, "audio", each) for each in audios]
     try:
         # First, since the plugin for Gemma 4 counts an audio's tokens by the length of whatever it is given.
         audios = media.waveforms(plugin, processor, audios) if audios else []

@@ -97,9 +97,10 @@ class Vision:
         waveform = self._readers.audio.read(source, rate)
         processor, seconds = self._processor.get().value, len(waveform) / rate
         longest = processor.audio_seq_length * processor.audio_ms_per_token / 1000
-        if seconds > longest:  # the processor would drop the rest without a word
+        if seconds > longest:  # the longest that it was trained on
             raise ValueError(f"the audio lasts {seconds:g} seconds, and the model takes {longest:g}: give it in pieces")
-        inputs, expansion = self._expand("audio", f"{seconds:g} seconds of audio", audio=[waveform])
+        # The processor would also cut it to any `max_length` that its tokenizer was saved with.
+        inputs, expansion = self._expand("audio", f"{seconds:g} seconds of audio", audio=[waveform], truncation=False)
         return Processed(_digest(inputs), inputs, expansion)
 
     def _part(self, kind: Modality, name: str) -> Any:

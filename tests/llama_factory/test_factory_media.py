@@ -1,12 +1,15 @@
 """Video and audio, with the inputs that LLaMA-Factory's plugin makes for its trainer as the reference."""
 
 import io
+from types import SimpleNamespace
 
 import pytest
 import torch
 from factory import GREEDY
 from media_models import clip, media_processor, model_of, never_drawn, sound, token_ids, video_file
 from PIL import Image
+
+from integrations.llamafactory.training import TemplatePrompting
 
 CHAT = [{"role": "user", "content": "What is that?"}]
 
@@ -57,9 +60,20 @@ def test_videos(make_chatter, tmp_path, family, template):
     assert len(frames) == 3
     assert chatter.chat(CHAT, videos=[str(path)])[0].prompt_length > chatter.chat(CHAT)[0].prompt_length
 
+    engine, call = chatter.engine, chatter.engine._generate_args(CHAT, None, None, None, [path], None, {})
+    trainer = SimpleNamespace(data_collator=engine, processing_class=engine.tokenizer)
+    with_part = [{"role": "user", "content": [{"type": "video", "path": path}, CHAT[0]["content"]]}]
+    prompts, options = TemplatePrompting(trainer).prepare([CHAT, with_part], {"video_data": [path, None]})
+    assert (prompts, options["video_data"]) == ([call["input_ids"]] * 2, [call["video_data"]] * 2)
+
     (playlist := tmp_path / "b.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
     for video, cause in ((playlist, "not an MP4"), (tmp_path / "absent.mp4", "not a file")):
         with pytest.raises(ValueError, match=cause):
             chatter.chat(CHAT, videos=[str(video)])
     with pytest.raises(ValueError, match="audios are not supported"):
         chatter.chat(CHAT, audios=[sound(1)])
+
+
+def test_gemma4_sees_and_hears(make_chatter, tmp_path):
+    (path := tmp_path / "a.mp4").write_bytes(video_file(clip(6, 64, 8), fps=2))
+    assert_as_in_training(make_chatter("gemma4", "gemma4n"), model_of("gemma4"), [str(path)], [sound(0.4)])

@@ -4,7 +4,17 @@ import copy
 
 import pytest
 import torch
-from media_models import clip, model_of, never_drawn, placeholders, processor_of, reference, sound, video_file
+from media_models import (
+    clip,
+    media_processor,
+    model_of,
+    never_drawn,
+    placeholders,
+    processor_of,
+    reference,
+    sound,
+    video_file,
+)
 from PIL import Image
 from transformers.video_utils import load_video
 from vision_models import picture
@@ -12,7 +22,7 @@ from vision_models import picture
 from rollout.errors import ContextLengthError
 from weight_sync import WeightSync
 
-FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
+FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "gemma4_large"]
 SIGNS = {"image": "@", "video": "%", "audio": "~"}
 LONG, WIDE, PHOTO, CHIRP, BEEP = clip(12), clip(5, 32, 16, 1), picture(24, 16), sound(0.9), sound(0.33, seed=1)
 FPS = 1.5  # at which Qwen2.5-VL's frames lie a fraction of positions apart, and further than they have tokens
@@ -216,3 +226,42 @@ def test_videos_and_their_places_must_agree(make_asker):
     with pytest.raises(ValueError, match="an entry for each prompt"):
         asker.engine.rollout([asker.text("%")] * 5, video_data=WIDE)
     assert asker.engine.stats()["steps"] == 0
+
+
+def test_gemma3_pans_and_scans_as_its_processor_does(make_asker):
+    processor = media_processor("gemma3")
+    asker, prompt = make_asker("gemma3", processor), ("Look:\n@\n@", {"image": [picture(48, 16), picture(16, 16)]})
+    plain = asker.assert_serves(prompt).prompt_ids[0]
+    processor.images_kwargs = {**processor.images_kwargs, "do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}
+    spelt = asker.assert_serves(prompt).prompt_ids[0]
+    assert len(spelt) > len(plain)
+    assert asker.engine.tokenize(spelt, image_data=prompt[1]["image"]) == spelt
+
+
+def test_sampled_ids_beside_a_placeholder_are_not_tokenised_again(make_asker):
+    asker = make_asker("gemma3")
+    newline, start = asker.engine.tokenize("\n<start_of_image>")
+    assert asker.engine.tokenize([newline, start], image_data=PHOTO)[1] == start  # after one token for all three
+    assert asker.engine.tokenize([newline, newline, start], image_data=PHOTO)[:2] == [newline, newline]
+
+
+def test_audio_that_the_model_cannot_take_is_refused(make_asker):
+    asker = make_asker("gemma4")
+    for seconds, reason in ((30.5, "the model takes 30"), (0.001, "processor")):
+        with pytest.raises(ValueError, match=reason):
+            asker.rollout(("~", {"audio": [sound(seconds)]}))
+    deaf = make_asker("gemma4_large")
+    assert [deaf.engine.stats()[name] for name in ("images", "videos", "audio")] == [True, True, False]
+    for prompt in (("~", {"audio": [BEEP]}), ("~", {})):
+        with pytest.raises(ValueError, match="reads no audio"):
+            deaf.rollout(prompt)
+
+
+def test_gemma4_in_bfloat16_is_as_close_as_transformers_own(make_asker):
+    asker, prompt = make_asker("gemma4", dtype="bfloat16"), mixed("gemma4")[1]
+    batch = asker.rollout(prompt, max_new_tokens=32)
+    exact, theirs = (
+        torch.tensor(asker.reference(prompt, batch.completion_ids[0], model)[1].expected)
+        for model in (None, copy.deepcopy(model_of("gemma4")).bfloat16())
+    )
+    assert (torch.tensor(batch.logprobs[0]) - exact).abs().mean() < 3 * (theirs - exact).abs().mean()

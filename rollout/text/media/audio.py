@@ -15,6 +15,7 @@ from rollout.text.media.arrays import is_packed, to_numpy, unpack_array
 from rollout.text.media.containers import import_av, open_stream
 from rollout.text.media.files import FileReader, is_file
 from rollout.text.media.sources import Source
+from rollout.text.plain import length
 
 _RATES = 1000, 768_000  # FFmpeg's resampler needs memory in proportion to the ratio of two
 _MAX_CHANNELS = 8
@@ -34,7 +35,12 @@ class AudioReader:
             with open_stream("audio", self.files.read(data), _MAX_COVER_PIXELS) as stream:
                 return self._resample(stream.container.decode(stream), rate)
         own_rate = rate if own_rate is None else checks.integer("the audio's sampling_rate", own_rate, *_RATES)
-        waveform = self._mono(unpack_array(data, self.files) if is_packed(data) else data)
+        if is_packed(data):
+            data = unpack_array(data, self.files)
+        if not checks.is_listing(data):
+            raise ValueError(f"audio must be a path, a URL, bytes, base64, or a waveform, not {data!r:.80}")
+        self._check_seconds(length(data) / own_rate)  # before it is copied; this may also be its channels
+        waveform = self._mono(data)
         self._check_seconds(len(waveform) / own_rate)
         if own_rate == rate:
             return waveform
@@ -43,8 +49,6 @@ class AudioReader:
         return self._resample([frame], rate)
 
     def _mono(self, data: Any) -> NDArray[np.float32]:
-        if not checks.is_listing(data):
-            raise ValueError(f"audio must be a path, a URL, bytes, base64, or a waveform, not {data!r:.80}")
         samples = to_numpy("the audio's samples", data)
         if not samples.size:
             raise ValueError("the audio has no samples")
