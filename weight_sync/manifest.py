@@ -49,7 +49,10 @@ class Manifest:
     """The weights that this one adds to. A receiver that does not hold exactly those raises `MissingBaseError`."""
 
     adapter: Mapping[str, Any] | None = None
-    """A LoRA adapter that stays apart: its "name", and its "scales" by module. Its factors are among the tensors."""
+    """A LoRA adapter that stays apart: its "name", and its "scales" by module. Its factors are among the tensors.
+
+    Its "stacks" are the modules that are stacks of "experts", with their number, and perhaps whether PEFT takes them
+    for "transposed"."""
 
     @property
     def adapter_names(self) -> set[str]:
@@ -79,7 +82,9 @@ class Manifest:
             case None:
                 pass
             case {"name": str(), "scales": dict(scales)} if scales and all(map(_is_number, scales.values())):
-                pass
+                stacks = values["adapter"].get("stacks", {})
+                if not isinstance(stacks, dict) or not all(map(_is_stack, stacks.values())):
+                    raise ValueError("each of the stacks in the manifest's adapter must have a number of experts")
             case _:
                 raise ValueError("the manifest's adapter must have a name, and a scale for each module")
         return cls(**{**values, "shapes": shapes})
@@ -95,6 +100,10 @@ _TYPES: dict[str, Any] = {
     "base": str | None,
     "adapter": dict | None,
 }
+
+
+def _is_stack(value: Any) -> bool:
+    return isinstance(value, dict) and type(value.get("experts")) is int and value["experts"] > 0
 
 
 def _is_number(value: Any) -> bool:

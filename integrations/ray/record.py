@@ -89,7 +89,7 @@ class Record:
         """Its adapter is kept apart, because it outlives the weights that it came with."""
         manifest = pushed.manifest
         if manifest.adapter is not None:
-            adapter = {key: manifest.adapter[key] for key in ("name", "scales")}
+            adapter = {key: manifest.adapter[key] for key in ("name", "scales", "stacks") if key in manifest.adapter}
             alone = pushed.only(manifest.adapter_names, adapter=adapter, full=False, tied=None, name=None, base=None)
             self.adapters[adapter["name"]] = [alone]
         weights = pushed.only(manifest.shapes.keys() - manifest.adapter_names, adapter=None)

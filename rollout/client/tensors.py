@@ -53,7 +53,7 @@ def _send(channel: remote.Channel, named_tensors: Any, version: int | str | None
 def send_live_adapter(
     channel: remote.Channel, lora_name: Any, lora_path: torch.nn.Module, in_flight: str, check_base: bool
 ) -> None:
-    from rollout.weights.loader import read_live_adapter  # which imports transformers
+    from rollout.weights.adapters import read_live_adapter  # which imports transformers
 
     source = ModelSource(lora_path)
     manifest, buckets = read_live_adapter(checks.string("lora_name", lora_name), source).for_base(check_base)
@@ -63,7 +63,7 @@ def send_live_adapter(
 def send_adapter(
     channel: remote.Channel, lora_name: Any, tensors: Any, config_dict: Any, in_flight: str, check_base: bool
 ) -> None:
-    from rollout.weights.loader import read_adapter
+    from rollout.weights.adapters import read_adapter
 
     settings = checks.mapping("config_dict", config_dict)
     bucket = gather_tensors(tensors)

@@ -40,10 +40,11 @@ from rollout.scheduler.scheduler import Scheduler
 from rollout.text.opening import TokenizerGuard, open_text
 from rollout.text.tokenizer import Tokenizer
 from rollout.text.vision import Vision
+from rollout.weights.adapters import read_adapter_folder, read_live_adapter
 from rollout.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout.weights.hub import Hub
 from rollout.weights.live import check_rope, read_live_config
-from rollout.weights.loader import Load, random_weights, read_adapter_folder, read_checkpoint, read_live_adapter
+from rollout.weights.loader import Load, random_weights, read_checkpoint
 from rollout.weights.origin import Origin, Provenance
 from rollout.weights.shared import SharedWeights
 from rollout.weights.update import Update

@@ -19,9 +19,10 @@ from rollout.core.weight_commands import WeightCommands
 from rollout.distributed.update_groups import UpdateGroups
 from rollout.models.config import declared_eos_ids
 from rollout.models.spec import ModelSpec, read_spec
+from rollout.weights.adapters import read_adapter, read_adapter_folder, read_live_adapter
 from rollout.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout.weights.hub import Hub
-from rollout.weights.loader import Load, read_adapter, read_adapter_folder, read_checkpoint, read_live_adapter
+from rollout.weights.loader import Load, read_checkpoint
 from rollout.weights.origin import Provenance
 from rollout.weights.update import ShieldedUpdate, Update, Versions, check_sglang_options, gather_tensors
 from weight_sync.deadline import finish, spawn

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rollout.common.request import Adapter
 from rollout.errors import ClosedError, OutOfMemoryError
-from rollout.kernels.lora.reference import MAX_BLOCKS, RANK, LoRAOffsets
+from rollout.kernels.lora.reference import MAX_BLOCKS, RANK
 from rollout.layers.lora_layout import Factor, LoRALayout, Projection
 from rollout.layers.ranks import Ranks
 from rollout.layers.sharding import Sharded
@@ -64,7 +64,8 @@ class Adapters:
         assert manifest.adapter is not None
         name = manifest.adapter["name"]
         factors = self.whole_layout.read_factors(manifest, own_name)
-        rank = max((manifest.shapes[key][0] for key, factor in factors.items() if factor.scale is None), default=0)
+        ranks = (manifest.shapes[key][0] // (each.experts or 1) for key, each in factors.items() if each.scale is None)
+        rank = max(ranks, default=0)
         count = -(-rank // RANK)
         others = sum(
             len(lora_blocks) for number, lora_blocks in self.lora_blocks.items() if number != self._number(name)
@@ -80,7 +81,8 @@ class Adapters:
 
     @torch.inference_mode()
     def allocate(self, name: str, factors: Mapping[str, Factor], count: int) -> StagedLoRA:
-        lora_blocks = _room(torch.zeros, count, self.layout.block_size, dtype=self._dtype, device=self._device)
+        size = self.layout.block_size if any(each.experts for each in factors.values()) else self.layout.stacks_start
+        lora_blocks = _room(torch.zeros, count, size, dtype=self._dtype, device=self._device)
         return StagedLoRA(self, name, factors, lora_blocks)
 
     def install(self, name: str, lora_blocks: Tensor) -> None:
@@ -107,12 +109,13 @@ class Adapters:
         return self.lora_blocks[self._number(name) or 0]
 
     def _join(self, shards: list[Tensor]) -> Tensor:
-        whole = torch.empty(len(shards[0]), self.whole_layout.block_size, dtype=self._dtype, device="cpu")
-        for module, (place, part) in self.layout.modules.items():
-            wide, _ = self.whole_layout.modules[module]
-            for is_b, factor in ((False, LoRAOffsets.a), (True, LoRAOffsets.b)):
-                target = factor(wide, whole, part)
-                slices = [factor(place, shard, part) for shard in shards]
+        layout = self.whole_layout
+        size = layout.block_size if shards[0].shape[1] == self.layout.block_size else layout.stacks_start
+        whole = torch.empty(len(shards[0]), size, dtype=self._dtype, device="cpu")
+        for module, (place, _) in layout.modules.items():
+            for is_b in (False, True) if place.end <= size else ():
+                target = layout.factor(whole, module, is_b=is_b)
+                slices = [self.layout.factor(shard, module, is_b=is_b) for shard in shards]
                 target.copy_(self.layout.shard(module, target.shape, is_b=is_b).join(slices))
         return whole
 
@@ -158,15 +161,15 @@ class StagedLoRA:
     def write_shards(self, bucket: Bucket) -> None:
         """The scale goes into B."""
         for name, tensor in bucket:
-            module, scale = self._factors[name]
-            place, part = self._adapters.layout.modules[module]
+            module, scale, experts = self._factors[name]
+            targets = self._adapters.layout.factor(self._lora_blocks, module, is_b=scale is not None)
             if scale is None:
-                for target, ranks in zip(place.a(self._lora_blocks, part), tensor.split(RANK), strict=False):
-                    target[: len(ranks)] = ranks
-            else:
-                scaled = tensor.float() * scale
-                for target, ranks in zip(place.b(self._lora_blocks, part), scaled.split(RANK, 1), strict=False):
-                    target[:, : ranks.shape[1]] = ranks
+                values = tensor.unflatten(0, (experts, -1)) if experts else tensor
+            else:  # with its ranks second to last, as in A
+                values, targets = tensor.float() * scale, targets.mT
+                values = values.unflatten(1, (-1, experts)).permute(2, 1, 0) if experts else values.T
+            for target, ranks in zip(targets, values.split(RANK, -2), strict=False):
+                target[..., : ranks.shape[-2], :] = ranks
         if self._lora_blocks.is_cuda:
             torch.cuda.current_stream(self._lora_blocks.device).synchronize()
 

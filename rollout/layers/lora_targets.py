@@ -12,7 +12,7 @@ import regex
 from rollout.common import checks
 from rollout.common.sandbox import check_cost
 
-TARGET_KEYS = ("target_modules", "exclude_modules", "layers_to_transform")
+TARGET_KEYS = ("target_modules", "exclude_modules", "layers_to_transform", "target_parameters")
 
 _MAX_PATTERNS, _MAX_PATTERN_LENGTH = 4096, 1 << 16
 _MATCH_SECONDS = 2.0  # of one pattern, over all modules
@@ -28,18 +28,28 @@ class Targets:
         self._targeted = _matcher("target_modules", ".*" if every else targets)
         self._excluded = _matcher("exclude_modules", settings.get("exclude_modules") or [])
         self._whole_names = set() if isinstance(targets, str) else set(map(str, targets))
+        self._parameters = parameter_matcher(settings)
         self._layers: list[int] = []
         if layers is not None and not isinstance(targets, str):
             listed = layers if checks.is_listing(layers) else [layers]
             self._layers = [checks.integer("a layer in layers_to_transform", layer) for layer in listed]
 
-    def includes(self, module: str) -> bool:
-        if self._excluded(module) or not self._targeted(module):
+    def includes(self, module: str, parameter: bool) -> bool:
+        """A `parameter` is no module's linear layer."""
+        if self._parameters(module) or self._parameters(f"{module}.weight"):
+            return True
+        if parameter or self._excluded(module) or not self._targeted(module):
             return False
         if not self._layers or module in self._whole_names:
             return True
         layer = re.search(r"\.(\d+)\.", module)
         return layer is not None and int(layer[1]) in self._layers
+
+
+def parameter_matcher(settings: Mapping[str, Any]) -> Matcher:
+    targets = settings.get("target_parameters") or []
+    listed = checks.listing("the adapter's target_parameters", [*targets] if isinstance(targets, set) else targets)
+    return _matcher("target_parameters", listed)
 
 
 def read_targets(settings: Any) -> Targets | None:

@@ -221,7 +221,8 @@ class Decoder:
 
 
 def _work(parameters: DecoderWeights) -> int:
-    dense = sum(each.inputs * sum(each.modules.values()) for each in parameters.projections.values())
+    linears = [each for each in parameters.projections.values() if not each.parameter]
+    dense = sum(each.inputs * sum(each.modules.values()) for each in linears)
     moe = parameters.spec.moe
     if moe is None:
         return dense

@@ -314,7 +314,8 @@ class Runner:
         assert resident.keys() >= set(plan.adapters), "a sample would silently go without its adapter"
         numbers = [number for number in (0, *plan.adapters) if number in resident]
         if numbers and numbers != self._in_use:
-            self._lora_blocks.use([(lora_block, number) for number in numbers for lora_block in resident[number]])
+            listed = [(lora_block, number) for number in numbers for lora_block in resident[number]]
+            self._lora_blocks.use(listed, self._weights.adapters.layout.stacks_start)
             self._in_use = numbers
         return bool(numbers)
 

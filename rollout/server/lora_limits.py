@@ -48,8 +48,10 @@ class LoraLimits:
             self._check_ranks([config.get("r"), *(pattern.values() if isinstance(pattern, Mapping) else ())])
 
     def check_manifest(self, manifest: Manifest) -> None:
-        down_projections = (factor_names(module)[0] for module in (manifest.adapter or {}).get("scales", ()))
-        self._check_ranks([rank for name in down_projections for rank in manifest.shapes.get(name, ())[:1]])
+        adapter = manifest.adapter or {}
+        for module in adapter.get("scales", ()):
+            experts = adapter.get("stacks", {}).get(module, {}).get("experts", 1)
+            self._check_ranks([rows // experts for rows in manifest.shapes.get(factor_names(module)[0], ())[:1]])
 
     def _check_ranks(self, ranks: list[Any]) -> None:
         rank = max((rank for rank in ranks if isinstance(rank, int | float)), default=0)

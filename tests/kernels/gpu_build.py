@@ -21,10 +21,11 @@ from support import tiny_model  # noqa: E402
 from rollout import RolloutEngine  # noqa: E402
 from rollout.kernels.attention.paged_triton import PagedAttention  # noqa: E402
 from rollout.kernels.attention.reference import ScoreMod  # noqa: E402
-from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState, Sequences  # noqa: E402
+from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState  # noqa: E402
 from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
 from rollout.kernels.layers import triton as layers  # noqa: E402
 from rollout.kernels.operands import RMSNorm  # noqa: E402
+from rollout.kernels.sequences import Sequences  # noqa: E402
 from rollout.kernels.tables import StepTokens  # noqa: E402
 from rollout.memory import new_region  # noqa: E402
 
@@ -80,8 +81,8 @@ def recurrent(dtype="half", order="any"):
     dtype, shape = getattr(torch, HALF if dtype == "half" else dtype), GatedDeltaShape(16, 32, 128, 128, 4, False)
     values, ids = torch.zeros(16, 2, 128, dtype=dtype), integers([[0] * 16])
     weights = GatedDeltaWeights(shape, values, values, values, RMSNorm(values, 1e-6))
-    plan = Sequences(ids, 64, order == "any", [], ids, 1, order == "fixed", values)
-    gated_delta(values, weights, RecurrentState(values, values.float()), StepTokens(*[ids] * 4), plan, values)
+    plan = Sequences(ids, 64, order == "any", [], ids, 1, order == "fixed")
+    gated_delta(values, weights, RecurrentState(values, values.float()), StepTokens(*[ids] * 4), plan, values, values)
     layers.add_branch(values[0], weights.norm, 1.0, values[0], weights.norm, values[0])
     layers.gate_heads(values, values)
     layers.gate_tokens(values[0], values[0], values)

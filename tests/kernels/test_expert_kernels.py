@@ -2,11 +2,13 @@ import random
 
 import pytest
 import torch
-from kernel_cases import DTYPES, assert_close, integers, normal, poison
+from kernel_cases import DEVICE, DTYPES, assert_close, integers, make_tables, normal, poison
 
+from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks, LoRAOffsets
 from rollout.kernels.moe import reference as experts
 from rollout.kernels.moe import triton as experts_triton
 from rollout.kernels.moe.reference import Clamp, Experts, Router, Routing
+from rollout.memory import new_region
 
 
 def routing_for(logits, k, inner, hidden, dtype):
@@ -34,10 +36,12 @@ def routing_for(logits, k, inner, hidden, dtype):
         (71, 2, 2, 100, "clamped"),
         (3, 4, 2, 70, "gelu"),
         (3, 4, 2, 70, "relu2"),
+        (5, 3, 2, 70, "lora"),
+        (72, 2, 2, 40, "lora"),
         *(
             pytest.param(count, 128, 8, 1500, kind, marks=pytest.mark.gpu)
             for count in (2, 64, 700, 3000)
-            for kind in ("silu", "clamped")
+            for kind in ("silu", "clamped", "lora")
         ),
     ],
 )
@@ -52,6 +56,16 @@ def test_experts(dtype, count, number, k, width, kind):
     elif kind == "clamped":
         biases = normal(number, 2 * inner, dtype=dtype), normal(number, hidden, dtype=dtype)
         layer = Experts(*(each.mT.contiguous() for each in layer[:2]), "silu", Clamp(1.7, 1.0), True, *biases)
+    elif kind == "lora":  # for two rows of three. The first adapter has no part for the experts
+        tables, region = make_tables(4, 16), new_region(DEVICE, "LoRA blocks")
+        lora_blocks = LoRABlocks(region, tables, integers([token % 3 for token in range(count)]), dtype, 1)
+        region.map()
+        tables.adapter[:3] = integers([4, 5, 6])
+        first = LoRAOffsets(32, hidden, (2 * inner,) * number)
+        second = LoRAOffsets(first.end, inner, (hidden,) * number)
+        blocks = [(normal(second.end, dtype=dtype) / width**0.5, adapter) for adapter in (5, 6, 6)]
+        lora_blocks.use([(poison(32, dtype=dtype), 4), *blocks], stacks_start=32)
+        layer = layer._replace(lora_args=(LoRAArgs(lora_blocks, first), LoRAArgs(lora_blocks, second)))
     x, start, logits = normal(count, hidden, dtype=dtype), normal(count, hidden, dtype=dtype), normal(count, number)
     logits[:, 0] += 2  # one expert gets several blocks, and some get none
     positions, results = integers([-1, *range(count - 1)]), []

@@ -466,16 +466,11 @@ def test_what_is_not_plain_lora_is_refused_by_name(engine, tmp_path, options, re
     assert_serves(engine, {"x": X, None: A})
 
 
-def test_experts_and_routers_are_refused(make_engine):
-    base = tiny_model("qwen3_moe", **MOE)
-    engine = make_engine(base)
-    with pytest.raises(ValueError, match="experts"):
-        engine.load_lora_adapter("x", adapted(base, target_modules=[], target_parameters=["experts.down_proj"]))
-    for module, rows in (("experts.0.up_proj", 16), ("gate", 4)):
-        name = f"model.layers.0.mlp.{module}"
-        tensors = {f"{name}.lora_A.weight": torch.ones(2, 64), f"{name}.lora_B.weight": torch.ones(rows, 2)}
-        with pytest.raises(ValueError, match=name):
-            engine.load_lora_adapter_from_tensors("x", tensors, {"r": 2, "lora_alpha": 2})
+def test_lora_on_an_expert_by_itself_is_refused(make_engine):
+    engine, name = make_engine(tiny_model("qwen3_moe", **MOE)), "model.layers.0.mlp.experts.0.up_proj"
+    tensors = {f"{name}.lora_A.weight": torch.ones(2, 64), f"{name}.lora_B.weight": torch.ones(16, 2)}
+    with pytest.raises(ValueError, match=name):
+        engine.load_lora_adapter_from_tensors("x", tensors, {"r": 2, "lora_alpha": 2})
 
 
 def test_a_live_model_needs_exactly_one_active_adapter(engine):

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from serving import with_adapter
 from support import assert_matches, gaps, random_prompts
 from tiny_tokenizers import byte_level, ids_of, saying
 from zoo import MIXTURES, build, pair
@@ -174,24 +175,94 @@ def test_shared_experts_follow_the_model(make_engine, pytestconfig):
     assert_serves(engine, pair("mixtral")[1])
 
 
+def with_lora_on_experts(base, stacks=("gate_up_proj", "down_proj"), **settings):
+    router = "router.weight" if base.config.model_type == "gpt_oss" else "gate.weight"
+    targets = [*(f"experts.{name}" for name in stacks), router]
+    settings = {"r": 3, "target_modules": ["q_proj"], "init_lora_weights": False, **settings}
+    torch.manual_seed(0)
+    return peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(target_parameters=targets, **settings)).eval()
+
+
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [("mixtral", {}), ("qwen3_moe", {"moe_intermediate_size": 32, "mlp_only_layers": []}), ("gpt_oss", {})],
     ids=["oblong", "square", "transposed"],
 )
-def test_lora_on_experts_is_merged_by_a_push(make_engine, family, overrides):
+def test_lora_on_experts_resident_on_two_ranks_and_merged(make_engine, tmp_path, family, overrides):
     base = build(family, **overrides)
-    targets = ["experts.gate_up_proj", "experts.down_proj", "router.weight" if family == "gpt_oss" else "gate.weight"]
-    settings = peft.LoraConfig(r=3, target_modules=["q_proj"], target_parameters=targets, init_lora_weights=False)
-    torch.manual_seed(0)
-    adapted = peft.get_peft_model(copy.deepcopy(base), settings).eval()
-    engine = make_engine(base)
+    adapted = with_lora_on_experts(base, rank_pattern={"gate_up_proj": 18}, alpha_pattern={"weight": 2})
+    plain = with_adapter(base, targets=["o_proj"])
+    adapted.save_pretrained(tmp_path)
+    one, engine = make_engine(base), make_engine(base, tp_size=2)
+    for each, source in ((one, adapted), (engine, tmp_path)):
+        each.load_lora_adapter("experts", source)
+        each.load_lora_adapter("plain", plain)
+        batch = each.rollout([PROMPT] * 3, max_new_tokens=3, lora_path=["experts", "plain", None])
+        for row, model in enumerate((adapted, plain, base)):
+            assert gaps(model, batch).view(3, 3)[row].max() < 1e-4 < gaps(model, batch).view(3, 3)[row - 1].max()
+    assert engine.weights_checksum() == one.weights_checksum()
     WeightSync(adapted, engine).push()
-    batch = engine.rollout([PROMPT], max_new_tokens=3, seed=0)
+    assert_serves(engine, adapted)
+
+
+@pytest.mark.parametrize(
+    ("family", "stacks"),
+    [("deepseek_v3", ["down_proj"]), ("nemotron_h", ["up_proj", "down_proj"]), ("mixtral", ["gate_up_proj"])],
+)
+def test_saved_lora_on_some_stacks_in_deterministic_mode(make_engine, tmp_path, family, stacks):
+    adapted = with_lora_on_experts(pair(family)[0], stacks)
+    adapted.save_pretrained(tmp_path)
+    engine = make_engine(pair(family)[0], deterministic=True, lora_paths={"experts": str(tmp_path)})
+    batch = engine.rollout([PROMPT[:9], PROMPT[:3]], max_new_tokens=4, lora_path="experts")
     assert_matches(adapted, batch)
-    assert gaps(base, batch).max() > 1e-2
-    with pytest.raises(ValueError, match=r"target_parameters|LoRA on experts"):
-        engine.load_lora_adapter("apart", adapted)
+    assert engine.logprobs(batch.prompt_ids, batch.completion_ids, lora_path="experts") == batch.logprobs
+
+
+def test_shared_weights_keep_lora_on_experts_apart(make_engine, pytestconfig):
+    adapted = with_lora_on_experts(build("qwen3_moe").to(pytestconfig.getoption("--device")))
+    assert_serves(make_engine(adapted, share_weights=True), adapted)
+
+
+def test_only_an_adapter_on_experts_takes_room_for_them(make_engine):
+    base = pair("mixtral")[0]
+    engine = make_engine(base)
+    sizes = [engine.stats()["bytes"]["weights"]]
+    for name, adapted in (("plain", with_adapter(base, targets=["o_proj"])), ("experts", with_lora_on_experts(base))):
+        engine.load_lora_adapter(name, adapted)
+        sizes.append(engine.stats()["bytes"]["weights"])
+    layers, experts, rank, widths = 2, 4, 16, (64 + 2 * 96) + (96 + 64)
+    assert np.diff(sizes, 2).item() == layers * experts * rank * widths * torch.float32.itemsize
+
+
+@pytest.mark.parametrize(
+    ("dropped", "settings", "message"),
+    [
+        ("layers.1.mlp.experts.base_layer", {}, "lacks the tensors of model.layers.1.mlp.experts.gate_up_proj"),
+        ("nothing", {"rank_pattern": {"down_proj": 6}}, "has 2 experts in .* and the model 4"),
+        ("nothing", {"target_parameters": ["gate.weight"]}, "has shape .* give it rank 3"),
+    ],
+)
+def test_a_saved_adapter_that_does_not_fit_the_experts_is_refused(make_engine, dropped, settings, message):
+    base = pair("mixtral")[0]
+    adapted = with_lora_on_experts(base)
+    tensors = {name: each for name, each in peft.get_peft_model_state_dict(adapted).items() if dropped not in name}
+    with pytest.raises(ValueError, match=message):
+        make_engine(base).load_lora_adapter_from_tensors(
+            "x", tensors, {**adapted.peft_config["default"].to_dict(), **settings}
+        )
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_next"])
+def test_a_later_turn_gets_its_routes_from_the_prefix_cache(make_engine, family):
+    model = pair(family)[0]
+    engine, options = make_engine(model), {"n": 2, "max_new_tokens": 12, "return_routed_experts": True}
+    first = engine.rollout([PROMPT, [*PROMPT[:35], 1]], **options)  # the second finds pages of the same step
+    turns = [PROMPT + ids + [5, 6] for ids in first.completion_ids[:2]]
+    before = engine.stats()["prefilled_tokens"]
+    second = engine.rollout(turns, **options)
+    assert engine.stats()["prefilled_tokens"] - before == 2 * (54 - 48)
+    for batch in (first, second):
+        assert_routes(model, batch)
 
 
 @pytest.mark.parametrize("overlap", [True, False])

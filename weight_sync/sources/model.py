@@ -224,18 +224,20 @@ def _set_apart(
         raise ValueError(f"to be sent by itself, the model needs one active LoRA adapter, and it has {found}")
     if name != OWN_ADAPTER:  # whose base serves nobody else, so it may be trained too
         check_settings(vars(model.peft_config[min(active)]))
-    scales = {}
+    scales, stacks = {}, {}
     for key, weight in adapted.items():
         edit, *others = weight.edits
-        if others or not isinstance(edit, LowRank) or edit.magnitude is not None:
-            raise ValueError(f"{key} has DoRA, lora_bias, trainable tokens or LoRA on experts, which need merging")
+        if others or not (isinstance(edit, LowRanks) or (isinstance(edit, LowRank) and edit.magnitude is None)):
+            raise ValueError(f"{key} has DoRA, lora_bias or trainable tokens, which need merging")
         module = key.removesuffix(".weight")
         tensors.update(zip(factor_names(module), (edit.a, edit.b), strict=True))
         scales[module] = float(edit.scale)
+        if isinstance(edit, LowRanks):
+            stacks[module] = {"experts": tensors[key].shape[0], "transposed": edit.transposed}
     if name != OWN_ADAPTER and not any(scales.values()):
         raise ValueError(f"adapter {min(active)!r} has a scale of 0 in every module, so it would change nothing")
     adapted.clear()
-    return {"name": name, "scales": scales}
+    return {"name": name, "scales": scales, "stacks": stacks}
 
 
 def _has_merged_in_place(model: nn.Module) -> bool:

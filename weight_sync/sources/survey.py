@@ -18,7 +18,9 @@ def magnitudes(tensors: Mapping[str, Tensor]) -> dict[str, float]:
             raise ValueError(f"{name} is on the meta device, so it has no values")
     sizes = _measure(tensors, _largest)
     for name, size in sizes.items():
-        if not math.isfinite(size):
+        if size == math.inf and not tensors[name].ndim and name.endswith(("_min", "_max")):
+            sizes[name] = 0  # the bound of a clamp that is not in use, as in Gemma 4's towers
+        elif not math.isfinite(size):
             raise ValueError(f"{name} holds NaN or infinity")
     return {name: float(size) for name, size in sizes.items()}
 

@@ -145,4 +145,7 @@ def select_experts(routing: Routing, positions: Tensor, router: Router) -> None:
 def fused_moe(x: Tensor, weights: Experts, routing: Routing, residual: Tensor) -> None:
     for row, values in _rows(x):
         own = routing._replace(topk_ids=routing.topk_ids[row], topk_weights=routing.topk_weights[row])
+        if weights.lora_args is not None:
+            gate_up, down = (each._replace(first=row.start) for each in weights.lora_args)
+            weights = weights._replace(lora_args=(gate_up, down))
         experts.fused_moe(values, weights, own, residual[row])

@@ -234,8 +234,8 @@ def lora_shrink(x: Tensor, lora_args: LoRAArgs | None, batch_invariant: bool = F
     }
 
 
-def add(x: Tensor, lora_args: LoRAArgs, out: Tensor) -> None:
-    (count, outputs), arguments = out.shape, lora_shrink(x, lora_args)
+def add(x: Tensor, lora_args: LoRAArgs, out: Tensor, batch_invariant: bool = False) -> None:
+    (count, outputs), arguments = out.shape, lora_shrink(x, lora_args, batch_invariant)
     _lora_expand[(triton.cdiv(outputs, 128), triton.cdiv(count, 64))](
         out, count, outputs, **arguments, BLOCK_M=64, BLOCK_N=128, **launch_options(x.device)
     )

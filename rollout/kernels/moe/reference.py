@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.activations import activation_of
+from rollout.kernels.lora.reference import LoRAArgs, add_for_expert
 from rollout.kernels.operands import Activation
 
 
@@ -40,6 +41,7 @@ class Experts(NamedTuple):
     transposed: bool = False  # both are [experts, in, out], and each gate is beside its up
     gate_up_bias: Tensor | None = None  # [experts, out], as is the next
     down_bias: Tensor | None = None
+    lora_args: tuple[LoRAArgs, LoRAArgs] | None = None  # of gate_up and of down
 
 
 class Routing(NamedTuple):
@@ -80,16 +82,19 @@ def select_experts(routing: Routing, positions: Tensor, router: Router) -> None:
 def fused_moe(x: Tensor, experts: Experts, routing: Routing, residual: Tensor) -> None:
     """residual += the top-k experts of x, each times its weight"""
 
-    def linear(x: Tensor, weights: Tensor, biases: Tensor | None, expert: int) -> Tensor:
+    def linear(x: Tensor, second: bool, expert: int, tokens: Tensor) -> Tensor:
+        weights, biases = (experts.down, experts.down_bias) if second else (experts.gate_up, experts.gate_up_bias)
         product = (x @ (weights[expert] if experts.transposed else weights[expert].T)).float()
+        if experts.lora_args is not None:
+            add_for_expert(x, experts.lora_args[second], expert, tokens, product)
         return product if biases is None else product + biases[expert]
 
     total = residual.float()
     for expert in routing.topk_ids.unique().tolist():
         if expert >= 0:
             tokens, k = torch.where(routing.topk_ids == expert)
-            inner = _activate(linear(x[tokens], experts.gate_up, experts.gate_up_bias, expert), experts)
-            output = linear(inner.to(x.dtype), experts.down, experts.down_bias, expert)
+            inner = _activate(linear(x[tokens], False, expert, tokens), experts)
+            output = linear(inner.to(x.dtype), True, expert, tokens)
             total.index_add_(0, tokens, output * routing.topk_weights[tokens, k, None])
     residual.copy_(total)
 

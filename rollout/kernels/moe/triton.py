@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rollout.kernels.gemm.fused_triton import activate
 from rollout.kernels.launch_triton import NEVER, launch_options, masked_if, pdl_wait, shared_memory
+from rollout.kernels.lora.triton import RANK, lora_block_at
 from rollout.kernels.moe.reference import Clamp, Experts, Router, Routing
 
 _TAKEN = tl.constexpr(1 - 2**31)
@@ -174,6 +175,33 @@ def _sort_by_expert(
 
 
 @triton.jit
+def _add_lora(
+    y: tl.tensor,
+    xs: tl.tensor,
+    own: tl.tensor,
+    table: tl.tensor,
+    a_start: tl.tensor,
+    b_rows: tl.tensor,
+    like: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """`own` is each token's adapter. Every tile of the output does the shrink again, which saves a kernel."""
+    ranks, depth = tl.arange(0, RANK), tl.arange(0, BLOCK_K)[None, :]
+    for index in range(tl.load(table).to(tl.int32)):
+        lora_block, mine = lora_block_at(table, index, like), own == tl.load(table + 3 + 2 * index)
+        if tl.sum(mine.to(tl.int32)) > 0:
+            shrunk = tl.zeros([y.shape[0], RANK], tl.float32)
+            for at in range(0, K, BLOCK_K):
+                values = tl.load(xs + at, mine[:, None] & (at + depth < K), 0.0)
+                a = tl.load(lora_block + a_start + ranks[:, None] * K + at + depth, at + depth < K, 0.0)
+                shrunk = tl.dot(values, tl.trans(a), shrunk, input_precision="ieee")
+            b = tl.load(lora_block + b_rows[:, None] + ranks[None, :])
+            y = tl.dot(shrunk.to(b.dtype), tl.trans(b), y, input_precision="ieee")
+    return y
+
+
+@triton.jit
 def _grouped_gemm(
     x: tl.tensor,
     weights: tl.tensor,
@@ -182,11 +210,17 @@ def _grouped_gemm(
     counts: tl.tensor,
     sorted_ids: tl.tensor,
     stride: int,
+    table: tl.tensor,
+    rows: tl.tensor,
+    adapters: tl.tensor,
+    a_start: int,
+    b_start: int,
     K: tl.constexpr,
     N: tl.constexpr,
     EXPERTS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    CHOICES: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -197,7 +231,10 @@ def _grouped_gemm(
     BLOCK_K: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """out[choice] = x[choice // TOP_K] times its expert's weights. If GATED, those are N gates and as many ups."""
+    """out[choice] = x[choice // TOP_K] times its expert's weights. If GATED, those are N gates and as many ups.
+
+    A token has CHOICES experts. TOP_K is the same, or 1 where `x` has a line for each choice.
+    """
     WIDTH: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     pdl_wait(USE_PDL)
     block = tl.program_id(0) // tl.cdiv(N, WIDTH)
@@ -238,6 +275,10 @@ def _grouped_gemm(
             else:
                 total = tl.dot(values, tl.trans(w), total, input_precision="ieee")
         y = tl.trans(total) if BLOCK_M < 64 else total
+        if table is not None:
+            own = tl.load(adapters + tl.load(rows + numbers // CHOICES, real, 0), real, -1)
+            b_rows = b_start + offs_n.to(tl.int64) * RANK
+            y = _add_lora(y, xs, own, table, a_start + expert.to(tl.int64) * (RANK * K), b_rows, x, K, BLOCK_K)
         if bias is not None:
             y += tl.load(bias + offs_n)[None, :]
         if GATED:
@@ -259,6 +300,10 @@ def _launch_grouped_gemm(x: Tensor, layer: Experts, out: Tensor, routing: Routin
     weights, bias = (layer.gate_up, layer.gate_up_bias) if first else (layer.down, layer.down_bias)
     (experts, n, inputs), m = (weights.mT if layer.transposed else weights).shape, routing.topk_ids.numel()
     clamp = layer.clamp if first and layer.clamp else Clamp(1.0, 0.0)
+    lora: tuple[Tensor | int | None, ...] = None, None, None, 0, 0
+    if layer.lora_args is not None:
+        lora_blocks, place, _ = layer.lora_args[not first]
+        lora = lora_blocks.stack_table, lora_blocks.rows, lora_blocks.adapters, place.start, place.b_start
     config = pick_grouped_gemm_config(m, experts, x.itemsize, shared_memory(x.device))
     blocks = min(m, experts + m // config.block_m)  # each expert may leave one partly empty
     _grouped_gemm[(blocks * triton.cdiv(n, config.block_n),)](
@@ -269,11 +314,13 @@ def _launch_grouped_gemm(x: Tensor, layer: Experts, out: Tensor, routing: Routin
         routing.counts,
         routing.sorted_ids,
         routing.sorted_ids.stride(0),
+        *lora,
         K=inputs,
         N=out.shape[-1],
         EXPERTS=experts,
         BLOCK_EXPERTS=triton.next_power_of_2(experts),
         TOP_K=routing.topk_ids.shape[1] if first else 1,
+        CHOICES=routing.topk_ids.shape[1],
         GATED=first and layer.activation != "relu2",
         ACTIVATION=layer.activation if first else None,
         ALPHA=clamp.alpha,

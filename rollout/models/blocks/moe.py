@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rollout.kernels.moe.reference import Experts, Router
 from rollout.kernels.operands import Normed, RMSNorm
+from rollout.layers.lora_layout import Projection
 from rollout.models.blocks.builder import Builder
 from rollout.models.blocks.mlp import Mlp
 from rollout.models.blocks.step import Block, Next, Step
@@ -22,12 +23,25 @@ class _Routed(Block):
         self._index = index
         self._experts = _experts(builder, prefix, spec)
 
+    def _add_router(self, builder: Builder, name: str, spec: MoESpec, is_linear: bool) -> None:
+        hidden, dtype = builder.spec.hidden_size, torch.float32 if spec.fp32_router else builder.table.dtype
+        self.first_weight = builder.table.add(f"{name}.weight", (spec.experts, hidden), dtype)
+        builder.projections[id(self.first_weight)] = Projection(hidden, {name: spec.experts}, parameter=not is_linear)
+        self._widened = None if dtype == builder.table.dtype else builder.buffer("widened", hidden, dtype=dtype)
+
     def _add_experts(self, routed_by: Tensor, x: Tensor, step: Step, total: Tensor) -> None:
         assert step.routing is not None
         routing = step.routing._replace(topk_ids=step.routing.topk_ids[self._index])
-        step.kernels.layers.head(routed_by, self.first_weight, routing.logits, step.scratch._replace(normed=routed_by))
-        step.kernels.moe.select_experts(routing, step.tokens.positions, self._router)
+        wide = routed_by if self._widened is None else step.buffers[self._widened].copy_(routed_by)
+        step.kernels.layers.head(wide, self.first_weight, routing.logits, step.scratch._replace(normed=wide))
         experts = self._experts._replace(down_bias=None) if step.rank else self._experts
+        if step.adapters:
+            router, gate_up, down = (
+                step.adapters[id(each)] for each in (self.first_weight, experts.gate_up, experts.down)
+            )
+            step.kernels.lora.add(routed_by, router, routing.logits, step.kernels.batch_invariant)
+            experts = experts._replace(lora_args=(gate_up, down))
+        step.kernels.moe.select_experts(routing, step.tokens.positions, self._router)
         step.kernels.moe.fused_moe(x, experts, routing, total)
 
 
@@ -38,7 +52,7 @@ class MoE(_Routed):
         add, names, hidden = builder.table.add, builder.spec.names, builder.spec.hidden_size
         super().__init__(builder, f"{layer}.{names.moe}.experts", index, spec)
         router, each = f"{layer}.{names.moe}.{names.router}", (spec.experts,)
-        self.first_weight = add(f"{router}.weight", (spec.experts, hidden), torch.float32 if spec.fp32_router else None)
+        self._add_router(builder, router, spec, is_linear=False)
         self._router = Router(
             spec.renormalize,
             spec.sigmoid,
@@ -47,9 +61,6 @@ class MoE(_Routed):
             bias=add(f"{router}.bias", each) if spec.clamp else None,
             correction=add(f"{router}.e_score_correction_bias", each, torch.float32) if spec.sigmoid else None,
         )
-        self._widened = None
-        if self.first_weight.dtype != builder.table.dtype:
-            self._widened = builder.buffer("router's input", hidden, dtype=torch.float32)
         self._shared, self._shared_gate = None, None
         if spec.shared_size:
             self._shared = Mlp(builder, f"{layer}.{names.shared_expert}", spec.shared_size)
@@ -66,8 +77,7 @@ class MoE(_Routed):
             step.kernels.layers.add(
                 inner, step.row_parallel(self._shared.down), total, step.scratch, self.first_weight[:0]
             )
-        routed_by = x.values if self._widened is None else step.buffers[self._widened].copy_(x.values)
-        self._add_experts(routed_by, x.values, step, total)
+        self._add_experts(x.values, x.values, step, total)
         return step.end_sum(self, after)
 
 
@@ -78,7 +88,7 @@ class MoEBesideMlp(_Routed):
         super().__init__(builder, f"{layer}.experts", index, spec)
         add, hidden = builder.table.add, builder.spec.hidden_size
         self._mlp = Mlp(builder, f"{layer}.mlp", builder.spec.intermediate_size[index])
-        self.first_weight = add(f"{layer}.router.proj.weight", (spec.experts, hidden))
+        self._add_router(builder, f"{layer}.router.proj", spec, is_linear=True)
         self._router_norm = RMSNorm(add(f"{layer}.router.scale", (hidden,)), builder.spec.norm_eps)
         expert_scales = add(f"{layer}.router.per_expert_scale", (spec.experts,))
         self._router = Router(spec.renormalize, logit_scale=hidden**-0.5, expert_scales=expert_scales)
@@ -108,24 +118,23 @@ class MoEBesideMlp(_Routed):
 
 def _experts(builder: Builder, prefix: str, spec: MoESpec) -> Experts:
     table, hidden, inner = builder.table, builder.spec.hidden_size, spec.intermediate_size
-    if spec.clamp is not None:
-        return Experts(
-            gate_up=table.add(f"{prefix}.gate_up_proj", (spec.experts, hidden, 2 * inner)),
-            down=table.add(f"{prefix}.down_proj", (spec.experts, inner, hidden)),
-            clamp=spec.clamp,
-            transposed=True,
-            gate_up_bias=table.add(f"{prefix}.gate_up_proj_bias", (spec.experts, 2 * inner)),
-            down_bias=table.add(f"{prefix}.down_proj_bias", (spec.experts, hidden)),
-        )
+    activation, transposed = builder.spec.activation, spec.clamp is not None
 
-    def fused(name: str, parts: list[str], rows: int, inputs: int) -> Tensor:
-        """A live model has all experts in one tensor, and a checkpoint may have one for each part of each."""
-        whole = table.add(f"{prefix}.{name}", (spec.experts, len(parts) * rows, inputs))
-        table.set_segments(f"{prefix}.{name}", (1,) * len(parts))
-        names = [f"{prefix}.{expert}.{part}.weight" for expert in range(spec.experts) for part in parts]
-        table.divide(f"{prefix}.{name}", dict(zip(names, whole.view(-1, rows, inputs), strict=True)))
+    def stack(name: str, parts: list[str], rows: int, inputs: int) -> Tensor:
+        outputs, segments = len(parts) * rows, (1,) if transposed else (1,) * len(parts)
+        whole = table.add(name, (spec.experts, inputs, outputs) if transposed else (spec.experts, outputs, inputs))
+        table.set_segments(name, segments)
+        builder.projections[id(whole)] = Projection(inputs, {name: outputs}, segments, True, spec.experts, transposed)
+        if not transposed:  # a live model has all experts in one tensor, and a checkpoint one for each part of each
+            names = [f"{prefix}.{expert}.{part}.weight" for expert in range(spec.experts) for part in parts]
+            table.divide(name, dict(zip(names, whole.view(-1, rows, inputs), strict=True)))
         return whole
 
-    activation = builder.spec.activation
     name, parts = ("up_proj", ["up_proj"]) if activation == "relu2" else ("gate_up_proj", ["gate_proj", "up_proj"])
-    return Experts(fused(name, parts, inner, hidden), fused("down_proj", ["down_proj"], hidden, inner), activation)
+    gate_up = stack(f"{prefix}.{name}", parts, inner, hidden)
+    down = stack(f"{prefix}.down_proj", ["down_proj"], hidden, inner)
+    if not transposed:
+        return Experts(gate_up, down, activation)
+    gate_up_bias = table.add(f"{prefix}.gate_up_proj_bias", (spec.experts, 2 * inner))
+    down_bias = table.add(f"{prefix}.down_proj_bias", (spec.experts, hidden))
+    return Experts(gate_up, down, activation, spec.clamp, transposed, gate_up_bias, down_bias)
