@@ -1,7 +1,10 @@
+import gc
 import json
 import logging
+import mmap
 import os
 import signal
+from contextlib import suppress
 from importlib.util import find_spec
 
 import pytest
@@ -10,6 +13,10 @@ import torch.distributed as dist
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    if find_spec("triton"):
+        import interpreter
+
+        interpreter.speed_up()
 
 os.environ["ROLLOUT_DIST_SECRET"] = "of the tests"  # or nodes would keep one in the home folder
 
@@ -41,6 +48,13 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(can_run, items)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Trainers collect garbage at every start, and it takes half a second to walk all that has been imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def poisoned_memory(monkeypatch):
     """Host memory starts as NaN, so that reading what was never written, or what was released, shows."""
@@ -49,6 +63,8 @@ def poisoned_memory(monkeypatch):
     def poisoned_map(region, offset, size):
         mapped = plain_map(region, offset, size)
         if mapped:
+            with suppress(AttributeError, OSError):  # in small pages, a cache's first 16 MiB cost more than most tests
+                region._mapping.madvise(mmap.MADV_HUGEPAGE, offset, size)
             region._bytes[offset : offset + size].numpy().fill(0xFF)
         return mapped
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import socket
+import ssl
 import threading
 from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
@@ -27,11 +28,14 @@ SLOW_LINE = {
     "ignore_eos": True,
     "max_tokens": 200,
 }
+_TLS = ssl.create_default_context()  # or each client reads all the system's certificates, which plain HTTP never uses
 
 
 def connect(url, kind=openai.OpenAI, strict=True):
     """A strict client validates every reply and chunk against the package's types."""
-    return kind(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=30, _strict_response_validation=strict)
+    pool = openai.DefaultHttpxClient if kind is openai.OpenAI else openai.DefaultAsyncHttpxClient
+    options = {"api_key": "none", "max_retries": 0, "timeout": 30, "_strict_response_validation": strict}
+    return kind(base_url=f"{url}/v1", http_client=pool(verify=_TLS), **options)
 
 
 def say(tokenizer, text, **extra):
