@@ -1,3 +1,4 @@
+import atexit
 import gc
 import json
 import logging
@@ -21,6 +22,7 @@ if not torch.cuda.is_available():
 os.environ["ROLLOUT_DIST_SECRET"] = "of the tests"  # or nodes would keep one in the home folder
 
 import serving
+from processes import python_path
 from thread_ranks import ThreadWorkers
 
 from rollout import RolloutEngine
@@ -35,6 +37,8 @@ def pytest_addoption(parser):
 def pytest_configure():
     """A run in the background starts with SIGINT ignored, and would hand that on to the processes of its tests."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ["PYTHONPATH"] = python_path(*os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    atexit.register(gc.unfreeze)  # or Triton's bindings report what `frozen_heap` holds as leaks
 
 
 def can_run(item):

@@ -1,8 +1,15 @@
-"""Questions about processes that may end while they are being asked."""
+"""The processes that tests start. One may end while it is being asked about."""
 
+import os
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+
+
+def python_path(*folders):
+    """A child's PYTHONPATH, on which it also finds our `sitecustomize`."""
+    return os.pathsep.join(str(folder) for folder in (Path(__file__).with_name("startup"), *folders) if folder)
 
 
 def is_gone(pid):

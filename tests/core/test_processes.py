@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from processes import python_path
 from torch_sender import own_port
 
 HERE = Path(__file__).parent
@@ -15,7 +16,7 @@ HERE = Path(__file__).parent
 
 @contextmanager
 def python(temporary_folder, *arguments):
-    paths = os.pathsep.join(map(str, [HERE, *HERE.parents[:2]]))
+    paths = python_path(HERE, *HERE.parents[:2])
     environment = {**os.environ, "PYTHONPATH": paths, "TMPDIR": str(temporary_folder), "OMP_NUM_THREADS": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen([sys.executable, *arguments], env=environment, text=True, **pipes) as process:

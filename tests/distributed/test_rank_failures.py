@@ -13,7 +13,7 @@ import psutil
 import pytest
 import serving
 from core.harness import PATIENCE, PROMPT, A, B, assert_serves, in_flight, in_thread, wait_until
-from processes import is_gone
+from processes import is_gone, python_path
 from thread_ranks import ThreadWorkers, workers_of
 from torch_sender import own_port
 
@@ -157,7 +157,7 @@ os._exit(0)
 
 
 def script(text, folder):
-    paths = os.pathsep.join([serving.TESTS, str(Path(serving.TESTS).parent)])
+    paths = python_path(serving.TESTS, Path(serving.TESTS).parent)
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     command = [sys.executable, "-W", "ignore", "-c", text, folder]
     return subprocess.Popen(command, env={**os.environ, "PYTHONPATH": paths}, text=True, **pipes)

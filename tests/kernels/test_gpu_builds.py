@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from processes import python_path
 
 KERNELS = {
     "_embed",
@@ -57,7 +58,7 @@ GPUS = {
 def test_the_kernels_compile_and_fit(gpu):
     capability, room, parts = GPUS[gpu]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment.update(PYTHONPATH=os.pathsep.join(sys.path), CUDA_VISIBLE_DEVICES="")
+    environment.update(PYTHONPATH=python_path(*sys.path), CUDA_VISIBLE_DEVICES="")
     command = [sys.executable, Path(__file__).with_name("gpu_build.py"), str(capability), str(room), *parts]
     kernels = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
     names = {kernel["name"] for kernel in kernels}

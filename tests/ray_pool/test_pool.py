@@ -551,6 +551,10 @@ def test_a_deadly_request_ends_in_an_error_and_a_changed_checkpoint_is_never_ser
     def poison(logits, rows):
         return time.sleep(600) if os.getpid() == pids[0] else os._exit(1)
 
+    def hurry(coordinator):  # or the test would wait out a timeout that is meant for imports
+        coordinator._fleet.places[0]._timeout = 4
+
+    ray.get(pool._backend._coordinator.__ray_call__.remote(hurry))
     with pytest.raises(RuntimeError, match="prompt 0: 2 actors were lost"):
         pool.rollout(PROMPTS[:1], custom_logit_processor=poison)
     assert pool.stats()["state"] == "restarting"

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import requests
 import serving
+from processes import python_path
 from serving import until
 from support import random_prompts, reference_logprobs
 
@@ -18,7 +19,7 @@ PATIENCE = 120  # for a start on a loaded machine
 PROMPT = random_prompts(40)[0]
 ENVIRONMENT = {
     **{name: value for name, value in os.environ.items() if name != "ROLLOUT_API_KEY"},
-    "PYTHONPATH": os.pathsep.join([serving.TESTS, str(Path(serving.TESTS).parent)]),
+    "PYTHONPATH": python_path(serving.TESTS, Path(serving.TESTS).parent),
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
 }

@@ -1,5 +1,6 @@
 """What two ranks do under torchrun. Starting them is slow, so one pair runs every scenario and records the outcomes."""
 
+import gc
 import sys
 import weakref
 from contextlib import ExitStack, contextmanager
@@ -355,6 +356,8 @@ def main(url, folder, results, *names):
     with RolloutClient(url) as server:
 
         def run(name):
+            gc.collect()
+            gc.freeze()  # DeepSpeed collects at every start, and the imports have left much to go through
             with Rank(server, folder) as rank:
                 SCENARIOS[name](rank)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import serving
+from processes import python_path
 from rank_scenarios import SCENARIOS
 from torch_sender import own_port
 from two_ranks import assert_passed, outcomes_of
@@ -21,7 +22,7 @@ def outcomes(request, shared_server, saved, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join(map(str, HERE.parents[:2])),
+        "PYTHONPATH": python_path(*HERE.parents[:2]),
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "CUDA_VISIBLE_DEVICES": "",

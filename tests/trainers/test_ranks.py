@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import serving
+from processes import python_path
 from torch_sender import own_port
 from trainer_scenarios import EXAMPLES, SCENARIOS
 from two_ranks import assert_passed, outcomes_of
@@ -18,7 +19,7 @@ ON_A_GPU = [name for name in SCENARIOS if not name.startswith("zero3") and "serv
 def launch(request, test, config, url, checkpoint, folder, **environment):
     """For each rank, what became of each of the test's scenarios that was selected; and their output."""
     names = [item.callspec.params["name"] for item in request.session.items if item.function is test]
-    path = os.pathsep.join([*map(str, HERE.parents[:2]), *sys.path])
+    path = python_path(*HERE.parents[:2], *sys.path)
     usual = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     with own_port() as port:
         command = [

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from processes import python_path
 from served import PATIENCE, assert_refuses, assert_serves, mapped_files, process_of
 from serving import until
 from torch_sender import own_port
@@ -29,7 +30,7 @@ HERE = Path(__file__).parent
 @contextmanager
 def trainer(server, saved, transport, stage):
     command = [sys.executable, HERE / "doomed_trainer.py", server.url, saved.folder, transport, stage]
-    environment = {**os.environ, "PYTHONPATH": str(HERE.parents[1]), "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "PYTHONPATH": python_path(HERE.parents[1]), "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, text=True) as process:
         try:
             yield process
