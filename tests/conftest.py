@@ -1,7 +1,11 @@
+import atexit
+import gc
 import json
 import logging
+import mmap
 import os
 import signal
+from contextlib import suppress
 from importlib.util import find_spec
 
 import pytest
@@ -10,10 +14,15 @@ import torch.distributed as dist
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    if find_spec("triton"):
+        import interpreter
+
+        interpreter.speed_up()
 
 os.environ["ROLLOUT_DIST_SECRET"] = "of the tests"  # or nodes would keep one in the home folder
 
 import serving
+from processes import python_path
 from thread_ranks import ThreadWorkers
 
 from rollout import RolloutEngine
@@ -28,6 +37,8 @@ def pytest_addoption(parser):
 def pytest_configure():
     """A run in the background starts with SIGINT ignored, and would hand that on to the processes of its tests."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ["PYTHONPATH"] = python_path(*os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    atexit.register(gc.unfreeze)  # or Triton's bindings report what `frozen_heap` holds as leaks
 
 
 def can_run(item):
@@ -41,6 +52,13 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(can_run, items)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Trainers collect garbage at every start, and it takes half a second to walk all that has been imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def poisoned_memory(monkeypatch):
     """Host memory starts as NaN, so that reading what was never written, or what was released, shows."""
@@ -49,6 +67,8 @@ def poisoned_memory(monkeypatch):
     def poisoned_map(region, offset, size):
         mapped = plain_map(region, offset, size)
         if mapped:
+            with suppress(AttributeError, OSError):  # in small pages, a cache's first 16 MiB cost more than most tests
+                region._mapping.madvise(mmap.MADV_HUGEPAGE, offset, size)
             region._bytes[offset : offset + size].numpy().fill(0xFF)
         return mapped
 
