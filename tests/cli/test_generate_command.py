@@ -425,7 +425,7 @@ def test_a_changed_image_gets_a_new_answer(generate, calls, tmp_path):
     assert all("images" in record for record in generate.records())
 
     paths[2].rename(tmp_path / "elsewhere.png")
-    generate.assert_refused("answers line 3, whose images cannot be compared", "--chat")
+    generate.assert_refused("answers line 3, whose media cannot be compared", "--chat")
     processor.image_processor.image_mean = [0.1, 0.1, 0.1]
     processor.save_pretrained(generate.model)
     generate.assert_refused("came from another model", "--chat")

@@ -75,7 +75,7 @@ async def _answer(task: Task, body: Embed, service: Service) -> Response:
     batched, prompts = await off_loop(body.prompts)
     adapter = service.adapter_of_routed_request(body.model, body.lora_path)
     own = await off_loop(media_by_prompt, dict(body), batched, len(prompts))
-    media = {MEDIA_ARGUMENTS[kind]: [each[kind] for each in own] for kind in own[0]}
+    media = {MEDIA_ARGUMENTS[kind]: [each[kind] for each in own] for kind in set().union(*own)}
     rows, counts = await pool(service, task, prompts, body.dimensions, rid=body.rid, lora_path=adapter, **media)
 
     rids = checks.each("rid", body.rid, len(prompts))
