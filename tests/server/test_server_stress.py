@@ -17,6 +17,7 @@ from serving import until
 from support import random_prompts
 
 from rollout import RolloutClient
+from rollout.common.modalities import MEDIA_ARGUMENTS
 from rollout.common.sampling_params import SamplingParams
 from rollout.server.openai import batch_routes
 from rollout.server.openai import routes as openai
@@ -111,7 +112,8 @@ def test_1024_requests_of_which_a_tenth_disconnect(http, command, saved, many_fi
 def test_schemathesis_finds_no_500(http, client, saved):
     document = http.get("/openapi.json")
     for body in document["components"]["schemas"].values():
-        body.get("properties", {}).pop("image_data", None)  # which may be a path or a URL
+        for name in MEDIA_ARGUMENTS.values():  # which may be paths or URLs
+            body.get("properties", {}).pop(name, None)
     schema = schemathesis.openapi.from_dict(document)
     operations = [result.ok() for result in schema.get_all_operations()]
     assert {operation.path for operation in operations} >= FUZZED
@@ -147,7 +149,7 @@ def test_an_odd_value_in_any_field_of_a_good_request(http, path):
         good = {"prompts": [[{"role": "user", "content": "a"}]], "sampling": {"max_new_tokens": 2}}
         inner, fields = "sampling", rollouts.Rollout.model_fields
         options = ["max_new_tokens", "seed", "rid", "tools", "chat_template_kwargs", "finish_groups", "prompt_indices"]
-    bodies = [{**good, name: value} for name in fields if name != "image_data" for value in ODD_VALUES]
+    bodies = [{**good, name: value} for name in fields if name not in MEDIA_ARGUMENTS.values() for value in ODD_VALUES]
     bodies += [{**good, inner: {**good[inner], name: value}} for name in options for value in ODD_VALUES]
     assert_each_is_served_or_refused(http, path, bodies)
 
