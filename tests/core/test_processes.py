@@ -36,7 +36,8 @@ def output_of(temporary_folder, *arguments):
 def test_the_scheduler_imports_no_torch_and_the_engine_none_of_transformers_models(tmp_path):
     program = (
         "import sys, rollout.scheduler.scheduler; print({'torch', 'transformers'} & set(sys.modules)); "
-        "import rollout.api.engine; print('transformers.modeling_utils' in sys.modules)"  # which takes seconds more
+        "import rollout.api.engine; "
+        "print(bool({'transformers.modeling_utils', 'torchvision', 'av'} & set(sys.modules)))"  # seconds more
     )
     assert output_of(tmp_path, "-c", program) == "set()\nFalse\n"
 

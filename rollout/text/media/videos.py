@@ -5,11 +5,10 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers.video_utils import VideoMetadata
 
 from rollout.common import checks
 from rollout.text.media.arrays import is_array, is_packed, to_numpy, unpack_array
@@ -18,6 +17,9 @@ from rollout.text.media.files import FileReader, is_file
 from rollout.text.media.images import ImageReader
 from rollout.text.media.sources import Source
 from rollout.text.plain import holds_objects, length, without_none
+
+if TYPE_CHECKING:
+    from transformers.video_utils import VideoMetadata
 
 _METADATA = ("fps", "total_num_frames", "frames_indices", "duration", "width", "height", "video_backend")
 _MAX_FPS = 10_000
@@ -41,7 +43,7 @@ class VideoReader:
                 raise ValueError("video_metadata describes frames that are already decoded, and a file has its own")
             return self._decode(self.files.read(data), processor, options)
         frames = self._frames(data)
-        metadata = _metadata(options, len(frames))
+        metadata = _read_metadata(options, len(frames))
         if metadata.frames_indices is not None:
             indices: Sequence[int] = range(len(frames))
             self._check_count(len(frames))
@@ -119,7 +121,7 @@ class VideoReader:
             raise ValueError("the video has no frames, or no frame rate")
         seconds = seconds or float(count / stream.guessed_rate)
         self._check_seconds(seconds)
-        return VideoMetadata(count, count / seconds, width, height, seconds, "pyav")
+        return _video_metadata(count, count / seconds, width=width, height=height, duration=seconds)
 
     def _sample(self, metadata: VideoMetadata, processor: Any, options: dict[str, Any]) -> list[int]:
         """Those that the processor would take. They go into the metadata too."""
@@ -175,7 +177,13 @@ class VideoReader:
             raise ValueError(f"the video lasts {seconds:g} seconds, but max_video_seconds is {self.max_seconds:g}")
 
 
-def _metadata(options: dict[str, Any], count: int) -> VideoMetadata:
+def _video_metadata(total_num_frames: float, fps: float | None, **others: Any) -> VideoMetadata:
+    from transformers.video_utils import VideoMetadata  # which imports torchvision, for seconds
+
+    return VideoMetadata(total_num_frames=total_num_frames, fps=fps, **others)
+
+
+def _read_metadata(options: dict[str, Any], count: int) -> VideoMetadata:
     """Of `count` decoded frames. With `frames_indices`, they have been sampled already."""
     given = without_none(checks.mapping("video_metadata", options.get("video_metadata", {})))
     if "do_sample_frames" in given:  # where vLLM has it
@@ -185,10 +193,10 @@ def _metadata(options: dict[str, Any], count: int) -> VideoMetadata:
     if "frames_indices" not in given:
         if given.get("total_num_frames", count) != count:
             raise ValueError(f"the video has {count} frames, not total_num_frames: say which in frames_indices")
-        return VideoMetadata(count, fps)
+        return _video_metadata(count, fps)
     if options.keys() & {"fps", "num_frames"} or options.get("do_sample_frames", False) is not False:
         raise ValueError("frames that have frames_indices are sampled already, and cannot be sampled again")
     total = checks.number("total_num_frames, beside frames_indices,", given.get("total_num_frames"), 1, _MAX_INDEX)
     indices = checks.listing("frames_indices", given["frames_indices"], count)
     indices = [checks.number("each of frames_indices", index, 0, _MAX_INDEX) for index in indices]
-    return VideoMetadata(total, fps, frames_indices=indices)
+    return _video_metadata(total, fps, frames_indices=indices)
