@@ -71,9 +71,9 @@ def read_sampling(trainer: Any, *, corrects: bool) -> Sampling:
         )
     reshaped = greedy or reshapes(options)
     banned = bool(options.get("logit_bias") or options.get("min_new_tokens"))
-    image = _image_token(trainer)
-    if image is not None:  # one that is drawn has no pixels, and fails the trainer's pass
-        options["logit_bias"] = {**options.get("logit_bias", {}), image: -math.inf}
+    media = _media_tokens(trainer)
+    if media:  # one that is drawn has no features, and fails the trainer's pass or the next turn
+        options["logit_bias"] = {**options.get("logit_bias", {}), **dict.fromkeys(media, -math.inf)}
     if not corrects and getattr(trainer, "off_policy_mask_threshold", None) is None:  # TRL reads no logprobs
         return Sampling({**options, "return_candidates": False})
     if options.get("logprob_mode", "sampled") != "sampled":
@@ -86,9 +86,9 @@ def read_sampling(trainer: Any, *, corrects: bool) -> Sampling:
     if corrects and (cut or constrained) and not reshaped:
         return Sampling({**options, "logprob_mode": "sampled", "return_candidates": True})
     options |= {"logprob_mode": "tempered", "return_candidates": False}
-    if temperature == 1 and (reshaped or constrained or banned or image is not None):
+    if temperature == 1 and (reshaped or constrained or banned or media):
         return Sampling({**options, "logprob_mode": "raw"})
-    # The image token alone has too little probability to be worth a second pass.
+    # The tokens of media alone have too little probability to be worth a second pass.
     return Sampling(options, temperature if reshaped or constrained or banned else None)
 
 
@@ -167,10 +167,12 @@ def _constraints(name: str, given: Any) -> list[tuple[str, Any]]:
     return constraints
 
 
-def _image_token(trainer: Any) -> int | None:
+def _media_tokens(trainer: Any) -> list[int]:
     if not hasattr(trainer.processing_class, "image_processor"):
-        return None
-    return getattr(trainer.accelerator.unwrap_model(trainer.model).config, "image_token_id", None)
+        return []
+    config = trainer.accelerator.unwrap_model(trainer.model).config
+    tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    return [token for token in tokens if token is not None and token < config.get_text_config().vocab_size]
 
 
 def _without_none(settings: Mapping[str, Any]) -> dict[str, Any]:

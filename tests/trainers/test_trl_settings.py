@@ -270,7 +270,7 @@ def test_a_setting_of_the_model_that_cannot_be_followed_is_refused_unless_it_is_
 # Padding
 
 
-def pictured(family, inside=False):
+def pictured(family, inside=None):
     processor, model = vision.tiny_processor(family), vision.tiny_vision_model(family)
     processor.tokenizer.pad_token = processor.tokenizer.eos_token = "w0"
     assert processor.tokenizer.padding_side == "right"
@@ -278,7 +278,7 @@ def pictured(family, inside=False):
     chats = [[{"role": "user", "content": text}] for text in ("w5 w6 w7 w8", "w5")]
     columns = {"prompt": chats, "image": pictures}
     if inside:
-        columns = {"prompt": [[{"role": "user", "content": [{"type": "image", "image": "cat.png"}]}]] * 2}
+        columns = {"prompt": [[{"role": "user", "content": [{"type": inside, inside: "cat"}]}]] * 2}
     return {"model": model, "prompts": Dataset.from_dict(columns), "extras": {"processing_class": processor}}
 
 
@@ -307,9 +307,10 @@ def test_a_processor_that_pads_on_the_right(tmp_path, seam):
     assert_on_policy(trainer, steps=2)
 
 
-def test_the_public_seam_refuses_images_that_the_loss_would_not_see(tmp_path):
-    with pytest.raises(ValueError, match="does not see images that are inside the messages"):
-        trainer_on("rollout_func", tmp_path, **pictured("qwen2_5_vl", inside=True)).train()
+@pytest.mark.parametrize(("kind", "cause"), [("image", "images that are inside the messages"), ("video", "video or")])
+def test_the_public_seam_refuses_media_that_the_loss_would_not_see(tmp_path, kind, cause):
+    with pytest.raises(ValueError, match=cause):
+        trainer_on("rollout_func", tmp_path, **pictured("qwen2_5_vl", inside=kind)).train()
 
 
 def test_padding_does_not_shift_absolute_positions(tmp_path):
