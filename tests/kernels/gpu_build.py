@@ -23,9 +23,14 @@ from rollout.kernels.attention.paged_triton import PagedAttention  # noqa: E402
 from rollout.kernels.attention.reference import ScoreMod  # noqa: E402
 from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState  # noqa: E402
 from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
+from rollout.kernels.latent import triton as latent  # noqa: E402
 from rollout.kernels.layers import triton as layers  # noqa: E402
-from rollout.kernels.operands import RMSNorm  # noqa: E402
+from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks, LoRAOffsets  # noqa: E402
+from rollout.kernels.mamba2.triton import Scan, selective_scan  # noqa: E402
+from rollout.kernels.moe import triton as moe  # noqa: E402
+from rollout.kernels.operands import RMSNorm, RopeArgs  # noqa: E402
 from rollout.kernels.sequences import Sequences  # noqa: E402
+from rollout.kernels.short_conv.triton import Conv, short_conv  # noqa: E402
 from rollout.kernels.tables import StepTokens  # noqa: E402
 from rollout.memory import new_region  # noqa: E402
 
@@ -88,19 +93,62 @@ def recurrent(dtype="half", order="any"):
     layers.gate_tokens(values[0], values[0], values)
 
 
-def attention(dtype, dim, page, group=8, order="any"):
-    """With a soft cap and sinks, which only the generic path uses."""
+def mamba(dtype="half", order="any"):
+    """At the sizes of Nemotron-H and LFM2."""
+    dtype, ids = getattr(torch, HALF if dtype == "half" else dtype), integers([[0] * 16])
+    x, tokens = torch.zeros(16, 6144, dtype=dtype), StepTokens(*[ids] * 4)
+    plan = Sequences(ids, 64, order == "any", [], ids, 1, order == "fixed")
+    for conv in (Conv(x.view(6144, 4, 4), x, gated=False), Conv(x.view(2048, 16, 3), None, gated=True)):
+        short_conv(x, conv, x, tokens, plan, x)
+    selective_scan(x, x, Scan(x, x, x, (0.0, torch.inf)), torch.zeros(1, 64, 64, 128), tokens, plan, x)
+    layers.gated_group_norm(x, x, RMSNorm(x, 1e-5), 8)
+    layers.activate_rows(x, "relu2")
+
+
+def lora_args(dtype):
+    tables = make_tables(4, 16)
+    region = new_region(tables.tokens.device, "blocks")
+    return LoRAArgs(LoRABlocks(region, tables, tables.length, dtype, 16), LoRAOffsets(2**31, 16, (16,)))
+
+
+def experts(*counts):
+    """gpt-oss's with an adapter, for so many tokens, and DeepSeek's router."""
+    dtype, ids = getattr(torch, HALF), integers([[0] * 16])
+    x = torch.zeros(32, 2880, dtype=dtype)
+    stacks = (x[0, :1].expand(32, 2880, outputs) for outputs in (5760, 2880))
+    layer = moe.Experts(*stacks, "silu", moe.Clamp(1.702, 7.0), True, x, x, (lora_args(dtype),) * 2)
+    for count in map(int, counts):
+        routing = moe.Routing(torch.zeros(count, 256), integers([[0] * 4] * count), x.float(), ids, ids, x, x)
+        moe.fused_moe(x, layer, routing, x)
+    moe.select_experts(routing, ids, moe.Router(True, True, (8, 4), 2.5, correction=x.float()))
+
+
+def latent_attention(dtype="half", heads=20, order="any"):
+    """At the sizes of GLM's small MoE, with an adapter."""
+    attention(dtype, 576, 64, heads, order, latent_dim=512)
+    dtype, ids = getattr(torch, HALF if dtype == "half" else dtype), integers([0] * 16)
+    queries, wide = (torch.zeros(16, int(heads), width, dtype=dtype) for width in (256, 576))
+    rope_args = RopeArgs(StepTokens(*[ids] * 4), torch.zeros(1, 64), None, torch.zeros(1, 1, 1, 64, 576, dtype=dtype))
+    latent.store_latent(wide[:, 0], RMSNorm(wide[0, 0, :512], 1e-6), queries, wide, rope_args)
+    up = latent.UpProjection(torch.zeros(int(heads), 448, 512, dtype=dtype), lora_args(dtype))
+    latent.absorb_keys(queries[..., :192], up, wide[..., :512], False)
+    latent.expand_values(wide[..., :512], up, queries, False)
+
+
+def attention(dtype, dim, page, group=8, order="any", latent_dim=0):
+    """With a soft cap, sinks and bidirectional images."""
     dtype, dim, page, group = getattr(torch, HALF if dtype == "half" else dtype), int(dim), int(page), int(group)
-    batch_invariant = order == "fixed"
     tables, cache = make_tables(512, 256, page), torch.zeros(1, 2, 1, page, dim, dtype=dtype)
-    kernels = PagedAttention(new_region(cache.device, "parts"), tables, group, cache, None, 512, batch_invariant)
-    score_mod = ScoreMod(0.1, 30.0, None if batch_invariant else cache[0, 0, 0, 0, :group])
+    region = new_region(cache.device, "parts")
+    kernels = PagedAttention(region, tables, group, cache, None, 512, order == "fixed", latent_dim)
+    score_mod = ScoreMod(0.1) if latent_dim else ScoreMod(0.1, 30.0, cache[0, 0, 0, 0, :group], tables.length)
     for count in (1, 512):
         tokens, qkv = StepTokens(*[integers(range(count))] * 4), torch.zeros(count, group + 2, dim, dtype=dtype)
         kernels.decode(qkv, cache, tokens, qkv, score_mod)
     kernels.prefill(qkv, cache, tokens, tokens.rows, 1, qkv, score_mod)
 
 
+PARTS = {part.__name__: part for part in (start, deterministic, attention, latent_attention, recurrent, mamba, experts)}
 driver = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])
 driver.get_current_target.return_value = GPUTarget("cuda", CAPABILITY, 32)
 driver.get_current_device.return_value = 0
@@ -113,7 +161,5 @@ with (
 ):
     for part in sys.argv[3:]:
         name, *arguments = part.split(",")
-        {"start": start, "deterministic": deterministic, "attention": attention, "recurrent": recurrent}[name](
-            *arguments
-        )
+        PARTS[name](*arguments)
 print(json.dumps(list(built.values())))

@@ -283,7 +283,7 @@ def _grouped_gemm(
             y += tl.load(bias + offs_n)[None, :]
         if GATED:
             gate, up = tl.split(tl.reshape(y, [BLOCK_M, WIDTH, 2]))
-            if LIMIT:  # not tl.clamp, which would hide NaN
+            if LIMIT > 0:  # not tl.clamp, which would hide NaN
                 gate = tl.where(gate > LIMIT, LIMIT, gate)
                 up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
                 y = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
