@@ -105,8 +105,9 @@ class FlashInferAttention:
             (slice(plan.decoding, None), slice(decoding, None), plan.decoding < len(plan.rows)),
         )
         for spec, planners in self._planners.items():
+            pages = plan.pages_of(spec.window is not None)
             self._planned[spec] = [
-                (tokens, planner.plan(plan.page_table, plan.rows[e], plan.starts[e], plan.counts[e], graph_size))
+                (tokens, planner.plan(pages, plan.rows[e], plan.starts[e], plan.counts[e], graph_size))
                 for planner, (e, tokens, present) in zip(planners, kinds, strict=True)
                 if present
             ]

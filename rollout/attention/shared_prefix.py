@@ -34,3 +34,12 @@ def find_runs(page_table: Ints, rows: Ints, full_pages: Ints, longest: int) -> t
     pages_of_run = np.minimum.reduceat(np.where(joined, common[:-1], width), starts) * (sizes > 1)
     lengths[starts] = sizes * (sizes > 1)
     return np.repeat(pages_of_run, sizes).astype(np.int32), lengths
+
+
+def runs_in_window(page_table: Ints, rows: Ints, shared: Ints, lengths: Ints, reach: int) -> tuple[Ints, Ints]:
+    """Those of the runs whose rows also all hold the same last `reach` of their shared pages in this other table."""
+    columns = np.maximum(shared[:, None] - 1 - np.arange(min(reach, int(shared.max(initial=0)))), 0)
+    leaders = np.maximum.accumulate(np.arange(len(rows)) * ((lengths > 0) | (shared == 0)))
+    pages = page_table[rows[:, None], columns]
+    kept = ~np.isin(leaders, leaders[(pages != pages[leaders]).any(1)])
+    return shared * kept, lengths * kept

@@ -57,6 +57,6 @@ class TorchAttention:
 
     def _locate(self, cache: Tensor, window: int | None, lookahead: Tensor | None) -> Iterator[KVIndex]:
         for span, length in self._batches:
-            pages = self._setup.tables.pages[self._tokens.rows[span][::length]]
+            pages = self._setup.tables.pages_of(window)[self._tokens.rows[span][::length]]
             ahead = None if lookahead is None else lookahead[span].view(-1, length)
             yield locate(cache, pages, self._tokens.positions[span].view(-1, length), window, ahead)

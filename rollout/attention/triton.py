@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rollout.attention.protocol import Setup
-from rollout.attention.shared_prefix import find_runs
+from rollout.attention.shared_prefix import find_runs, runs_in_window
 from rollout.common.request import Ints
 from rollout.common.step import StepPlan
 from rollout.kernels.attention.paged_triton import PagedAttention
@@ -43,7 +43,9 @@ class TritonAttention:
             for spec, cache in setup.kinds.items()
         }
         self._by_layer = [(self._kernels[spec], cache) for spec, cache in zip(setup.specs, setup.caches, strict=True)]
-        self._runs = setup.region.take((2, setup.tables.rows), torch.int32)  # as find_runs gives them
+        # As find_runs gives them, for the layers without a window and for those with each.
+        self._windows = list(dict.fromkeys(spec.window for spec in self._kernels))
+        self._runs = setup.region.take((len(self._windows), 2, setup.tables.rows), torch.int32)
         most_items = setup.limits.tokens // self._tokens_per_tile() + setup.limits.rows
         self._prompt_items = setup.region.take((1 + most_items, 4), torch.int32)
         self._decoding = self._prompt_programs = 0
@@ -55,14 +57,20 @@ class TritonAttention:
     def prepare(self, plan: StepPlan, graph_size: int | None) -> None:
         self._decoding = min(graph_size or plan.decoding, self._setup.limits.rows)
         runs = np.zeros(self._runs.shape, np.int32)
-        runs[0, plan.decoding :] = -1
+        runs[:, 0, plan.decoding :] = -1
         # If every layer has a window, rows give back the pages behind theirs, which a sibling may still need.
         if any(spec.window is None for spec in self._kernels):
             rows, starts = plan.rows[: plan.decoding], plan.starts[: plan.decoding]
             full_pages = starts // self._setup.limits.page_size
             longest = self._tokens_per_tile(self._decoding)
             longest = longest // plan.width * plan.width or longest  # a row's draft tokens stay together
-            runs[:, : plan.decoding] = find_runs(plan.page_table, rows, full_pages, longest)
+            found = find_runs(plan.page_table, rows, full_pages, longest)
+            for own, window in zip(runs[:, :, : plan.decoding], self._windows, strict=True):
+                own[:] = found
+                if window is not None and plan.windows is not None:
+                    reach = -(-window // self._setup.limits.page_size)
+                    # A row's drafts would be a run too, which no other row's pages keep from sliding away under it.
+                    own[:] = runs_in_window(plan.windows.page_table, rows, *found, reach) if plan.width == 1 else 0
         upload_into(self._runs, runs)
         # A graph that can hold prompts also serves steps without any, so the last ones must not stay behind.
         if plan.decoding < len(plan.rows) or self._prompt_programs:
@@ -87,8 +95,8 @@ class TritonAttention:
     def begin(self, tokens: StepTokens) -> None:
         self._tokens, self._decoding_tokens = tokens, tokens.first(self._decoding)
         if self._decoding:
-            for kernels in self._kernels.values():
-                kernels.list_items(self._decoding_tokens, *self._runs)
+            for spec, kernels in self._kernels.items():
+                kernels.list_items(self._decoding_tokens, *self._runs[self._windows.index(spec.window)])
 
     def attend(self, layer: int, qkv: Tensor, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD) -> None:
         kernels, cache = self._by_layer[layer]

@@ -54,6 +54,7 @@ class BatchLimits:
     context: int
     page_size: int
     chunk: int  # prompt tokens in one step
+    window_table: bool = False  # layers with a window have a page table of their own
 
     @property
     def tokens(self) -> int:
@@ -81,6 +82,14 @@ class StatePlan(NamedTuple):
     forks: list[tuple[int, int]]  # after it, to siblings
 
 
+class WindowPlan(NamedTuple):
+    """The pages of layers with a window, where those have a table of their own."""
+
+    page_table: Ints  # live, like the plan's. Where a row holds no page, it has a negative number that no other has
+    copies: list[tuple[int, int, int]]  # as in the plan
+    parted: Ints  # the rows that have given up pages that others still hold
+
+
 @dataclass
 class StepPlan:
     """Entry e computes `counts[e]` tokens of `rows[e]` from position `starts[e]`; then the draws are made."""
@@ -104,15 +113,20 @@ class StepPlan:
     draw_needs: Ints = field(default_factory=no_rows)  # [S] bits of Needs
 
     admitted: list[Admission] = field(default_factory=list)
-    repaged: Ints = field(default_factory=no_rows)  # the rows that gained pages
+    repaged: Ints = field(default_factory=no_rows)  # the rows that gained pages, or have parted from others
     copies: list[tuple[int, int, int]] = field(default_factory=list)  # (page, a sibling's page, tokens)
     states: StatePlan | None = None
+    windows: WindowPlan | None = None
     lookahead: Ints | None = None  # [tokens]: how many later ones each sees, in a bidirectional image
 
     def sample(self, row: int) -> Sample:
         sample = self.samples[row]
         assert sample is not None
         return sample
+
+    def pages_of(self, windowed: bool) -> Ints:
+        """The page table of a layer with a window, or without one."""
+        return self.windows.page_table if windowed and self.windows is not None else self.page_table
 
     @property
     def only_decodes(self) -> bool:

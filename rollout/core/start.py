@@ -186,8 +186,9 @@ def _replica(weights: Weights, limits: BatchLimits, backend: str, options: Engin
         if spec.task != "generate":
             each.spare_pages = 0
     cache = caches.kv
-    room = min(cache.max_pages * limits.page_size, options.max_total_tokens or limits.context)
-    limits = replace(limits, context=min(limits.context, room))
+    pages = min(each.max_pages for each in (cache, caches.windows) if each is not None)
+    context = min(limits.context, pages * limits.page_size, options.max_total_tokens or limits.context)
+    limits = replace(limits, context=context, window_table=caches.windows is not None)
     speculation = _speculation(spec, weights.device, backend, options)
     settings = {
         "use_graphs": not options.disable_cuda_graph,
@@ -200,11 +201,12 @@ def _replica(weights: Weights, limits: BatchLimits, backend: str, options: Engin
     scheduler = Scheduler(
         limits,
         cache,
-        window=max_window(specs),
+        window=max_window(each for each in specs if caches.windows is None or each.window),
         prefix_cache=not options.disable_radix_cache,
         max_decode_steps=runner.max_decode_steps,
         speculation=speculation,
         state_store=caches.states,
+        window_store=caches.windows,
         bidirectional_images=spec.decoder is not None and spec.decoder.bidirectional_images,
     )
     return Replica(scheduler, runner, lead=0 if options.disable_overlap_schedule else 1)

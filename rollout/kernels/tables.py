@@ -20,6 +20,8 @@ class RowTables:
         self.page_size = limits.page_size
         self.tokens = region.take((self.rows, limits.context), torch.int32)
         self.pages = region.take((self.rows, limits.row_pages), torch.int32)
+        # Of the layers with a window; the same, unless they have a pool of their own.
+        self.window_pages = region.take(self.pages.shape, torch.int32) if limits.window_table else self.pages
 
         # One block, so that a single copy brings a step's results to the host.
         self.progress = region.take((2 + 2 * RECENT, self.rows), torch.int32)
@@ -37,6 +39,9 @@ class RowTables:
         # What the last step drew for the next position, behind a wrong draft token; or -1.
         self.hint = self.settings[15]
         self.stop_ids = self.settings[16:]  # [STOP_SLOTS, rows], -1 where unused
+
+    def pages_of(self, window: int | None) -> Tensor:
+        return self.pages if window is None else self.window_pages
 
 
 class StepTokens(NamedTuple):

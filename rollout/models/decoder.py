@@ -53,6 +53,7 @@ class Decoder:
         self._ropes = [tables_of[rope] for rope in spec.rope]  # by layer
         self._axes = None if spec.rope_axes is None else torch.tensor(2 * spec.rope_axes, device=weights.device)
         self._rope_indices = region.take((lines,), torch.int32)  # each token's line of that table
+        self._window_slots = region.take((lines,), torch.int32) if limits.window_table else None
         self._adapters = {key: LoRAArgs(lora_blocks, place) for key, place in weights.adapters.layout.places.items()}
         self.work: int | None = _work(weights.decoder)
 
@@ -166,10 +167,15 @@ class Decoder:
             by_token = ("logits", "topk_weights", "gated", "outputs")
             lines = {name: getattr(routing, name)[:count] for name in by_token}
             routing = routing._replace(topk_ids=routing.topk_ids[:, :count], **lines)
+        rope_tokens = window_tokens = self._rope_positions(tokens, images)
+        if self._window_slots is not None:
+            window_tokens = rope_tokens._replace(slots=self._window_slots[:count])
+            self._kernels.embedding.window_slots(self._tables, tokens, window_tokens.slots)
         step = Step(
             kernels=self._kernels,
             tokens=tokens,
-            rope_tokens=self._rope_positions(tokens, images),
+            rope_tokens=rope_tokens,
+            window_tokens=window_tokens,
             ropes=self._ropes,
             attention=attention,
             recurrence=None if attention is None else self._recurrence,

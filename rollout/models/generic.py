@@ -102,9 +102,11 @@ class GenericDecoder:
         positions, live = tokens.positions.clamp(min=0).long(), tokens.positions >= 0
         ids = self._tables.tokens[tokens.rows.long(), positions].long() * live
         stored = torch.nonzero(live)[:, 0]
-        slots, page_size = tokens.slots[stored].long(), self._tables.page_size
-        layers = iter(range(len(self._caches)))
-        attend = partial(self._attend, attention, layers, stored, slots // page_size, slots % page_size)
+        slots = {False: tokens.slots, True: torch.empty_like(tokens.slots)}  # by whether a layer has a window
+        self._kernels.embedding.window_slots(self._tables, tokens, slots[True])
+        size, layers = self._tables.page_size, iter(range(len(self._caches)))
+        cells = {windowed: (own[stored].long() // size, own[stored].long() % size) for windowed, own in slots.items()}
+        attend = partial(self._attend, attention, layers, stored, cells)
         with attending(self._hosted, attend), ExitStack() as hooks:
             for module, place in self._weights.adapters.layout.places.items() if use_lora else ():
                 assert isinstance(module, nn.Module)
@@ -140,8 +142,7 @@ class GenericDecoder:
         attention: Attention,
         layers: Iterator[int],
         stored: Tensor,
-        pages: Tensor,
-        offsets: Tensor,
+        cells: dict[bool, tuple[Tensor, Tensor]],
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -150,6 +151,7 @@ class GenericDecoder:
     ) -> Tensor:
         """Keys and values that are narrower than the cache are padded with zeros."""
         layer = next(layers)
+        pages, offsets = cells[self._probed.attention[layer].window is not None]
         qkv = self._qkv[self._probed.attention[layer].qkv_shape][: len(q)]
         (_, heads, width), kv_heads = q.shape, k.shape[1]
         if min(width, v.shape[2]) < qkv.shape[2]:

@@ -29,7 +29,17 @@ def update_tables(tables: RowTables, plan: StepPlan) -> None:
             longest = max(len(a.tokens) for a in forks)
             tables.tokens[targets, :longest] = tables.tokens[sources, :longest]
     if len(plan.repaged):
-        tables.pages[upload(plan.repaged, device)] = upload(plan.page_table[plan.repaged], device, np.int32)
+        _write_pages(tables, plan.repaged, [table[plan.repaged] for table in _page_tables(plan)])
+
+
+def _page_tables(plan: StepPlan) -> list[Ints]:
+    return [plan.page_table] if plan.windows is None else [plan.page_table, plan.windows.page_table]
+
+
+def _write_pages(tables: RowTables, rows: Ints, pages: list[Ints]) -> None:
+    device = tables.pages.device
+    for table, own in zip((tables.pages, tables.window_pages), pages, strict=False):
+        table[upload(rows, device)] = upload(own, device, np.int32)
 
 
 def _write_settings(tables: RowTables, admitted: list[Admission]) -> None:
@@ -72,18 +82,18 @@ class RowChanges(NamedTuple):
     """As much of a plan's admissions as a worker's decoder reads."""
 
     repaged: Ints
-    pages: Ints  # those rows of the page table
+    pages: list[Ints]  # those rows of each page table
     settings: list[tuple[int, int, int]]  # each new row, with its adapter and its RoPE shift
 
     @classmethod
     def of(cls, plan: StepPlan) -> RowChanges:
         settings = [(row.row, row.sample.prompt.adapter_number, row.sample.prompt.rope_shift) for row in plan.admitted]
-        return cls(plan.repaged, plan.page_table[plan.repaged], settings)
+        return cls(plan.repaged, [table[plan.repaged] for table in _page_tables(plan)], settings)
 
-    def apply(self, tables: RowTables, page_table: Ints) -> None:
+    def apply(self, tables: RowTables, page_tables: Ints) -> None:
         device = tables.pages.device
-        page_table[self.repaged] = self.pages
-        tables.pages[upload(self.repaged, device)] = upload(self.pages, device, np.int32)
+        page_tables[:, self.repaged] = self.pages
+        _write_pages(tables, self.repaged, self.pages)
         if self.settings:
             rows, adapters, shifts = upload(self.settings, device, np.int32).T
             tables.adapter[rows] = adapters

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -47,6 +48,7 @@ class KVCache:
         self.page_size = page_size
         self._ranks = ranks
         self._worker_pages: list[int] = []
+        self.neighbour: KVCache | None = None  # with which it has one budget
         # Layers of one shape and dtype lie side by side, so one kernel forks a page for all of them.
         kinds = [(spec.page_shape(page_size), spec.dtype or dtype) for spec in specs]
         counts = Counter(kinds)
@@ -64,7 +66,8 @@ class KVCache:
                     f"mem_fraction_static={fraction} allows {gib(budget + weight_bytes)}, which leaves no KV memory "
                     f"beside {gib(weight_bytes)} of weights"
                 )
-        self.max_pages = min(int(budget * share) // self.page_bytes, (2**31 - 1) // page_size)  # slots are int32
+        self.budget = int(budget * share)
+        self.max_pages = min(self.budget // self.page_bytes, (2**31 - 1) // page_size)  # slots are int32
         if max_tokens is not None:
             self.max_pages = min(self.max_pages, -(-max_tokens // page_size))
         # A budget that the user set is ours to fill. Otherwise mere cache should not crowd the trainer out.
@@ -90,12 +93,22 @@ class KVCache:
             # Doubling keeps the calls to the driver few.
             ample = region.mapped + min(max(region.mapped, _LEAST_GROWTH), _MOST_GROWTH)
             room = region.mapped + region.available(needed - region.mapped + self._headroom) - self._headroom
+            if self.neighbour is not None:  # which needs as many pages at first, and fewer later
+                fair = self.budget // (self.page_bytes + self.neighbour.page_bytes) * self.page_bytes
+                ample = min(ample, fair if needed <= fair else needed + _LEAST_GROWTH)
+                room = min(room, self.budget - self.neighbour.region.mapped + region.granularity)
             size = min(max(needed, ample), room // region.granularity * region.granularity, region.used)
             try:
                 region.map(size)
             except OutOfMemoryError:
                 return self.pages  # a neighbour was quicker
         return self.pages
+
+    def shrink(self) -> None:
+        if self.region.device.type == "cuda":
+            torch.cuda.current_stream(self.region.device).synchronize()
+        self._ranks.call(type(self).shrink)
+        self.release()
 
     def release(self) -> int:
         return self.region.unmap()
@@ -109,14 +122,30 @@ class KVCache:
         )
 
 
+class WindowCache(KVCache):
+    """That of the layers with a window, if others have none."""
+
+    name = "the KV cache of sliding layers"
+
+    # Under their own names, by which a worker tells the caches apart.
+
+    def grow(self, pages: int) -> int:
+        return super().grow(pages)
+
+    def shrink(self) -> None:
+        super().shrink()
+
+
 class StateCache(KVCache):
     """The states of recurrent layers. Here a page is a slot, which holds those of one row."""
 
     name = "the recurrent states"
 
     def grow(self, pages: int) -> int:
-        """Under its own name, by which a worker tells the two apart."""
         return super().grow(pages)
+
+    def shrink(self) -> None:
+        super().shrink()
 
     def shortage(self, pages: int) -> Exception:
         return OutOfMemoryError(
@@ -128,7 +157,8 @@ class StateCache(KVCache):
 
 class Caches(NamedTuple):
     kv: KVCache
-    states: StateCache | None
+    states: StateCache | None = None
+    windows: WindowCache | None = None
 
     @classmethod
     def create(
@@ -148,12 +178,33 @@ class Caches(NamedTuple):
             "hosted": weights.hosted is not None,
         }
         share = 0.5 if recurrent and fraction is not None else 1.0
+        windowed = [spec for spec in paged if spec.window is not None]
+        if not recurrent and 0 < len(windowed) < len(paged):
+            kv = KVCache(
+                [spec for spec in paged if spec.window is None], page_size, *place, max_tokens=max_tokens, **budget
+            )
+            return cls._side_by_side(kv, WindowCache(windowed, page_size, *place, max_tokens=max_tokens, **budget))
         kv = KVCache(paged, page_size, *place, max_tokens=max_tokens, share=share, **budget)
         if not recurrent:
-            return cls(kv, None)
+            return cls(kv)
         states = StateCache(recurrent, 1, *place, max_tokens=None, share=0.5, **budget)
         states.spare_pages = min(2 * states.spare_pages, states.max_pages, kv.spare_pages)
         return cls(kv, states)
+
+    @classmethod
+    def _side_by_side(cls, kv: KVCache, windows: WindowCache) -> Caches:
+        """Windows never need more pages than the other layers, which may grow into whatever memory they leave."""
+        kv.neighbour, windows.neighbour = weakref.proxy(windows), weakref.proxy(kv)
+        both = min(kv.max_pages, max(1, kv.budget // (kv.page_bytes + windows.page_bytes)))
+        kv.spare_pages = windows.spare_pages = both * kv.spare_pages // kv.max_pages
+        windows.max_pages = min(windows.max_pages, both)
+        return cls(kv, windows=windows)
+
+    def layers(self, specs: Sequence[CacheSpec]) -> list[torch.Tensor]:
+        """The memory of each of the paged `specs`."""
+        plain = iter(self.kv.layers)
+        windowed = plain if self.windows is None else iter(self.windows.layers)
+        return [next(plain if spec.window is None else windowed) for spec in specs]
 
     @property
     def present(self) -> list[KVCache]:

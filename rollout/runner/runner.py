@@ -65,7 +65,7 @@ class Runner:
     ) -> None:
         """`probed` is None for our own decoder. The graphs of what is expected are captured at the start."""
         self.caches = caches
-        self.cache = cache = caches.kv
+        self.cache = caches.kv
         self.backend, self.device = backend, weights.device
         self.ranks = weights.ranks
         self._weights = weights
@@ -85,13 +85,15 @@ class Runner:
         self._recurrence = None
         if caches.states is not None:
             self._recurrence = Recurrence(caches.states.layers, limits, tables.rows, region, batch_invariant)
-        parts = weights, kernels, limits, region, tables, cache.layers, self._lora_blocks
+        specs = cache_specs(weights, probed)
+        layers = caches.layers(specs)
+        parts = weights, kernels, limits, region, tables, layers, self._lora_blocks
         self.network: Network = Decoder(*parts, self._recurrence) if probed is None else GenericDecoder(*parts, probed)
         self._images = ImageEncoder(weights) if probed is None and weights.hosted is not None else None
         self._sampler = None
         if weights.head is not None and not self.ranks.rank:
             self._sampler = Sampler(self.network, kernels, tables, limits, region, weights.spec.vocab_size)
-        setup = Setup(cache_specs(weights, probed), cache.layers, tables, limits, region, batch_invariant)
+        setup = Setup(specs, layers, tables, limits, region, batch_invariant)
         self._attention = create_backend(backend, setup)
         work = None if weights.head is None else self.network.work  # a model that only reads prompts needs no graphs
         graphed = on_gpu and use_graphs and self._attention.capturable and work is not None
@@ -102,7 +104,8 @@ class Runner:
         self._captured_heads: dict[bool, Tensor | None] = {}  # by whether the graphs apply adapters
         self._staged: Ints | None = None  # the rows that the device is set up to decode again
         self._staged_width = 1
-        self._page_table = np.zeros((limits.rows, limits.row_pages) if self.ranks.rank else 0, np.int32)  # a worker's
+        copied = 1 + limits.window_table if self.ranks.rank else 0
+        self._page_tables = np.zeros((copied, limits.rows, limits.row_pages), np.int32)  # a worker's
         self._lengths = np.zeros(tables.rows, np.int32)  # as of the last result
         self._drafts = [shape for shape in DRAFT_SHAPES if expect_drafts and draft_shape(shape.rows, limits.rows)]
         self._in_use: list[int] | None = None  # the adapters whose LoRA blocks the device has listed
@@ -183,8 +186,8 @@ class Runner:
         self._stage(self._idle_plan(1), None)
         self._forward(1, False)
         self.network.warm_up(self._tokens, False)
-        self._copy_pages(self.cache, [(0, 0, 0)])
-        self._copy_states([(0, 0)])
+        for cache in self.caches.present:
+            self._copy_pages(cache, [(0, 0, 0)])
         generates = self._weights.head is not None
         # Kernels are chosen by powers of two.
         for size in sorted({min(2**power, self._limits.rows) for power in range(14)}) if generates else ():
@@ -219,11 +222,12 @@ class Runner:
 
     def follow_rows(self, changes: RowChanges) -> None:
         """A worker's part in admitting samples, of which it holds none."""
-        changes.apply(self._tables, self._page_table)
+        changes.apply(self._tables, self._page_tables)
 
     def follow_step(self, plan: StepPlan, images: list[Tensor] | None) -> None:
         """A worker's part in a step."""
-        plan.page_table = self._page_table
+        plan.page_table = self._page_tables[0]
+        plan.windows = plan.windows and plan.windows._replace(page_table=self._page_tables[1])
         self._run_network(plan, None if images is None else ImageTokens(*(each.to(self.device) for each in images)))
 
     def _compute(self, step: PendingStep) -> None:
@@ -245,7 +249,8 @@ class Runner:
     def _with_workers(self, plan: StepPlan, images: ImageTokens | None) -> AbstractContextManager[None]:
         if self.ranks.size == 1:
             return nullcontext()
-        bare = replace(plan, page_table=no_rows(), samples=[], admitted=[])
+        windows = plan.windows and plan.windows._replace(page_table=no_rows())
+        bare = replace(plan, page_table=no_rows(), windows=windows, samples=[], admitted=[])
         return self.ranks.lockstep(
             Runner.follow_step, bare, None if images is None else [each.cpu() for each in images if each is not None]
         )
@@ -278,6 +283,8 @@ class Runner:
         else:
             graphs.replay(("forward", use_lora), count)
         self._copy_pages(self.cache, plan.copies)
+        if plan.windows is not None and self.caches.windows is not None:
+            self._copy_pages(self.caches.windows, plan.windows.copies)
         if plan.states is not None:
             self._copy_states(plan.states.forks)
         return False
@@ -305,6 +312,8 @@ class Runner:
                 self._graphs.replay(("step", use_lora, plan.width), size)
 
     def _is_staged(self, plan: StepPlan) -> bool:
+        if plan.windows is not None and len(plan.windows.parted):
+            return False
         alike = plan.only_decodes and plan.width == self._staged_width
         return alike and self._staged is not None and np.array_equal(plan.rows, self._staged)
 
@@ -322,7 +331,7 @@ class Runner:
     def _idle_plan(self, prompts: int) -> StepPlan:
         """No prompt, or one of one token, and no draws. The last row has always finished, so nothing is written."""
         idle, ones = self._tables.rows - 1, np.ones(prompts, np.int32)
-        self._tables.pages[idle] = 0
+        self._tables.pages[idle] = self._tables.window_pages[idle] = 0
         pages = np.zeros((self._tables.rows, 1), np.int32)
         return StepPlan(ones * idle, ones - 1, ones, ones, decoding=0, page_table=pages, samples=[])
 

@@ -20,6 +20,9 @@ class PageStore(Protocol):
     def grow(self, pages: int) -> int:
         """Try to hold this many pages, and return how many there are now."""
 
+    def shrink(self) -> None:
+        """Give back all memory, while no step is in flight."""
+
     def shortage(self, pages: int) -> Exception:
         """The error for a sample that needs this many pages and cannot have them."""
 
@@ -73,6 +76,9 @@ class PagePool:
         for page in pages[self._holders[pages] == 0].tolist():
             del self._cached[page]
         self._holders[pages] += holders
+
+    def is_shared(self, pages: Ints) -> bool:
+        return bool((self._holders[pages] > 1).any())
 
     def release(self, pages: Ints) -> None:
         self._holders[pages] -= 1

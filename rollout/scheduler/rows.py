@@ -12,11 +12,12 @@ from rollout.common.request import Ints, Needs, Sample
 from rollout.common.step import RECENT, BatchLimits
 from rollout.scheduler.pages import PagePool
 from rollout.scheduler.prefix import page_keys
+from rollout.scheduler.windows import WindowPages
 
 
 class Rows:
-    def __init__(self, limits: BatchLimits, pool: PagePool) -> None:
-        self._pool = pool
+    def __init__(self, limits: BatchLimits, pool: PagePool, windows: WindowPages | None) -> None:
+        self._pool, self._windows = pool, windows
         self._page_size = limits.page_size
         self._free = list(range(limits.rows))
         self.samples: list[Sample | None] = [None] * limits.rows
@@ -75,6 +76,8 @@ class Rows:
     def vacate(self, row: int) -> None:
         """The only place where a row and its pages are given up. No step in flight may name the row."""
         self._pool.release(self.held(row))
+        if self._windows is not None:
+            self._windows.vacate(row)
         del self.row_of[self.sample(row)]
         self.samples[row] = self.keys[row] = None
         self.first_page[row] = self.end_page[row] = 0
@@ -93,6 +96,8 @@ class Rows:
 
     def add_page(self, rows: Ints) -> None:
         self.pages[rows, self.end_page[rows]] = self._pool.take(len(rows))
+        if self._windows is not None:
+            self._windows.add_page(rows, self.end_page[rows])
         self.end_page[rows] += 1
 
     def slide(self, rows: Ints, window: int) -> None:
@@ -111,6 +116,8 @@ class Rows:
             keys = page_keys(tokens, self._page_size, self.sample(row).prompt.extra_hash_keys, known)
             for index in range(max(since, int(self.first_page[row])), end):
                 self._pool.index.add(keys[index], int(self.pages[row, index]))
+            if self._windows is not None:
+                self._windows.publish(row, keys, since, end)
 
     def append(self, rows: Ints, tokens: Ints, logprobs: NDArray[np.float32], counts: Ints) -> None:
         """Store drawn tokens: [S, K] each, of which `counts` [S] are valid."""
@@ -139,3 +146,5 @@ class Rows:
         taken = [row for row, sample in enumerate(self.samples) if sample is not None]
         assert sorted([*taken, *self._free]) == list(range(len(self.samples))), "a row has leaked"
         self._pool.audit(np.concatenate([np.zeros(0, np.int32), *map(self.held, taken)]))
+        if self._windows is not None:
+            self._windows.audit()

@@ -34,6 +34,7 @@ from rollout.scheduler.routed_experts import RouteCache
 from rollout.scheduler.rows import Rows
 from rollout.scheduler.speculation import SpeculationPolicy
 from rollout.scheduler.states import RecurrentStates
+from rollout.scheduler.windows import WindowPages
 
 # Repeating a step spares the host, but finished rows ride along until the end; so only small batches repeat.
 _REPEAT_ROWS = 128
@@ -84,23 +85,30 @@ class Scheduler:
         max_decode_steps: int,
         speculation: str,
         state_store: PageStore | None = None,
+        window_store: PageStore | None = None,
         bidirectional_images: bool = False,
     ) -> None:
-        """`window` is the furthest that any layer looks back. `state_store` is for a model with recurrent layers."""
+        """`state_store` is for recurrent layers. `window_store` is for those with a window, if others have none.
+
+        `window` is the furthest that the layers of `window_store` look back; without that, the furthest that any does.
+        """
+        assert state_store is None or window_store is None
         assert state_store is None or speculation == "off", "a state cannot be rolled back past a wrong draft"
         assert max_decode_steps <= MAX_DECODE_STEPS
         self._limits = limits
-        self._window = window
+        self._window = window if window_store is None else None
         self._bidirectional_images = bidirectional_images
         self._prefix_cache = prefix_cache
         self._max_repeats = max_decode_steps
         self.pool = PagePool(store)
         self.states = None if state_store is None else RecurrentStates(limits, state_store)
-        self._pools = [self.pool] if self.states is None else [self.pool, self.states.pool]
+        self.windows = None if window_store is None or window is None else WindowPages(limits, window_store, window)
+        self._page_pools = [self.pool] if self.windows is None else [self.pool, self.windows.pool]
+        self._pools = self._page_pools + ([] if self.states is None else [self.states.pool])
         self.waiting = WaitingQueue()
         self.counters = Counters()
         self.version = 0
-        self._rows = Rows(limits, self.pool)
+        self._rows = Rows(limits, self.pool, self.windows)
         self._routes = RouteCache(limits.page_size)
         self._decoding = no_rows()  # rows that share pages are adjacent
         self._filling: _Filling | None = None
@@ -168,6 +176,9 @@ class Scheduler:
             return None
         plan = self._assemble(decoding, repaged, prefill)
         plan.states = states
+        if self.windows is not None:
+            plan.windows = self.windows.finish_plan(decoding)
+            plan.repaged = np.union1d(plan.repaged, plan.windows.parted)
         if not prefill.entries:
             plan.num_decode_steps, plan.width = num_decode_steps, width
         self._drafted += plan.num_decode_steps * (plan.width - 1)
@@ -276,6 +287,8 @@ class Scheduler:
         if self._window is not None:
             rows.slide(decoding, self._window)
         computed = rows.computed[decoding]
+        if self.windows is not None:
+            self.windows.slide(decoding, computed)
         num_decode_steps = min(self._max_repeats, self._limits.page_size, max(1, _REPEAT_ROWS // len(decoding)))
         shape = self._drafting.shape(len(decoding))
         if num_decode_steps > 1 or shape is not None:
@@ -296,7 +309,8 @@ class Scheduler:
         missing = -(-ends // self._limits.page_size) - rows.end_page[decoding]
         short = decoding[missing > 0]
         if len(short):
-            if not self.pool.reserve(int(missing[missing > 0].sum())):
+            count = int(missing[missing > 0].sum())
+            if not all(pool.reserve(count) for pool in self._page_pools):
                 return None
             for page in range(int(missing.max())):
                 rows.add_page(decoding[missing > page])
@@ -350,39 +364,55 @@ class Scheduler:
     def _admit(self, prefill: _Prefill) -> bool:
         """Start on the first waiting group, if a row and pages can be had."""
         while self.waiting and self._rows.free:
-            group, size = self.waiting.head, self._limits.page_size
+            group = self.waiting.head
             ahead = lookahead(group.first.prompt.images, len(group.tokens)) if self._bidirectional_images else None
             if ahead is not None and ahead.max() >= self._limits.chunk:
                 message = f"an image's {ahead.max() + 1} tokens must be computed together: raise chunked_prefill_size"
                 self.fail(group.first.request, ValueError(message))
                 continue
-            if self._prefix_cache:
-                group.keys = page_keys(group.tokens, size, group.first.prompt.extra_hash_keys, group.keys)
-            matched = self.pool.index.match(group.keys[: _reusable(group) // size])
-            usable = len(matched) if self.states is None else self.states.resumable(group.keys[: len(matched)])
-            cached = np.array(matched[:usable], np.int32)
-            self.pool.hold(cached)
-            fresh = -(-len(group.tokens) // size) - usable
-            shortage = None
-            # A page to spare for each running row keeps a newcomer from being preempted at once.
-            if not self.pool.reserve(fresh + self._occupied):
-                shortage = self.pool.store, usable + fresh
-            elif self.states is not None and not self.states.reserve(group.keys[:usable]):
-                shortage = self.states.pool.store, 1
+            shortage = self._try_to_admit(group, ahead, prefill)
+            if shortage is not None and not self._occupied and len(self._pools) > 1:
+                self.forget_memory()  # one pool may have grown into the memory that another needs now
+                for pool in self._pools:
+                    pool.store.shrink()
+                shortage = self._try_to_admit(group, ahead, prefill)
             self._short_of_pages = shortage is not None
-            if shortage is None:
-                self.counters.cached_tokens += usable * size
-                [row] = self._start(group, 1, cached, fresh, usable, prefill, None).tolist()
-                self._filling = _Filling(row, group, usable, ahead)
-                if self.states is not None:
-                    ends = {(len(group.tokens) - 1) // size, len(matched)} if self._prefix_cache else set()
-                    self.states.start(row, group.keys[:usable], [end for end in sorted(ends)[::-1] if end > usable])
-                return True
-            self.pool.release(cached)
-            if self._occupied:
-                return False
-            self.fail(group.first.request, shortage[0].shortage(shortage[1]))
+            if shortage is None or self._occupied:
+                return shortage is None
+            store, pages = shortage
+            self.fail(group.first.request, store.shortage(pages))
         return False
+
+    def _try_to_admit(self, group: Group, ahead: Ints | None, prefill: _Prefill) -> tuple[PageStore, int] | None:
+        """If it cannot, the store that is short, and what the group needs of it."""
+        size, second = self._limits.page_size, self.states or self.windows
+        if self._prefix_cache:
+            group.keys = page_keys(group.tokens, size, group.first.prompt.extra_hash_keys, group.keys)
+        matched = self.pool.index.match(group.keys[: _reusable(group) // size])
+        usable = len(matched) if second is None else second.resumable(group.keys[: len(matched)])
+        keys, cached = group.keys[:usable], np.array(matched[:usable], np.int32)
+        self.pool.hold(cached)
+        fresh = -(-len(group.tokens) // size) - usable
+        # A page to spare for each running row keeps a newcomer from being preempted at once.
+        wanted, shortage = fresh + self._occupied, None
+        if not self.pool.reserve(wanted):
+            shortage = self.pool.store, usable + fresh
+        elif self.windows is not None and not self.windows.reserve(keys, wanted):
+            shortage = self.windows.pool.store, fresh
+        elif self.states is not None and not self.states.reserve(keys):
+            shortage = self.states.pool.store, 1
+        if shortage is not None:
+            self.pool.release(cached)
+            return shortage
+        self.counters.cached_tokens += usable * size
+        [row] = self._start(group, 1, cached, fresh, usable, prefill, None).tolist()
+        self._filling = _Filling(row, group, usable, ahead)
+        if self.windows is not None:
+            self.windows.start(row, keys, fresh)
+        if self.states is not None:
+            ends = {(len(group.tokens) - 1) // size, len(matched)} if self._prefix_cache else set()
+            self.states.start(row, keys, [end for end in sorted(ends)[::-1] if end > usable])
+        return None
 
     def _fork(self, filled: _Filling, prefill: _Prefill) -> None:
         """Let the rest of a group draw from the leader's logits and share its full pages."""
@@ -391,8 +421,9 @@ class Scheduler:
         count = min(len(group.samples), rows.free)
         fresh = int(rest > 0)
         drawing = np.array([leader], np.int32)
-        if count and not self.pool.reserve(count * (fresh + 1) + self._occupied - 1):  # as if admitted one by one
-            count = (self.pool.available - self._occupied + 1) // (fresh + 1)
+        for pool in self._page_pools:
+            if count > 0 and not pool.reserve(count * (fresh + 1) + self._occupied - 1):  # as if admitted one by one
+                count = (pool.available - self._occupied + 1) // (fresh + 1)
         if count > 0 and self.states is not None:
             count = self.states.room_for(count)
         if count > 0:
@@ -400,6 +431,8 @@ class Scheduler:
             siblings = self._start(group, count, rows.pages[leader, :full], fresh, cached, prefill, leader)
             rows.computed[siblings] = len(group.tokens)
             drawing = np.concatenate([drawing, siblings])
+            if self.windows is not None:
+                self.windows.fork(leader, siblings, full, rest)
             if rest:
                 source = int(rows.pages[leader, full])
                 prefill.copies += [(source, page, rest) for page in rows.pages[siblings, full].tolist()]

@@ -39,8 +39,12 @@ class RecurrentStates:
         """Make sure of a slot for a row that resumes after these pages."""
         source = self.pool.index.match(keys[-1:])
         self.pool.hold(np.array(source, np.int32))
-        self._borrowed += source
-        return self.pool.reserve(1)
+        enough = self.pool.reserve(1)
+        if enough:
+            self._borrowed += source
+        else:
+            self.pool.release(np.array(source, np.int32))
+        return enough
 
     def start(self, row: int, keys: Sequence[bytes], checkpoints: Sequence[int]) -> None:
         """After `reserve(keys)`. `checkpoints` are the numbers of pages after which the prompt is to leave one."""

@@ -21,6 +21,7 @@ from support import tiny_model  # noqa: E402
 from rollout import RolloutEngine  # noqa: E402
 from rollout.kernels.attention.paged_triton import PagedAttention  # noqa: E402
 from rollout.kernels.attention.reference import ScoreMod  # noqa: E402
+from rollout.kernels.embedding.triton import window_slots  # noqa: E402
 from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState  # noqa: E402
 from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
 from rollout.kernels.latent import triton as latent  # noqa: E402
@@ -146,6 +147,7 @@ def attention(dtype, dim, page, group=8, order="any", latent_dim=0):
         tokens, qkv = StepTokens(*[integers(range(count))] * 4), torch.zeros(count, group + 2, dim, dtype=dtype)
         kernels.decode(qkv, cache, tokens, qkv, score_mod)
     kernels.prefill(qkv, cache, tokens, tokens.rows, 1, qkv, score_mod)
+    window_slots(tables, tokens, tokens.slots)
 
 
 PARTS = {part.__name__: part for part in (start, deterministic, attention, latent_attention, recurrent, mamba, experts)}

@@ -12,6 +12,7 @@ from processes import python_path
 KERNELS = {
     "_embed",
     "_copy_pages",
+    "_window_slots",
     "_rms_norm",
     "_fused_gemm",
     "_act_and_mul",

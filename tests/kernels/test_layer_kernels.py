@@ -176,6 +176,8 @@ def test_embed(chance, dtype):
     for kernels in (rows_triton, rows):
         tokens, out = StepTokens(which, behind, behind * 0, behind * 0), poison(10, hidden, dtype=dtype)
         kernels.embed(tables, tokens, weight, out)
+        kernels.window_slots(tables, tokens, slots := behind * 0)
+        assert torch.equal(slots, tokens.slots)
         results.append((tokens.positions, tokens.slots, out))
     assert all(map(torch.equal, *results))
     assert results[0][0][0] == -1

@@ -36,7 +36,10 @@ def test_layers_that_are_alike_waste_no_byte():
 def test_a_model_whose_layers_differ_in_heads_and_width(make_engine, backend):
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
     full = {"global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
-    model = build("gemma4_text", **layers, **full, hidden_size_per_layer_input=0)
+    model = build(
+        "gemma4_text", **layers, **full, num_hidden_layers=2, num_kv_shared_layers=0, hidden_size_per_layer_input=0
+    )
     engine = make_engine(model, attention_backend=backend, max_running_requests=8)
-    assert [layer.shape[2::2] for layer in engine._backend.loop.replicas[0].runner.cache.layers] == [(2, 16), (1, 32)]
+    caches = engine._backend.loop.replicas[0].runner.caches
+    assert [layer.shape[2::2] for layer in (*caches.windows.layers, *caches.kv.layers)] == [(2, 16), (1, 32)]
     assert_matches(model, engine.rollout(random_prompts(37), n=2, max_new_tokens=3))  # which forks a page

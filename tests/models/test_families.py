@@ -79,8 +79,8 @@ def test_published_tensors_that_the_model_does_not_use(make_engine, tmp_path, fa
     ids=["only the latent", "only the layers with keys of their own"],
 )
 def test_what_a_token_takes_in_the_cache(make_engine, family, cells):
-    cache = make_engine(pair(family)[0])._backend.loop.replicas[0].runner.cache
-    assert cache.page_bytes == cache.page_size * cells * torch.float32.itemsize
+    caches = make_engine(pair(family)[0])._backend.loop.replicas[0].runner.caches
+    assert sum(cache.page_bytes for cache in caches.present) == caches.kv.page_size * cells * torch.float32.itemsize
 
 
 def test_latent_attention_with_yarn_and_halves(make_engine):

@@ -74,6 +74,9 @@ class Store:
         self.pages = max(self.pages, min(pages, self.limit))
         return self.pages
 
+    def shrink(self):
+        self.pages = 0
+
     def shortage(self, pages):
         return MemoryError(pages)
 
@@ -85,25 +88,27 @@ class DeviceRow:
     versions: list  # the weights that should have computed each position
     status: int = RUNNING
     pages: list = field(default_factory=list)
+    window_pages: list = field(default_factory=list)
     slots: list = field(default_factory=list)
 
 
 class Device:
     """Like the runner, it hears only of what a plan says has changed. A token's logprob is its weight version."""
 
-    def __init__(self, page_size, window, store, state_store):
-        self.state_store = state_store
+    def __init__(self, page_size, window, store, state_store, window_store):
+        self.state_store, self.window_store = state_store, window_store
         self.states = {}  # slot -> (prefix, the version of each token in it)
         self.page_size, self.window, self.store = page_size, window, store
         self.version = 0
         self.rows = {}
-        self.cells = {}  # (page, offset) -> (prefix, version)
+        self.cells = {}  # (whether of the window's own table, page, offset) -> (prefix, version)
 
     def run(self, plan):
         for row, sample, tokens, _ in plan.admitted:
             self.rows[row] = DeviceRow(sample, prefixes(tokens.tolist()), [self.version] * len(tokens))
         for row in plan.repaged.tolist():
             self.rows[row].pages = plan.page_table[row].tolist()
+            self.rows[row].window_pages = plan.pages_of(windowed=True)[row].tolist()
         if plan.states is not None:
             for row, slots in zip(plan.states.rows.tolist(), plan.states.slots.tolist(), strict=True):
                 assert max(slots) < self.state_store.pages, "the slot has no memory behind it"
@@ -115,8 +120,9 @@ class Device:
         assert shape[1] == 1 or plan.decoding == len(plan.rows)
         for _ in range(plan.num_decode_steps):
             self._forward(plan, result)
-            for source, target, count in plan.copies:
-                self.cells.update({(target, offset): self.cells[source, offset] for offset in range(count)})
+            for own, copies in enumerate([plan.copies, plan.windows.copies if plan.windows else []]):
+                for source, target, count in copies:
+                    self.cells.update({(own, target, at): self.cells[own, source, at] for at in range(count)})
             self._copy_states(plan.states.forks if plan.states else [])
             for draw in range(shape[0]):
                 self._draw(plan, draw, result)
@@ -146,15 +152,24 @@ class Device:
             position = len(row.prefixes) - 1 + max(0, draft - right)
             if row.status != RUNNING or position >= len(row.sample.prompt.ids) + row.sample.max_new_tokens - 1:
                 break
-            self.cells[self._cell(row, position)] = (row.prefixes[-1] if draft < right else None), self.version
+            self._write(row, position, row.prefixes[-1] if draft < right else None)
             if draft < right:
                 row.versions[position] = self.version
                 self._draw(plan, draw, result)
 
-    def _cell(self, row, position):
-        page = row.pages[position // self.page_size]
-        assert page < self.store.pages, "the page has no memory behind it"
-        return page, position % self.page_size
+    def _cell(self, row, position, own):
+        page = (row.window_pages if own else row.pages)[position // self.page_size]
+        assert 0 <= page < (self.window_store if own else self.store).pages, "the page has no memory behind it"
+        return own, page, position % self.page_size
+
+    @property
+    def _windows(self):
+        """That of each page table."""
+        return [self.window] if self.window_store is None else [None, self.window]
+
+    def _write(self, row, position, prefix):
+        for own in range(len(self._windows)):
+            self.cells[self._cell(row, position, own)] = prefix, self.version
 
     def _forward(self, plan, result):
         spans = []
@@ -168,11 +183,15 @@ class Device:
         for row, start, end in spans:
             for position in range(start, end):
                 row.versions[position] = self.version
-                self.cells[self._cell(row, position)] = row.prefixes[position], self.version
+                self._write(row, position, row.prefixes[position])
         for row, start, end in spans:
-            for position in range(0 if self.window is None else max(0, start - self.window + 1), end):
-                expected = row.prefixes[position], row.versions[position]
-                assert self.cells.get(self._cell(row, position)) == expected, "a read of the wrong keys and values"
+            for own, window in enumerate(self._windows):
+                for position in range(0 if window is None else max(0, start - window + 1), end):
+                    found, expected = (
+                        self.cells.get(self._cell(row, position, own)),
+                        (row.prefixes[position], row.versions[position]),
+                    )
+                    assert found == expected, "a read of the wrong keys and values"
             if self.state_store is not None:
                 self._recur(row, start, end)
             self._score(row, start, end, result)
@@ -224,10 +243,12 @@ class Host:
         num_decode_steps=1,
         speculation="off",
         slots=None,
+        window_pages=None,
     ):
         self.limits = BatchLimits(rows=rows, context=64, page_size=page_size, chunk=chunk)
         self.store = Store(pages, pages if spare is None else spare)
         self.state_store = None if slots is None else Store(slots, slots)
+        self.window_store = None if window_pages is None else Store(window_pages, self.store.spare_pages)
         self.scheduler = Scheduler(
             self.limits,
             self.store,
@@ -236,8 +257,9 @@ class Host:
             max_decode_steps=num_decode_steps,
             speculation=speculation,
             state_store=self.state_store,
+            window_store=self.window_store,
         )
-        self.device = Device(page_size, window, self.store, self.state_store)
+        self.device = Device(page_size, window, self.store, self.state_store, self.window_store)
         self.lead, self.in_flight, self.plans = lead, deque(), []
 
     def add(self, *prompts, **options):
@@ -269,6 +291,7 @@ class Host:
             if self.scheduler.idle and not self.in_flight:
                 assert self.scheduler.pool.held == 0
                 assert self.state_store is None or self.scheduler.states.pool.held == 0
+                assert self.window_store is None or self.scheduler.windows.pool.held == 0
                 return
             self.step()
         raise AssertionError("the scheduler makes no progress")
@@ -285,9 +308,8 @@ class Host:
     def release(self):
         self.retract()
         self.scheduler.forget_memory()
-        self.store.pages = 0
-        if self.state_store is not None:
-            self.state_store.pages = 0
+        for store in filter(None, (self.store, self.state_store, self.window_store)):
+            store.shrink()
         self.device.states.clear()
         self.device.cells.clear()
         self.device.rows.clear()

@@ -173,3 +173,18 @@ def test_recurrent_states_are_those_of_each_rows_own_tokens(lead, num_decode_ste
         plans = [plan.states for plan in traffic.host.plans if plan.states is not None]
         seen.update(restores=sum(len(plan.restores) for plan in plans), forks=sum(len(plan.forks) for plan in plans))
     assert seen["restores"] > 5 < seen["forks"]
+
+
+@pytest.mark.parametrize("pool", ["tight", "growing"])
+@pytest.mark.parametrize(("lead", "num_decode_steps", "speculation"), [(0, 1, "off"), (1, 4, "off"), (2, 3, "on")])
+def test_layers_with_a_window_have_pages_of_their_own(lead, num_decode_steps, speculation, pool):
+    seen = Counter()
+    for window, pages in ((1, 64), (3, 64), (8, 70), (9, 1000), (20, 1000)):
+        settings = {"lead": lead, "num_decode_steps": num_decode_steps, "window": window, "window_pages": pages}
+        traffic = Traffic(f"{settings} {pool}", pool, speculation=speculation, **settings)
+        traffic.run()
+        for request in traffic.requests:
+            traffic.check(request)
+        plans = [plan.windows for plan in traffic.host.plans]
+        seen.update(vars(traffic.host.scheduler.counters), parted=sum(len(plan.parted) for plan in plans))
+    assert seen["cached_tokens"] > 0 < seen["parted"]

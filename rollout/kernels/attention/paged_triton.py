@@ -65,7 +65,7 @@ class PagedAttention:
         tail = dim - latent if latent else 0
         if latent:  # a tile's outputs must fit in registers
             dim, kv_heads = latent, next(n for n in range(1, heads + 1) if heads % n == 0 and heads <= 32 * n)
-        self._tables, self._device = tables, cache.device
+        self._pages, self._device = tables.pages_of(window), cache.device
         self._heads, self._kv_heads, self._dim = heads, kv_heads, dim
         self._window = NO_WINDOW.value if window is None else window
         self._max_decoding, self._batch_invariant = max_decoding, batch_invariant
@@ -117,7 +117,7 @@ class PagedAttention:
         Token t shares its first `shared[t]` pages with a run of neighbours. `siblings[t]` is the length of the run at
         its first token (from 2 to `tokens_per_tile`), and 0 elsewhere. A token with a negative `shared[t]` is left out.
         """
-        count, pages = len(tokens.rows), self._tables.pages
+        count, pages = len(tokens.rows), self._pages
         list_items[(count,)](
             tokens.rows,
             tokens.positions,
@@ -130,7 +130,7 @@ class PagedAttention:
             count,
             self._window,
             self._wanted(count),
-            PAGE=self._tables.page_size,
+            PAGE=self._shape["PAGE"],
             BLOCK=triton.next_power_of_2(self._max_decoding),
             BATCH_INVARIANT=self._batch_invariant,
             **launch_options(self._device),
@@ -143,7 +143,7 @@ class PagedAttention:
 
         It reads the items while the previous kernel may still run, so that must not be `list_items` itself.
         """
-        count, pages = len(tokens.rows), self._tables.pages
+        count, pages = len(tokens.rows), self._pages
         config = self._pick_config(count)
         _decode_attention[(self._programs(count) * self._kv_heads,)](
             qkv,
@@ -197,7 +197,7 @@ class PagedAttention:
 
         An item has up to `tokens_per_tile` tokens. Any number of `programs` works; one for each item is best.
         """
-        config, pages = self._pick_config(0), self._tables.pages
+        config, pages = self._pick_config(0), self._pages
         _prefill_attention[(programs * self._kv_heads,)](
             qkv,
             cache,

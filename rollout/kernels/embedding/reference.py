@@ -22,6 +22,13 @@ def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) ->
     torch.mul(weight[tables.tokens[rows, positions] * live], live[:, None], out=out)
 
 
+def window_slots(tables: RowTables, tokens: StepTokens, out: Tensor) -> None:
+    """After `embed`: the tokens' slots in the layers with a window."""
+    positions, size = tokens.positions.clamp(min=0).long(), tables.page_size
+    slots = tables.window_pages[tokens.rows.long(), positions // size] * size + positions % size
+    out.copy_(torch.where(tokens.positions >= 0, slots, -1))
+
+
 def copy_pages(cache: Tensor, copies: Tensor) -> None:
     """`cache` is [pages, ..., page_size, width]; a line of `copies` is (source, target, tokens)."""
     for source, target, count in copies.tolist():

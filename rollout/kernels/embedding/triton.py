@@ -65,6 +65,40 @@ def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) ->
     )
 
 
+@triton.jit(do_not_specialize=["count"])
+def _window_slots(
+    rows: tl.tensor,
+    positions: tl.tensor,
+    pages: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    row_pages: int,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    position = tl.load(positions + tokens, tokens < count, -1)
+    page = tl.load(pages + tl.load(rows + tokens, tokens < count, 0) * row_pages + position // PAGE, position >= 0, 0)
+    tl.store(out + tokens, tl.where(position >= 0, page * PAGE + position % PAGE, -1), tokens < count)
+
+
+def window_slots(tables: RowTables, tokens: StepTokens, out: Tensor) -> None:
+    pages = tables.window_pages
+    _window_slots[(triton.cdiv(len(out), 128),)](
+        tokens.rows,
+        tokens.positions,
+        pages,
+        out,
+        len(out),
+        pages.stride(0),
+        PAGE=tables.page_size,
+        BLOCK=128,
+        **launch_options(out.device),
+    )
+
+
 @triton.jit
 def _copy_pages(
     cache: tl.tensor,

@@ -44,7 +44,7 @@ class SelfAttention(Block):
     def forward(self, x: Normed, step: Step, after: Next) -> Normed:
         ops, qkv, attended = step.kernels.layers, step.buffers[self._qkv], step.buffers[self._attended]
         rope_args = RopeArgs(
-            step.rope_tokens,
+            step.rope_tokens if self._spec.cache.window is None else step.window_tokens,
             step.ropes[self._index],
             self._norms,
             step.caches[self._cache],

@@ -42,6 +42,7 @@ class Step:
     kernels: Kernels
     tokens: StepTokens
     rope_tokens: StepTokens  # with their lines of the RoPE tables as positions
+    window_tokens: StepTokens  # the same, with their slots in the layers that have a window
     ropes: Sequence[Tensor]  # by layer
     # Without these two, tokens are not mixed, which serves to compile the other kernels.
     attention: Attention | None
