@@ -5,19 +5,25 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 FACTORY := $(VENV)/llamafactory
 QUICK := tests/api tests/scheduler tests/sampling tests/layers tests/models/test_parity.py tests/core/test_updates.py
+BUILDS := tests/kernels/test_gpu_builds.py
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 # Python compiles the few modules that are imported sooner than pip compiles them all, if it may keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-llamafactory lint
+.PHONY: demo test test-runs test-builds test-quick test-llamafactory lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/grpo.py
 
 # xdist would leave the files with the fewest tests for last, and those take the longest.
-test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+test test-runs: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(IGNORE)
+
+# CI runs `test` in two parts. Compiling has no deadlines, so it can make do with the time that the rest spends waiting.
+test-runs: IGNORE := --ignore $(BUILDS)
+test-builds: $(INSTALLED)
+	OMP_NUM_THREADS=1 nice -n 5 $(BIN)/python -m pytest -p no:cacheprovider $(BUILDS)
 
 test-quick: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile -m "not hub" $(QUICK)
