@@ -13,19 +13,7 @@ from workloads import BYTES_PER_S, MODELS, WORKLOADS
 from rollout import RolloutEngine
 
 PEAK_BYTES_PER_S = 3.35e12  # the H100's data sheet
-QWEN3_30B_A3B = {
-    **MODELS["qwen3-1.7b"],
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "model_type": "qwen3_moe",
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "tie_word_embeddings": False,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-}
+QWEN3_30B_A3B = MODELS["qwen3-30b-a3b"]
 
 
 def load_random_adapter(engine: RolloutEngine, config: dict, name: str, rank: int) -> None:

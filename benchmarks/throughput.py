@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from workloads import MODELS, WORKLOADS, Workload, floor_seconds
+from workloads import DENSE, MODELS, WORKLOADS, Workload, floor_seconds
 
 from rollout import RolloutEngine
 
@@ -52,7 +52,7 @@ def waits() -> Iterator[list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=DENSE)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--options", type=json.loads, default={}, help="the engine's, as JSON")
     parser.add_argument("--repeats", type=int, default=2, help="the best of these runs is reported")

@@ -161,7 +161,7 @@ def build(family, seed=0, **overrides):
 def remembering(model):
     """As initialised, most heads of linear attention forget within a token or two, which would hide a wrong state."""
     for name, parameter in model.named_parameters():
-        if name.endswith(".A_log"):
+        if name.endswith(".A_log") and parameter.ndim == 1:
             parameter.data = parameter.data / 4 + torch.linspace(-6, 0, len(parameter))
     return model
 

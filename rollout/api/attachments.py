@@ -13,14 +13,13 @@ from rollout.common.request import Adapter, Images, Ints
 from rollout.errors import ContextLengthError, OutOfMemoryError
 from rollout.layers.lora import Adapters
 from rollout.memory import gib
-from rollout.models.families import VISION_FAMILIES
 from rollout.models.spec import ModelSpec
 from rollout.text.media.sources import Media, Source, media_list, read_source
 from rollout.text.plain import is_null
 from rollout.text.vision import Processed, Vision
 
 _NEEDS = {
-    "image": f"a generating model of type {', '.join(VISION_FAMILIES)} on our own decoder",
+    "image": "a generating model with a vision tower",
     "video": "a generating Qwen-VL, Qwen3.5 or Gemma 4 with its vision tower, on our own decoder",
     "audio": "a generating Gemma 4 with an audio tower, on our own decoder",
 }
@@ -46,9 +45,8 @@ class Attachments:
 
     def need(self, kind: Modality) -> Vision:
         if self._vision is None or kind not in self._spec.modalities:
-            raise ValueError(
-                f"this engine reads no {PLURALS[kind]}: it runs {self._spec.class_name}, and they need {_NEEDS[kind]}"
-            )
+            reason = self._spec.text_alone or f"they need {_NEEDS[kind]}"
+            raise ValueError(f"this engine reads no {PLURALS[kind]}: it runs {self._spec.class_name}, and {reason}")
         return self._vision
 
     def attach(self, ids: Ints, lora_path: Any, given: Mapping[Modality, Any], parts: Media | None = None) -> Content:

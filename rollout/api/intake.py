@@ -204,9 +204,9 @@ class Intake:
         scores: PromptLogprobs | None = None,
         pooled: bool = False,
     ) -> Prompt:
-        ids, decoder = content.ids, self._spec.decoder
-        if params.return_routed_experts and (decoder is None or decoder.moe is None):
-            raise ValueError("return_routed_experts needs a model with experts, on our own decoder")
+        ids = content.ids
+        if params.return_routed_experts and self._spec.routes is None:
+            raise ValueError("return_routed_experts needs a model with experts, of which each token takes its top k")
         if not len(ids):
             raise ValueError("the prompt is empty")
         if len(ids) > self.context:
@@ -293,9 +293,8 @@ class Intake:
         """[tokens - 1, layers, K] of a finished sample that asked for them: its last token has not been computed."""
         if sample.routes is None:
             return None
-        moe = None if self._spec.decoder is None else self._spec.decoder.moe
-        assert moe is not None
-        none = np.zeros((0, len(moe.layers), moe.top_k), np.int16)
+        assert self._spec.routes is not None
+        none = np.zeros((0, *self._spec.routes), np.int16)
         return np.concatenate([none, *sample.routes.pieces])[: len(sample.prompt.ids) + len(sample.ids) - 1]
 
     @lazy

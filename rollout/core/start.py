@@ -33,7 +33,7 @@ from rollout.models.mixers import AttentionSpec
 from rollout.models.parameters import Weights
 from rollout.models.probe import probe
 from rollout.models.sharding import shard_model_spec
-from rollout.models.spec import ModelSpec, read_spec
+from rollout.models.spec import ModelSpec, read_spec, why_text_alone
 from rollout.runner.cache import Caches
 from rollout.runner.runner import Runner, cache_specs
 from rollout.scheduler.scheduler import Scheduler
@@ -107,8 +107,9 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
         del reading, names
     shard_model_spec(spec, options.tp_size)  # for its checks
     backend = choose_backend(options.attention_backend, devices[0])
-    if spec.decoder is None and hasattr(spec.config, "vision_config"):
-        logger.warning("%s is served for text alone: the engine cannot put images through its tower", spec.class_name)
+    spec = replace(spec, text_alone=why_text_alone(spec, backend))
+    if spec.text_alone is not None:
+        logger.warning("%s is served for text alone, because %s", spec.class_name, spec.text_alone)
     if options.fp32_head and (spec.decoder is None or spec.task != "generate"):
         raise ValueError("fp32_head needs a model that generates, on our own decoder")
     if options.speculation == "on" and backend == "flashinfer":
@@ -119,9 +120,6 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
     if options.deterministic:
         determinism.check_options(spec, options, backend, limits)
     text, vision, guard = open_text(tokenizer, source, spec, options)
-    if backend == "flashinfer" and vision is not None and spec.decoder and spec.decoder.bidirectional_images:
-        logger.warning("%s is served for text alone: FlashInfer cannot attend within its images", spec.class_name)
-        vision = None
     adapters = [
         read_adapter_folder(name, Hub.of(options).find_folder(path, weights=True))
         for name, path in options.lora_paths.items()
@@ -143,6 +141,8 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
             copies = _load(source, spec, dtype, places, options)
             replicas = [_replica(weights, limits, backend, options) for weights in copies]
         context = min(replica.scheduler.context for replica in replicas)
+        routes = replicas[0].runner.network.routes
+        spec = replace(spec, routes=None if routes is None else (len(routes), routes.shape[2]))
         path = "transformers' modules" if spec.decoder is None else "our decoder"
         where = ", ".join(map(str, devices))
         logger.info("Starting %s on %s in %s, with %s attention", path, where, dtype, backend)

@@ -71,7 +71,7 @@ def snapshot(parts: Parts, versions: Versions, options: EngineOptions) -> Engine
     replicas = [*map(_counts, parts.loop.replicas, parts.copies)]
     total: ReplicaStats = _sum(replicas)
     total["pages"]["size"] = runner.cache.page_size
-    moe, scorer = None if spec.decoder is None else spec.decoder.moe, weights.scorer
+    scorer = weights.scorer
     return {
         "state": state.name,
         "paused": state.paused,
@@ -87,7 +87,7 @@ def snapshot(parts: Parts, versions: Versions, options: EngineOptions) -> Engine
         "model_impl": "transformers" if spec.decoder is None else "rollout",
         "task": spec.task,
         "scores": spec.scores,
-        "images": spec.sees_images,
+        "images": "image" in spec.modalities,
         "videos": "video" in spec.modalities,
         "audio": "audio" in spec.modalities,
         "adapters": list(weights.adapters.named),
@@ -95,7 +95,7 @@ def snapshot(parts: Parts, versions: Versions, options: EngineOptions) -> Engine
         "tied_weights": weights.tied_names,
         "fp32_weights": weights.fp32_names,
         "vocab_size": spec.vocab_size,
-        "routed_experts_per_token": 0 if moe is None else len(moe.layers) * moe.top_k,
+        "routed_experts_per_token": 0 if spec.routes is None else spec.routes[0] * spec.routes[1],
         "pooled_size": spec.text.hidden_size if spec.task == "encode" else 0 if scorer is None else len(scorer.weight),
         "device": str(runner.device),
         "deterministic": options.deterministic,

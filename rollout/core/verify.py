@@ -12,7 +12,7 @@ from rollout.common.sampling_params import SamplingParams
 from rollout.core import waiting
 from rollout.core.loop import Loop
 from rollout.errors import SampleError
-from rollout.models.generic import IMPLEMENTATION
+from rollout.models.hosted import IMPLEMENTATION
 from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
 from rollout.scheduler.scheduler import Counters

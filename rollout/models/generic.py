@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,11 +19,10 @@ from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.layers.cache_spec import KVCacheSpec
 from rollout.memory import Region
-from rollout.models.hosted import TransformersModel, parameter
+from rollout.models.generic_images import injecting
+from rollout.models.hosted import IMPLEMENTATION, TransformersModel, parameter
 from rollout.models.network import ImageTokens
 from rollout.models.parameters import Weights
-
-IMPLEMENTATION = "rollout"
 
 # (queries [T, heads, dim], keys, values, the mask, the model's options) -> [T, heads, the values' dim]
 Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
@@ -63,6 +62,17 @@ class Probed(NamedTuple):
     body: nn.Module  # from token ids to the last hidden states
     output: type  # of that
     width: int  # of those
+    experts: Mapping[nn.Module, int]  # the modules that are told each token's experts, with their layers
+    top_k: int
+
+
+def choices(arguments: Sequence[Any], options: Mapping[str, Any], count: int) -> Tensor | None:
+    """From the arguments of an experts' module: ids and weights, each [count, K]. Gives the ids, weightiest first."""
+    tensors = [each for each in (*arguments[1:], *options.values()) if isinstance(each, Tensor) and each.ndim == 2]
+    ids, weights = ([each for each in tensors if each.is_floating_point() == real] for real in (False, True))
+    if len(ids) != 1 or len(ids[0]) != count or not weights or weights[-1].shape != ids[0].shape:
+        return None
+    return ids[0].gather(1, weights[-1].argsort(dim=1, descending=True, stable=True))
 
 
 class GenericDecoder:
@@ -92,6 +102,9 @@ class GenericDecoder:
         self._embedded = region.take((limits.tokens, weights.embedding.shape[1]), weights.dtype)
         shapes = dict.fromkeys(spec.qkv_shape for spec in probed.attention)
         self._qkv = {shape: region.take((limits.tokens, *shape), weights.dtype) for shape in shapes}
+        if probed.experts:
+            layers = weights.spec.text.num_hidden_layers
+            self.routes = region.take((layers, limits.tokens, probed.top_k), torch.int32)
         self._hosted.use_attention(IMPLEMENTATION)
 
     def forward(self, tokens: StepTokens, attention: Attention, use_lora: bool, images: ImageTokens | None) -> None:
@@ -113,6 +126,12 @@ class GenericDecoder:
                 hooks.enter_context(
                     module.register_forward_hook(partial(self._adapt, LoRAArgs(self._lora_blocks, place)))
                 )
+            for module, layer in self._probed.experts.items():
+                hooks.enter_context(
+                    module.register_forward_pre_hook(partial(self._record, layer, count), with_kwargs=True)
+                )
+            if images is not None:
+                hooks.enter_context(injecting(self._hosted, images.lines, images.features[0]))
             output = self._probed.body(input_ids=ids[None], position_ids=positions[None], use_cache=False)
         self.hidden[:count] = output.last_hidden_state[0]
 
@@ -135,7 +154,14 @@ class GenericDecoder:
         pass
 
     def reset(self) -> None:
-        pass
+        if self.routes is not None:
+            self.routes.fill_(-1)  # dense layers leave theirs so
+
+    def _record(self, layer: int, count: int, module: nn.Module, arguments: Any, options: Any) -> None:
+        chosen = choices(arguments, options, count)
+        assert self.routes is not None
+        assert chosen is not None
+        self.routes[layer, :count] = chosen
 
     def _attend(
         self,

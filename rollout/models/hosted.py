@@ -15,6 +15,7 @@ from rollout.layers.lora_layout import Projection
 from rollout.layers.parameter_table import ParameterTable
 from rollout.models.spec import ModelSpec
 
+IMPLEMENTATION = "rollout"  # our name in transformers' registry of attention functions
 _SWITCHED_OFF = ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -24,6 +25,7 @@ class TransformersModel:
     ) -> None:
         """Modules whose names start with one of `left_out` get no memory, and must not be called."""
         self.model = model = _build(spec, device)
+        self.dtype = table.dtype
         names = {module: name for name, module in model.named_modules()}
         self.head: Any = model.get_output_embeddings() if spec.task == "generate" else None
         self.head_name = None if self.head is None else f"{names[self.head]}.weight"
@@ -52,8 +54,11 @@ class TransformersModel:
                 self.projections[module] = Projection(inputs, {name: rows})
 
     def use_attention(self, name: str) -> None:
+        """In the language model. Towers keep their own."""
+        kinds = type(self.model.config), type(self.model.config.get_text_config())
         for config in {id(each): each for module in self.model.modules() if (each := _config_of(module))}.values():
-            config._attn_implementation = name
+            if isinstance(config, kinds):
+                config._attn_implementation_internal = name  # the public property would pass it on to the towers
 
 
 def parameter(tensor: Tensor) -> nn.Parameter:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +12,8 @@ import transformers
 from torch import Tensor, nn
 
 from rollout.layers.cache_spec import KVCacheSpec
-from rollout.models.generic import IMPLEMENTATION, Probed, attending, attention_function, bind_head
-from rollout.models.hosted import TransformersModel
+from rollout.models.generic import Probed, attending, attention_function, bind_head, choices
+from rollout.models.hosted import IMPLEMENTATION, TransformersModel
 from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
 
@@ -70,12 +72,19 @@ def _probe(weights: Weights, hosted: TransformersModel, context: int) -> Probed:
         elif getattr(output, "last_hidden_state", None) is not None:
             bodies.append((module, output))
 
+    routed: list[tuple[nn.Module, int, Tensor | None]] = []  # each call of some experts, with its layer
+
+    def route(layer: int, module: nn.Module, arguments: Any, options: Any) -> None:
+        routed.append((module, layer, choices(arguments, options, count)))
+
     hosted.use_attention(_IMPLEMENTATION)
     positions = torch.arange(context - count, context, device=weights.device)[None]  # the last, which a table may lack
     with attending(hosted, attend), ExitStack() as hooks:
         hooks.enter_context(hosted.model.get_input_embeddings().register_forward_hook(poison))
-        for module in hosted.model.modules():
+        for name, module in hosted.model.named_modules():
             hooks.enter_context(module.register_forward_hook(watch))
+            if layer := re.fullmatch(r"\D*\.(\d+)\.(\D*\.)?experts", name):
+                hooks.enter_context(module.register_forward_pre_hook(partial(route, int(layer[1])), with_kwargs=True))
         hosted.model(input_ids=positions % len(weights.embedding), position_ids=positions, use_cache=False)
     if not calls:
         raise ValueError("it does not use transformers' attention interface")
@@ -88,7 +97,13 @@ def _probe(weights: Weights, hosted: TransformersModel, context: int) -> Probed:
     if dim > _WIDEST:
         raise ValueError(f"its heads are {dim} wide, and attention takes at most {_WIDEST}")
     weights.adapters.keep_only({module for module, seen in shapes.items() if set(seen) == {count}})
-    return Probed(tuple(calls), body, type(output), output.last_hidden_state.shape[-1])
+    experts, widths = (
+        {module: layer for module, layer, _ in routed},
+        {0 if ids is None else ids.shape[1] for *_, ids in routed},
+    )
+    # Routes can be reported if each layer has one set of experts, and every token takes as many.
+    top_k = widths.pop() if len(widths) == 1 and len(set(experts.values())) == len(routed) else 0
+    return Probed(tuple(calls), body, type(output), output.last_hidden_state.shape[-1], experts if top_k else {}, top_k)
 
 
 def _check_positions(weights: Weights, hosted: TransformersModel, context: int) -> None:

@@ -32,6 +32,8 @@ class ModelSpec:
     tower: bool = True  # whether a vision model comes with it
     fp32_head: bool = False  # the head is kept in fp32, and so is the embedding, to which it may be tied
     linear_method: LinearMethod = UNQUANTIZED  # of our decoder's attention and dense MLP projections
+    text_alone: str | None = None  # why the engine reads no media, though the model does
+    routes: tuple[int, int] | None = None  # the layers, and the experts that a token takes in each; known once it runs
 
     @property
     def text(self) -> Any:
@@ -44,16 +46,20 @@ class ModelSpec:
 
     @property
     def sees_images(self) -> bool:
-        return self.tower and self.decoder is not None and self.config.model_type in VISION_FAMILIES
+        """Whether the engine has the model's tower."""
+        if self.decoder is None:
+            return getattr(self.config, "vision_config", None) is not None
+        return self.tower and self.config.model_type in VISION_FAMILIES
 
     @property
     def modalities(self) -> tuple[Modality, ...]:
         """The media that the engine reads for it. The generic path has only images."""
-        if not self.sees_images:
+        if not self.sees_images or self.text_alone is not None:
             return ()
         needs: dict[Modality, str] = {"video": "video_token_id", "audio": "audio_config"}
         others = [kind for kind, name in needs.items() if getattr(self.config, name, None) is not None]
-        return ("image",) if self.decoder is None else ("image", *others)
+        kinds: tuple[Modality, ...] = ("image",) if self.decoder is None else ("image", *others)
+        return kinds if self.config.vision_config is not None else tuple(kind for kind in kinds if kind == "audio")
 
     @property
     def scores(self) -> bool:
@@ -135,6 +141,24 @@ def read_spec(
         task = "score" if value_head else "encode"
     decoder = None if generic or (config.model_type in VISION_FAMILIES and task != "generate") else read_decoder(config)
     return ModelSpec(config, task, value_head, decoder)
+
+
+def why_text_alone(spec: ModelSpec, backend: str) -> str | None:
+    """None for a model whose media the engine reads, and for one that has none."""
+    if spec.decoder is not None:
+        bidirectional = backend == "flashinfer" and spec.decoder.bidirectional_images
+        return "FlashInfer cannot attend within its images" if bidirectional else None
+    if not spec.sees_images:
+        hears = getattr(spec.config, "audio_config", None) is not None
+        return "on transformers' modules the engine reads no audio" if hears else None
+    token = getattr(spec.config, "image_token_id", None)
+    body = auto.MODEL_MAPPING.get(type(spec.config), None)
+    obstacles = {
+        "only a model that generates can be given images": spec.task != "generate",
+        "no token of its vocabulary stands for an image": not (isinstance(token, int) and token < spec.vocab_size),
+        "transformers' modules get no M-RoPE positions from the engine": hasattr(body, "get_rope_index"),
+    }
+    return next((obstacle for obstacle, present in obstacles.items() if present), None)
 
 
 def _task(config: Any) -> Task:

@@ -11,6 +11,7 @@ from torch import Tensor
 from rollout.common.request import Picture
 from rollout.errors import SampleError
 from rollout.memory.staging import upload
+from rollout.models.generic_images import image_features
 from rollout.models.network import ImageTokens
 from rollout.models.parameters import Weights
 from rollout.runner.pending import PendingStep
@@ -22,6 +23,7 @@ class ImageEncoder:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._unfinished: dict[bytes, Tensor] = {}  # of the picture that a chunk has ended in
+        self._checked = False  # on the generic path, that images are no more than embeddings
 
     def forget(self) -> None:
         self._unfinished = {}
@@ -73,8 +75,14 @@ class ImageEncoder:
         weights, width = self._weights, self._weights.embedding.shape[1]
         assert weights.hosted is not None
         model, count = weights.hosted.model, len(picture.places)
-        layers = len(getattr(model.config.vision_config, "deepstack_visual_indexes", ()))
+        generic = weights.decoder is None
+        layers = 0 if generic else len(getattr(model.config.vision_config, "deepstack_visual_indexes", ()))
         try:
+            if generic:
+                inputs = {name: tensor.to(weights.device) for name, tensor in picture.inputs.items()}
+                features = image_features(weights.hosted, inputs, check=not self._checked)
+                self._checked = True
+                return features.reshape(1, count, width).to(weights.dtype)
             method = f"get_{picture.kind}_features"
             taken = inspect.signature(getattr(type(model.model), method)).parameters
             inputs = {name: tensor.to(weights.device) for name, tensor in picture.inputs.items() if name in taken}

@@ -89,7 +89,7 @@ class Runner:
         layers = caches.layers(specs)
         parts = weights, kernels, limits, region, tables, layers, self._lora_blocks
         self.network: Network = Decoder(*parts, self._recurrence) if probed is None else GenericDecoder(*parts, probed)
-        self._images = ImageEncoder(weights) if probed is None and weights.hosted is not None else None
+        self._images = ImageEncoder(weights) if weights.spec.modalities else None
         self._sampler = None
         if weights.head is not None and not self.ranks.rank:
             self._sampler = Sampler(self.network, kernels, tables, limits, region, weights.spec.vocab_size)

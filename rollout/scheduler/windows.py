@@ -11,14 +11,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollout.common.request import Ints
-from rollout.common.step import BatchLimits, WindowPlan
+from rollout.common.step import MAX_DECODE_STEPS, BatchLimits, WindowPlan
 from rollout.scheduler.pages import PagePool, PageStore
+
+_OVERSHOOT = 2 * MAX_DECODE_STEPS  # tokens that may have been planned beyond the end of a sample
 
 
 class WindowPages:
     def __init__(self, limits: BatchLimits, store: PageStore, window: int) -> None:
         self.pool = PagePool(store)
-        self._window, self._page_size = window, limits.page_size
+        self._page_size = limits.page_size
         self._reach = -(-window // limits.page_size)  # the pages before its own that a token may see
         self._pages = np.repeat(-1 - np.arange(limits.rows, dtype=np.int32)[:, None], limits.row_pages, 1)
         self._first = np.zeros(limits.rows, np.int32)
@@ -67,8 +69,11 @@ class WindowPages:
         self._pages[rows, columns] = self.pool.take(len(rows))
 
     def slide(self, rows: Ints, computed: Ints) -> None:
-        """Siblings keep the last window of their prompt until they are past it, so that attention reads it once."""
-        first, shared = (computed - self._window + 1) // self._page_size, self._shared[rows]
+        """Siblings keep the last window of their prompt until they are past it, so that attention reads it once.
+
+        A row also keeps the window before the last page that it is sure to have filled, for the next turn.
+        """
+        first, shared = (computed - _OVERSHOOT) // self._page_size - self._reach, self._shared[rows]
         first = np.where(first < shared, np.minimum(first, shared - self._reach), first)
         moved = first > self._first[rows]
         for row, page in zip(rows[moved].tolist(), first[moved].tolist(), strict=True):

@@ -61,6 +61,7 @@ class Vision:
         tokens = {kind: getattr(spec.config, f"{kind}_token_id", None) for kind in MEDIA_ARGUMENTS}
         self._tokens: dict[Modality, int] = {kind: token for kind, token in tokens.items() if token is not None}
         self._mrope = spec.decoder is not None and spec.decoder.rope_axes is not None
+        self._left_out = () if spec.decoder is None else _TEXT_INPUTS  # the generic path runs the whole model on them
         self._processor = LazyProcessor(lambda: load_processor(False))
         # With M-RoPE an image's tokens follow from its grid, so images work without a tokenizer.
         self._image_processor = LazyProcessor(lambda: load_processor(True))
@@ -124,7 +125,7 @@ class Vision:
         start, end = (getattr(self._config, f"vision_{side}_token_id", None) for side in ("start", "end"))
         wrapper = (start, end) if start is not None and end is not None and start in ids else None
         expansion = Expansion(ids, slice(int(fixed[0]), int(fixed[-1]) + 1), placeholder, wrapper)
-        return {name: value for name, value in inputs.items() if name not in _TEXT_INPUTS}, expansion
+        return {name: value for name, value in inputs.items() if name not in self._left_out}, expansion
 
     @lazy
     def _special_ids(self) -> Ints:

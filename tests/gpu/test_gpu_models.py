@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import gaps, random_prompts, reference_logprobs, tiny_model
 from transformers import AutoModelForSequenceClassification
-from zoo import HYBRIDS, ON_BOTH_PATHS, build
+from zoo import HYBRIDS, LARGE_GEMMA4, ON_BOTH_PATHS, build
 
 from weight_sync import WeightSync
 
@@ -115,10 +115,19 @@ def test_the_generic_path(make_engine, family, shape):
     assert_as_close_as_transformers(exact, rounded, rows_of(batch), slack=1.3)  # the arithmetic is mostly theirs
 
 
-@pytest.mark.parametrize("family", [*HYBRIDS, *ON_BOTH_PATHS])
-def test_hybrids_and_families_with_other_norms(make_engine, family):
-    wide = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if family == "qwen3_5_text" else {}
-    exact = build(family, **SHAPE, **wide)
+WIDE = {
+    "qwen3_5_text": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "gemma4_text": {"global_head_dim": 512},
+    "gemma4_large": LARGE_GEMMA4,
+    "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
+    "glm4_moe_lite": {"qk_rope_head_dim": 64},
+    "nemotron_h": {"mamba_head_dim": 64, "ssm_state_size": 128},
+}
+
+
+@pytest.mark.parametrize("family", [*HYBRIDS, *ON_BOTH_PATHS, "gemma4_large"])
+def test_the_other_families(make_engine, family):
+    exact = build(family.replace("large", "text"), **SHAPE, **WIDE.get(family, {}))
     rounded = narrowed(exact)
     engine = make_engine(exact, **TIGHT, max_running_requests=16)
     batch = engine.rollout(PROMPTS, n=4, max_new_tokens=BUDGETS, seed=0)

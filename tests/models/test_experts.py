@@ -3,6 +3,7 @@
 import base64
 import copy
 import threading
+from functools import partial
 
 import numpy as np
 import peft
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 from serving import with_adapter
 from support import assert_matches, gaps, random_prompts
 from tiny_tokenizers import byte_level, ids_of, saying
-from zoo import MIXTURES, build, pair
+from zoo import LARGE_GEMMA4, MIXTURES, build, pair
 
 from weight_sync import WeightSync
 
@@ -342,7 +343,30 @@ def test_a_prompt_that_a_push_cuts_short_has_only_new_routes(make_engine, mode):
     assert_routes(b, batch)
 
 
-@pytest.mark.parametrize(("family", "options"), [("qwen3", {}), ("mixtral", {"model_impl": "transformers"})])
+@pytest.mark.parametrize(
+    ("family", "path"),
+    [
+        *((family, "transformers") for family in ("olmoe", "gpt_oss", "deepseek_v3", "granitemoe", "qwen3_moe")),
+        *((family, "auto") for family in ("gpt_oss", "deepseek_v3", "gemma4_text", "granitemoehybrid", "nemotron_h")),
+    ],
+)
+def test_routes_are_the_experts_that_the_models_own_routers_choose(make_engine, family, path):
+    model, chosen = build(family, **(LARGE_GEMMA4 if family == "gemma4_text" else {})), {}
+    batch = make_engine(model, model_impl=path).rollout([PROMPT], max_new_tokens=4, return_routed_experts=True)
+
+    def record(layer, module, arguments):
+        chosen[layer] = arguments[1].sort().values
+
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            module.register_forward_pre_hook(partial(record, int(name.split(".")[2])))
+    model(torch.tensor([PROMPT + batch.completion_ids[0][:-1]]))
+    dense = torch.full_like(chosen[max(chosen)], -1)
+    expected = torch.stack([chosen.get(layer, dense) for layer in range(model.config.num_hidden_layers)], 1)
+    np.testing.assert_array_equal(np.sort(batch.routed_experts[0]), expected)
+
+
+@pytest.mark.parametrize(("family", "options"), [("qwen3", {}), ("qwen3", {"model_impl": "transformers"})])
 def test_routes_are_refused_where_none_are_recorded(make_engine, family, options):
     with pytest.raises(ValueError, match="return_routed_experts needs"):
         make_engine(pair(family)[0], **options).rollout([PROMPT], max_new_tokens=1, return_routed_experts=True)

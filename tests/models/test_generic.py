@@ -183,7 +183,7 @@ def test_how_a_checkpoint_was_run_does_not_matter(make_engine, tmp_path):
 
 REFUSED = {
     "qwen3_5_text": ({}, "mix tokens outside attention"),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "mix tokens outside attention"),
+    "lfm2": ({}, "mix tokens outside attention"),
     "bloom": ({}, "does not use transformers' attention interface"),
     "falcon": ({"alibi": True}, "(does not use transformers' attention interface|makes its own attention mask)"),
     "mamba": ({}, "does not use transformers' attention interface"),

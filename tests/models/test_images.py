@@ -415,7 +415,10 @@ def test_nothing_in_a_message_is_dropped_silently(seer):
 def test_an_engine_that_cannot_read_images_says_why(make_engine):
     processor, model = processor_of("idefics3"), model_of("idefics3")
     chat = [{"role": "user", "content": [{"type": "image", "image": TALL}]}]
-    for engine in (make_engine(A, processor.tokenizer), make_engine(model, processor, model_impl="transformers")):
+    for engine in (
+        make_engine(A, processor.tokenizer),
+        make_engine(model_of("qwen2_vl"), processor, model_impl="transformers"),
+    ):
         for prompt, image_data in (("<image>", [TALL]), (chat, None)):
             with pytest.raises(ValueError, match="reads no images"):
                 engine.rollout([prompt], image_data=image_data)

@@ -132,6 +132,17 @@ def test_a_second_turn_comes_from_the_cache_and_preemption_changes_nothing(make_
     assert asker.engine.stats()["preemptions"]
 
 
+@pytest.mark.parametrize("options", [{"tp_size": 2}, {"deterministic": True}], ids=str)
+def test_no_chunk_ends_inside_an_image_that_attends_in_both_directions(make_asker, options):
+    prompts = mixed("gemma3")
+    size = model_of("gemma3").config.mm_tokens_per_image
+    make_asker("gemma3", chunked_prefill_size=size + 1, **options).assert_serves(*prompts, n=2)
+    asker = make_asker("gemma3", chunked_prefill_size=size - 1)
+    with pytest.raises(ValueError, match=f"{size} tokens must be computed together: raise chunked_prefill_size"):
+        asker.rollout(prompts[1])
+    asker.assert_serves(("No image.", {}))
+
+
 def test_a_video_is_encoded_once_though_a_chunk_lies_between_its_frames(make_asker):
     asker = make_asker("qwen3_vl", chunked_prefill_size=7)
     calls = asker.watch_tower("video")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import assert_matches, random_prompts
-from zoo import WINDOW, build, pair
+from zoo import build, pair
 
 from rollout.attention.shared_prefix import find_runs, runs_in_window
 
@@ -27,11 +27,11 @@ def test_a_sliding_layer_holds_its_window_and_the_next_turn_finds_it(make_engine
     batch = engine.rollout([PROMPT], n=2, max_new_tokens=90, seed=0)
     assert_matches(model, batch)
     full, sliding = max(held)[0], max(sliding for full, sliding in held if full > 12)
-    assert full == 4 + 2 * 6  # the prompt's pages once
-    assert sliding <= 2 * (WINDOW // 16 + 4)
+    assert full >= 4 + 2 * 6 - 1  # with drafts, one sample may end sooner
+    assert sliding <= 2 * 5
 
     before = engine.stats()["cached_tokens"]
-    assert_matches(model, engine.rollout([PROMPT + batch.completion_ids[0] + [5], PROMPT + [5]], max_new_tokens=2))
+    assert_matches(model, engine.rollout([PROMPT + batch.completion_ids[0] + [5], [*PROMPT, 5]], max_new_tokens=2))
     assert engine.stats()["cached_tokens"] - before == 144 + 64
 
 
@@ -43,12 +43,14 @@ def test_a_prefix_whose_window_is_gone_is_computed_again(make_engine):
     assert engine.stats()["cached_tokens"] == 64  # and not 112, which the full layer has
 
 
-def test_the_memory_that_windows_leave_goes_to_the_full_layers(make_engine):
+def test_the_memory_that_windows_leave_goes_to_the_full_layers(make_engine, monkeypatch):
+    for name in ("_LEAST_GROWTH", "_MOST_GROWTH"):  # in proportion to so small a model
+        monkeypatch.setattr(f"rollout.runner.cache.{name}", 4096)
     model = build(FAMILY, num_hidden_layers=4, layer_types=["sliding_attention"] * 3 + ["full_attention"])
     engine = make_engine(model)
     caches = engine._backend.loop.replicas[0].runner.caches
-    # For all four layers, this is half of what the samples need.
-    caches.kv.budget = caches.windows.budget = 4 * 8 * (caches.kv.page_bytes + caches.windows.page_bytes)
+    # For all four layers, this is little more than half of what the samples need.
+    caches.kv.budget = caches.windows.budget = 4 * 9 * (caches.kv.page_bytes + caches.windows.page_bytes)
     for cache in caches.present:
         cache.region.granularity, cache.spare_pages = 4096, 0
     assert_matches(model, engine.rollout(random_prompts(3, 4, 5, 6), max_new_tokens=250, seed=0))

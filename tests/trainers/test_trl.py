@@ -36,13 +36,23 @@ def test_the_importance_ratio_is_one(tmp_path, sampling):
     assert logged(trainer, RATIO) == pytest.approx([1] * 3, abs=1e-3)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_a_model_with_recurrent_layers_is_on_policy(tmp_path, lora):
-    """The prompts differ in length, so the trainer's states have to pass over its left padding."""
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        ("qwen3_5_text", False),
+        ("qwen3_5_text", True),
+        *((family, False) for family in ("gemma4_text", "gpt_oss", "lfm2", "granitemoehybrid", "nemotron_h")),
+        ("deepseek_v3", True),  # whose experts and routers PEFT counts among the linear layers
+    ],
+)
+def test_other_kinds_of_layer_are_on_policy(tmp_path, family, lora):
+    """The prompts differ in length, so the trainer's recurrent states have to pass over its left padding."""
     from peft import LoraConfig
 
     extras = {"peft_config": LoraConfig(target_modules="all-linear", lora_alpha=64)} if lora else {}
-    trainer = trainer_for(tmp_path, model=build("qwen3_5_text", eos_token_id=EOS), extras=extras)
+    # As in the published models. With these biases, transformers lets the padding into the state.
+    biases = {"lfm2": {"conv_bias": False}, "granitemoehybrid": {"mamba_proj_bias": False}}.get(family, {})
+    trainer = trainer_for(tmp_path, model=build(family, eos_token_id=EOS, **biases), extras=extras)
     use_rollout(trainer)
     trainer.train()
     assert_on_policy(trainer)
