@@ -59,7 +59,7 @@ def test_a_completion_may_go_without_the_tokenizers_bos(served):
 
 def test_a_reply_that_spans_an_update_gives_its_versions(served, saved):
     client, engine = served.client, served.engine
-    slow = {**SLOW_LINE, "custom_params": {"seconds": 0.05}, "max_tokens": 60}
+    slow = {**SLOW_LINE, "custom_params": {"seconds": 0.02}, "max_tokens": 60}  # for each of three requests
     found = []
 
     def whole():

@@ -9,5 +9,5 @@ def linger(logits, rows):
     flag = Path(rows[0]["flag"])
     if flag.exists() and min(len(row["output_ids"]) for row in rows) >= 2:
         flag.with_name("slow").touch()
-        time.sleep(0.15)
+        time.sleep(0.015)  # a step calls it once for each request
     return logits

@@ -12,7 +12,7 @@ from support import assert_matches, random_prompts, reference_logprobs
 from weight_sync import WeightSync
 from weight_sync.deadline import spawn
 
-TOKENS = 28  # which take four seconds while they linger
+TOKENS = 28  # which take twelve seconds while they linger
 
 
 @torch.no_grad()
