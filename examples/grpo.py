@@ -14,7 +14,7 @@ import torch
 from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollout import RolloutEngine, Rollouts
+from rollout import RolloutEngine, Rollouts, token_logprobs
 from weight_sync import WeightSync
 
 ON_GPU = torch.cuda.is_available()
@@ -43,17 +43,10 @@ def sample(engine: RolloutEngine, problems: list[Problem], n: int) -> tuple[Roll
 def learn(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Rollouts, rewards: torch.Tensor) -> float:
     """One GRPO step. Returns the mean gap between the trainer's logprobs and the sampler's."""
     tensors = batch.to_tensors(model.device)
-    completions, mask = tensors["completion_ids"], tensors["completion_mask"]
-    attention_mask = torch.cat([tensors["prompt_mask"], mask], dim=1)
+    mask = tensors["completion_mask"]
     # The trainer has to round its weights as the sampler does, or it would see updates that the sampler cannot.
     with torch.autocast(model.device.type, torch.bfloat16, enabled=ON_GPU):
-        logits = model(
-            torch.cat([tensors["prompt_ids"], completions], dim=1),
-            attention_mask=attention_mask,
-            position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0),
-            logits_to_keep=completions.shape[1] + 1,
-        ).logits[:, :-1]
-    logprobs = logits.float().log_softmax(-1).gather(2, completions[..., None])[..., 0]  # [samples, tokens]
+        logprobs = token_logprobs(model, batch.prompt_ids, batch.completion_ids)  # [samples, tokens]
     gap = (logprobs.detach() - tensors["logprobs"]) * mask
 
     # A sample is good if it beat its siblings. The ratio corrects for the sampler's rounding.

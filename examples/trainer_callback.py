@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from integrations.hf_trainer import RolloutCallback
+from rollout import token_logprobs
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -50,17 +51,8 @@ class Reinforce(Trainer):
         rewards = (torch.tensor(right) & torch.tensor(ended)).float().view(-1, SAMPLES).to(self.args.device)
         advantages = (rewards - rewards.mean(1, keepdim=True)).view(-1, 1)
 
-        tensors = batch.to_tensors(self.args.device)
-        completions, mask = tensors["completion_ids"], tensors["completion_mask"]
-        attention_mask = torch.cat([tensors["prompt_mask"], mask], dim=1)
-        logits = model(
-            input_ids=torch.cat([tensors["prompt_ids"], completions], dim=1),
-            attention_mask=attention_mask,
-            position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0),
-            logits_to_keep=completions.shape[1] + 1,
-        ).logits[:, :-1]
-        logprobs = logits.float().log_softmax(-1).gather(2, completions[..., None])[..., 0]
-        return -(advantages * logprobs * mask).sum() / mask.sum()
+        logprobs = token_logprobs(model, batch.prompt_ids, batch.completion_ids)  # 0 in the padding
+        return -(advantages * logprobs).sum() / sum(map(len, batch.completion_ids))
 
 
 on_gpu = torch.cuda.is_available()

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rollout.common.limits import MAX_CALL_TOKENS, MAX_SAMPLES
-from rollout.errors import OutOfMemoryError, StateError
+from rollout.errors import OutOfMemoryError, StateError, UnsupportedError
 from rollout.results import Rollouts
 from rollout.version import __version__ as __version__
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rollout.api.engine import RolloutEngine
     from rollout.client.client import RolloutClient
     from rollout.text.chat.formatter import normalize_chat
+    from rollout.training.logprobs import token_logprobs
 
 __all__ = [
     "MAX_CALL_TOKENS",
@@ -21,7 +22,9 @@ __all__ = [
     "RolloutEngine",
     "Rollouts",
     "StateError",
+    "UnsupportedError",
     "normalize_chat",
+    "token_logprobs",
 ]
 
 # The engine brings torch and transformers, which take seconds to import.
@@ -29,6 +32,7 @@ _LAZY = {
     "RolloutEngine": "rollout.api.engine",
     "RolloutClient": "rollout.client.client",
     "normalize_chat": "rollout.text.chat.formatter",
+    "token_logprobs": "rollout.training.logprobs",
 }
 
 

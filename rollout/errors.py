@@ -5,6 +5,10 @@ class ContextLengthError(ValueError):
     """A prompt, or a prompt and its `max_new_tokens`, does not fit in the context."""
 
 
+class UnsupportedError(ValueError):
+    """The trainer's pass would not compute what the model's own does. The message says why."""
+
+
 class StateError(RuntimeError):
     """The call does not fit the engine's state. The message names the state and the call that mends it."""
 

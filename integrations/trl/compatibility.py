@@ -10,7 +10,15 @@ from typing import Any
 import trl
 
 _VERSIONS = "TRL 1.17 to 1.21"
-_ATTRIBUTES = "use_vllm", "vllm_mode", "eos_token_ids", "_generate", "_metrics"
+_ATTRIBUTES = (
+    "use_vllm",
+    "vllm_mode",
+    "eos_token_ids",
+    "_generate",
+    "_metrics",
+    "_buffered_inputs",
+    "_get_per_token_logps_and_entropies",
+)
 _PROMPT, _COMPLETION = [1, 2], [3]
 
 

@@ -13,14 +13,21 @@ from integrations.hf_trainer import RolloutCallback
 from integrations.trl.chats import check_images, fit_chats, template_options
 from integrations.trl.compatibility import check_vllm_interface
 from integrations.trl.endings import completions_for
+from integrations.trl.packed import SEAM, PackedPass
 from integrations.trl.padding import align_padding
 from integrations.trl.sampling import Sampling, read_sampling
+from integrations.trl.siblings import may_regroup, prepare_inputs
 
 _TRL_GAPS = "sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max"
 
 
-def use_rollout(trainer: Any, engine: Any = None, **options: Any) -> RolloutCallback:
-    """Make a GRPOTrainer or RLOOTrainer generate with this engine. The arguments are `RolloutCallback`'s."""
+def use_rollout(trainer: Any, engine: Any = None, *, packed: bool | str = "auto", **options: Any) -> RolloutCallback:
+    """Make a GRPOTrainer or RLOOTrainer generate with this engine. The other arguments are `RolloutCallback`'s.
+
+    `packed` says whether its logprobs come from `rollout.token_logprobs`: where that applies, always or never.
+    """
+    if packed != "auto" and not isinstance(packed, bool):
+        raise ValueError(f"packed must be True, False or 'auto', not {packed!r:.80}")
     check_vllm_interface(trainer)
     args = trainer.args
     if trainer.use_vllm or args.vllm_tensor_parallel_size != 1:
@@ -30,6 +37,9 @@ def use_rollout(trainer: Any, engine: Any = None, **options: Any) -> RolloutCall
         raise ValueError("the VESPO loss needs vllm_importance_sampling_mode='token_truncate' or 'token_mask'")
     _check_server(args, engine)
     sampling = read_sampling(trainer, corrects=corrects)
+    exact = options.get("deterministic") is True
+    if exact and packed and engine is not None:  # whose own setting is checked later
+        del options["deterministic"]
     if corrects:
         callback: RolloutCallback = _GapsFromTrl(engine, **{"measure_drift": False, **options})
     else:
@@ -41,6 +51,15 @@ def use_rollout(trainer: Any, engine: Any = None, **options: Any) -> RolloutCall
     trainer._last_loaded_step = -1
     trainer.vllm_generation = generation = _VLLMGeneration(trainer, callback, sampling)
     trainer._generate = wraps(trainer._generate)(partial(generation.episode, trainer._generate))
+    if packed:
+        packed_pass = PackedPass(
+            trainer, callback, required=packed is True, exact=exact, shares=bool(options.get("share_weights"))
+        )
+        setattr(trainer, SEAM, packed_pass)
+        if may_regroup(trainer):
+            trainer._prepare_inputs = partial(
+                prepare_inputs, trainer, lambda: packed_pass.in_use, trainer._prepare_inputs
+            )
     return callback
 
 

@@ -42,6 +42,10 @@ def draft_shape(rows: int, most_tokens: int) -> DraftShape | None:
     return shape if shape is not None and shape.rows * shape.width <= most_tokens else None
 
 
+def default_page_size(device_type: str) -> int:
+    return 64 if device_type == "cuda" else 16
+
+
 def no_rows() -> Ints:
     return np.zeros(0, np.int32)
 

@@ -14,7 +14,7 @@ import torch
 
 from rollout.attention import choose_backend
 from rollout.common.options import EngineOptions
-from rollout.common.step import BatchLimits
+from rollout.common.step import BatchLimits, default_page_size
 from rollout.core import determinism
 from rollout.core.loop import Loop
 from rollout.core.placement import pick_dtype, place
@@ -248,13 +248,13 @@ def _limits(options: EngineOptions, spec: ModelSpec, device: torch.device) -> Ba
             f"context_length={context} is more than the model's {spec.max_context}; if you mean it, "
             "raise max_position_embeddings through json_model_override_args"
         )
-    rows, page_size, chunk = (1024, 64, 8192) if device.type == "cuda" else (256, 16, 2048)
+    rows, chunk = (1024, 8192) if device.type == "cuda" else (256, 2048)
     if spec.decoder is None:  # its temporaries come from torch, beside a cache that may have taken the rest
         chunk = 2048
     return BatchLimits(
         rows=options.max_running_requests or max(8, min(rows, _TOKEN_TABLE_ELEMENTS // context)),
         context=context,
-        page_size=options.page_size or page_size,
+        page_size=options.page_size or default_page_size(device.type),
         chunk=context if options.chunked_prefill_size == -1 else options.chunked_prefill_size or chunk,
     )
 

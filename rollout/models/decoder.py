@@ -19,6 +19,7 @@ from rollout.layers.rope import rope_table
 from rollout.layers.vocab_parallel import VocabParallel
 from rollout.memory import Region
 from rollout.models.blocks.step import Next, Step
+from rollout.models.decoder_spec import DecoderSpec
 from rollout.models.decoder_weights import DecoderWeights
 from rollout.models.network import ImageTokens
 from rollout.models.parameters import Weights
@@ -65,17 +66,9 @@ class Decoder:
             each: buffer(*each.shape, dtype=each.dtype or weights.dtype) for each in weights.decoder.buffers
         }
         self._gemm_inputs = [self.hidden, *(tensor for each, tensor in self._buffers.items() if each.gemm_input)]
-        squares, partial, arrivals = kernels.layers.scratch_size(spec.hidden_size)
-        self._scratch = Scratch(
-            normed=buffer(spec.hidden_size),
-            gate_up=self.hidden[:0],
-            squares=region.take((squares,), torch.float32),
-            partial=region.take((partial,), torch.float32),
-            arrivals=region.take((arrivals,), torch.int32),
-            aligned=all(x[0].nbytes % 16 == 0 for x in self._gemm_inputs),
-            batch_invariant=kernels.batch_invariant,
-            fused=weights.decoder.method.fused,
-            activation=spec.activation,
+        aligned = all(x[0].nbytes % 16 == 0 for x in self._gemm_inputs)
+        self._scratch = new_scratch(
+            kernels, region, buffer(spec.hidden_size), aligned, spec, weights.decoder.method.fused
         )
         self._final = self._scratch.normed  # the input of the head, in its dtype
         if weights.embedding.dtype != weights.dtype:
@@ -224,6 +217,23 @@ class Decoder:
             table[own] = table.gather(0, images.axes[self._axes].T)
             indices[images.mrope_rows] = own.int()
         return tokens._replace(positions=indices)
+
+
+def new_scratch(
+    kernels: Kernels, region: Region, normed: Tensor, aligned: bool, spec: DecoderSpec, fused: bool
+) -> Scratch:
+    squares, partial, arrivals = kernels.layers.scratch_size(spec.hidden_size)
+    return Scratch(
+        normed=normed,
+        gate_up=normed[:0],
+        squares=region.take((squares,), torch.float32),
+        partial=region.take((partial,), torch.float32),
+        arrivals=region.take((arrivals,), torch.int32),
+        aligned=aligned,
+        batch_invariant=kernels.batch_invariant,
+        fused=fused,
+        activation=spec.activation,
+    )
 
 
 def _work(parameters: DecoderWeights) -> int:

@@ -40,32 +40,31 @@ class DecoderWeights:
         self.embedding_name = f"{spec.prefix}.{spec.names.embedding}.weight"
         self.embedding = table.add(self.embedding_name, (spec.vocab_size, spec.hidden_size), embedding_dtype)
         self.per_layer = None if spec.per_layer_inputs is None else PerLayerEmbedding(builder, spec.per_layer_inputs)
-        self.layers = [list(self._blocks(builder, index)) for index in range(len(spec.attention))]
+        self.layers = [list(layer_blocks(builder, index, self.per_layer)) for index in range(len(spec.attention))]
         for index, blocks in enumerate(self.layers) if spec.layer_gains else ():
             blocks[-1].gain = table.add(f"{spec.prefix}.layers.{index}.layer_scalar", (1,))
         self.norm = builder.norm(f"{spec.prefix}.{spec.names.final_norm}", spec.hidden_size)
         for live, saved in spec.checkpoint_names:
             table.rename(live, saved)
 
-    def _blocks(self, builder: Builder, index: int) -> Iterator[Block]:
-        spec, layer = self.spec, f"{self.spec.prefix}.layers.{index}"
-        mixer, moe, norms = spec.attention[index], spec.moe, spec.norms
 
-        def between(before: str | None, block: Block, after: str | None) -> Block:
-            block.norm, block.post_norm = (
-                None if name is None else builder.norm(f"{layer}.{name}", spec.hidden_size) for name in (before, after)
-            )
-            return block
+def layer_blocks(builder: Builder, index: int, per_layer: PerLayerEmbedding | None) -> Iterator[Block]:
+    spec, layer = builder.spec, f"{builder.spec.prefix}.layers.{index}"
+    mixer, moe, norms = spec.attention[index], spec.moe, spec.norms
 
-        if mixer is not None:
-            yield between(
-                norms.before_attention, _MIXERS[type(mixer)](builder, layer, index, mixer), norms.after_attention
-            )
-        if moe is not None and moe.layers[index]:
-            kind = MoEBesideMlp if moe.beside_mlp else MoE
-            yield between(norms.before_mlp, kind(builder, layer, index, moe), norms.after_mlp)
-        elif spec.intermediate_size[index]:
-            mlp = Mlp(builder, f"{layer}.{spec.names.mlp}", spec.intermediate_size[index])
-            yield between(norms.before_mlp, mlp, norms.after_mlp)
-        if self.per_layer is not None:
-            yield PerLayerGate(builder, layer, index, self.per_layer)
+    def between(before: str | None, block: Block, after: str | None) -> Block:
+        block.norm, block.post_norm = (
+            None if name is None else builder.norm(f"{layer}.{name}", spec.hidden_size) for name in (before, after)
+        )
+        return block
+
+    if mixer is not None:
+        yield between(norms.before_attention, _MIXERS[type(mixer)](builder, layer, index, mixer), norms.after_attention)
+    if moe is not None and moe.layers[index]:
+        kind = MoEBesideMlp if moe.beside_mlp else MoE
+        yield between(norms.before_mlp, kind(builder, layer, index, moe), norms.after_mlp)
+    elif spec.intermediate_size[index]:
+        mlp = Mlp(builder, f"{layer}.{spec.names.mlp}", spec.intermediate_size[index])
+        yield between(norms.before_mlp, mlp, norms.after_mlp)
+    if per_layer is not None:
+        yield PerLayerGate(builder, layer, index, per_layer)

@@ -26,6 +26,7 @@ from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWei
 from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
 from rollout.kernels.latent import triton as latent  # noqa: E402
 from rollout.kernels.layers import triton as layers  # noqa: E402
+from rollout.kernels.logprobs import triton as logprobs  # noqa: E402
 from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks, LoRAOffsets  # noqa: E402
 from rollout.kernels.mamba2.triton import Scan, selective_scan  # noqa: E402
 from rollout.kernels.moe import triton as moe  # noqa: E402
@@ -106,6 +107,13 @@ def mamba(dtype="half", order="any"):
     layers.activate_rows(x, "relu2")
 
 
+def head():
+    """Of the trainer's pass."""
+    logits = torch.zeros(2, 320)
+    for tempering in (logprobs.Tempering(1.0), logprobs.Tempering(30.0, 0.03)):
+        logprobs.gradient(logits, tempering, *logprobs.statistics(logits, tempering), logits[0], logits[0])
+
+
 def lora_args(dtype):
     tables = make_tables(4, 16)
     region = new_region(tables.tokens.device, "blocks")
@@ -150,7 +158,9 @@ def attention(dtype, dim, page, group=8, order="any", latent_dim=0):
     window_slots(tables, tokens, tokens.slots)
 
 
-PARTS = {part.__name__: part for part in (start, deterministic, attention, latent_attention, recurrent, mamba, experts)}
+PARTS = {
+    part.__name__: part for part in (start, deterministic, attention, latent_attention, recurrent, mamba, experts, head)
+}
 driver = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])
 driver.get_current_target.return_value = GPUTarget("cuda", CAPABILITY, 32)
 driver.get_current_device.return_value = 0

@@ -9,6 +9,7 @@ from functools import partial
 from unittest import mock
 
 import group_scenarios
+import packed_scenarios
 import pytest
 import torch
 import torch.distributed as dist
@@ -26,7 +27,7 @@ from weight_sync.sources import merge
 from weight_sync.sources.model import ModelSource
 from weight_sync.transport.selection import Links
 
-SCENARIOS = dict(group_scenarios.SCENARIOS)
+SCENARIOS = {**group_scenarios.SCENARIOS, **packed_scenarios.SCENARIOS}
 
 
 def scenario(function):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -44,19 +44,19 @@ class Step:
     rope_tokens: StepTokens  # with their lines of the RoPE tables as positions
     window_tokens: StepTokens  # the same, with their slots in the layers that have a window
     ropes: Sequence[Tensor]  # by layer
-    # Without these two, tokens are not mixed, which serves to compile the other kernels.
-    attention: Attention | None
-    recurrence: Recurrence | None
     caches: Sequence[Tensor]
-    lookahead: Tensor | None  # as in `ScoreMod`, if the step has images
     hidden: Tensor  # the residual stream
-    branch: Tensor | None  # for a model whose branches are normed or scaled, and so cannot go straight into that
-    branch_scale: float
     buffers: Mapping[Buffer, Tensor]
     scratch: Scratch
-    routing: Routing | None  # with `topk_ids` for each layer
-    adapters: Mapping[object, LoRAArgs]  # by the `id` of a weight; empty without LoRA
-    group: Communicator | None
+    # Without these two, tokens are not mixed, which serves to compile the other kernels.
+    attention: Attention | None
+    recurrence: Recurrence | None = None
+    lookahead: Tensor | None = None  # as in `ScoreMod`, if the step has images
+    branch: Tensor | None = None  # for branches that are normed or scaled, and so cannot go straight into `hidden`
+    branch_scale: float = 1.0
+    routing: Routing | None = None  # with `topk_ids` for each layer
+    adapters: Mapping[object, LoRAArgs] = field(default_factory=dict)  # by the `id` of a weight; empty without LoRA
+    group: Communicator | None = None
 
     @property
     def rank(self) -> int:
