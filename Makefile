@@ -4,7 +4,7 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 FACTORY := $(VENV)/llamafactory
-QUICK := tests/api tests/scheduler tests/sampling tests/layers tests/models/test_parity.py tests/core/test_updates.py
+QUICK := tests/api tests/scheduler tests/sampling tests/layers tests/training tests/models/test_parity.py tests/core/test_updates.py
 BUILDS := tests/kernels/test_gpu_builds.py
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 

@@ -23,7 +23,12 @@ from workloads import MODELS
 
 from integrations.trl import use_rollout
 
-SIDES = ("trl", "rollout")
+SIDES = {
+    "trl": None,
+    "unpacked": {"packed": False},
+    "packed": {"packed": True},
+    "exact": {"packed": True, "deterministic": True},
+}
 CONFIG, PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS, GIB = MODELS["qwen3-1.7b"], 8, 8, 128, 512, 1 << 30
 
 
@@ -80,15 +85,15 @@ def run(side: str, steps: int) -> None:
             train_dataset=Dataset.from_dict({"prompt": prompts}),
             processing_class=numbers_as_words(),
         )
-        if side == "rollout":
-            use_rollout(trainer)
+        if SIDES[side] is not None:
+            use_rollout(trainer, **SIDES[side])
         trainer.add_callback(clock)
         trainer.train()
     times = [after - before for before, after in zip(clock.marks[1:], clock.marks[2:], strict=False)]
     step, logs = statistics.median(times), trainer.state.log_history[1:-1]
     each = " ".join(f"{seconds:.2f}" for seconds in times)
     print(f"{side}: {step:.2f} s a step (median of {each}), at most {clock.peak / GIB:.1f} GiB in use on the device")
-    if side == "rollout":
+    if SIDES[side] is not None:
         names = ("generate_seconds", "sync_seconds", "handover_seconds", "logprob_gap")
         generate, sync, handover, gap = (statistics.median(log[f"rollout/{name}"] for log in logs) for name in names)
         print(f"  generating {generate:.2f} s, sync {sync * 1e3:.0f} ms, handover {handover * 1e3:.0f} ms")

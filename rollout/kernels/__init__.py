@@ -1,6 +1,6 @@
 """Each folder is an operator: `reference.py` is in torch, and `triton.py` has GPU kernels with the same arguments.
 
-They are apart so that the CPU path runs where Triton is not installed. Everything writes into tensors that the caller
+They are apart so that the CPU path runs where Triton is not installed. The engine's write into tensors that the caller
 owns, so a captured graph allocates nothing. The references of `gemm`'s epilogues are in `layers`.
 """
 
@@ -9,6 +9,8 @@ from __future__ import annotations
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
+
+from torch import Tensor
 
 
 class Kernels(NamedTuple):
@@ -32,3 +34,8 @@ def load_kernels(triton: bool, batch_invariant: bool) -> Kernels:
         paths["layers"] = paths["moe"] = "layers.batch_invariant"
     modules = {operator: import_module(f"{__name__}.{path}") for operator, path in paths.items()}
     return Kernels(**modules, batch_invariant=batch_invariant)
+
+
+def for_tensor(operator: str, x: Tensor) -> ModuleType:
+    """One of the trainer's operators, for the device of `x`."""
+    return import_module(f"{__name__}.{operator}.{'triton' if x.is_cuda and x.numel() else 'reference'}")

@@ -19,7 +19,7 @@ _IMPLEMENTATION = "rollout-packed"
 
 
 def patch_attention(patches: Patches, policy: Policy, packing: Packing) -> None:
-    transformers.AttentionInterface.register(_IMPLEMENTATION, _attention_function)
+    transformers.AttentionInterface.register(_IMPLEMENTATION, tree_attention)
     for config in policy.configs:
         patches.set(config, "_attn_implementation_internal", _IMPLEMENTATION)
     for module, mixer in policy.mixers:
@@ -33,9 +33,7 @@ def no_mask(device: torch.device) -> Tensor:
 
 
 @torch.compiler.disable  # type: ignore[misc,untyped-decorator,unused-ignore]
-def _attention_function(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any
-) -> tuple[Tensor, None]:
+def tree_attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
     """From [1, heads, T, dim] to [1, T, heads, dim]."""
     packing, window = vars(module)["rollout_packing"]
     if torch.is_autocast_enabled(q.device.type):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from rollout.kernels import for_tensor
 from rollout.kernels.logprobs.reference import Tempering
 from rollout.models.families.family import Scales
 from rollout.training.batch import Batch
@@ -94,7 +93,10 @@ class _Head(torch.autograd.Function):
             for own, own_ids in zip(x.split(lines), ids.split(lines), strict=True):
                 logits = _logits(own, rounded, bias)
                 parts.append(
-                    (tempering.scores(logits.gather(1, own_ids)), *_kernels(own).statistics(logits, tempering))
+                    (
+                        tempering.scores(logits.gather(1, own_ids)),
+                        *for_tensor("logprobs", own).statistics(logits, tempering),
+                    )
                 )
         chosen, lse, entropy = map(torch.cat, zip(*parts, strict=True))
         ctx.tempering = tempering
@@ -115,7 +117,7 @@ class _Head(torch.autograd.Function):
                 part = slice(start, start + width)
                 rounded = weight[part].to(x.dtype)
                 d_logits = _logits(x, rounded, None if bias is None else bias[part])
-                _kernels(x).gradient(d_logits, ctx.tempering, lse, entropy, d_lse, d_entropy)
+                for_tensor("logprobs", x).gradient(d_logits, ctx.tempering, lse, entropy, d_lse, d_entropy)
                 inside = (ids >= start) & (ids < start + width)
                 d_logits = d_logits.scatter_add_(1, (ids - start) * inside, d_chosen * inside).to(x.dtype)
                 d_x += _logits(d_logits, rounded.T, None)
@@ -135,7 +137,3 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _chunk_cells(x: Tensor) -> int:
     return _GPU_CHUNK_CELLS if x.is_cuda else _CHUNK_CELLS
-
-
-def _kernels(x: Tensor) -> ModuleType:
-    return import_module(f"rollout.kernels.logprobs.{'triton' if x.is_cuda and len(x) else 'reference'}")

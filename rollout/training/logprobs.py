@@ -15,6 +15,7 @@ from rollout.errors import UnsupportedError
 from rollout.training.attention import no_mask, patch_attention
 from rollout.training.batch import Batch, read_batch
 from rollout.training.exact import ExactPass, check_exact
+from rollout.training.fusions import patch_fusions
 from rollout.training.head import FusedHead, HeadResult, Substitute
 from rollout.training.patches import Patches
 from rollout.training.policy import Policy
@@ -88,6 +89,7 @@ def _forward(
     packing, patches = batch.packing, Patches(model)
     patch_attention(patches, policy, packing)
     patch_recurrence(patches, policy, packing)
+    patch_fusions(patches, policy)
     routers = Routers(patches, policy, packing) if want_aux_loss or packing.routes is not None else None
     for linear in policy.head:
         patches.set(linear, "forward", partial(head.forward, linear))

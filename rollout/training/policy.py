@@ -35,8 +35,8 @@ class Policy:
                 f"the packed pass covers the fast path's models, and this {config.model_type} is none"
             )
         self.spec = spec
-        self._body = self.model.get_submodule(spec.prefix)
-        self.layers = list(self._body.layers)
+        self.body = self.model.get_submodule(spec.prefix)
+        self.layers = list(self.body.layers)
         self.head = self._find_head()
         self.device: torch.device = next(self.model.parameters()).device
         # Towers are never called, so it does not matter that theirs are among them.
@@ -84,7 +84,7 @@ class Policy:
         noise = next((name for module in training for name in _NOISE if vars(module).get(name)), None)
         outer = modules[: modules.index(self.model) + 1]
         adapters = [settings for module in outer for settings in getattr(module, "peft_config", {}).values()]
-        called = [self._body, *map(_inner, self.layers), *(module for module, _ in self.mixers)]
+        called = [self.body, *map(_inner, self.layers), *(module for module, _ in self.mixers)]
         obstacles = {
             "dropout, which siblings would share: set it to 0, or call model.eval()": any(
                 isinstance(module, nn.Dropout) and module.p for module in training

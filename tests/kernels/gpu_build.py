@@ -21,6 +21,7 @@ from support import tiny_model  # noqa: E402
 from rollout import RolloutEngine  # noqa: E402
 from rollout.kernels.attention.paged_triton import PagedAttention  # noqa: E402
 from rollout.kernels.attention.reference import ScoreMod  # noqa: E402
+from rollout.kernels.elementwise import triton as elementwise  # noqa: E402
 from rollout.kernels.embedding.triton import window_slots  # noqa: E402
 from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState  # noqa: E402
 from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
@@ -107,9 +108,10 @@ def mamba(dtype="half", order="any"):
     layers.activate_rows(x, "relu2")
 
 
-def head():
-    """Of the trainer's pass."""
-    logits = torch.zeros(2, 320)
+def training():
+    x, logits = torch.zeros(2, 16, 128, dtype=getattr(torch, HALF)), torch.zeros(2, 320)
+    elementwise.rotate(x, x, x, -1)
+    elementwise.swiglu_gradient(x, x, elementwise.swiglu(x, x))
     for tempering in (logprobs.Tempering(1.0), logprobs.Tempering(30.0, 0.03)):
         logprobs.gradient(logits, tempering, *logprobs.statistics(logits, tempering), logits[0], logits[0])
 
@@ -159,7 +161,8 @@ def attention(dtype, dim, page, group=8, order="any", latent_dim=0):
 
 
 PARTS = {
-    part.__name__: part for part in (start, deterministic, attention, latent_attention, recurrent, mamba, experts, head)
+    part.__name__: part
+    for part in (start, deterministic, attention, latent_attention, recurrent, mamba, experts, training)
 }
 driver = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])
 driver.get_current_target.return_value = GPUTarget("cuda", CAPABILITY, 32)

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 from processes import python_path
 
-KERNELS = {
+# These are launched in the ordinary way, after the kernel before them has ended.
+UNHURRIED = {"_copy_pages", "_score", "_rotate_heads", "_swiglu", "_softmax_statistics", "_softmax_gradient"}
+KERNELS = UNHURRIED | {
     "_embed",
-    "_copy_pages",
     "_window_slots",
     "_rms_norm",
     "_fused_gemm",
@@ -42,19 +43,23 @@ KERNELS = {
     "_grouped_gemm",
     "_combine",
     "_merge_segments",
-    "_score",
     "_search_ngrams",
     "_write_drafts",
 }
 WIDEST = ["attention,half,256,128", "attention,float32,128,64"]
-# Each has its compute capability, the shared memory of a program, and what gpu_build.py is to build. That is
-# slow, so deterministic mode is built only where it is tuned and where shared memory is scarcest.
+RARER = ["latent_attention", "mamba", "experts,700", "attention,half,512,64", "training"]
+# Each has its compute capability, the shared memory of a program, and what gpu_build.py is to build. That is slow, so
+# deterministic mode and the rarer blocks are built only where they are tuned and where shared memory is scarcest.
 GPUS = {
-    "T4": (75, 65536, ["start,1", "recurrent", "deterministic,8", *WIDEST, "attention,float32,256,64"]),
+    "T4": (
+        75,
+        65536,
+        ["start,1", "recurrent", "deterministic,8", *WIDEST, "attention,float32,256,64", "mamba", "training"],
+    ),
     "A100": (80, 166912, ["start,1", "recurrent", "attention,half,128,64"]),
     "A10": (86, 101376, ["start,1", "recurrent"]),
-    "RTX 4090 and L4": (89, 101376, ["start,1", "recurrent", "deterministic,8", *WIDEST]),
-    "H100": (90, 232448, ["start,512", "recurrent", "deterministic,32", "attention,half,256,128"]),
+    "RTX 4090 and L4": (89, 101376, ["start,1", "recurrent", "deterministic,8", *WIDEST, *RARER]),
+    "H100": (90, 232448, ["start,512", "recurrent", "deterministic,32", "attention,half,256,128", *RARER]),
     "B200": (100, 232448, ["start,1", "recurrent"]),
     "RTX 5090": (120, 101376, ["start,1", "recurrent"]),
 }
@@ -72,4 +77,4 @@ def test_the_kernels_compile_and_fit(gpu):
     assert names == KERNELS if gpu == "H100" else {"_decode_attention", "_grouped_gemm", "_lora_shrink"} < names
     assert [kernel for kernel in kernels if kernel["shared"] > room] == []
     for kernel in kernels:  # one that is launched early and never waits would race with the one before it
-        assert kernel["waits"] == (capability >= 90 and kernel["name"] not in ("_copy_pages", "_score"))
+        assert kernel["waits"] == (capability >= 90 and kernel["name"] not in UNHURRIED)

@@ -1,9 +1,11 @@
-"""The trainer's head against its reference, which tests/training compares with autograd."""
+"""The kernels of the trainer's pass against their references, which tests/training compares with autograd."""
 
 import pytest
 import torch
-from kernel_cases import normal
+from kernel_cases import DTYPES, assert_close, normal
 
+from rollout.kernels.elementwise import reference as elementwise
+from rollout.kernels.elementwise import triton as elementwise_triton
 from rollout.kernels.logprobs import reference, triton
 
 
@@ -24,3 +26,16 @@ def test_statistics_and_their_gradient(vocab, tempering):
     triton.gradient(got, tempering, *by_line)
     reference.gradient(wanted, tempering, *by_line)
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rope_and_swiglu(dtype):
+    torch.manual_seed(0)
+    (x, up, gradient), angles = normal(3, 5, 19, 24, dtype=dtype), normal(2, 5, 24)
+
+    def run(kernels):
+        rotated = (kernels.rotate(x, *angles, sign) for sign in (1, -1))
+        return *rotated, kernels.swiglu(x, up), *kernels.swiglu_gradient(x, up, gradient)
+
+    for got, expected in zip(run(elementwise_triton), run(elementwise), strict=True):
+        assert_close(got, expected)

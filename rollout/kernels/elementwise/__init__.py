@@ -1,0 +1,1 @@
+"""RoPE and the gated activation for the trainer's pass, forward and backward."""

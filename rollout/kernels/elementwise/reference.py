@@ -1,0 +1,26 @@
+"""All tensors are contiguous. Arithmetic is in fp32, rounded once."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    """The halves of each head of [T, heads, dim], by angles [T, dim]. With a `sign` of -1, that is the gradient."""
+    low, high = x.float().chunk(2, 2)
+    cos, sin = (each[:, None, : low.shape[2]] for each in (cos, sign * sin))
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], 2).to(x.dtype)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return (functional.silu(gate.float()) * up).to(gate.dtype)
+
+
+def swiglu_gradient(gate: Tensor, up: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    wide = gate.float()
+    sigmoid = wide.sigmoid()
+    return (sigmoid * (1 + wide * (1 - sigmoid)) * up * gradient).to(gate.dtype), (wide * sigmoid * gradient).to(
+        up.dtype
+    )

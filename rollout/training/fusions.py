@@ -1,0 +1,120 @@
+"""Norms, RoPE and SwiGLU as one kernel each, in the modules that are of the plain kind. Others keep their own."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollout.kernels import for_tensor
+from rollout.models.mixers import AttentionSpec
+from rollout.training.attention import tree_attention
+from rollout.training.patches import Patches
+from rollout.training.policy import Policy
+
+
+def patch_fusions(patches: Patches, policy: Policy) -> None:
+    spec = policy.spec
+
+    def replace(module: nn.Module | None, forward: Any, **settings: Any) -> None:
+        if (
+            module is not None
+            and "forward" not in vars(module)
+            and type(module).forward.__module__.startswith("transformers.")
+        ):
+            patches.set(module, "forward", partial(forward, module, **settings))
+
+    norms = [
+        (policy.body, spec.names.final_norm),
+        *((layer, name) for layer in policy.layers for name in spec.norms if name),
+    ]
+    for (module, mixer), rope in zip(
+        policy.mixers, (rope for rope, mixer in zip(spec.rope, spec.attention, strict=True) if mixer), strict=True
+    ):
+        if isinstance(mixer, AttentionSpec):
+            norms += [(module, name) for name in spec.names.qk_norms if mixer.qk_norm]
+            plain = (
+                mixer == AttentionSpec(mixer.cache, mixer.qk_norm)
+                and mixer.qk_norm != "whole"
+                and not spec.scales.score_cap
+            )
+            if plain and 2 * len(rope.frequencies) == mixer.cache.dim and not (spec.interleaved_rope or spec.fused_qkv):
+                names = spec.names.qk_norms if mixer.qk_norm else ()
+                replace(module, _attention, dim=mixer.cache.dim, norms=names, output=spec.names.output)
+    for parent, name in () if spec.norm_offset else norms:  # in 16 bits, 1 + weight would lose most of the weight
+        replace(getattr(parent, name, None), _rms_norm, eps=spec.norm_eps)
+    if spec.activation == "silu" and len(spec.names.gate_up) == 2:
+        for layer, size in zip(policy.layers, spec.intermediate_size, strict=True):
+            replace(
+                getattr(layer, spec.names.mlp) if size else None, _mlp, names=(*spec.names.gate_up, spec.names.down)
+            )
+
+
+def _rms_norm(module: Any, x: Tensor, *, eps: float) -> Tensor:
+    """torch's is one kernel on a GPU, if the two dtypes are the same."""
+    dtype = torch.promote_types(x.dtype, module.weight.dtype)
+    with torch.autocast(x.device.type, enabled=False):
+        return functional.rms_norm(x.to(dtype), x.shape[-1:], module.weight.to(dtype), eps)
+
+
+@torch.compiler.disable  # type: ignore[misc,untyped-decorator,unused-ignore]
+def _gated(gate: Tensor, up: Tensor) -> Any:
+    return _SwiGLU.apply(gate.contiguous(), up.contiguous())
+
+
+@torch.compiler.disable  # type: ignore[misc,untyped-decorator,unused-ignore]
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    return _Rotate.apply(*(each[0].contiguous() for each in (x, cos, sin)))[None]
+
+
+def _mlp(module: nn.Module, x: Tensor, *, names: tuple[str, str, str]) -> Tensor:
+    gate, up, down = map(module.get_submodule, names)
+    result: Tensor = down(_gated(gate(x), up(x)))
+    return result
+
+
+def _attention(
+    module: Any,
+    hidden_states: Tensor,
+    *,
+    position_embeddings: tuple[Tensor, Tensor],
+    dim: int,
+    norms: tuple[str, ...],
+    output: str,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    q, k, v = (each(hidden_states).unflatten(2, (-1, dim)) for each in (module.q_proj, module.k_proj, module.v_proj))
+    if norms:
+        q, k = (getattr(module, name)(each) for name, each in zip(norms, (q, k), strict=True))
+    q, k = (_rotated(each, *position_embeddings) for each in (q, k))
+    attended = tree_attention(module, *(each.transpose(1, 2) for each in (q, k, v)), scaling=module.scaling)[0]
+    return getattr(module, output)(attended.flatten(2)), None
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        ctx.save_for_backward(cos, sin)
+        with torch.cuda.device_of(x):  # where Triton launches
+            return for_tensor("elementwise", x).rotate(x, cos, sin, 1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return for_tensor("elementwise", gradient).rotate(gradient.contiguous(), *ctx.saved_tensors, -1), None, None
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Any:
+        ctx.save_for_backward(gate, up)
+        with torch.cuda.device_of(gate):
+            return for_tensor("elementwise", gate).swiglu(gate, up)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return for_tensor("elementwise", gradient).swiglu_gradient(*ctx.saved_tensors, gradient.contiguous())
