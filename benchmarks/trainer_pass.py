@@ -42,6 +42,5 @@ if __name__ == "__main__":
                 total.backward()
                 value = total.item()  # which waits for the device
                 seconds.append(time.perf_counter() - start)
-            print(
-                f"{shape}, completions of {sorted(map(len, completions))}, {run.__name__}: {min(seconds):.2f} s, sum {value:.3f}"
-            )
+            lengths = sorted(map(len, completions))
+            print(f"{shape}, completions of {lengths}, {run.__name__}: {min(seconds):.2f} s, sum {value:.3f}")
