@@ -143,7 +143,9 @@ class SharedWeights(Weights):
     def _allocate(self, shapes: Shapes, dtype: torch.dtype) -> Tensor:
         parameters = [self._by_own_name[name] for name in shapes]
         first = parameters[0]
-        if len(parameters) == 1 and first.is_contiguous() and first.data_ptr() % _ALIGNMENT == 0:
+        if len(parameters) == 1:
+            if not first.is_contiguous() or first.data_ptr() % _ALIGNMENT:
+                first.data = first.data.clone(memory_format=torch.contiguous_format)
             return first.data
         whole = torch.cat(parameters).contiguous()
         for parameter, part in zip(parameters, whole.split([len(p) for p in parameters]), strict=True):

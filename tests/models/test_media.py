@@ -16,6 +16,7 @@ from media_models import (
     video_file,
 )
 from PIL import Image
+from support import assert_matches
 from transformers.video_utils import load_video
 from vision_models import picture
 
@@ -276,3 +277,9 @@ def test_gemma4_in_bfloat16_is_as_close_as_transformers_own(make_asker):
         for model in (None, copy.deepcopy(model_of("gemma4")).bfloat16())
     )
     assert (torch.tensor(batch.logprobs[0]) - exact).abs().mean() < 3 * (theirs - exact).abs().mean()
+
+
+def test_gemma4_shares_the_scalars_of_a_mapped_checkpoint(make_engine, tmp_path):
+    model_of("gemma4").save_pretrained(tmp_path)
+    model = type(model_of("gemma4")).from_pretrained(tmp_path)
+    assert_matches(model, make_engine(model, share_weights=True).rollout([[5, 6, 7]], max_new_tokens=1))
