@@ -15,6 +15,7 @@ from rollout.common.limits import MAX_NAME_LENGTH
 from rollout.errors import StateError
 from rollout.models.layout import format_names
 from rollout.models.parameters import Weights
+from rollout.weights.origin import leading_values
 from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest
 from weight_sync.receiver import is_version_number
 
@@ -164,7 +165,7 @@ def check_beneath(adapter: Mapping[str, Any], weights: Weights, unwritten: set[s
     for name, values in checks.mapping("beneath", adapter.get("beneath", {})).items():
         if weights.has(name) and name not in weights.stale_values and not weights.distinct([name]) & unwritten:
             theirs = [checks.number(name, value, -math.inf, math.inf) for value in checks.listing(name, values)]
-            pairs = zip(weights.read(name).flatten()[: len(theirs)].tolist(), theirs, strict=False)
+            pairs = zip(leading_values(weights.read(name)), theirs, strict=False)
             if not all(math.isclose(*pair, rel_tol=rounding, abs_tol=1e-7) for pair in pairs):
                 other.append(name)
     if other:

@@ -16,6 +16,7 @@ from media_models import (
     video_file,
 )
 from PIL import Image
+from serving import with_adapter
 from support import assert_matches
 from transformers.video_utils import load_video
 from vision_models import picture
@@ -283,3 +284,11 @@ def test_gemma4_shares_the_scalars_of_a_mapped_checkpoint(make_engine, tmp_path)
     model_of("gemma4").save_pretrained(tmp_path)
     model = type(model_of("gemma4")).from_pretrained(tmp_path)
     assert_matches(model, make_engine(model, share_weights=True).rollout([[5, 6, 7]], max_new_tokens=1))
+
+
+def test_an_open_clamp_in_a_tower_is_no_other_base(make_engine):
+    model = copy.deepcopy(model_of("gemma4"))
+    model.model.vision_tower.encoder.layers[0].mlp.up_proj.input_max.fill_(torch.inf)
+    engine, tuned = make_engine(model), with_adapter(model, targets=["per_layer_input_gate"])
+    engine.load_lora_adapter("tuned", tuned)
+    assert_matches(tuned, engine.rollout([[5, 6, 7]], max_new_tokens=1, lora_path="tuned"))
