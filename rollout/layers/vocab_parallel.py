@@ -20,14 +20,15 @@ class VocabParallel:
     """Only rank 0 knows the samples' tokens, and only it gets the logits. So the ranks cannot come to disagree."""
 
     def __init__(
-        self, group: Communicator, embedding: Tensor, vocab_size: int, limits: BatchLimits, region: Region, head: bool
+        self, group: Communicator, embedding: Tensor, ids: Tensor, limits: BatchLimits, region: Region, head: bool
     ) -> None:
+        """`ids` has, for each token of the vocabulary, its row of the whole embedding."""
         self._group = group
         self._embedding = embedding
         self._width = len(embedding)
-        self._starts = [shard_start(rank, group.size, vocab_size, self._width) for rank in range(group.size)]
-        # An embedding of each id as itself, with which the usual kernel finds a step's tokens.
-        self._ids = torch.arange(vocab_size, dtype=torch.int32, device=embedding.device)[:, None]
+        self._starts = [shard_start(rank, group.size, len(ids), self._width) for rank in range(group.size)]
+        # An embedding of each token as its row, with which the usual kernel finds a step's tokens.
+        self._ids = ids[:, None]
         self._found = region.take((3 * limits.tokens,), torch.int32)
         self._chunk = -(-limits.rows // M_PADDING) * M_PADDING  # of logits at a time
         if head:

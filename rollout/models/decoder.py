@@ -77,10 +77,14 @@ class Decoder:
         self._branch = buffer(spec.hidden_size) if apart else None
         # Rounded as transformers does for Gemma.
         self._embedding_scale = torch.tensor(spec.scales.embedding, dtype=weights.dtype, device="cpu").item()
+        ids = torch.arange(weights.spec.vocab_size, dtype=torch.int32, device=weights.device)
+        for token, alias in spec.token_aliases:
+            ids[token] = alias
+        self._aliases = ids if spec.token_aliases else None
         self._vocab = None
         if group is not None:
             has_head = weights.head is not None
-            self._vocab = VocabParallel(group, weights.embedding, weights.spec.vocab_size, limits, region, has_head)
+            self._vocab = VocabParallel(group, weights.embedding, ids, limits, region, has_head)
         self.routes: Tensor | None = None
         self._routing: Routing | None = None
         moe = spec.moe
@@ -144,7 +148,7 @@ class Decoder:
     def _embed(self, tokens: StepTokens) -> None:
         hidden = self.hidden[: len(tokens.rows)]
         if self._vocab is None:
-            self._kernels.embedding.embed(self._tables, tokens, self._parameters.embedding, hidden)
+            self._kernels.embedding.embed(self._tables, tokens, self._parameters.embedding, hidden, self._aliases)
         else:
             self._vocab.embed(self._kernels, self._tables, tokens, hidden, self._final[: len(hidden)])
         if self._embedding_scale != 1:
@@ -186,7 +190,7 @@ class Decoder:
         if images is not None:
             step.hidden[images.lines] = images.features[0]
         if self._parameters.per_layer is not None:
-            self._parameters.per_layer.embed(step, self._tables, None if images is None else images.lines)
+            self._parameters.per_layer.embed(step, self._tables, self._aliases)
         return step
 
     def _run_layers(self, step: Step, images: ImageTokens | None) -> None:

@@ -30,6 +30,7 @@ class DecoderSpec:
     intermediate_size: tuple[int, ...]  # by layer, of its dense MLP; 0 if it has none
     moe: MoESpec | None
     per_layer_inputs: PerLayerInputs | None
+    token_aliases: tuple[tuple[int, int], ...]  # as in `VisionFamily`
     layer_gains: bool
     activation: Activation
     scales: Scales
@@ -100,6 +101,7 @@ def read_decoder(whole: Any) -> DecoderSpec | None:
         intermediate_size=tuple(mlp_sizes),
         moe=moe,
         per_layer_inputs=family.per_layer_inputs(config),
+        token_aliases=() if vision is None else tuple(vision.token_aliases(whole).items()),
         layer_gains=family.layer_gains,
         activation=activation,
         scales=_checked_scales(config, family),

@@ -172,10 +172,10 @@ def test_embed(chance, dtype):
     tables.tokens.random_(50), tables.pages.random_(1000), tables.length.random_(20, 100)
     tables.status[2] = STOPPED
     which, behind = integers([2, *chance.choices(range(6), k=9)]), integers(chance.choices(range(1, 20), k=10))
-    results = []
+    results, aliases = [], chance.choice([None, integers(chance.choices(range(50), k=50))])
     for kernels in (rows_triton, rows):
         tokens, out = StepTokens(which, behind, behind * 0, behind * 0), poison(10, hidden, dtype=dtype)
-        kernels.embed(tables, tokens, weight, out)
+        kernels.embed(tables, tokens, weight, out, aliases)
         kernels.window_slots(tables, tokens, slots := behind * 0)
         assert torch.equal(slots, tokens.slots)
         results.append((tokens.positions, tokens.slots, out))

@@ -17,7 +17,7 @@ from media_models import (
 )
 from PIL import Image
 from serving import with_adapter
-from support import assert_matches
+from support import assert_matches, reference_logprobs
 from transformers.video_utils import load_video
 from vision_models import picture
 
@@ -292,3 +292,11 @@ def test_an_open_clamp_in_a_tower_is_no_other_base(make_engine):
     engine, tuned = make_engine(model), with_adapter(model, targets=["per_layer_input_gate"])
     engine.load_lora_adapter("tuned", tuned)
     assert_matches(tuned, engine.rollout([[5, 6, 7]], max_new_tokens=1, lora_path="tuned"))
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_large"])
+def test_gemma4_reads_a_sampled_placeholder_as_padding(make_engine, family):
+    model = model_of(family)
+    completion = [model.config.image_token_id, 8, model.config.video_token_id, 9, model.config.audio_token_id, 10]
+    [logprobs] = make_engine(model).logprobs([[5, 6, 7]], [completion])
+    assert logprobs == pytest.approx(reference_logprobs(model, [5, 6, 7], completion).tolist(), abs=1e-4)

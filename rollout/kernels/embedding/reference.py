@@ -9,8 +9,11 @@ from rollout.common.step import RUNNING
 from rollout.kernels.tables import RowTables, StepTokens
 
 
-def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) -> None:
-    """Fill in the tokens' positions and slots, and write their embeddings to `out` [T, hidden]."""
+def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor, aliases: Tensor | None = None) -> None:
+    """Fill in the tokens' positions and slots, and write their embeddings to `out` [T, hidden].
+
+    `aliases` has each id's row of `weight`, where that is not always its own.
+    """
     rows, size = tokens.rows.long(), tables.page_size
     positions = tables.length[rows] - tokens.behind
     live = (tables.status[rows] == RUNNING) & (positions < tables.tokens.shape[1])
@@ -19,7 +22,8 @@ def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) ->
     slots = tables.pages[rows, positions // size] * size + positions % size
     tokens.positions.copy_(torch.where(live, positions, -1))
     tokens.slots.copy_(torch.where(live, slots, -1))
-    torch.mul(weight[tables.tokens[rows, positions] * live], live[:, None], out=out)
+    ids = tables.tokens[rows, positions] * live
+    torch.mul(weight[ids if aliases is None else aliases[ids]], live[:, None], out=out)
 
 
 def window_slots(tables: RowTables, tokens: StepTokens, out: Tensor) -> None:

@@ -24,6 +24,7 @@ def _embed(
     pages: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    aliases: tl.tensor,
     context: int,
     row_pages: int,
     PAGE: tl.constexpr,
@@ -39,6 +40,8 @@ def _embed(
     page = tl.load(pages + row * row_pages + position // PAGE, mask=live, other=0)
     token_id = tl.load(ids + row * context + position, mask=live, other=-1).to(tl.int64)
     live = token_id >= 0
+    if aliases is not None:
+        token_id = tl.load(aliases + token_id, mask=live, other=0).to(tl.int64)
     tl.store(positions + token, tl.where(live, position, -1))
     tl.store(slots + token, tl.where(live, page * PAGE + position % PAGE, -1))
     columns = tl.arange(0, BLOCK)
@@ -46,7 +49,7 @@ def _embed(
     tl.store(out + token * HIDDEN + columns, embedding, mask=columns < HIDDEN)
 
 
-def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) -> None:
+def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor, aliases: Tensor | None = None) -> None:
     count, hidden = out.shape
     _embed[(count,)](
         *tokens,
@@ -56,6 +59,7 @@ def embed(tables: RowTables, tokens: StepTokens, weight: Tensor, out: Tensor) ->
         tables.pages,
         weight,
         out,
+        aliases,
         tables.tokens.stride(0),
         tables.pages.stride(0),
         PAGE=tables.page_size,

@@ -17,7 +17,6 @@ class PerLayerEmbedding:
 
     def __init__(self, builder: Builder, spec: PerLayerInputs) -> None:
         model, layers = builder.spec, len(builder.spec.attention)
-        self._spec = spec
         self._table = builder.table.add(
             f"{model.prefix}.embed_tokens_per_layer.weight", (spec.vocab_size, layers * spec.size)
         )
@@ -31,12 +30,10 @@ class PerLayerEmbedding:
         self._projected = builder.buffer("per-layer projection", layers, spec.size)
         self.inputs = builder.buffer("per-layer inputs", layers, spec.size)
 
-    def embed(self, step: Step, tables: RowTables, media_lines: Tensor | None) -> None:
+    def embed(self, step: Step, tables: RowTables, aliases: Tensor | None) -> None:
         """From the residual stream before the first layer."""
         inputs = step.buffers[self.inputs]
-        step.kernels.embedding.embed(tables, step.tokens, self._table, inputs.flatten(1))
-        if media_lines is not None:
-            inputs.flatten(1)[media_lines] = self._table[self._spec.media_token]
+        step.kernels.embedding.embed(tables, step.tokens, self._table, inputs.flatten(1), aliases)
         inputs *= self._scale
         projected = step.project(Normed(step.hidden), self._projection, step.buffers[self._projected], self._table[:0])
         step.kernels.layers.add_branch(

@@ -77,7 +77,6 @@ class PerLayerInputs(NamedTuple):
 
     vocab_size: int
     size: int
-    media_token: int  # whose embedding stands for the tokens of images, video and audio
 
 
 PRE_NORMS, LLAMA_NAMES = Norms(), Names()
@@ -128,3 +127,5 @@ class VisionFamily:
     # For M-RoPE. From the RoPE parameters and the number of frequencies, each frequency's axis: time, height or width.
     rope_axes: Callable[[Mapping[str, Any], int], tuple[int, ...]] | None = None
     checkpoint_names: tuple[tuple[str, str], ...] = ()  # as in `Family`, and for the tower too
+    # From the whole configuration: tokens, each with the one in whose place it is looked up in every embedding.
+    token_aliases: Callable[[Any], Mapping[int, int]] = lambda config: {}

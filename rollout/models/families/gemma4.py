@@ -55,7 +55,13 @@ def _moe(config: Any) -> MoESpec | None:
 
 def _per_layer_inputs(config: Any) -> PerLayerInputs | None:
     size = config.hidden_size_per_layer_input
-    return PerLayerInputs(config.vocab_size_per_layer_input, size, config.pad_token_id or 0) if size else None
+    return PerLayerInputs(config.vocab_size_per_layer_input, size) if size else None
+
+
+def _media_as_padding(config: Any) -> dict[int, int]:
+    """Also where such a token was sampled, and so has no media to stand for."""
+    text, media = config.text_config, (config.image_token_id, config.video_token_id, config.audio_token_id)
+    return {token: text.pad_token_id or 0 for token in media if token is not None and token < text.vocab_size}
 
 
 def _unused(config: Any) -> list[str]:
@@ -90,4 +96,4 @@ GEMMA4 = Family(
     moe=_moe,
     unused=_unused,
 )
-GEMMA4_VL = VisionFamily("model.language_model", GEMMA4)
+GEMMA4_VL = VisionFamily("model.language_model", GEMMA4, token_aliases=_media_as_padding)
