@@ -113,9 +113,11 @@ class Vision:
     def _expand(self, kind: Modality, what: str, **media: Any) -> tuple[dict[str, Any], Expansion]:
         """The processor's result for a prompt that is only the placeholder."""
         special, token = self._special_ids, self._tokens[kind]
+        # Releases of transformers differ in which token Gemma 3's processor calls its `image_token`.
+        attribute = "boi_token" if self._config.model_type == "gemma3" else f"{kind}_token"
         lock, processor = self._processor.get()
         with lock:
-            text = str(getattr(processor, f"{kind}_token"))
+            text = str(getattr(processor, attribute))
             inputs = _call(processor, what, text=text, add_special_tokens=False, **media)
             placeholder = processor.tokenizer.convert_tokens_to_ids(text)
         ids = inputs["input_ids"][0].numpy().astype(np.int32)

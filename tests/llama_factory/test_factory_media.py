@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from factory import GREEDY
-from media_models import clip, media_processor, model_of, never_drawn, sound, token_ids, video_file
+from media_models import clip, media_processor, model_of, never_drawn, reference, sound, token_ids, video_file
 from PIL import Image
 
 from integrations.llamafactory.training import TemplatePrompting
@@ -77,3 +77,11 @@ def test_videos(make_chatter, tmp_path, family, template):
 def test_gemma4_sees_and_hears(make_chatter, tmp_path):
     (path := tmp_path / "a.mp4").write_bytes(video_file(clip(6, 64, 8), fps=2))
     assert_as_in_training(make_chatter("gemma4", "gemma4n"), model_of("gemma4"), [str(path)], [sound(0.4)])
+
+
+def test_gemma3_reads_an_image_through_the_older_processor(make_engine):
+    model, processor, image = model_of("gemma3"), media_processor("gemma3"), Image.fromarray(clip(1)[0])
+    text = "What is <start_of_image>?"
+    batch = make_engine(model, processor).rollout([text], image_data=[image], max_new_tokens=2, **never_drawn(model))
+    ids, logprobs = reference(model, processor, text, batch.completion_ids[0], images=[image])
+    assert (batch.prompt_ids[0], batch.logprobs[0]) == (ids, pytest.approx(logprobs.tolist(), abs=1e-4))
