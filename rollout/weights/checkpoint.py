@@ -12,8 +12,9 @@ import torch
 
 from rollout.common import checks
 from rollout.weights.folder import ADAPTER_CONFIG, INDEX, SINGLE, VALUE_HEAD_FILE, ModelFolder, read_json
-from rollout.weights.gptq import read_quantization
 from rollout.weights.hub import Hub, local_folder
+from rollout.weights.quantized import pick_reader
+from rollout.weights.quantized.reader import Parts, Quantized, find_quantized
 
 logger = logging.getLogger("rollout")
 
@@ -25,7 +26,9 @@ class Checkpoint(ModelFolder):
         """`adapter` is a PEFT folder, whose adapter is part of the model. `name` is what the user calls the whole."""
         super().__init__(folder)
         self.adapter, self.name = adapter, name or str(folder)
-        self._gptq = read_quantization(self.quantization)
+        self._reader = pick_reader(self.quantization)
+        self.quant_method = None if self._reader is None else self._reader.method
+        self.format = None if self._reader is None else self._reader.format  # gptq, awq, fp8, nf4, fp4, int or mxfp4
 
     @property
     def folders(self) -> list[Path]:
@@ -35,10 +38,27 @@ class Checkpoint(ModelFolder):
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the plain model's tensors."""
-        return self.stored_shapes if self._gptq is None else self._gptq.shapes(self.stored_shapes)
+        plain, quantized = self._contents
+        return {**plain, **{name: weight.shape for name, weight in quantized.items()}}
+
+    @cached_property
+    def quantized_names(self) -> frozenset[str]:
+        """Those of `shapes` that are stored quantised."""
+        return frozenset(self._contents[1])
 
     def read(self, name: str) -> torch.Tensor:
-        return self.stored(name) if self._gptq is None else self._gptq.read(name, self.stored)
+        """One of the names of `shapes`, in fp32 if it is stored quantised."""
+        return self._contents[1][name].dequantize() if name in self.quantized_names else self.stored(name)
+
+    @cached_property
+    def _contents(self) -> tuple[dict[str, tuple[int, ...]], dict[str, Quantized]]:
+        """The shapes of what is stored plain, and the quantised weights."""
+        tensors = self._tensors  # a reference to self would make a cycle, which keeps the files open
+        parts = Parts(self.headers, lambda name: tensors[name][0].get_tensor(name))
+        quantized = {} if self._reader is None else find_quantized(self._reader, parts)
+        if self.config.get("model_type") == "gpt2":  # quantisers turn its Conv1D layers, [in, out], into Linear ones
+            quantized = {name: each.transposed() if ".c_" in name else each for name, each in quantized.items()}
+        return {name: header.shape for name, header in parts.left.items()}, quantized
 
     @cached_property
     def normalizes(self) -> bool | None:

@@ -31,7 +31,10 @@ def load_with_transformers(
         )
     adapter_config = None if checkpoint.adapter is None else _adapter_config(checkpoint.adapter)
     with _loading(checkpoint.folder):
-        tensors = {name: checkpoint.read(name) for name in names}
+        tensors = {}
+        for name in names:  # in fp32, all the dequantised weights together would take twice the memory
+            tensor = checkpoint.read(name)
+            tensors[name] = tensor.to(dtype) if name in checkpoint.quantized_names else tensor
         model, report = getattr(transformers, class_name).from_pretrained(
             None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
         )

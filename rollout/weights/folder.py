@@ -6,7 +6,7 @@ import json
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,6 +15,11 @@ from rollout.common import checks
 
 ADAPTER_CONFIG, VALUE_HEAD_FILE = "adapter_config.json", "value_head.safetensors"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it: BF16, F8_E4M3, I32
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
@@ -91,7 +96,11 @@ class ModelFolder:
 
     @property
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: shape for name, (_, shape) in self._tensors.items()}
+        return {name: header.shape for name, header in self.headers.items()}
+
+    @property
+    def headers(self) -> dict[str, Header]:
+        return {name: header for name, (_, header) in self._tensors.items()}
 
     def stored(self, name: str) -> torch.Tensor:
         tensor: torch.Tensor = self._tensors[name][0].get_tensor(name)
@@ -109,8 +118,8 @@ class ModelFolder:
         return [self.folder / name for name in self.file_names()]
 
     @cached_property
-    def _tensors(self) -> dict[str, tuple[Any, tuple[int, ...]]]:
-        """Each tensor's open file and shape."""
+    def _tensors(self) -> dict[str, tuple[Any, Header]]:
+        """Each tensor's open file and header."""
         tensors = {}
         for path in self._paths():
             file = open_tensors(path)
@@ -118,7 +127,8 @@ class ModelFolder:
                 if name in tensors:
                     raise ValueError(f"{self.folder} contradicts itself: {name} is in more than one file")
                 if not name.endswith("rotary_emb.inv_freq"):  # older checkpoints store what the configuration implies
-                    tensors[name] = file, tuple(file.get_slice(name).get_shape())
+                    entry = file.get_slice(name)
+                    tensors[name] = file, Header(tuple(entry.get_shape()), entry.get_dtype())
         return tensors
 
 

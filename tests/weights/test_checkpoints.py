@@ -159,7 +159,7 @@ def test_an_override_can_lengthen_the_context(make_engine, folder):
         ({"architectures": ["Qwen3ForTokenClassification"]}, "not a causal language model"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "lack score.weight"),
         ({"architectures": "Qwen3ForCausalLM"}, "field 'architectures'|architectures must be a list"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"hidden_size": ABSENT}, "lacks hidden_size"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"hidden_size": 128}, "has shape"),

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 from gptq_files import quantize, save_gptq
+from quantized_files import read_plain
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import assert_matches, gaps, random_prompts, tiny_model
 
-from rollout.weights import gptq
-from rollout.weights.gptq import read_quantization
+from rollout.weights.quantized import groups, pick_reader
 
 REAL = safe_open(Path(__file__).with_name("gptq_layers.safetensors"), framework="pt")
 SETTINGS = {"quant_method": "gptq", "bits": 4, "group_size": 32}
@@ -33,16 +33,8 @@ def layer(weight=WEIGHT, **options):
     return {f"x.{part}": tensor for part, tensor in parts.items()}, plain
 
 
-def shapes_of(tensors):
-    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-
-
 def load(stored, **settings):
-    quantization = read_quantization({**SETTINGS, **settings})
-    shapes = quantization.shapes(shapes_of(stored))
-    plain = {name: quantization.read(name, stored.__getitem__) for name in shapes}
-    assert shapes_of(plain) == shapes
-    return plain
+    return read_plain(stored, {**SETTINGS, **settings})
 
 
 @pytest.mark.parametrize("case", sorted(REAL.metadata()))
@@ -63,7 +55,7 @@ def test_zero_points_of_0_from_an_unnamed_quantiser_are_warned_of(case, caplog):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("shape", [(37, 102), (1, 64), (9, 4)])
 def test_sizes_that_fill_no_whole_word_group_or_block(bits, shape, monkeypatch):
-    monkeypatch.setattr(gptq, "_BLOCK", 500)
+    monkeypatch.setattr(groups, "_BLOCK", 500)
     stored, expected = layer(torch.randn(shape), bits=bits, desc_act=True, sym=False, checkpoint_format="gptq_v2")
     weight = load(stored, bits=bits, desc_act=True, format="gptq_v2")["x.weight"]
     torch.testing.assert_close(weight, expected, rtol=0, atol=0)
@@ -86,18 +78,19 @@ def test_other_tensors_pass_through():
     others = {"x.bias": torch.zeros(24), "y.weight": WEIGHT.bfloat16()}
     plain = load({**layer()[0], **others})
     assert plain.keys() == {"x.weight", *others}
-    assert all(plain[name] is tensor for name, tensor in others.items())
+    assert plain["y.weight"].dtype == torch.bfloat16
+    assert all(torch.equal(plain[name], tensor) for name, tensor in others.items())
 
 
 @pytest.mark.parametrize("settings", [None, {}])
 def test_no_quantisation(settings):
-    assert read_quantization(settings) is None
+    assert pick_reader(settings) is None
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        *[({"quant_method": name}, name) for name in ("awq", "bitsandbytes", "fp8", "compressed-tensors", "mxfp4")],
+        *[({"quant_method": name}, name) for name in ("hqq", "modelopt", "quark", "fbgemm_fp8")],
         ({"quant_method": None, "load_in_8bit": True}, "bitsandbytes"),
         ({"quant_method": None}, "no quant_method"),
         ({"method": "qqq"}, "qqq"),
@@ -120,13 +113,13 @@ def test_no_quantisation(settings):
 )
 def test_other_quantisation_is_refused_by_name(changes, message):
     with pytest.raises(ValueError, match=message):
-        read_quantization({**SETTINGS, **changes})
+        pick_reader({**SETTINGS, **changes})
 
 
 @pytest.mark.parametrize(
     ("part", "change", "settings", "message"),
     [
-        *[(part, None, {}, f"x has no {part}") for part in ("qweight", "qzeros", "scales")],
+        *[(part, None, {}, f"lacks x.{part}") for part in ("qweight", "qzeros", "scales")],
         ("g_idx", None, {"desc_act": True}, "x has no g_idx"),
         ("g_idx", None, {"dynamic": {"x": {"group_size": 40}}}, "x has no g_idx"),
         ("g_idx", torch.clone, {"bits": 8}, "does not fit bits=8"),
@@ -134,12 +127,12 @@ def test_other_quantisation_is_refused_by_name(changes, message):
         ("g_idx", lambda part: part[:-8], {}, r"g_idx \[88\], which does not fit"),
         ("g_idx", lambda part: part + 1, {}, "x.g_idx names groups outside the 3"),
         ("g_idx", lambda part: part - 1, {}, "x.g_idx names groups outside the 3"),
-        ("g_idx", torch.Tensor.float, {}, "x.g_idx is torch.float32"),
+        ("g_idx", torch.Tensor.float, {}, "x.g_idx is F32"),
         ("qweight", torch.t, {}, "does not fit"),
         ("qweight", torch.flatten, {}, "does not fit"),
-        ("qweight", torch.Tensor.short, {}, "x.qweight is torch.int16"),
+        ("qweight", torch.Tensor.short, {}, "x.qweight is I16"),
         ("qzeros", lambda part: part[:1], {}, "does not fit"),
-        ("scales", torch.Tensor.int, {}, "x.scales is torch.int32"),
+        ("scales", torch.Tensor.int, {}, "x.scales is I32"),
     ],
 )
 def test_broken_layers_are_refused(part, change, settings, message):
@@ -152,7 +145,7 @@ def test_broken_layers_are_refused(part, change, settings, message):
 
 
 def test_a_layer_stored_twice_is_refused():
-    with pytest.raises(ValueError, match="x is stored both"):
+    with pytest.raises(ValueError, match=r"x\.weight is stored both"):
         load({**layer()[0], "x.weight": WEIGHT})
 
 
@@ -206,7 +199,7 @@ def test_an_update_from_a_gptq_folder(make_engine, tmp_path):
     assert_matches(dequantised, sample(engine))
 
 
-@pytest.mark.parametrize(("changes", "message"), [({"quant_method": "awq"}, "awq"), ({"bits": 8}, "not fit bits=8")])
+@pytest.mark.parametrize(("changes", "message"), [({"quant_method": "hqq"}, "hqq"), ({"bits": 8}, "not fit bits=8")])
 def test_a_refused_folder_neither_starts_nor_changes_an_engine(make_engine, tmp_path, changes, message):
     save_gptq(tiny_model(seed=1), tmp_path)
     replace_settings(tmp_path, {**SETTINGS, **changes})
