@@ -16,8 +16,17 @@ def _names(text: str) -> list[str]:
     return text.split()
 
 
-# Values of --quantization. The checkpoint says how it is read, so the server only checks that they agree.
-GPTQ = ("gptq", "gptq_marlin")
+# Values of --quantization, each with its checkpoints' quant_method. The checkpoint says how it is read, so the server
+# only checks that they agree.
+QUANT_METHODS = {
+    "awq": "awq",
+    "awq_marlin": "awq",
+    "bitsandbytes": "bitsandbytes",
+    "compressed-tensors": "compressed-tensors",
+    "gptq": "gptq",
+    "gptq_marlin": "gptq",
+    "mxfp4": "mxfp4",
+}
 
 # These ask for what is always there, if the model has it.
 _GRANTED = _names("enable_memory_saver enable_metrics enable_return_routed_experts enable_weights_cpu_backup")
@@ -73,7 +82,7 @@ _NEUTRAL_VALUES = {
     "kv_cache_dtype": ["auto"],
     "pp_size": ["1"],
     "preferred_sampling_params": ["{}"],
-    "quantization": [*GPTQ, "unquant"],
+    "quantization": [*QUANT_METHODS, "unquant"],
     "sampling_defaults": ["openai"],
     "speculative_accept_threshold_acc": ["1", "1.0"],
     "speculative_accept_threshold_single": ["1", "1.0"],
@@ -104,7 +113,7 @@ def translate(args: argparse.Namespace) -> None:
     refused = [flag(name) for name in (*_REFUSED_SWITCHES, *_REFUSED_VALUES) if name in given]
     for name, values in _NEUTRAL_VALUES.items():
         if name in given and given[name] not in values:
-            refused.append(f"{flag(name)} {given[name]} (only {values[0]} is)")
+            refused.append(f"{flag(name)} {given[name]} (only {' or '.join(values)} is)")
     if refused:
         raise ValueError(f"not supported: {', '.join(refused)}")
 

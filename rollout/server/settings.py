@@ -30,7 +30,7 @@ class Settings:
     watchdog_timeout: float
     enable_memory_saver: bool  # only reported: slime compares it with what it asked for
     enable_return_routed_experts: bool  # likewise, once the model has shown that it can
-    expects_gptq: bool
+    quant_method: str | None  # that --quantization expects of the checkpoint
     weight_version: str | None  # of the weights that it starts with
     max_loaded_loras: int | None
     max_lora_rank: int | None

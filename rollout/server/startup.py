@@ -17,8 +17,8 @@ from rollout.weights.hub import Hub
 
 @contextmanager
 def warm_engine(settings: Settings, template: str | None) -> Iterator[RolloutEngine]:
-    if settings.expects_gptq:
-        _check_gptq(settings)
+    if settings.quant_method is not None:
+        _check_quant_method(settings)
     options = {"allowed_local_media_path": False, **settings.engine_options}  # its callers are not its owner
     if options.get("nnodes", 1) > 1:
         options["dist_secret"] = find_secret(api_key=settings.api_key)
@@ -37,11 +37,12 @@ def warm_engine(settings: Settings, template: str | None) -> Iterator[RolloutEng
         yield engine
 
 
-def _check_gptq(settings: Settings) -> None:
+def _check_quant_method(settings: Settings) -> None:
     options = EngineOptions.parse(settings.engine_options)
     checkpoint = open_checkpoint(Hub.of(options), settings.model_path, weights=False, revision=options.revision)
-    if checkpoint.quantization is None:  # it refuses every other kind
-        raise ValueError(f"--quantization asks for GPTQ, but {settings.model_path} is not a GPTQ checkpoint")
+    if checkpoint.quant_method != settings.quant_method:
+        found = "not quantised" if checkpoint.quant_method is None else f"quantised with {checkpoint.quant_method}"
+        raise ValueError(f"--quantization asks for {settings.quant_method}, but {settings.model_path} is {found}")
 
 
 def _check_routed_experts(engine: RolloutEngine) -> None:

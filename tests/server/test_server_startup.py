@@ -4,6 +4,7 @@ import asyncio
 import socket
 
 import pytest
+from quantized_files import awq_model, save_awq
 from support import tiny_model
 from transformers import AutoModelForSequenceClassification
 from vision_models import tiny_vision_model
@@ -15,8 +16,8 @@ from rollout.server.startup import warm_engine
 
 @pytest.fixture
 def start(monkeypatch, tmp_path):
-    def start(model, *flags):
-        model.save_pretrained(tmp_path)
+    def start(model, *flags, save=lambda model, folder: model.save_pretrained(folder)):
+        save(model, tmp_path)
         served = []
         monkeypatch.setattr("rollout.server.process.serve", lambda settings, listener: served.append(settings))
         monkeypatch.setattr("rollout.cli._log_to_stderr", lambda level: None)
@@ -46,10 +47,19 @@ def test_warm_up_and_health_compute_on_any_model(start, make):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--quantization=gptq", "is not a GPTQ checkpoint"),
+        ("--quantization=gptq", "asks for gptq, but .* is not quantised"),
         ("--enable-return-routed-experts", "--enable-return-routed-experts: .* needs a model with experts"),
     ],
 )
 def test_a_flag_that_the_model_cannot_honour_is_refused(start, flag, message):
     with pytest.raises(ValueError, match=message), start(tiny_model(), flag):
         pass
+
+
+def test_quantization_must_name_the_checkpoints_own_method(start):
+    with start(awq_model(), "--quantization=awq_marlin", save=save_awq) as engine:
+        assert engine.stats()["prefilled_tokens"] == 1
+    for method in ("bitsandbytes", "compressed-tensors", "gptq", "mxfp4"):
+        launch = start(awq_model(), f"--quantization={method}", save=save_awq)
+        with pytest.raises(ValueError, match=f"asks for {method}, but .* is quantised with awq"), launch:
+            pass

@@ -31,7 +31,7 @@ class Fp8:
         self._block = WHOLE if size is None else read_block("weight_block_size", size)
 
     def find(self, parts: Parts) -> dict[str, Quantized]:
-        names = [name for name, header in parts.left.items() if header.dtype in FP8 and "_scale" not in name]
+        names = [name for name, header in parts.left.items() if header.dtype in FP8]
         found = {}
         for name in dict.fromkeys([*names, *parts.stems("_scale_inv")]):
             older = self._block == WHOLE and f"{name}_scale" in parts.left
