@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from rollout.models.mixers import Paged
 from rollout.training.packing import Packing
@@ -51,6 +51,13 @@ def tree_attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, 
     return torch.cat(outputs, 1), None
 
 
+class _Causal(CausalBias):
+    """torch's own allocates 8 bytes for each query and key, and cannot be made under selective checkpointing."""
+
+    def __new__(cls, *_: Any) -> _Causal:
+        return Tensor._make_subclass(cls, torch.empty(0))
+
+
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None, sinks: Tensor | None
 ) -> Tensor:
@@ -64,7 +71,7 @@ def _attend(
     if not grouped:
         k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
     if causal:
-        bias = causal_lower_right(count, length)
+        bias = _Causal(CausalVariant.LOWER_RIGHT, count, length)
         return functional.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=scale, enable_gqa=grouped)
     visible = torch.ones(count, length, dtype=torch.bool, device=q.device).tril(length - count)
     if window is not None:

@@ -11,6 +11,7 @@ from padded_pass import COMPLETIONS, PROMPTS, assert_same_gradients, gradients, 
 from serving import with_adapter
 from support import VOCAB, random_prompts, tiny_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from vision_models import tiny_vision_model
 from zoo import HYBRIDS, LARGE_GEMMA4, MIXTURES, ON_BOTH_PATHS, build, projections
@@ -61,12 +62,15 @@ def test_each_family_by_itself_and_with_lora_and_checkpointing(family, device):
     assert state_of(tuned) == before
 
 
-@pytest.mark.parametrize("way", ["reentrant", "wrapped", "compiled"])
+@pytest.mark.parametrize("way", ["reentrant", "selective", "wrapped", "compiled"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
 def test_other_ways_to_run_a_layer(family, way):
     model = model_of(family)
     if way == "reentrant":
         model.gradient_checkpointing_enable({"use_reentrant": True})
+    elif way == "selective":
+        contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
     elif way == "wrapped":
         apply_activation_checkpointing(model, check_fn=lambda module: module in model.model.layers)
     else:
