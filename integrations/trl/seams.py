@@ -16,7 +16,7 @@ from integrations.trl.endings import completions_for
 from integrations.trl.packed import SEAM, PackedPass
 from integrations.trl.padding import align_padding
 from integrations.trl.sampling import Sampling, read_sampling
-from integrations.trl.siblings import may_regroup, prepare_inputs
+from integrations.trl.siblings import Regrouping, may_regroup
 
 _TRL_GAPS = "sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max"
 
@@ -57,9 +57,7 @@ def use_rollout(trainer: Any, engine: Any = None, *, packed: bool | str = "auto"
         )
         setattr(trainer, SEAM, packed_pass)
         if may_regroup(trainer):
-            trainer._prepare_inputs = partial(
-                prepare_inputs, trainer, lambda: packed_pass.in_use, trainer._prepare_inputs
-            )
+            trainer._prepare_inputs = Regrouping(trainer, lambda: packed_pass.in_use)
     return callback
 
 

@@ -33,25 +33,34 @@ def may_regroup(trainer: Any) -> bool:
     return not any(by_micro_batch)
 
 
-def prepare_inputs(trainer: Any, is_packed: Callable[[], bool], prepare: Callable[[Any], Inputs], batch: Any) -> Inputs:
-    """In place of the trainer's `_prepare_inputs`, which is `prepare`."""
-    before = trainer._buffered_inputs
-    inputs = prepare(batch)
-    buffered = trainer._buffered_inputs
-    if buffered is before or not is_packed():
-        return inputs
-    args = trainer.args
-    current = next(index for index, each in enumerate(buffered) if each is inputs)
-    first = trainer._step - trainer._step % (len(buffered) * trainer.num_iterations)
-    by_steps = defaultdict(list)
-    for index in range(len(buffered)):
-        uses = (first + iteration * len(buffered) + index for iteration in range(trainer.num_iterations))
-        by_steps[tuple(use // args.gradient_accumulation_steps for use in uses)].append(index)
-    for indices in by_steps.values():
-        for index, regrouped in zip(indices, _regrouped([buffered[index] for index in indices]), strict=True):
-            buffered[index] = regrouped
-    result: Inputs = buffered[current]
-    return result
+class Regrouping:
+    """In place of the trainer's `_prepare_inputs`."""
+
+    def __init__(self, trainer: Any, is_packed: Callable[[], bool]) -> None:
+        self._trainer, self._is_packed = trainer, is_packed
+        self._prepare: Callable[[Any], Inputs] = trainer._prepare_inputs
+        # An epoch's end cuts an optimizer step short, so the trainer's count of micro-batches does not tell them apart.
+        self._global_step, self._began = -1, 0  # the optimizer step, and that count at its start
+
+    def __call__(self, batch: Any) -> Inputs:
+        trainer = self._trainer
+        before = trainer._buffered_inputs
+        inputs = self._prepare(batch)
+        if trainer.model.training and trainer.state.global_step != self._global_step:
+            self._global_step, self._began = trainer.state.global_step, trainer._step
+        buffered = trainer._buffered_inputs
+        if buffered is before or not self._is_packed():
+            return inputs
+        first = trainer._step - trainer._step % (len(buffered) * trainer.num_iterations) - self._began
+        by_steps = defaultdict(list)
+        for index in range(len(buffered)):
+            uses = (first + iteration * len(buffered) + index for iteration in range(trainer.num_iterations))
+            by_steps[tuple(use // trainer.args.gradient_accumulation_steps for use in uses)].append(index)
+        for indices in by_steps.values():
+            for index, regrouped in zip(indices, _regrouped([buffered[index] for index in indices]), strict=True):
+                buffered[index] = regrouped
+        result: Inputs = buffered[trainer._step % len(buffered)]
+        return result
 
 
 def _regrouped(batches: list[Inputs]) -> list[Inputs]:

@@ -82,6 +82,11 @@ def test_the_same_losses_and_weights(tmp_path, calls, changes, regroups):
         assert (max(map(len, calls)) == 1) == regroups
 
 
+def test_after_an_epoch_that_ends_inside_an_optimizer_step(tmp_path):
+    sizes = {**SIZES, "steps_per_generation": 3, "gradient_accumulation_steps": 2, "max_steps": 3}
+    assert_same_run(lambda: trainer_for(tmp_path, prompts=PROMPTS[:3], **sizes))
+
+
 def test_a_quantile_of_entropies_keeps_its_micro_batch(tmp_path, calls):
     """Siblings tie on their first token, so here rounding can change the step, and two runs cannot be compared."""
     trainer = trainer_for(tmp_path, top_entropy_quantile=0.5, **SIZES)
