@@ -20,9 +20,11 @@ _LOSSES = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 
 
 def may_regroup(trainer: Any) -> bool:
-    """Not if some part of the loss is a mean or a quantile over one micro-batch's tokens."""
-    methods = (getattr(trainer, name, None) for name in ("compute_loss", "_compute_loss"))
-    if not all(getattr(method, "__module__", "").startswith(f"{trl.__name__}.") for method in methods if method):
+    """Not if some part of the loss is a mean or a quantile over one micro-batch's tokens, or a subclass's might be."""
+    methods = (getattr(trainer, name, None) for name in ("compute_loss", "_compute_loss", "_prepare_inputs"))
+    if not all(
+        getattr(method, "__module__", "").startswith(f"{trl.__name__}.trainer.") for method in methods if method
+    ):
         return False
     by_micro_batch = (
         getattr(trainer, "loss_type", "grpo") not in _LOSSES,

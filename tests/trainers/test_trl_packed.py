@@ -140,6 +140,20 @@ def test_deterministic_training_is_on_policy_to_the_bit(tmp_path, changes):
     assert logged(trainer, "sampling/importance_sampling_ratio/min") == [1.0] * 3
 
 
+class OwnInputs(GRPOTrainer):
+    def _prepare_inputs(self, batch):
+        inputs = super()._prepare_inputs(batch)
+        return {**inputs, "advantages": 0 * inputs["advantages"]}
+
+
+def test_a_subclass_prepares_its_own_inputs(tmp_path):
+    trainer = trainer_for(tmp_path, **{**SIZES, "max_steps": 1})
+    trainer.__class__ = OwnInputs
+    use_rollout(trainer)
+    trainer.train()
+    assert logged(trainer, "grad_norm") == [0]
+
+
 class OwnPass(GRPOTrainer):
     def _get_per_token_logps_and_entropies(self, *args, **kwargs):
         return super()._get_per_token_logps_and_entropies(*args, **kwargs)
