@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -41,23 +42,31 @@ class PackedPass:
         self._own: Callable[..., Result] = getattr(trainer, SEAM)
         self._required, self._exact, self._shares = required, exact, shares
         self._logged: set[str] = set()
-        self.in_use = True  # by the last call
+        self._temperature = trainer.temperature  # TRL's head and the sampler also keep the first
         # A subclass's pass may compute anything.
         overridden = not getattr(self._own, "__module__", "").startswith(f"{trl.__name__}.")
         self._obstacle = f"the trainer has its own {SEAM}" if overridden else None
+
+    @cached_property
+    def applies(self) -> bool:
+        """To the policy in training. Asked with no samples, because rows are regrouped before its first pass."""
+        if self._obstacle is not None:
+            return False
+        try:
+            with torch.no_grad(), self._trainer.accelerator.autocast():
+                rollout.token_logprobs(self._trainer.model, [], [])
+        except rollout.UnsupportedError:
+            return False
+        return True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
         given = inspect.signature(self._own).bind(*args, **kwargs).arguments
         obstacle = self._obstacle or self._other_inputs(given)
         if obstacle is None:
             try:
-                result = self._run(**{name: value for name, value in given.items() if name in _FOLLOWED})
+                return self._run(**{name: value for name, value in given.items() if name in _FOLLOWED})
             except rollout.UnsupportedError as error:
                 obstacle = str(error)
-            else:
-                self.in_use = True
-                return result
-        self.in_use = False
         self._give_up("TRL's own padded pass computes the logprobs", obstacle)
         return self._own(*args, **kwargs)
 
@@ -110,7 +119,7 @@ class PackedPass:
     def _logprobs(self, model: Any, prompts: Any, completions: Any, **options: Any) -> Any:
         trainer = self._trainer
         options |= {
-            "temperature": trainer.temperature,
+            "temperature": self._temperature,
             "fp32_head": bool(getattr(trainer.args, "cast_lm_head_to_fp32", False)),
         }
         if self._exact:

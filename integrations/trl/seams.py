@@ -57,7 +57,7 @@ def use_rollout(trainer: Any, engine: Any = None, *, packed: bool | str = "auto"
         )
         setattr(trainer, SEAM, packed_pass)
         if may_regroup(trainer):
-            trainer._prepare_inputs = Regrouping(trainer, lambda: packed_pass.in_use)
+            trainer._prepare_inputs = Regrouping(trainer, lambda: packed_pass.applies)
     return callback
 
 

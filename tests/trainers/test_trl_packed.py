@@ -36,13 +36,14 @@ def calls(monkeypatch):
     return seen
 
 
-def assert_same_run(make):
+def assert_same_run(make, packed=True):
     """`make` gives a new trainer each time."""
     runs = []
-    for packed in (False, True):
+    for setting in (False, packed):
         trainer = make()
         start = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
-        use_rollout(trainer, packed=packed)
+        use_rollout(trainer, packed=setting)
+        trainer.temperature *= 2  # which neither TRL's head nor the sampler follows
         trainer.train()
         change = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach() - start
         runs.append((logged(trainer, "loss"), logged(trainer, "grad_norm"), change))
@@ -85,6 +86,11 @@ def test_the_same_losses_and_weights(tmp_path, calls, changes, regroups):
 def test_after_an_epoch_that_ends_inside_an_optimizer_step(tmp_path):
     sizes = {**SIZES, "steps_per_generation": 3, "gradient_accumulation_steps": 2, "max_steps": 3}
     assert_same_run(lambda: trainer_for(tmp_path, prompts=PROMPTS[:3], **sizes))
+
+
+def test_with_dropout_auto_changes_nothing(tmp_path):
+    sizes = {**SIZES, "max_steps": 1}
+    assert_same_run(lambda: trainer_for(tmp_path, model=policy(attention_dropout=0.3), **sizes), "auto")
 
 
 def test_a_quantile_of_entropies_keeps_its_micro_batch(tmp_path, calls):
