@@ -53,7 +53,7 @@ def token_logprobs(
         checks.flag(name, flag)
     policy = Policy(model)
     if return_aux_loss and policy.spec.moe is None:
-        raise ValueError("return_aux_loss needs a model with experts")
+        raise UnsupportedError("return_aux_loss needs a model with experts")
     if exact:
         check_exact(policy.spec)
     batch = read_batch(

@@ -29,7 +29,10 @@ class Policy:
         if self.model is None or self.model.get_output_embeddings() is None:
             raise UnsupportedError(f"{type(wrapped).__name__} holds no transformers model with a language head")
         config = self.model.config
-        spec = read_decoder(config)
+        try:
+            spec = read_decoder(config)
+        except ValueError as error:
+            raise UnsupportedError(f"the packed pass cannot read the model's configuration: {error}") from error
         if spec is None:
             raise UnsupportedError(
                 f"the packed pass covers the fast path's models, and this {config.model_type} is none"
@@ -37,6 +40,10 @@ class Policy:
         self.spec = spec
         self.body = self.model.get_submodule(spec.prefix)
         self.layers = list(self.body.layers)
+        if len(self.layers) != len(spec.attention):
+            raise UnsupportedError(
+                f"the model has {len(self.layers)} layers, and its configuration {len(spec.attention)}"
+            )
         self.head = self._find_head()
         self.device: torch.device = next(self.model.parameters()).device
         # Towers are never called, so it does not matter that theirs are among them.
@@ -77,6 +84,11 @@ class Policy:
         if not all(type(each).forward is nn.Linear.forward for each in linears):
             kind = f"{type(head).__module__}.{type(head).__name__}"
             raise UnsupportedError(f"the packed pass needs a plain head, and the model's is a {kind}")
+        # TRL's only casts to fp32, and the hooks of torch and DeepSpeed gather the weight.
+        forwards = [_forward_of(each) for each in linears]
+        hooks = [hook for each in {head, *copies, *linears} for hook in each._forward_hooks.values()]
+        if not all(_package(each).startswith(("torch.", "trl.", "deepspeed.")) for each in (*forwards, *hooks)):
+            raise UnsupportedError("the packed pass forms no logits, and the head has a hook or a forward of its own")
         return linears
 
     def _obstacle(self, wrapped: nn.Module, modules: list[nn.Module]) -> str | None:
@@ -91,6 +103,14 @@ class Policy:
             ),
             f"{noise}, whose noise siblings would share: set it to 0, or call model.eval()": noise,
             "layers whose forward pass is not transformers' own": not all(map(_is_transformers_own, called)),
+            "a model class with its own forward pass, which would get no logits": not _package(
+                type(self.model).forward
+            ).startswith("transformers."),
+            "torch's composable checkpoint: use gradient_checkpointing_enable or checkpoint_wrapper": any(
+                _package(hook).endswith("_composable.checkpoint_activation")
+                for module in modules
+                for hook in module._forward_hooks.values()
+            ),
             "prompt learning or activated LoRA, which depend on a token's place in its row": any(
                 each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None) for each in adapters
             ),
@@ -111,6 +131,13 @@ def _inner(module: nn.Module) -> nn.Module:
 
 
 def _is_transformers_own(module: nn.Module) -> bool:
+    return _package(_forward_of(module)).startswith("transformers.")
+
+
+def _forward_of(module: nn.Module) -> object:
     """Accelerate's hooks keep the forward that they wrap."""
-    forward = vars(module).get("_old_forward", module.forward)
-    return str(getattr(forward, "__module__", "")).startswith("transformers.")
+    return vars(module).get("_old_forward", module.forward)
+
+
+def _package(function: object) -> str:
+    return str(getattr(function, "__module__", ""))

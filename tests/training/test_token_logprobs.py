@@ -10,6 +10,7 @@ import torch
 from padded_pass import COMPLETIONS, PROMPTS, assert_same_gradients, gradients, loss_of, padded, padded_pass
 from serving import with_adapter
 from support import VOCAB, random_prompts, tiny_model
+from torch.distributed._composable import checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
@@ -210,6 +211,20 @@ def with_own_attention():
     return model
 
 
+def changed(change):
+    model = tiny_model()
+    change(model)
+    return model
+
+
+def halve_logits(model):
+    class Halved(type(model)):
+        def forward(self, **inputs):
+            return (super().forward(**inputs).logits / 2,)
+
+    model.__class__ = Halved
+
+
 def with_peft(settings):
     return peft.get_peft_model(tiny_model(), settings).train()
 
@@ -225,6 +240,12 @@ def with_peft(settings):
         (lambda: with_peft(peft.LoraConfig(target_modules=["lm_head"])), "needs a plain head"),
         (lambda: with_peft(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)), "prompt learning"),
         (with_own_attention, "not transformers' own"),
+        (lambda: changed(halve_logits), "class with its own forward"),
+        (lambda: changed(lambda model: model.lm_head.register_forward_hook(lambda *_: None)), "head has a hook"),
+        (lambda: changed(lambda model: setattr(model.lm_head, "forward", lambda x: x)), "forward of its own"),
+        (lambda: changed(lambda model: checkpoint(model.model.layers[0])), "composable checkpoint"),
+        (lambda: changed(lambda model: model.model.layers.pop(1)), "has 1 layers"),
+        (lambda: changed(lambda model: setattr(model.config, "num_key_value_heads", 3)), "cannot read"),
         (lambda: tiny_vision_model("qwen2_vl"), "reads no images"),
     ],
 )
@@ -260,6 +281,12 @@ def test_what_would_come_out_otherwise_is_refused_by_name(make, reason):
 def test_bad_arguments(prompts, completions, options, message):
     with pytest.raises(ValueError, match=message):
         token_logprobs(build("mixtral"), prompts, completions, **options)
+
+
+def test_an_auxiliary_loss_without_experts_is_unsupported():
+    """TRL asks for one wherever the configuration has its coefficient, as that of a dense Granite 4 does."""
+    with pytest.raises(UnsupportedError, match="needs a model with experts"):
+        token_logprobs(tiny_model(), [[1]], [[2]], return_aux_loss=True)
 
 
 # Exact logprobs
