@@ -45,12 +45,15 @@ def patch_fusions(patches: Patches, policy: Policy) -> None:
                 names = spec.names.qk_norms if mixer.qk_norm else ()
                 replace(module, _attention, dim=mixer.cache.dim, norms=names, output=spec.names.output)
     for parent, name in () if spec.norm_offset else norms:  # in 16 bits, 1 + weight would lose most of the weight
-        replace(getattr(parent, name, None), _rms_norm, eps=spec.norm_eps)
+        norm = getattr(parent, name, None)
+        if getattr(norm, "variance_epsilon", getattr(norm, "eps", None)) == spec.norm_eps:
+            replace(norm, _rms_norm, eps=spec.norm_eps)
     if spec.activation == "silu" and len(spec.names.gate_up) == 2:
         for layer, size in zip(policy.layers, spec.intermediate_size, strict=True):
-            replace(
-                getattr(layer, spec.names.mlp) if size else None, _mlp, names=(*spec.names.gate_up, spec.names.down)
-            )
+            mlp = getattr(layer, spec.names.mlp) if size else None
+            activation = getattr(mlp, "act_fn", None)  # a hook on it, or another in its place, must still be called
+            if activation is None or (type(activation).__name__.startswith("SiLU") and not activation._forward_hooks):
+                replace(mlp, _mlp, names=(*spec.names.gate_up, spec.names.down))
 
 
 def _rms_norm(module: Any, x: Tensor, *, eps: float) -> Tensor:

@@ -117,6 +117,14 @@ def test_the_head_in_chunks_and_over_candidates(monkeypatch, family, device):
     assert_same(model, candidates=candidates, temperature=1.3)
 
 
+def test_modules_that_differ_from_the_configuration_are_not_fused():
+    model = model_of("qwen3")
+    model.model.norm.variance_epsilon = 0.1
+    model.model.layers[0].mlp.act_fn = torch.nn.GELU()
+    model.model.layers[1].mlp.act_fn.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert_same(model)
+
+
 def test_a_head_with_a_bias_that_peft_has_copied():
     model = model_of("llama")
     model.lm_head = torch.nn.Linear(64, VOCAB)
