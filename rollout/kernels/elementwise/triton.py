@@ -56,7 +56,7 @@ def _swiglu(
     gradient: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
-    count: int,
+    count: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     """Without a `gradient`, the result goes to `first`. With one, those of the gates and of the ups go to both."""
