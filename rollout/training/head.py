@@ -129,10 +129,15 @@ class _Head(torch.autograd.Function):
 
 
 def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """In fp32. On a GPU they are never rounded to 16 bits, as the sampler's are not."""
-    wide = x.is_cuda and x.dtype != torch.float32
+    """In fp32. On a GPU they are not rounded to 16 bits, as the sampler's are not."""
+    wide = x.is_cuda and _widens(x.dtype, torch.cuda.get_device_capability(x.device))
     logits = torch.mm(x, weight.T, out_dtype=torch.float32) if wide else (x @ weight.T).float()
     return logits if bias is None else logits.add_(bias)
+
+
+def _widens(dtype: torch.dtype, capability: tuple[int, int]) -> bool:
+    """Whether `mm` takes an `out_dtype`. TRL's default is bf16 even on a T4, where it does not."""
+    return dtype == torch.float16 or (dtype == torch.bfloat16 and capability >= (8, 0))
 
 
 def _chunk_cells(x: Tensor) -> int:
