@@ -54,6 +54,9 @@ class Manifest:
     Its "stacks" are the modules that are stacks of "experts", with their number, and perhaps whether PEFT takes them
     for "transposed"."""
 
+    formats: Mapping[str, str] = field(default_factory=dict)
+    """The tensors that are a quantised model's, dequantised exactly: each one's kind and group size, as in "nf4/64"."""
+
     @property
     def adapter_names(self) -> set[str]:
         return {name for module in (self.adapter or {}).get("scales", ()) for name in factor_names(module)}
@@ -64,7 +67,7 @@ class Manifest:
         return self.full or self.base is not None
 
     def to_json(self) -> dict[str, Any]:
-        return {own.name: getattr(self, own.name) for own in fields(self)}
+        return {own.name: getattr(self, own.name) for own in fields(self) if own.name != "formats" or self.formats}
 
     @classmethod
     def from_json(cls, values: Any) -> "Manifest":
@@ -78,6 +81,8 @@ class Manifest:
         for name, size in values.get("magnitudes", {}).items():
             if name not in shapes or type(size) is not float or not 0 <= size < math.inf:
                 raise ValueError(f"the manifest's magnitude of {name:.200} cannot be {reprlib.repr(size)}")
+        if not all(isinstance(format, str) for format in values.get("formats", {}).values()):
+            raise ValueError("each of the manifest's formats must be a string")
         match values.get("adapter"):
             case None:
                 pass
@@ -99,6 +104,7 @@ _TYPES: dict[str, Any] = {
     "name": str | None,
     "base": str | None,
     "adapter": dict | None,
+    "formats": dict,
 }
 
 

@@ -13,7 +13,6 @@ from weight_sync.consensus import RankConsensus
 from weight_sync.manifest import OWN_ADAPTER, Manifest
 from weight_sync.modes import keeping_grad_mode
 from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError, Receiver, Update, is_version_number
-from weight_sync.sources import survey
 from weight_sync.sources.model import ModelSource, Reading
 from weight_sync.transport import remote
 from weight_sync.transport.selection import TRANSPORTS, Links, handle_device
@@ -123,7 +122,7 @@ class WeightSync:
             reading = self._source.read(self._adapter)
             if reading.sharded and not self._together:
                 raise ValueError("the model has been sharded, so every rank has to push: create a new WeightSync")
-            fingerprints.update(survey.fingerprints(reading.frozen()))
+            fingerprints.update(reading.fingerprints())
             known = last.fingerprints if last is not None and last.fits(reading.manifest()) else {}
             answers = [remote.ask(client.channel, self._timeout) for client in self._clients]
             magnitudes = reading.magnitudes()

@@ -201,6 +201,9 @@ class EngineOptions:
         "--enable-deterministic-inference",
     )
     fp32_head: bool = _switch("keep the head and the embedding in float32", "--enable-fp32-lm-head")
+    quantization: str | None = _option(
+        partial(checks.choice, choices=("fp8",)), "fp8 to keep the projections and experts in 8 bits", default=None
+    )
     speculation: str = _auto_or(
         "on", "off", help="auto, on or off: verify drafts from the prompt and the group, once few samples are left"
     )
@@ -238,6 +241,8 @@ class EngineOptions:
             raise ValueError("device and devices cannot be combined")
         if self.share_weights and self.tp_size * self.dp_size > 1:
             raise ValueError("share_weights needs tp_size=1 and dp_size=1, because the model is on one device")
+        if self.share_weights and self.quantization is not None:
+            raise ValueError("share_weights and quantization cannot be combined: quantised weights are a copy")
         if self.node_rank >= self.nnodes:
             raise ValueError(f"node_rank={self.node_rank} is not among nnodes={self.nnodes}, which count from 0")
         if self.nnodes > 1 and self.dp_size > 1:

@@ -18,6 +18,7 @@ from rollout.common.step import BatchLimits, default_page_size
 from rollout.core import determinism
 from rollout.core.loop import Loop
 from rollout.core.placement import pick_dtype, place
+from rollout.core.quantization import choose_quantization
 from rollout.core.replica import Replica
 from rollout.core.seeds import derive
 from rollout.core.verify import verify
@@ -81,11 +82,12 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
         config, generation = source.config, source.generation_config
         stored = options.load_format != "dummy" or source.has_weights
         names: Collection[str] = source.shapes if stored else ()
+        formats: Mapping[str, str] = {}
         normalizes = source.normalizes
     else:
         reading = source.read()
         config, generation = read_live_config(source.model)
-        names = reading.tensors
+        names, formats = reading.tensors, reading.manifest().formats
     spec = read_spec(
         config,
         options.json_model_override_args,
@@ -116,7 +118,8 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
         raise ValueError("speculation='on' does not work with FlashInfer, whose steps are planned on the host")
     if options.speculation == "on" and spec.decoder is not None and spec.decoder.states:
         raise ValueError("speculation='on' does not work with recurrent layers, which cannot take back a wrong draft")
-    spec, limits = replace(spec, fp32_head=options.fp32_head), _limits(options, spec, devices[0])
+    spec = replace(spec, fp32_head=options.fp32_head, quantization=choose_quantization(spec, formats, options))
+    limits = _limits(options, spec, devices[0])
     if options.deterministic:
         determinism.check_options(spec, options, backend, limits)
     text, vision, guard = open_text(tokenizer, source, spec, options)
@@ -190,11 +193,12 @@ def _replica(weights: Weights, limits: BatchLimits, backend: str, options: Engin
     context = min(limits.context, pages * limits.page_size, options.max_total_tokens or limits.context)
     limits = replace(limits, context=context, window_table=caches.windows is not None)
     speculation = _speculation(spec, weights.device, backend, options)
+    has_own_adapter = weights.keeps_adapter_apart or weights.adapters.has(OWN_ADAPTER)
     settings = {
         "use_graphs": not options.disable_cuda_graph,
         "expect_drafts": speculation != "off",
         "batch_invariant": options.deterministic,
-        "expect_adapters": options.enable_lora or bool(options.lora_paths) or weights.keeps_adapter_apart,
+        "expect_adapters": options.enable_lora or bool(options.lora_paths) or has_own_adapter,
     }
     runner = Runner(weights, probed, caches, limits, backend, **settings)
     ranks.call(TPWorker.create_runner, limits, backend, **settings)

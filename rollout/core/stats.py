@@ -57,6 +57,7 @@ class EngineStats(ReplicaStats):
     tp_size: int
     dp_size: int
     dtype: str
+    quantization: str | None
     context_length: int
     attention_backend: str
     graph_sizes: list[int]
@@ -102,6 +103,7 @@ def snapshot(parts: Parts, versions: Versions, options: EngineOptions) -> Engine
         "tp_size": options.tp_size,
         "dp_size": options.dp_size,
         "dtype": dtype_name(weights.dtype),
+        "quantization": weights.quantization,
         "context_length": parts.context,
         "attention_backend": runner.backend,
         "graph_sizes": list(runner.graph_sizes),

@@ -19,12 +19,26 @@ Activation = Literal["silu", "gelu", "relu2"]
 Gemm = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor, bool], None]
 
 
+class QuantFormat(NamedTuple):
+    kind: str  # "fp8", which is e4m3; "nf4" or "fp4"
+    group: int  # neighbours in a row that share a scale; a power of two
+
+    @classmethod
+    def parse(cls, text: str) -> QuantFormat:
+        kind, group = text.split("/")
+        return cls(kind, int(group))
+
+    def __str__(self) -> str:
+        return f"{self.kind}/{self.group}"
+
+
 class Linear(NamedTuple):
     weight: Tensor  # [out, in], or as its linear method stores that
     bias: Tensor | None
     lora_args: LoRAArgs | None = None
     scales: Tensor | None = None
     gemm: Gemm = torch_gemm.gemm  # its linear method's, for where no epilogue is fused
+    format: QuantFormat | None = None
 
 
 class RMSNorm(NamedTuple):
@@ -69,5 +83,5 @@ class Scratch(NamedTuple):
     arrivals: Tensor  # int32; zero between kernels
     aligned: bool  # the rows of every GEMM's input are a multiple of 16 bytes
     batch_invariant: bool = False  # as in `Kernels`
-    fused: bool = True  # as in `LinearMethod`
+    quantized: bool = False  # some of the model's matrices are
     activation: Activation = "silu"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rollout.kernels import torch_gemm
-from rollout.kernels.operands import Gemm
+from rollout.kernels.operands import Gemm, QuantFormat
 from weight_sync.transport.staging import copy_all
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -27,11 +27,13 @@ class Stored(NamedTuple):
 
 
 class LinearMethod(Protocol):
-    fused: bool  # `kernels/gemm/fused_triton.py` reads this format. If not, each epilogue is a kernel of its own
+    @property
+    def format(self) -> QuantFormat | None:
+        """What the fused and the grouped GEMMs are to unpack."""
 
     @property
     def gemm(self) -> Gemm:
-        """It is captured in CUDA graphs, and must be batch-invariant if it is to serve deterministic mode."""
+        """For where no epilogue is fused. It is captured in CUDA graphs."""
 
     def create(self, allocate: Allocate, shapes: Shapes, dtype: torch.dtype) -> Stored:
         """For matrices [out, in] that are multiplied as one, by inputs in `dtype`."""
@@ -46,7 +48,7 @@ class LinearMethod(Protocol):
 class UnquantizedLinearMethod:
     """It also stores every parameter that is no projection."""
 
-    fused = True
+    format = None
     gemm = staticmethod(torch_gemm.gemm)
 
     def create(self, allocate: Allocate, shapes: Shapes, dtype: torch.dtype) -> Stored:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -60,8 +60,13 @@ class ParameterTable:
         parameter = self.parameters[name]
         parameter.shard = parameter.shard._replace(segments=segments)
 
-    def divide(self, name: str, parts: Mapping[str, Tensor]) -> None:
-        self.parameters.update({key: Parameter.plain(key, tensor) for key, tensor in parts.items()})
+    def divide(self, name: str, parts: Sequence[str]) -> None:
+        """Name a stack's matrices, which are of one size and in this order."""
+        whole = self.parameters[name]
+        matrices = [each.view(len(parts), -1, each.shape[-1]) for each in whole.stored if each is not None]
+        shape = matrices[0].shape[1], whole.shard.local[-1]
+        for part, *stored in zip(parts, *matrices, strict=True):
+            self.parameters[part] = Parameter(part, whole.dtype, Stored(*stored), ShardSpec(shape, shape), whole.method)
         self._units[name] = tuple(parts)
 
     def rename(self, old: str, new: str) -> None:

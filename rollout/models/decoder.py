@@ -68,7 +68,7 @@ class Decoder:
         self._gemm_inputs = [self.hidden, *(tensor for each, tensor in self._buffers.items() if each.gemm_input)]
         aligned = all(x[0].nbytes % 16 == 0 for x in self._gemm_inputs)
         self._scratch = new_scratch(
-            kernels, region, buffer(spec.hidden_size), aligned, spec, weights.decoder.method.fused
+            kernels, region, buffer(spec.hidden_size), aligned, spec, weights.quantization is not None
         )
         self._final = self._scratch.normed  # the input of the head, in its dtype
         if weights.embedding.dtype != weights.dtype:
@@ -224,7 +224,7 @@ class Decoder:
 
 
 def new_scratch(
-    kernels: Kernels, region: Region, normed: Tensor, aligned: bool, spec: DecoderSpec, fused: bool
+    kernels: Kernels, region: Region, normed: Tensor, aligned: bool, spec: DecoderSpec, quantized: bool
 ) -> Scratch:
     squares, partial, arrivals = kernels.layers.scratch_size(spec.hidden_size)
     return Scratch(
@@ -235,7 +235,7 @@ def new_scratch(
         arrivals=region.take((arrivals,), torch.int32),
         aligned=aligned,
         batch_invariant=kernels.batch_invariant,
-        fused=fused,
+        quantized=quantized,
         activation=spec.activation,
     )
 

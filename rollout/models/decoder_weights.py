@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from rollout.layers.linear import LinearMethod
 from rollout.layers.parameter_table import ParameterTable
+from rollout.layers.quantization import Quantization
 from rollout.models.blocks.attention import SelfAttention
 from rollout.models.blocks.builder import Builder
 from rollout.models.blocks.latent_attention import LatentAttention
@@ -31,11 +31,10 @@ _MIXERS: dict[type, Callable[[Builder, str, int, Any], Block]] = {
 
 class DecoderWeights:
     def __init__(
-        self, spec: DecoderSpec, table: ParameterTable, embedding_dtype: torch.dtype, method: LinearMethod
+        self, spec: DecoderSpec, table: ParameterTable, embedding_dtype: torch.dtype, quantization: Quantization
     ) -> None:
         self.spec = spec
-        self.method = method
-        builder = Builder(spec, table, method)
+        builder = Builder(spec, table, quantization)
         self.projections, self.buffers = builder.projections, builder.buffers
         self.embedding_name = f"{spec.prefix}.{spec.names.embedding}.weight"
         self.embedding = table.add(self.embedding_name, (spec.vocab_size, spec.hidden_size), embedding_dtype)

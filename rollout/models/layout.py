@@ -51,7 +51,7 @@ class WeightLayout:
                 table.rename("", f"{body.model.base_model_prefix}.")
         else:
             embedding_dtype = torch.float32 if spec.fp32_head else dtype
-            body = self.decoder = DecoderWeights(spec.decoder, table, embedding_dtype, spec.linear_method)
+            body = self.decoder = DecoderWeights(spec.decoder, table, embedding_dtype, spec.quantization)
             self.head_name = HEAD if spec.task == "generate" else None
             if spec.sees_images:
                 self.hosted = TransformersModel(spec, table, device, left_out=(f"{spec.decoder.prefix}.",))
@@ -69,6 +69,8 @@ class WeightLayout:
             self.parameters[self.head_name] = self._embedding if tied else self._own_head
             self.stored_names.append(self.head_name)
         self.fp32_names = [name for name, each in self.parameters.items() if each.dtype != dtype]
+        kinds = {each.method.format.kind for each in self.parameters.values() if each.method.format}
+        self.quantization = ", ".join(sorted(kinds)) or None
         self.scorer = self._lay_out_scorer(spec)
         table.seal()
 
@@ -148,6 +150,7 @@ class WeightLayout:
         for name, shape in manifest.shapes.items():
             if name in names and self.shape(name) != shape:
                 raise ValueError(f"{name} has shape {tuple(shape)}, but the model's is {self.shape(name)}")
+        self._check_formats(names, manifest)
         units = self._table.units(names)
         if len(units) > len(set(units)):
             raise ValueError(f"{Counter(units).most_common(1)[0][0]} is given twice, under different names")
@@ -163,6 +166,17 @@ class WeightLayout:
         sizes = magnitudes(dict(bucket))
         self._check_magnitudes(sizes)
         return sizes
+
+    def _check_formats(self, names: Iterable[str], manifest: Manifest) -> None:
+        """Rounding to 4 bits would undo a training step, and lose an adapter that was merged."""
+        for name in sorted(names) if self.quantization else ():
+            format = self.parameters[name].method.format
+            if format is not None and format.kind != "fp8" and manifest.formats.get(name) != str(format):
+                raise ValueError(
+                    f"the engine keeps {name} as {format}, but the update has it "
+                    f"{'as ' + manifest.formats[name] if name in manifest.formats else 'unquantised'}. "
+                    "Send the same base, or an adapter by itself, or start an engine from the new model"
+                )
 
     def _check_magnitudes(self, sizes: Mapping[str, float]) -> None:
         largest = torch.finfo(self.dtype).max

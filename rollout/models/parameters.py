@@ -69,7 +69,8 @@ class Weights(WeightLayout):
         for name, tensor in bucket:
             parameter = self.parameters[name]
             if self.ranks.size > 1 and parameter.on_every_rank:
-                sharded.append(Sharded(parameter.name, tensor, parameter.shard, parameter.dtype))
+                dtype = parameter.dtype if parameter.method.format is None else tensor.dtype  # to be rounded once
+                sharded.append(Sharded(parameter.name, tensor, parameter.shard, dtype))
             else:
                 local.append((name, tensor))
         self.write_shards(local)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -11,7 +11,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from rollout.common import checks
 from rollout.common.modalities import Modality
-from rollout.layers.linear import UNQUANTIZED, LinearMethod
+from rollout.layers.quantization import Quantization
 from rollout.models.config import build_config, material_settings
 from rollout.models.decoder_spec import DecoderSpec, read_decoder
 from rollout.models.families import FAMILIES, VISION_FAMILIES
@@ -31,7 +31,7 @@ class ModelSpec:
     decoder: DecoderSpec | None  # None on the generic path, where transformers' own modules compute
     tower: bool = True  # whether a vision model comes with it
     fp32_head: bool = False  # the head is kept in fp32, and so is the embedding, to which it may be tied
-    linear_method: LinearMethod = UNQUANTIZED  # of our decoder's attention and dense MLP projections
+    quantization: Quantization = field(default_factory=Quantization)
     text_alone: str | None = None  # why the engine reads no media, though the model does
     routes: tuple[int, int] | None = None  # the layers, and the experts that a token takes in each; known once it runs
 

@@ -19,8 +19,9 @@ from rollout.kernels import load_kernels
 from rollout.kernels.attention.reference import NO_SCORE_MOD, ScoreMod
 from rollout.kernels.operands import M_PADDING, RMSNorm, Scratch
 from rollout.kernels.tables import RowTables, StepTokens
-from rollout.layers.linear import UNQUANTIZED, Shapes
+from rollout.layers.linear import Shapes
 from rollout.layers.parameter_table import ParameterTable
+from rollout.layers.quantization import Quantization
 from rollout.layers.rope import rope_table
 from rollout.memory import Region
 from rollout.models.blocks.builder import Builder
@@ -146,7 +147,7 @@ class ExactPass:
         tables = {rope: rope_table(rope, int(packing.positions.max()) + 1).to(self._device) for rope in set(spec.rope)}
         step = None
         for index in range(len(spec.attention)):
-            builder = Builder(spec, ParameterTable(self._allocate, self.dtype), UNQUANTIZED)
+            builder = Builder(spec, ParameterTable(self._allocate, self.dtype), Quantization())
             blocks = list(layer_blocks(builder, index, None))
             if step is None:  # the layers are all alike
                 buffers = {each: self._buffer(count, *each.shape) for each in builder.buffers}
@@ -208,4 +209,4 @@ class ExactPass:
 
     def _scratch(self, normed: Tensor) -> Scratch:
         region = cast(Region, _Temporaries(self._device))
-        return new_scratch(self._kernels, region, normed, self._aligned, self._spec, fused=True)
+        return new_scratch(self._kernels, region, normed, self._aligned, self._spec, quantized=False)

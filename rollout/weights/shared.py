@@ -31,6 +31,8 @@ class SharedWeights(Weights):
         reading = self.read_model()
         if reading.sharded:
             raise ValueError(_REFUSAL.format("the model is sharded, and no rank holds its weights whole"))
+        if reading.packed:
+            raise ValueError(_REFUSAL.format("the model is quantised"))
         # Laid out twice: first on no device, so that a model that does not fit is refused before it is touched.
         outline = WeightLayout(spec, dtype, bool(reading.tied))
         names = outline.check_manifest(reading.manifest())

@@ -15,6 +15,7 @@ from torch import nn
 from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest, factor_names
 from weight_sync.sources import survey
 from weight_sync.sources.merge import LowRank, LowRanks, Weight, inputs_of
+from weight_sync.sources.packed import Packed, check_quantizer
 from weight_sync.sources.plain_lora import check_alpha, check_settings
 from weight_sync.sources.shards import PLAIN_TYPES, GatherQueue, Sharded, Stored, local
 from weight_sync.sources.unwrap import Layout, find_model
@@ -62,10 +63,12 @@ class ModelSource:
         return _has_merged_in_place(self.model) or any(trained)
 
     def read(self, adapter: str | None = None) -> "Reading":
-        """Moves no data, and needs no other rank. With `adapter`, LoRA is not merged but goes apart under that name."""
+        """Moves no data, and needs no other rank. With `adapter`, LoRA is not merged but goes apart under that name.
+
+        Over a quantised base it always goes apart.
+        """
         model, layout = self.model, self._layout
-        if getattr(model, "is_quantized", False):
-            raise ValueError(f"{type(model).__name__} is quantised, which is not supported")
+        check_quantizer(model)
         if layout.model is not model or not layout.is_current():
             layout = self._layout = Layout(model, self._wrapped)
 
@@ -79,11 +82,15 @@ class ModelSource:
         configs = getattr(model, "peft_config", {})
         for name in {edit.adapter for weight in adapted.values() for edit in weight.edits} & configs.keys():
             check_alpha(vars(configs[name]))
+        if adapter is None and adapted and any(isinstance(each, Packed) for each in tensors.values()):
+            adapter = OWN_ADAPTER
         apart = None if adapter is None else _set_apart(adapter, model, tensors, adapted)
         config = {**self._config, MERGED: True} if adapted else self._config
         reading = Reading(tensors, adapted, tied, layout.uses_peft, config, self._bucket_bytes, apart)
         for name, stored in reading.inputs.items():
             _check_plain(name, stored)
+        if reading.sharded and getattr(model, "is_quantized", False):
+            raise ValueError(f"{type(model).__name__} is both quantised and sharded, which is not supported")
         return reading
 
 
@@ -110,13 +117,17 @@ class Reading:
         return found
 
     @cached_property
+    def packed(self) -> dict[str, Packed]:
+        return {name: stored for name, stored in self.tensors.items() if isinstance(stored, Packed)}
+
+    @cached_property
     def sharded(self) -> bool:
         return any(isinstance(stored, Sharded) for stored in self.inputs.values())
 
     @cached_property
     def dtype(self) -> torch.dtype:
         """The dtype of most base matrices: trainers often keep norms, heads and adapters in a wider one."""
-        return mode(stored.dtype for stored in self._base_matrices())
+        return mode(each.state.dtype if isinstance(each, Packed) else each.dtype for each in self._base_matrices())
 
     @cached_property
     def device(self) -> torch.device:
@@ -133,7 +144,8 @@ class Reading:
         return hashlib.sha256(repr(rows).encode()).hexdigest()
 
     def manifest(self) -> Manifest:
-        return Manifest(self._shapes, full=True, tied=self.tied, config=self.config, adapter=self.adapter)
+        formats = {name: stored.format for name, stored in self.packed.items()}
+        return Manifest(self._shapes, True, self.tied, config=self.config, adapter=self.adapter, formats=formats)
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -141,14 +153,17 @@ class Reading:
 
     def magnitudes(self) -> dict[str, float]:
         """Of this rank's parts of the tensors that are sent as they are. Raises if any input is not finite."""
-        sizes = survey.magnitudes({name: local(stored) for name, stored in self.inputs.items()})
-        return {name: sizes[name] for name in self.tensors if name not in self.adapted}
+        sizes = survey.magnitudes({name: local(each) for name, each in self.inputs.items() if name not in self.packed})
+        return {name: sizes[name] for name in self.tensors if name in sizes and name not in self.adapted}
 
-    def frozen(self) -> dict[str, torch.Tensor]:
-        """This rank's parts of the tensors that adapter training leaves alone."""
+    def fingerprints(self) -> dict[str, float]:
+        """Of this rank's parts of the tensors that adapter training leaves alone."""
         stored = self.tensors.items() if self.uses_peft else ()
         changing = self.adapted.keys() | self.manifest().adapter_names
-        return {name: local(each) for name, each in stored if not (each.requires_grad or name in changing)}
+        frozen = {name: each for name, each in stored if not (each.requires_grad or name in changing)}
+        sums = survey.fingerprints({name: local(each) for name, each in frozen.items()})
+        scales = survey.fingerprints({name: each.state.absmax for name, each in self.packed.items() if name in frozen})
+        return {name: value + scales.get(name, 0) for name, value in sums.items()}
 
     def buckets(self, names: Collection[str] | None = None) -> Iterator[Bucket]:
         """First all that is ready to be read; then what must be gathered or merged, about `bucket_bytes` at a time."""
@@ -253,6 +268,8 @@ def _write(buckets: Iterator[Bucket], writers: Collection[Callable[[Bucket], Non
 
 def _check_plain(name: str, stored: Stored) -> None:
     """Refuse a tensor that does not hold its values as ordinary numbers."""
+    if isinstance(stored, Packed):
+        return
     tensor = local(stored)
     if type(tensor) not in PLAIN_TYPES:
         raise ValueError(f"{name} is a {type(tensor).__name__}: quantised and other such tensors are not supported")

@@ -21,6 +21,7 @@ Find = Callable[[nn.Module, str], Any]  # a module's parameter, however it is sh
 
 # Matched exactly: a subclass (AdaLoRA's, a quantised one, a user's own) computes something else.
 _LAYERS = (lora.Linear, lora.Embedding, lora.ParamWrapper, TrainableTokensLayer)
+_QLORA = "peft.tuners.lora.bnb", "Linear4bit"  # by name, because it exists only beside bitsandbytes
 
 
 def make_config(settings: Mapping[str, Any]) -> PeftConfig:
@@ -41,7 +42,8 @@ def make_config(settings: Mapping[str, Any]) -> PeftConfig:
 
 def delegate(module: nn.Module, where: str) -> nn.Module | None:
     """The module that a PEFT wrapper hands its forward to, or None for a layer that `add_edits` reads."""
-    if own_class(module) in _LAYERS:
+    kind = own_class(module)
+    if kind in _LAYERS or (kind.__module__, kind.__name__) == _QLORA:
         return None
     if isinstance(module, PeftModel | PeftMixedModel):
         _check_methods(module.peft_config)
@@ -118,7 +120,7 @@ def _add_lora(layer: lora.LoraLayer, adapter: str, prefix: str, edits: Edits, fi
         a = find(layer.lora_A[adapter], "weight")
         b = find(up, "weight")
         shift = find(up, "bias")
-        transposed = layer.is_target_conv_1d_layer
+        transposed = getattr(layer, "is_target_conv_1d_layer", False)
     elif adapter in layer.lora_embedding_A:
         a = find(layer.lora_embedding_A, adapter)
         b = find(layer.lora_embedding_B, adapter)

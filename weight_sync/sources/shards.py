@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from weight_sync.modes import outside_inference_mode
+from weight_sync.sources.packed import Packed, is_packed, read_packed
 
 PLAIN_TYPES = (nn.Parameter, Tensor)
 
@@ -35,7 +36,7 @@ class Sharded:
         return self.part.dtype
 
 
-Stored = Tensor | Sharded
+Stored = Tensor | Sharded | Packed
 
 
 class GatherQueue:
@@ -46,7 +47,7 @@ class GatherQueue:
 
     def gather(self, stored: Stored) -> Tensor:
         if not isinstance(stored, Sharded):
-            return stored
+            return stored.dequantize() if isinstance(stored, Packed) else stored
         assert stored is self._pending[0]
         try:
             # gloo fills the result from a thread of its own, which may not write to an inference tensor.
@@ -66,7 +67,7 @@ class GatherQueue:
 
 
 def local(stored: Stored) -> Tensor:
-    return stored.part if isinstance(stored, Sharded) else stored
+    return stored.part if isinstance(stored, Sharded) else stored.codes if isinstance(stored, Packed) else stored
 
 
 def own_class(module: nn.Module) -> type:
@@ -109,7 +110,7 @@ class Shards:
             return _from_dtensor(tensor)
         if getattr(tensor, "_fsdp_flattened", False):
             raise ValueError(f"{name} is sharded by FSDP: pass the outermost FullyShardedDataParallel wrapper")
-        return tensor
+        return read_packed(module, tensor, name) if is_packed(tensor) else tensor
 
 
 def _fsdp2_hidden_shards(unit: Any) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:

@@ -19,6 +19,7 @@ from rollout.kernels.gemm.mainloop_triton import PREFETCH_BYTES, gemm_tile, gemm
 from rollout.kernels.launch_triton import launch_options, num_sms, pdl_wait, shared_memory
 from rollout.kernels.lora.triton import expand_tile, lora_shrink
 from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
+from rollout.kernels.quantized.reference import levels_of
 
 MAX_M = tl.constexpr(1024)
 # BRANCH is PLAIN for a narrow output, which may use split-K. RESIDUAL is RESIDUAL_NORM without the norm.
@@ -29,13 +30,11 @@ PRESCALE = tl.constexpr(2.0**-4)  # keeps a hidden state that is scaled but not 
 def fits(scratch: Scratch) -> bool:
     """The same answer for all GEMMs of a step, because each finishes the norm of the one before."""
     m, hidden = scratch.normed.shape
-    if not scratch.fused:
-        return False
     if scratch.batch_invariant or not _is_tuned_for(scratch.normed) or m > MAX_M.value:
         return scratch.batch_invariant
     # cuBLAS multiplies faster, which outweighs the fusion once there is enough arithmetic.
     short = m <= 64 or triton.cdiv(m, 64) * 64 * hidden**2 <= 1 << 30
-    return m <= mainloop.SMALL_M or (short and scratch.aligned)
+    return m <= mainloop.SMALL_M or (short and scratch.aligned and not scratch.quantized)  # TMA cannot unpack
 
 
 def _is_tuned_for(x: Tensor) -> bool:
@@ -95,6 +94,8 @@ def _reduce_split_k(
 def _fused_gemm(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
+    levels: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     m: int,
@@ -123,6 +124,7 @@ def _fused_gemm(
     stride: int,
     LORA_PARTS: tl.constexpr,
     LORA_SPLITS: tl.constexpr,
+    GROUP: tl.constexpr,
     EPILOGUE: tl.constexpr,
     NORM_OFFSET: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -183,7 +185,10 @@ def _fused_gemm(
         y = gemm_tile_tma(x, weight, block, tile, start, end, BLOCK_M, BLOCK_N, BLOCK_K, HALF, RUN)
     else:
         x += block * BLOCK_M * k
-        y = gemm_tile(x, weight, offs_n, start, end, m - block * BLOCK_M, k, BLOCK_M, BLOCK_N, BLOCK_K, WARP_SPLIT_K)
+        left = m - block * BLOCK_M
+        y = gemm_tile(
+            x, weight, scales, levels, offs_n, start, end, left, k, BLOCK_M, BLOCK_N, BLOCK_K, WARP_SPLIT_K, GROUP
+        )
     # Memory would now stand idle until the next GEMM has its inputs.
     prefetch_next_weight(next_weight, early, pieces, USE_PDL)
     if table is not None:
@@ -265,18 +270,17 @@ def _launch(
     rope_args: RopeArgs | None = None,
 ) -> int:
     """Returns the number of tiles along N."""
-    m, (n, k) = len(out), layer.weight.shape
+    m, n, k = len(out), len(layer.weight), x.values.shape[1]
     half = n // 2 if epilogue is SWIGLU else 0
+    sms, format = num_sms(out.device), layer.format
+    tall = m if format is None else mainloop.SMALL_M  # the tiles for fewer tokens divide K among their warps
     if scratch.batch_invariant:
-        config = mainloop.pick_batch_invariant_config(
-            m, n, num_sms(out.device), _is_tuned_for(x.values) and scratch.aligned
-        )
+        use_tma = _is_tuned_for(x.values) and scratch.aligned and format is None
+        config = mainloop.pick_batch_invariant_config(m, n, sms, use_tma)
     elif epilogue is SWIGLU:
-        config = mainloop.pick_gated_config(m, n, num_sms(out.device))
+        config = mainloop.pick_gated_config(tall, n, sms)
     else:
-        config = mainloop.pick_gemm_config(
-            m, n, k, num_sms(out.device), allow_split_k=epilogue is not PLAIN and not rope_args
-        )
+        config = mainloop.pick_gemm_config(tall, n, k, sms, allow_split_k=epilogue is not PLAIN and not rope_args)
     rope_tensors: tuple[Tensor | None, ...] = (None,) * 4
     kv_heads = page_size = page_stride = 0
     if rope_args is not None:
@@ -285,12 +289,14 @@ def _launch(
         half = dim // 2
     run = config.block_n // 2 if rope_args is None else math.gcd(config.block_n // 2, half)
     # The first layer's norm is finished. It takes the size that the others have, and so needs no kernel of its own.
-    before = mainloop.pick_gemm_config(m, k, k, num_sms(out.device), allow_split_k=True)
+    before = mainloop.pick_gemm_config(m, k, k, sms, allow_split_k=True)
     parts = 1 if epilogue.value >= BRANCH.value or scratch.batch_invariant else triton.cdiv(k, before.block_n)
     assert x.parts <= parts
     adapters = lora_shrink(x.values, layer.lora_args, scratch.batch_invariant)
     _fused_gemm[(config.programs(m, n) // config.split_k, config.split_k)](
         *mainloop.operands(x.values, layer.weight, config, half, run),
+        layer.scales,
+        format and levels_of(format, out.device),
         layer.bias,
         out,
         m,
@@ -307,6 +313,7 @@ def _launch(
         scratch.normed,
         *rope_tensors,
         **adapters,
+        GROUP=format and format.group,
         EPILOGUE=epilogue,
         NORM_OFFSET=0 if norm is None else norm.offset,
         ACTIVATION=scratch.activation if epilogue is SWIGLU else None,

@@ -96,9 +96,41 @@ def operands(x: Tensor, weight: Tensor, config: GemmConfig, half: int, run: int)
 
 
 @triton.jit
+def unpack_tile(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    levels: tl.tensor,
+    rows: tl.tensor,
+    at: tl.tensor,
+    k: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """fp32 [N, BLOCK_K] of a quantised matrix, for `rows` [N, 1]. It is in 4 bits if it has `levels`."""
+    if levels is None:
+        depth = at + tl.arange(0, BLOCK_K)[None, :]
+        bits = tl.load(weight + rows * k + depth, depth < k, 0, eviction_policy="evict_first").to(tl.int32)
+        # The same bits in a float16 are 2^-8 times the value, subnormal or not. GPUs before Ada have no FP8 type.
+        values = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        depth = at // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+        pairs = tl.load(weight + rows * (k // 2) + depth, depth < k // 2, 0, eviction_policy="evict_first").to(tl.int32)
+        values = tl.load(levels + tl.interleave(pairs >> 4, pairs & 15))
+    COUNT: tl.constexpr = (BLOCK_K + GROUP - 1) // GROUP
+    groups, index = tl.cdiv(k, GROUP), at // GROUP + tl.arange(0, COUNT)[None, :]
+    factors = tl.load(scales + rows * groups + index, index < groups, 0.0)
+    if levels is None:
+        factors *= 256
+    scaled = tl.reshape(values, [rows.shape[0], COUNT, BLOCK_K // COUNT]) * factors[:, :, None]
+    return tl.reshape(scaled, [rows.shape[0], BLOCK_K])
+
+
+@triton.jit
 def gemm_tile(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
+    levels: tl.tensor,
     offs_n: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
@@ -108,6 +140,7 @@ def gemm_tile(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     WARP_SPLIT_K: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> tl.tensor:
     """[BLOCK_M, BLOCK_N] over `start:end` of K. The weights are the left operand, whose tile is the tall one."""
     tokens = tl.arange(0, BLOCK_M)
@@ -122,7 +155,10 @@ def gemm_tile(
         offs_n, tokens = offs_n[None, :, None], tokens[None, None, :]
         total = tl.zeros([WARP_SPLIT_K, BLOCK_N, BLOCK_M], tl.float32)
     for at in range(start, end, BLOCK_K):
-        left = tl.load(weight + offs_n * k + at + across, at + across < k, 0.0, eviction_policy="evict_first")
+        if scales is None:
+            left = tl.load(weight + offs_n * k + at + across, at + across < k, 0.0, eviction_policy="evict_first")
+        else:
+            left = unpack_tile(weight, scales, levels, offs_n, at, k, BLOCK_K, GROUP).to(x.dtype.element_ty)
         right = tl.load(x + tokens * k + at + down, (at + down < k) & (tokens < m), 0.0)
         total = tl.dot(left, right, total, input_precision="ieee")
     if WARP_SPLIT_K > 1:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rollout.kernels.activations import activation_of
 from rollout.kernels.lora.reference import LoRAArgs, add_for_expert
-from rollout.kernels.operands import Activation
+from rollout.kernels.operands import Activation, QuantFormat
+from rollout.kernels.quantized.reference import dequantize
 
 
 class Router(NamedTuple):
@@ -42,6 +43,8 @@ class Experts(NamedTuple):
     gate_up_bias: Tensor | None = None  # [experts, out], as is the next
     down_bias: Tensor | None = None
     lora_args: tuple[LoRAArgs, LoRAArgs] | None = None  # of gate_up and of down
+    format: QuantFormat | None = None  # of both, which are then not transposed
+    scales: tuple[Tensor, Tensor] | None = None
 
 
 class Routing(NamedTuple):
@@ -84,7 +87,10 @@ def fused_moe(x: Tensor, experts: Experts, routing: Routing, residual: Tensor) -
 
     def linear(x: Tensor, second: bool, expert: int, tokens: Tensor) -> Tensor:
         weights, biases = (experts.down, experts.down_bias) if second else (experts.gate_up, experts.gate_up_bias)
-        product = (x @ (weights[expert] if experts.transposed else weights[expert].T)).float()
+        matrix = weights[expert]
+        if experts.format is not None and experts.scales is not None:
+            matrix = dequantize(matrix, experts.scales[second][expert], experts.format).to(x.dtype)
+        product = (x @ (matrix if experts.transposed else matrix.T)).float()
         if experts.lora_args is not None:
             add_for_expert(x, experts.lora_args[second], expert, tokens, product)
         return product if biases is None else product + biases[expert]

@@ -13,9 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.gemm.fused_triton import activate
+from rollout.kernels.gemm.mainloop_triton import unpack_tile
 from rollout.kernels.launch_triton import NEVER, launch_options, masked_if, pdl_wait, shared_memory
 from rollout.kernels.lora.triton import RANK, lora_block_at
 from rollout.kernels.moe.reference import Clamp, Experts, Router, Routing
+from rollout.kernels.quantized.reference import levels_of
 
 _TAKEN = tl.constexpr(1 - 2**31)
 
@@ -205,6 +207,8 @@ def _add_lora(
 def _grouped_gemm(
     x: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
+    levels: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
@@ -226,6 +230,7 @@ def _grouped_gemm(
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -265,7 +270,11 @@ def _grouped_gemm(
             ws = weights + offs_n[:, None].to(tl.int64) * K + depth
         total = tl.zeros([BLOCK_N, BLOCK_M] if BLOCK_M < 64 else [BLOCK_M, BLOCK_N], tl.float32)
         for at in range(0, K, BLOCK_K):
-            if K % BLOCK_K:
+            if scales is not None:
+                values = tl.load(xs + at, real[:, None] & (at + depth < K), 0.0)
+                w = unpack_tile(weights, scales, levels, offs_n[:, None].to(tl.int64), at, K, BLOCK_K, GROUP)
+                w = w.to(values.dtype)
+            elif K % BLOCK_K:
                 values = tl.load(xs + at, real[:, None] & (at + depth < K), 0.0)
                 w = tl.load(ws + at * STEP, at + depth < K, 0.0)
             else:
@@ -298,7 +307,7 @@ def _grouped_gemm(
 def _launch_grouped_gemm(x: Tensor, layer: Experts, out: Tensor, routing: Routing, first: bool) -> None:
     """The `first` of an expert's two GEMMs has the activation."""
     weights, bias = (layer.gate_up, layer.gate_up_bias) if first else (layer.down, layer.down_bias)
-    (experts, n, inputs), m = (weights.mT if layer.transposed else weights).shape, routing.topk_ids.numel()
+    (experts, n, _), m = (weights.mT if layer.transposed else weights).shape, routing.topk_ids.numel()
     clamp = layer.clamp if first and layer.clamp else Clamp(1.0, 0.0)
     lora: tuple[Tensor | int | None, ...] = None, None, None, 0, 0
     if layer.lora_args is not None:
@@ -309,13 +318,15 @@ def _launch_grouped_gemm(x: Tensor, layer: Experts, out: Tensor, routing: Routin
     _grouped_gemm[(blocks * triton.cdiv(n, config.block_n),)](
         x,
         weights,
+        layer.scales and layer.scales[not first],
+        layer.format and levels_of(layer.format, x.device),
         bias,
         out,
         routing.counts,
         routing.sorted_ids,
         routing.sorted_ids.stride(0),
         *lora,
-        K=inputs,
+        K=x.shape[-1],
         N=out.shape[-1],
         EXPERTS=experts,
         BLOCK_EXPERTS=triton.next_power_of_2(experts),
@@ -326,6 +337,7 @@ def _launch_grouped_gemm(x: Tensor, layer: Experts, out: Tensor, routing: Routin
         ALPHA=clamp.alpha,
         LIMIT=clamp.limit,
         TRANSPOSED=layer.transposed,
+        GROUP=layer.format and layer.format.group,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,

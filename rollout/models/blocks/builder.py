@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from rollout.kernels.operands import Linear, RMSNorm
-from rollout.layers.linear import LinearMethod
 from rollout.layers.lora_layout import Projection
 from rollout.layers.parameter_table import ParameterTable
+from rollout.layers.quantization import Quantization
 from rollout.models.decoder_spec import DecoderSpec
 
 
@@ -23,10 +23,10 @@ class Buffer(NamedTuple):
 
 
 class Builder:
-    def __init__(self, spec: DecoderSpec, table: ParameterTable, method: LinearMethod) -> None:
+    def __init__(self, spec: DecoderSpec, table: ParameterTable, quantization: Quantization) -> None:
         self.spec = spec
         self.table = table
-        self.method = method
+        self.method_for = quantization.method_for
         self.projections: dict[object, Projection] = {}  # by the `id` of their weights
         self.buffers: list[Buffer] = []
 
@@ -44,11 +44,11 @@ class Builder:
     ) -> Linear:
         """One matrix, stacked from these modules. `segments` are those of the first, as in `ShardSpec`."""
         modules = {f"{prefix}.{name}": rows for name, rows in outputs.items()}
-        weight, scales = self.table.stack(
-            {f"{name}.weight": (rows, inputs) for name, rows in modules.items()}, self.method
-        )
+        shapes = {f"{name}.weight": (rows, inputs) for name, rows in modules.items()}
+        method = self.method_for([*shapes], inputs)
+        weight, scales = self.table.stack(shapes, method)
         biases = self.table.stack({f"{name}.bias": (rows,) for name, rows in modules.items()}).weight if bias else None
         for kind in ("weight", "bias") if bias else ("weight",):
             self.table.set_segments(f"{next(iter(modules))}.{kind}", segments)
         self.projections[id(weight)] = Projection(inputs, modules, segments)
-        return Linear(weight, biases, scales=scales, gemm=self.method.gemm)
+        return Linear(weight, biases, scales=scales, gemm=method.gemm, format=method.format)

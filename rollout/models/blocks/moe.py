@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from rollout.kernels.moe.reference import Experts, Router
 from rollout.kernels.operands import Normed, RMSNorm
+from rollout.layers.linear import UNQUANTIZED, Stored
 from rollout.layers.lora_layout import Projection
 from rollout.models.blocks.builder import Builder
 from rollout.models.blocks.mlp import Mlp
@@ -120,21 +123,29 @@ def _experts(builder: Builder, prefix: str, spec: MoESpec) -> Experts:
     table, hidden, inner = builder.table, builder.spec.hidden_size, spec.intermediate_size
     activation, transposed = builder.spec.activation, spec.clamp is not None
 
-    def stack(name: str, parts: list[str], rows: int, inputs: int) -> Tensor:
+    gated = ["up_proj"] if activation == "relu2" else ["gate_proj", "up_proj"]
+    # A live model has all experts in one tensor, and a checkpoint one for each part of each.
+    names = [f"{prefix}.{expert}.{part}.weight" for expert in range(spec.experts) for part in (*gated, "down_proj")]
+    method = UNQUANTIZED if transposed else builder.method_for(names, math.gcd(hidden, inner))
+
+    def stack(name: str, parts: list[str], rows: int, inputs: int) -> Stored:
         outputs, segments = len(parts) * rows, (1,) if transposed else (1,) * len(parts)
-        whole = table.add(name, (spec.experts, inputs, outputs) if transposed else (spec.experts, outputs, inputs))
+        shape = (spec.experts, inputs, outputs) if transposed else (spec.experts, outputs, inputs)
+        whole = table.stack({name: shape}, method)
         table.set_segments(name, segments)
-        builder.projections[id(whole)] = Projection(inputs, {name: outputs}, segments, True, spec.experts, transposed)
-        if not transposed:  # a live model has all experts in one tensor, and a checkpoint one for each part of each
-            names = [f"{prefix}.{expert}.{part}.weight" for expert in range(spec.experts) for part in parts]
-            table.divide(name, dict(zip(names, whole.view(-1, rows, inputs), strict=True)))
+        projection = Projection(inputs, {name: outputs}, segments, True, spec.experts, transposed)
+        builder.projections[id(whole.weight)] = projection
+        if not transposed:
+            table.divide(name, [f"{prefix}.{expert}.{part}.weight" for expert in range(spec.experts) for part in parts])
         return whole
 
-    name, parts = ("up_proj", ["up_proj"]) if activation == "relu2" else ("gate_up_proj", ["gate_proj", "up_proj"])
-    gate_up = stack(f"{prefix}.{name}", parts, inner, hidden)
-    down = stack(f"{prefix}.down_proj", ["down_proj"], hidden, inner)
+    gate_up, gate_up_scales = stack(
+        f"{prefix}.{'gate_up_proj' if len(gated) == 2 else 'up_proj'}", gated, inner, hidden
+    )
+    down, down_scales = stack(f"{prefix}.down_proj", ["down_proj"], hidden, inner)
     if not transposed:
-        return Experts(gate_up, down, activation)
+        scales = None if gate_up_scales is None or down_scales is None else (gate_up_scales, down_scales)
+        return Experts(gate_up, down, activation, format=method.format, scales=scales)
     gate_up_bias = table.add(f"{prefix}.gate_up_proj_bias", (spec.experts, 2 * inner))
     down_bias = table.add(f"{prefix}.down_proj_bias", (spec.experts, hidden))
     return Experts(gate_up, down, activation, spec.clamp, transposed, gate_up_bias, down_bias)

@@ -1,0 +1,26 @@
+"""Which of a model's matrices the engine keeps in 8 or 4 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rollout.common.options import EngineOptions
+from rollout.layers.quantization import Quantization
+from rollout.models.spec import ModelSpec
+
+
+def choose_quantization(spec: ModelSpec, formats: Mapping[str, str], options: EngineOptions) -> Quantization:
+    """`formats` are those of the weights that are about to be loaded."""
+    if options.quantization is not None:
+        if spec.decoder is None:
+            raise ValueError(f"quantization needs our own decoder, and {spec.class_name} runs on transformers' modules")
+        if spec.decoder.moe is not None and spec.decoder.moe.clamp is not None:
+            raise ValueError(f"quantization does not work with {spec.class_name}, whose experts are stored transposed")
+        if other := {format for format in formats.values() if not format.startswith("fp8/")}:
+            raise ValueError(f"the model is quantised already, as {min(other)}: leave quantization unset")
+    if spec.decoder is None or options.load_format == "dummy":
+        formats = {}
+    else:
+        for live, saved in spec.decoder.checkpoint_names:
+            formats = {**{name.replace(saved, live, 1): format for name, format in formats.items()}, **formats}
+    return Quantization(fp8=options.quantization == "fp8", formats=formats)

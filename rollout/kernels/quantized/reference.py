@@ -1,0 +1,98 @@
+"""A stored matrix is its codes [..., out, in or in / 2] and its fp32 scales [..., out, groups]."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rollout.kernels import torch_gemm
+from rollout.kernels.operands import QuantFormat
+
+_FP8_MAX = 448.0
+# An FP8 number of each mantissa, as large as it can be.
+_FP8_PEAKS = (448.0, 416.0, 384.0, 352.0, 320.0, 288.0, 256.0, 240.0)
+# By code, as bitsandbytes has them.
+_LEVELS = {
+    "nf4": (
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ),
+    "fp4": tuple(sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)),
+}
+
+
+@cache
+def levels_of(format: QuantFormat, device: torch.device) -> Tensor | None:
+    """fp32 [16]: what each code of a 4-bit format stands for. None for FP8."""
+    return None if format.kind == "fp8" else torch.tensor(_LEVELS[format.kind], dtype=torch.float32, device=device)
+
+
+def gemm(
+    format: QuantFormat, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool
+) -> None:
+    torch_gemm.gemm(x, dequantize(weight, scales, format).to(x.dtype), None, bias, out, accumulate)
+
+
+def dequantize(codes: Tensor, scales: Tensor, format: QuantFormat) -> Tensor:
+    """In fp32."""
+    table = _values_of_bytes(format, codes.device)
+    values = table.index_select(0, codes.flatten().int()).view(torch.float32).view(*codes.shape[:-1], -1)
+    return _grouped(values, format).mul_(scales[..., None]).flatten(-2)[..., : values.shape[-1]]
+
+
+@cache
+def _values_of_bytes(format: QuantFormat, device: torch.device) -> Tensor:
+    """[256]. In a 4-bit format a byte is two values, the first in its high bits, which come as one int64."""
+    levels = levels_of(format, device)
+    if levels is None:
+        return torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().to(device)
+    return torch.cartesian_prod(levels, levels).view(torch.int64)[:, 0]
+
+
+def quantize_fp8(values: Tensor, format: QuantFormat, search: bool) -> tuple[Tensor, Tensor]:
+    """A group's largest value becomes FP8's. With `search` it becomes whichever of the peaks loses least.
+
+    Values that have been FP8 under a coarser scale are then kept exactly, because one peak has their largest's mantissa.
+    """
+    groups = _grouped(values.float(), format)
+    largest = groups.abs().amax(-1, keepdim=True).clamp_(min=1e-30)
+
+    def codes_under(scales: Tensor) -> Tensor:
+        return (groups / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn)
+
+    scales = largest / _FP8_MAX
+    if search:
+        options = torch.stack([largest / peak for peak in _FP8_PEAKS])
+        errors = [(codes_under(each).float() * each - groups).abs_().sum(-1, keepdim=True) for each in options]
+        scales = options.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+    return codes_under(scales).view(torch.uint8).flatten(-2)[..., : values.shape[-1]], scales[..., 0]
+
+
+def quantize_4bit(values: Tensor, format: QuantFormat) -> tuple[Tensor, Tensor]:
+    """Values that have been in this format are kept exactly, because a group's largest is its scale."""
+    levels = levels_of(format, values.device)
+    assert levels is not None
+    ordered, order = levels.sort()
+    groups = _grouped(values.float(), format)
+    largest = groups.abs().amax(-1, keepdim=True)
+
+    def nearest(scales: Tensor) -> tuple[Tensor, Tensor]:
+        indices = torch.bucketize((groups / scales).nan_to_num_(), (ordered[1:] + ordered[:-1]) / 2, out_int32=True)
+        return order.to(torch.uint8)[indices], (ordered[indices] * scales - groups).abs_().sum(-1, keepdim=True)
+
+    # Double quantisation can round a very small scale to below zero, and NF4's levels are not symmetric.
+    (codes, error), (mirrored, mirrored_error) = nearest(largest), nearest(-largest)
+    negative = mirrored_error < error
+    first, second = torch.where(negative, mirrored, codes).flatten(-2).unflatten(-1, (-1, 2)).unbind(-1)
+    return first << 4 | second, torch.where(negative, -largest, largest)[..., 0]
+
+
+def _grouped(values: Tensor, format: QuantFormat) -> Tensor:
+    """[..., groups, group]. The last is filled up with zeros."""
+    missing = -values.shape[-1] % format.group
+    return (functional.pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, format.group))

@@ -1,0 +1,70 @@
+"""The GEMM of a quantised matrix for many tokens. For a few, `gemm.fused_triton` runs the same main loop."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels.gemm.mainloop_triton import gemm_tile
+from rollout.kernels.launch_triton import launch_options, pdl_wait
+from rollout.kernels.operands import QuantFormat
+from rollout.kernels.quantized.reference import levels_of
+
+
+@triton.jit(do_not_specialize=["m"])
+def _quantized_gemm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    levels: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    m: int,
+    n: int,
+    k: int,
+    ACCUMULATE: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    first = tl.program_id(0) * BLOCK_M
+    tokens, columns = first + tl.arange(0, BLOCK_M)[:, None], tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    offs_n = tl.minimum(columns, n - 1)
+    pdl_wait(USE_PDL)
+    x += first.to(tl.int64) * k
+    y = gemm_tile(x, weight, scales, levels, offs_n, 0, k, m - first, k, BLOCK_M, BLOCK_N, BLOCK_K, 1, GROUP)
+    if bias is not None:
+        y += tl.load(bias + offs_n)[None, :]
+    cells, live = out + tokens.to(tl.int64) * n + columns[None, :], (tokens < m) & (columns[None, :] < n)
+    if ACCUMULATE:
+        y += tl.load(cells, live)
+    tl.store(cells, y, live)
+
+
+def gemm(
+    format: QuantFormat, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool
+) -> None:
+    assert x.is_contiguous() and out.is_contiguous()
+    (m, k), n = x.shape, len(weight)
+    # A tile of weights is unpacked once for each tile of tokens, so those are as tall as they can be.
+    block_m = 16 if m <= 16 else 64 if m <= 64 or x.itemsize == 4 else 128
+    _quantized_gemm[(triton.cdiv(m, block_m), triton.cdiv(n, 64))](
+        x,
+        weight,
+        scales,
+        levels_of(format, x.device),
+        bias,
+        out,
+        m,
+        n,
+        k,
+        ACCUMULATE=accumulate,
+        GROUP=format.group,
+        BLOCK_M=block_m,
+        BLOCK_N=64,
+        BLOCK_K=64,
+        **launch_options(x.device),
+    )

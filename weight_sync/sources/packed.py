@@ -1,0 +1,57 @@
+"""The 4-bit weights of bitsandbytes, as QLoRA's base has them."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """It is sent as its exact values, from which an engine gets the same codes back."""
+
+    codes: Tensor
+    state: Any  # bitsandbytes' QuantState
+
+    dtype = torch.float32
+    requires_grad = False
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.state.shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def format(self) -> str:
+        """As in a manifest."""
+        return f"{self.state.quant_type}/{self.state.blocksize}"
+
+    def dequantize(self) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        state = copy.copy(self.state)
+        state.dtype = self.dtype
+        return torch.as_tensor(dequantize_4bit(self.codes, state)).view(self.shape)
+
+
+def read_packed(module: nn.Module, weight: Any, name: str) -> Packed:
+    if weight.quant_state is None or weight.is_meta:
+        raise ValueError(f"{name} has not been quantised yet: move the model to its device first")
+    if getattr(weight.quant_state, "packing_format_for_cpu", False):
+        module.state_dict()  # undoes the shuffle that an inference pass makes on some CPUs
+    return Packed(weight.data, weight.quant_state)
+
+
+def is_packed(tensor: object) -> bool:
+    return type(tensor).__name__ == "Params4bit"
+
+
+def check_quantizer(model: nn.Module) -> None:
+    settings = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+    if getattr(model, "is_quantized", False) and not getattr(settings, "load_in_4bit", False):
+        raise ValueError(f"{type(model).__name__} is quantised, and of live models only bitsandbytes' 4 bits are read")
