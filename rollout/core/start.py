@@ -193,12 +193,11 @@ def _replica(weights: Weights, limits: BatchLimits, backend: str, options: Engin
     context = min(limits.context, pages * limits.page_size, options.max_total_tokens or limits.context)
     limits = replace(limits, context=context, window_table=caches.windows is not None)
     speculation = _speculation(spec, weights.device, backend, options)
-    has_own_adapter = weights.keeps_adapter_apart or weights.adapters.has(OWN_ADAPTER)
     settings = {
         "use_graphs": not options.disable_cuda_graph,
         "expect_drafts": speculation != "off",
         "batch_invariant": options.deterministic,
-        "expect_adapters": options.enable_lora or bool(options.lora_paths) or has_own_adapter,
+        "expect_adapters": options.enable_lora or bool(options.lora_paths) or weights.keeps_adapter_apart,
     }
     runner = Runner(weights, probed, caches, limits, backend, **settings)
     ranks.call(TPWorker.create_runner, limits, backend, **settings)
@@ -315,7 +314,11 @@ def _load(
     if isinstance(source, Checkpoint):
         _write(copies, read_checkpoint(source, spec, copies[0]))
     else:
-        _write(copies, Load(reading.manifest(), reading.buckets))
+        # The adapter of a quantised base comes later, so that the weights are verified without it.
+        base = {name: shape for name, shape in shapes.items() if name not in reading.manifest().adapter_names}
+        _write(copies, Load(replace(reading.manifest(), shapes=base, adapter=None), lambda: reading.buckets(base)))
+        for copy in copies:
+            copy.keeps_adapter_apart = reading.adapter is not None
     return copies
 
 

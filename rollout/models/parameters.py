@@ -22,6 +22,13 @@ from weight_sync.manifest import Bucket
 
 Action = tuple[Callable[..., Any], tuple[Any, ...]]  # a method that acts on one rank, and its arguments
 
+LEADING = 16
+
+
+def first_values(tensor: Tensor) -> Tensor:
+    rows = torch.atleast_2d(tensor.detach())
+    return rows[(0,) * (rows.ndim - 1)][:LEADING]
+
 
 class Weights(WeightLayout):
     """It holds one rank's shards. On rank 0 it takes and gives whole tensors, and acts for all ranks."""
@@ -40,6 +47,7 @@ class Weights(WeightLayout):
             whole = WeightLayout(spec, dtype, tied)
             for parameter in {*self.parameters.values(), self._own_head}:
                 parameter.shard = parameter.shard._replace(full=whole.shape(parameter.name))
+        self._unrounded: dict[int, Tensor] = {}  # the leading values of quantised matrices, by their addresses
         self.adapters = Adapters(self.projections, whole.projections, dtype, device, ranks)
         self.forget_value_head()
         self._restore()
@@ -84,6 +92,8 @@ class Weights(WeightLayout):
             targets, values = by_method.setdefault(parameter.method, ([], []))
             targets.append(parameter.stored)
             values.append(tensor)
+            if parameter.method.format is not None:
+                self._unrounded[parameter.stored.weight.data_ptr()] = first_values(tensor).clone()
         for method, (targets, values) in by_method.items():
             method.write(targets, values)
         self._synchronize()
@@ -102,6 +112,12 @@ class Weights(WeightLayout):
         region = self._head_region if parameter.name == self.head_name else self._region
         stored = Stored(*(region.readable(tensor) for tensor in parameter.stored if tensor is not None))
         return parameter.method.read(stored).to(parameter.dtype)
+
+    def leading_values(self, name: str) -> Tensor:
+        """Those by which weights are recognised, as they came. Under tensor parallelism they are rank 0's."""
+        parameter = self.parameters[name]
+        unrounded = parameter.method.format and self._unrounded.get(parameter.stored.weight.data_ptr())
+        return unrounded if isinstance(unrounded, Tensor) else first_values(self.read_shard(name))
 
     def checksum(self) -> str:
         digest = hashlib.sha256()

@@ -15,7 +15,7 @@ import torch
 
 from rollout.common import checks
 from rollout.models.layout import format_names
-from rollout.models.parameters import Weights
+from rollout.models.parameters import LEADING, Weights, first_values
 from rollout.models.spec import ModelSpec, read_spec
 from rollout.weights.checkpoint import Checkpoint
 from rollout.weights.folder import ADAPTER_CONFIG, ModelFolder
@@ -27,7 +27,6 @@ logger = logging.getLogger("rollout")
 
 Sample = dict[str, list[float]]  # the leading values of each tensor
 
-_SAMPLED = 16
 ROUNDING = torch.finfo(torch.bfloat16).eps  # either side may once have been kept in the coarsest dtype
 _LEFT_TO_TRAINERS = ("vocab_size", "pad_token_id", "max_position_embeddings")
 
@@ -154,7 +153,7 @@ class Origin:
             own = self._weights.own_name(name)
             # Quantising leaves the embedding alone.
             if own == self._weights.embedding_name or not (folder.quantization or self._loaded.quantized):
-                first_row = (*(slice(1) for _ in shape[1:]), slice(min(_SAMPLED, shape[-1])))
+                first_row = (*(slice(1) for _ in shape[1:]), slice(min(LEADING, shape[-1])))
                 sample[own] = leading_values(folder.stored_part(name, first_row))
         return sample
 
@@ -169,14 +168,12 @@ def readable_folders(paths: Collection[Path]) -> list[ModelFolder]:
 
 
 def leading_values(tensor: torch.Tensor) -> list[float]:
-    """Of its first row, which under tensor parallelism begins on rank 0."""
-    rows = torch.atleast_2d(tensor.detach())
-    return rows[(0,) * (rows.ndim - 1)][:_SAMPLED].float().nan_to_num().tolist()
+    return first_values(tensor).float().nan_to_num().tolist()
 
 
 def sample_weights(weights: Weights) -> Sample:
     names = {weights.own_name(name) for name in weights.parameters if _is_sampled(name)} - weights.stale_values
-    return {name: leading_values(weights.read_shard(name)) for name in names}
+    return {name: leading_values(weights.leading_values(name)) for name in names}
 
 
 def _is_sampled(name: str) -> bool:

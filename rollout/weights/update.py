@@ -165,7 +165,7 @@ def check_beneath(adapter: Mapping[str, Any], weights: Weights, unwritten: set[s
     for name, values in checks.mapping("beneath", adapter.get("beneath", {})).items():
         if weights.has(name) and name not in weights.stale_values and not weights.distinct([name]) & unwritten:
             theirs = [checks.number(name, value, -math.inf, math.inf) for value in checks.listing(name, values)]
-            pairs = zip(leading_values(weights.read(name)), theirs, strict=False)
+            pairs = zip(leading_values(weights.leading_values(name)), theirs, strict=False)
             if not all(math.isclose(*pair, rel_tol=rounding, abs_tol=1e-7) for pair in pairs):
                 other.append(name)
     if other:

@@ -25,13 +25,15 @@ from rollout.kernels.elementwise import triton as elementwise  # noqa: E402
 from rollout.kernels.embedding.triton import window_slots  # noqa: E402
 from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState  # noqa: E402
 from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
+from rollout.kernels.gemm import fused_triton as fused  # noqa: E402
 from rollout.kernels.latent import triton as latent  # noqa: E402
 from rollout.kernels.layers import triton as layers  # noqa: E402
 from rollout.kernels.logprobs import triton as logprobs  # noqa: E402
 from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks, LoRAOffsets  # noqa: E402
 from rollout.kernels.mamba2.triton import Scan, selective_scan  # noqa: E402
 from rollout.kernels.moe import triton as moe  # noqa: E402
-from rollout.kernels.operands import RMSNorm, RopeArgs  # noqa: E402
+from rollout.kernels.operands import Linear, Normed, QuantFormat, RMSNorm, RopeArgs, Scratch  # noqa: E402
+from rollout.kernels.quantized.triton import gemm as quantized_gemm  # noqa: E402
 from rollout.kernels.sequences import Sequences  # noqa: E402
 from rollout.kernels.short_conv.triton import Conv, short_conv  # noqa: E402
 from rollout.kernels.tables import StepTokens  # noqa: E402
@@ -116,6 +118,22 @@ def training():
         logprobs.gradient(logits, tempering, *logprobs.statistics(logits, tempering), logits[0], logits[0])
 
 
+def quantized(dtype="half"):
+    """An FP8 engine's start, and each tile of the 4-bit GEMMs."""
+    dtype = HALF if dtype == "half" else dtype
+    sizes = {"max_running_requests": 8, "chunked_prefill_size": 8, "quantization": "fp8", "dtype": dtype}
+    with runner_of("qwen3_moe", EXPERTS, **sizes) as runner:
+        runner.warm_up()
+    x, scales = torch.zeros(128, 4096, dtype=getattr(torch, dtype)), torch.zeros(4096, 64)
+    layer = Linear(torch.zeros(4096, 2048, dtype=torch.uint8), None, scales=scales, format=QuantFormat("nf4", 64))
+    for m in (16, 64, 128):
+        quantized_gemm(layer.format, x[:m], layer.weight, scales, None, x[:m], True)
+    for fixed in (False, True):
+        scratch = Scratch(x[:4], x, scales, scales, integers([0]), True, fixed, quantized=True)
+        fused.project_gated(Normed(x[:4]), layer, x[:4], scratch, x)
+        fused.add(x[:4], layer, x[:4], scratch, x)
+
+
 def lora_args(dtype):
     tables = make_tables(4, 16)
     region = new_region(tables.tokens.device, "blocks")
@@ -162,7 +180,7 @@ def attention(dtype, dim, page, group=8, order="any", latent_dim=0):
 
 PARTS = {
     part.__name__: part
-    for part in (start, deterministic, attention, latent_attention, recurrent, mamba, experts, training)
+    for part in (start, deterministic, attention, latent_attention, recurrent, mamba, experts, training, quantized)
 }
 driver = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])
 driver.get_current_target.return_value = GPUTarget("cuda", CAPABILITY, 32)

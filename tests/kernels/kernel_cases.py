@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from rollout.common.step import BatchLimits
+from rollout.kernels.operands import QuantFormat
 from rollout.kernels.tables import RowTables
+from rollout.layers.quantization import QuantizedLinearMethod
 from rollout.memory import new_region
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -15,6 +17,18 @@ _TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 def normal(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def quantized(matrix, format):
+    """Its linear method, and what that stores."""
+    method = QuantizedLinearMethod(QuantFormat.parse(format))
+
+    def allocate(shapes, dtype):
+        return torch.empty(shapes["matrix"], dtype=dtype, device=DEVICE)
+
+    stored = method.create(allocate, {"matrix": matrix.shape}, matrix.dtype)
+    method.write([stored], [matrix])
+    return method, stored
 
 
 def poison(*shape, dtype=torch.float32):

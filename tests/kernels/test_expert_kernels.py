@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from kernel_cases import DEVICE, DTYPES, assert_close, integers, make_tables, normal, poison
+from kernel_cases import DEVICE, DTYPES, assert_close, integers, make_tables, normal, poison, quantized
 
 from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks, LoRAOffsets
 from rollout.kernels.moe import reference as experts
@@ -37,11 +37,13 @@ def routing_for(logits, k, inner, hidden, dtype):
         (3, 4, 2, 70, "gelu"),
         (3, 4, 2, 70, "relu2"),
         (5, 3, 2, 70, "lora"),
+        (4, 3, 2, 150, "fp8/128"),
+        (64, 2, 1, 0, "nf4/64"),
         (72, 2, 2, 40, "lora"),
         *(
             pytest.param(count, 128, 8, 1500, kind, marks=pytest.mark.gpu)
             for count in (2, 64, 700, 3000)
-            for kind in ("silu", "clamped", "lora")
+            for kind in ("silu", "clamped", "lora", "fp8/128")
         ),
     ],
 )
@@ -56,6 +58,9 @@ def test_experts(dtype, count, number, k, width, kind):
     elif kind == "clamped":
         biases = normal(number, 2 * inner, dtype=dtype), normal(number, hidden, dtype=dtype)
         layer = Experts(*(each.mT.contiguous() for each in layer[:2]), "silu", Clamp(1.7, 1.0), True, *biases)
+    elif "/" in kind:
+        (method, gate_up), (_, down) = (quantized(each, kind) for each in layer[:2])
+        layer = Experts(gate_up.weight, down.weight, format=method.format, scales=(gate_up.scales, down.scales))
     elif kind == "lora":  # for two rows of three. The first adapter has no part for the experts
         tables, region = make_tables(4, 16), new_region(DEVICE, "LoRA blocks")
         lora_blocks = LoRABlocks(region, tables, integers([token % 3 for token in range(count)]), dtype, 1)

@@ -16,6 +16,7 @@ KERNELS = UNHURRIED | {
     "_window_slots",
     "_rms_norm",
     "_fused_gemm",
+    "_quantized_gemm",
     "_act_and_mul",
     "_add_branch",
     "_gate_heads",
@@ -47,14 +48,23 @@ KERNELS = UNHURRIED | {
     "_write_drafts",
 }
 WIDEST = ["attention,half,256,128", "attention,float32,128,64"]
-RARER = ["latent_attention", "mamba", "experts,700", "attention,half,512,64", "training"]
+RARER = ["latent_attention", "mamba", "experts,700", "attention,half,512,64", "training", "quantized"]
 # Each has its compute capability, the shared memory of a program, and what gpu_build.py is to build. That is slow, so
 # deterministic mode and the rarer blocks are built only where they are tuned and where shared memory is scarcest.
 GPUS = {
     "T4": (
         75,
         65536,
-        ["start,1", "recurrent", "deterministic,8", *WIDEST, "attention,float32,256,64", "mamba", "training"],
+        [
+            "start,1",
+            "recurrent",
+            "deterministic,8",
+            *WIDEST,
+            "attention,float32,256,64",
+            "mamba",
+            "training",
+            "quantized",
+        ],
     ),
     "A100": (80, 166912, ["start,1", "recurrent", "attention,half,128,64"]),
     "A10": (86, 101376, ["start,1", "recurrent"]),

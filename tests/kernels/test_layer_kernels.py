@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from kernel_cases import DEVICE, DTYPES, assert_close, assert_same, integers, make_tables, normal, poison
+from kernel_cases import DEVICE, DTYPES, assert_close, assert_same, integers, make_tables, normal, poison, quantized
 
 from rollout.common.step import STOPPED
 from rollout.kernels.embedding import reference as rows
@@ -74,6 +74,7 @@ def run_layer(kernels, x, residual, norm, linears, rope_args, batch_invariant=Fa
         integers([0] * arrivals),
         aligned=hidden % 8 == x.shape[1] % 8 == 0,
         batch_invariant=batch_invariant,
+        quantized=into.format is not None,
         activation="gelu" if norm.offset else "silu",  # as in Gemma
     )
     kv_heads, _, dim = rope_args.cache.shape[3:]
@@ -125,8 +126,18 @@ def test_layer_in_fixed_order(chance, dtype, seed, most, scale):
     check_layer(chance, dtype, seed, most, scale, adapted=seed == 2, batch_invariant=True)
 
 
-def check_layer(chance, dtype, seed, most, scale, adapted, batch_invariant=False):
-    count, unit = chance.randint(most - 6, most), 8 if seed else 1
+@pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
+@pytest.mark.parametrize(
+    ("sizes", "scale"),
+    [((8, 16, 40), 0.9), *(pytest.param(each, 8, marks=pytest.mark.gpu) for each in [(8, 16, 40), (64, 300, 1100)])],
+)
+def test_layer_with_quantised_weights(chance, dtype, seed, sizes, scale):
+    format = ("fp8/128", "nf4/64", "fp4/32")[seed]
+    check_layer(chance, dtype, seed, sizes[seed], scale, seed == 1, batch_invariant=seed == 2, format=format)
+
+
+def check_layer(chance, dtype, seed, most, scale, adapted, batch_invariant=False, format=None):
+    count, unit = chance.randint(most - 6, most), 1 if not seed else 64 if format else 8
     hidden, inner = (chance.randint(-(-8 // unit), int(150 * scale) // unit) * unit for _ in range(2))
     dim = chance.choice([[8, 24], [16, 32, 64, 128], [64, 128]][seed])
     rope_args = random_rotation(chance, count, dim, qk_norm=seed == most % 3 != 1, dtype=dtype)
@@ -137,6 +148,9 @@ def check_layer(chance, dtype, seed, most, scale, adapted, batch_invariant=False
         keys = rope_args.cache.shape[3] * dim
         parts = (hidden,), (inner, inner) if seed else (inner, 1, inner - 3, 2), (heads * dim - 2 * keys, keys, keys)
         linears = with_adapters(chance, linears, count, parts)
+    for index, linear in enumerate(linears) if format else ():
+        method, (codes, scales) = quantized(linear.weight, format)
+        linears[index] = linear._replace(weight=codes, scales=scales, gemm=method.gemm, format=method.format)
     norm, x, residual = RMSNorm(normal(hidden, dtype=dtype), 1e-5), normal(count, 2 * inner), normal(count, hidden)
     norm = norm._replace(offset=int(seed == 2 and inner > 16))  # a short row of GELUs can be all rounding
     residual[0] *= 3000  # some tokens carry huge values, which must not overflow before their norm

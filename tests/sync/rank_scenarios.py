@@ -25,6 +25,7 @@ from rollout import RolloutClient, RolloutEngine
 from weight_sync import WeightSync
 from weight_sync.sources import merge
 from weight_sync.sources.model import ModelSource
+from weight_sync.sources.shards import local
 from weight_sync.transport.selection import Links
 
 SCENARIOS = {**group_scenarios.SCENARIOS, **packed_scenarios.SCENARIOS}
@@ -168,7 +169,7 @@ def sends_what_changed(wrap, rank):
     sync.push()
     assert engine.sent == changing
     if rank.number == 1:
-        ModelSource(model).read().frozen()["model.layers.1.mlp.up_proj.weight"].mul_(2)
+        local(ModelSource(model).read().tensors["model.layers.1.mlp.up_proj.weight"]).mul_(2)
     sync.push()
     assert engine.sent == changing | {"model.layers.1.mlp.up_proj.weight"}
     assert_serve(model, engine, rank.server)

@@ -232,7 +232,9 @@ def _set_apart(
     active = {edit.adapter for weight in adapted.values() for edit in weight.edits}
     if not active and name == OWN_ADAPTER:
         if _has_merged_in_place(model):
-            raise ValueError("the adapter is merged into weights that an engine shares: call unmerge_adapter() first")
+            raise ValueError(
+                "the adapter is merged into weights that are shared or quantised: call unmerge_adapter() first"
+            )
         return None
     if len(active) != 1:
         found = f"{len(active)}: {', '.join(sorted(active))}" if active else "none that is enabled and unmerged"

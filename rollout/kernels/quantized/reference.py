@@ -57,7 +57,7 @@ def _values_of_bytes(format: QuantFormat, device: torch.device) -> Tensor:
 def quantize_fp8(values: Tensor, format: QuantFormat, search: bool) -> tuple[Tensor, Tensor]:
     """A group's largest value becomes FP8's. With `search` it becomes whichever of the peaks loses least.
 
-    Values that have been FP8 under a coarser scale are then kept exactly, because one peak has their largest's mantissa.
+    Values that have been FP8 under a coarser scale are then kept exactly: one peak has their largest's mantissa.
     """
     groups = _grouped(values.float(), format)
     largest = groups.abs().amax(-1, keepdim=True).clamp_(min=1e-30)

@@ -47,7 +47,8 @@ def _quantized_gemm(
 def gemm(
     format: QuantFormat, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool
 ) -> None:
-    assert x.is_contiguous() and out.is_contiguous()
+    assert x.is_contiguous()
+    assert out.is_contiguous()
     (m, k), n = x.shape, len(weight)
     # A tile of weights is unpacked once for each tile of tokens, so those are as tall as they can be.
     block_m = 16 if m <= 16 else 64 if m <= 64 or x.itemsize == 4 else 128
