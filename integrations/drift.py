@@ -16,6 +16,7 @@ from rollout import Rollouts
 
 _MOST_TOKENS = 256  # of a completion, which bounds the logits
 CONSTRAINTS = ("regex", "json_schema", "ebnf")
+_THRESHOLD, _FP8_THRESHOLD = 0.05, 0.2  # twice the gaps that rounding causes in SmolLM2-135M
 _JITTERS = ("jitter_noise", "router_jitter_noise", "input_jitter_noise", "moe_jitter_eps")
 
 
@@ -101,18 +102,25 @@ def _takes_logits_to_keep(model: nn.Module) -> bool:
 
 
 class DriftAlarm:
-    def __init__(self, threshold: float) -> None:
-        self._threshold = self._bar = threshold
+    def __init__(self, threshold: float | None) -> None:
+        """Without a threshold, it goes by the engine's number format."""
+        self._threshold = threshold
+        self._bar = threshold or _THRESHOLD
 
     def check(self, gap: float, trainer: Any, engine: Any) -> None:
         """Warn of a mean gap above the threshold, and again whenever it has doubled."""
         if gap <= self._bar:
             return
+        stats = engine.stats()
+        threshold = self._threshold or (_FP8_THRESHOLD if stats["quantization"] == "fp8" else _THRESHOLD)
+        if gap <= threshold:
+            self._bar = threshold
+            return
         self._bar = 2 * gap if math.isfinite(gap) else self._bar
-        causes = "; ".join(_causes(trainer, engine.stats()))
+        causes = "; ".join(_causes(trainer, stats))
         warnings.warn(
             f"At step {trainer.state.global_step}, the trainer's logprobs are {gap:.3g} from the sampler's on average, "
-            f"more than {self._threshold:g}. That biases the gradient, and an importance correction may zero it. "
+            f"more than {threshold:g}. That biases the gradient, and an importance correction may zero it. "
             f"Likely causes: {causes}",
             DriftWarning,
             stacklevel=2,
@@ -146,6 +154,7 @@ def _causes(trainer: Any, stats: Mapping[str, Any]) -> list[str]:
         "the trainer's base is quantised, and its kernels round otherwise than the engine's": (
             getattr(config, "quantization_config", None)
         ),
+        "the engine rounds its weights to FP8": stats["quantization"] == "fp8",
         f"the trainer computes in {own}{how} and the engine in {sampler}, so set both to one": own != sampler,
         "the trainer computes in fp8": trainer.accelerator.mixed_precision == "fp8",
         "its RoPE frequencies were rounded to 16 bits, as model.to(dtype) does: load it with dtype= instead": rounded,

@@ -36,7 +36,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
         eval_prompts: Sequence[Any] | None = None,
         eval_sampling: Mapping[str, Any] | None = None,
         eval_metric: Metric | None = None,
-        drift_threshold: float = 0.05,
+        drift_threshold: float | None = None,
         measure_drift: bool = True,
         release_kv: bool = True,
         sync_options: Mapping[str, Any] | None = None,
@@ -48,7 +48,7 @@ class RolloutCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]
             raise ValueError(f"{min(engine_options)} is an option for a new engine, but an engine was given")
         if eval_prompts is None and (eval_sampling is not None or eval_metric is not None):
             raise ValueError("eval_sampling and eval_metric need eval_prompts")
-        if not (isinstance(drift_threshold, int | float) and drift_threshold > 0):
+        if drift_threshold is not None and not (isinstance(drift_threshold, int | float) and drift_threshold > 0):
             raise ValueError(f"drift_threshold must be a number above 0, not {drift_threshold!r}")
         self.given_engine = engine  # or client or URL
         self._engine_options = engine_options

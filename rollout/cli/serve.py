@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
             watchdog_timeout=checks.number("--watchdog-timeout", args.watchdog_timeout, 0, 1e9, above=True),
             enable_memory_saver=bool(args.enable_memory_saver),
             enable_return_routed_experts=bool(args.enable_return_routed_experts),
-            quant_method=sglang_flags.QUANT_METHODS.get(args.quantization),
+            quant_method=args.quant_method,
             weight_version=args.weight_version or None,
             max_loaded_loras=args.max_loaded_loras,
             max_lora_rank=args.max_lora_rank,

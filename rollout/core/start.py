@@ -45,7 +45,7 @@ from rollout.weights.adapters import read_adapter_folder, read_live_adapter
 from rollout.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout.weights.hub import Hub
 from rollout.weights.live import check_rope, read_live_config
-from rollout.weights.loader import Load, random_weights, read_checkpoint
+from rollout.weights.loader import Load, packed_formats, random_weights, read_checkpoint
 from rollout.weights.origin import Origin, Provenance
 from rollout.weights.shared import SharedWeights
 from rollout.weights.update import Update
@@ -82,12 +82,11 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
         config, generation = source.config, source.generation_config
         stored = options.load_format != "dummy" or source.has_weights
         names: Collection[str] = source.shapes if stored else ()
-        formats: Mapping[str, str] = {}
         normalizes = source.normalizes
     else:
         reading = source.read()
         config, generation = read_live_config(source.model)
-        names, formats = reading.tensors, reading.manifest().formats
+        names = reading.tensors
     spec = read_spec(
         config,
         options.json_model_override_args,
@@ -100,12 +99,14 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
         devices = place(own, None)
         # Most CPUs emulate 16-bit arithmetic, at a fraction of the speed.
         dtype = pick_dtype(options, spec.dtype if devices[0].type == "cuda" else None, devices)
+        formats: Mapping[str, str] = packed_formats(source, spec) if stored else {}
     else:
         check_rope(source.model, config)
         devices = place(own, reading.device)
         if options.share_weights and options.device is None and options.devices is None:
             devices = [reading.device]
         dtype = pick_dtype(options, reading.dtype, devices)
+        formats = reading.manifest().formats
         del reading, names
     shard_model_spec(spec, options.tp_size)  # for its checks
     backend = choose_backend(options.attention_backend, devices[0])

@@ -16,7 +16,7 @@ def _names(text: str) -> list[str]:
     return text.split()
 
 
-# Values of --quantization, each with its checkpoints' quant_method. The checkpoint says how it is read, so the server
+# SGLang's further values of --quantization, each with its checkpoints' quant_method. The checkpoint says how it is read, so the server
 # only checks that they agree.
 QUANT_METHODS = {
     "awq": "awq",
@@ -82,7 +82,6 @@ _NEUTRAL_VALUES = {
     "kv_cache_dtype": ["auto"],
     "pp_size": ["1"],
     "preferred_sampling_params": ["{}"],
-    "quantization": [*QUANT_METHODS, "unquant"],
     "sampling_defaults": ["openai"],
     "speculative_accept_threshold_acc": ["1", "1.0"],
     "speculative_accept_threshold_single": ["1", "1.0"],
@@ -124,6 +123,9 @@ def translate(args: argparse.Namespace) -> None:
     if ignored:
         logger.warning("These tuning flags of SGLang's have no effect here: %s", ", ".join(ignored))
 
+    args.quant_method = QUANT_METHODS.get(args.quantization)
+    if args.quant_method or args.quantization in ("unquant", ""):
+        args.quantization = None
     if args.model_impl == "sglang":  # its own implementation, as opposed to transformers'
         args.model_impl = "auto"
     if args.stream_output:  # its older name

@@ -46,6 +46,11 @@ class Checkpoint(ModelFolder):
         """Those of `shapes` that are stored quantised."""
         return frozenset(self._contents[1])
 
+    @property
+    def formats(self) -> dict[str, str]:
+        """As in a manifest."""
+        return {name: weight.format for name, weight in self._contents[1].items() if weight.format}
+
     def read(self, name: str) -> torch.Tensor:
         """One of the names of `shapes`, in fp32 if it is stored quantised."""
         return self._contents[1][name].dequantize() if name in self.quantized_names else self.stored(name)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rollout.common import checks
+from rollout.models.layout import HEAD
 from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
 from rollout.weights.checkpoint import Checkpoint
@@ -49,11 +50,21 @@ def read_checkpoint(checkpoint: Checkpoint, spec: ModelSpec, weights: Weights) -
         del shapes[both[-1]]
     complete = weights.distinct(shapes, tied) >= weights.distinct(weights.names, tied)
     renamed = spec.decoder is None and not (complete and all(map(weights.fits, shapes, shapes.values())))
-    # A head's name can have no alias, because tying moves it. Gemma 3's checkpoints have it inside the language model.
-    renamed |= spec.sees_images and any(name.endswith(f".{weights.head_name}") for name in shapes)
-    if renamed or checkpoint.adapter is not None:
+    if renamed or _needs_transformers(checkpoint, spec):
         return _converted(checkpoint, shapes, spec, weights)
-    return Load(Manifest(shapes, full=True, tied=tied), partial(buckets_of, shapes, checkpoint.read))
+    manifest = Manifest(shapes, full=True, tied=tied, formats=checkpoint.formats)
+    return Load(manifest, partial(buckets_of, shapes, checkpoint.read))
+
+
+def packed_formats(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, str]:
+    """Of the weights that `read_checkpoint` will give exactly as they are stored."""
+    return {} if _needs_transformers(checkpoint, spec) else checkpoint.formats
+
+
+def _needs_transformers(checkpoint: Checkpoint, spec: ModelSpec) -> bool:
+    # A head's name can have no alias, because tying moves it. Gemma 3's checkpoints have it inside the language model.
+    nested_head = spec.sees_images and any(name.endswith(f".{HEAD}") for name in checkpoint.shapes)
+    return nested_head or checkpoint.adapter is not None
 
 
 def random_weights(weights: Weights, seed: int) -> Load:

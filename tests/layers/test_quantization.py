@@ -1,7 +1,10 @@
 """Weights in FP8 and in 4 bits, through the engine."""
 
+from functools import partial
+
 import pytest
 import torch
+from quantized_files import save_bitsandbytes, save_compressed, save_fp8
 from quantized_models import WIDE, in_4_bits, in_fp8, with_qlora
 from serving import with_adapter
 from support import assert_matches, gaps, random_prompts, tiny_model
@@ -128,6 +131,30 @@ def test_qlora(make_engine, tmp_path, monkeypatch, settings, options):
     with model.disable_adapter():
         sync.push()
         assert_matches(model, drawn(engine))
+
+
+def by_channel(model, folder):
+    return save_compressed(model, folder, {"weights": {"num_bits": 8, "type": "float", "strategy": "channel"}})
+
+
+@pytest.mark.parametrize(
+    ("family", "write", "kept", "ranks"),
+    [
+        ("qwen3", partial(save_fp8, block=(128, 128)), "fp8", 2),
+        ("qwen3_moe", partial(save_fp8, block=(128, 128)), "fp8", 1),
+        ("qwen3", by_channel, "fp8", 1),
+        ("qwen3", partial(save_fp8, block=(64, 64)), None, 1),
+        ("qwen3", partial(save_bitsandbytes, use_double_quant=True), "nf4", 1),
+    ],
+)
+def test_a_folder_stays_packed_where_that_loses_nothing(make_engine, tmp_path, family, write, kept, ranks):
+    experts = {**EXPERTS, "moe_intermediate_size": 128} if family == "qwen3_moe" else {}
+    first, second = (write(tiny_model(family, seed, **WIDE, **experts), tmp_path / str(seed)) for seed in range(2))
+    engine = make_engine(tmp_path / "0", tp_size=ranks)
+    assert engine.stats()["quantization"] == kept
+    assert_matches(first, drawn(engine))
+    engine.update_weights_from_disk(tmp_path / "1")
+    assert_matches(second, drawn(engine))
 
 
 def test_qlora_goes_to_a_server_that_has_a_plain_model(server, saved, tmp_path):

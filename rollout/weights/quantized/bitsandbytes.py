@@ -69,7 +69,8 @@ class Bitsandbytes:
             values = pairs.index_select(0, parts.read(name).flatten().view(torch.uint8).int())
             return _scale_blocks(values.flatten()[:count], absmax, blocksize).view(shape)
 
-        return Quantized(shape, dequantize)
+        usual = blocksize >= 16 and blocksize.bit_count() == 1
+        return Quantized(shape, dequantize, f"{self.format}/{blocksize}" if usual else None)
 
 
 def _take_state(parts: Parts, name: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from rollout.common import checks
+from rollout.layers.quantization import FP8 as OWN_FP8
 from rollout.weights.quantized.reader import FLOATS, Parts, Quantized, Settings, ceil_div, only
 
 FP8 = ("F8_E4M3", "F8_E5M2")
@@ -51,6 +52,7 @@ def count_blocks(block: Block, rows: int, columns: int) -> tuple[int, int]:
 
 
 def take_fp8(parts: Parts, name: str, scale_name: str, block: Block) -> Quantized:
+    is_e4m3 = name in parts.left and parts.left[name].dtype == FP8[0]
     shape = parts.take(name, FP8)
     if len(shape) < 2:
         raise ValueError(f"{name} has shape {list(shape)}, but only matrices are read from FP8")
@@ -67,4 +69,5 @@ def take_fp8(parts: Parts, name: str, scale_name: str, block: Block) -> Quantize
             strip.mul_(scale)
         return weight
 
-    return Quantized(shape, dequantize)
+    fits = is_e4m3 and (width >= columns or width % OWN_FP8.group == 0)  # no group of the engine's spans two scales
+    return Quantized(shape, dequantize, str(OWN_FP8) if fits else None)

@@ -21,6 +21,7 @@ class Quantized(NamedTuple):
 
     shape: Shape
     dequantize: Callable[[], Tensor]  # to fp32
+    format: str | None = None  # as in a manifest, if the engine can keep it packed
 
     def transposed(self) -> Quantized:
         def dequantize() -> Tensor:
