@@ -1,6 +1,6 @@
 """TRL's GRPO: SmolLM2 learns to answer a sum correctly, and then to stop.
 
-python examples/trl_grpo.py [--steps N] [--trl-generation]
+python examples/trl_grpo.py [--steps N] [--trl-generation] [--format fp8|nf4|fp4]
 """
 
 import argparse
@@ -8,7 +8,8 @@ import re
 
 import torch
 from datasets import Dataset
-from transformers import AutoTokenizer
+from peft import LoraConfig
+from transformers import AutoTokenizer, BitsAndBytesConfig
 from trl import GRPOConfig, GRPOTrainer
 
 from integrations.trl import use_rollout
@@ -17,7 +18,10 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=12)
 parser.add_argument("--trl-generation", action="store_true", help="generate with transformers, for comparison")
+parser.add_argument("--format", choices=["fp8", "nf4", "fp4"], help="fp8 rollouts, or QLoRA on bitsandbytes' 4 bits")
 args = parser.parse_args()
+if args.trl_generation and args.format == "fp8":
+    parser.error("fp8 is the engine's format, so it does not go with --trl-generation")
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 system = {"role": "system", "content": "Be brief."}
@@ -36,24 +40,30 @@ def correct(completions, completion_ids, answer, **_):
     ]
 
 
-on_gpu = torch.cuda.is_available()
+on_gpu, qlora = torch.cuda.is_available(), args.format in ("nf4", "fp4")
+loading = {"dtype": "float32"}
+if qlora:
+    loading["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=args.format)
 config = GRPOConfig(
     max_steps=args.steps,
-    learning_rate=1e-5,
+    learning_rate=5e-4 if qlora else 1e-5,
     lr_scheduler_type="constant",
     per_device_train_batch_size=16,
     num_generations=8,
     max_completion_length=12,
-    model_init_kwargs={"dtype": "float32"},
+    model_init_kwargs=loading,
     bf16=on_gpu,
     use_cpu=not on_gpu,
     gradient_checkpointing=False,
     logging_steps=1,
     save_strategy="no",
 )
-trainer = GRPOTrainer(args.model, correct, config, Dataset.from_list(sums), processing_class=tokenizer)
+adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if qlora else None
+trainer = GRPOTrainer(
+    args.model, correct, config, Dataset.from_list(sums), processing_class=tokenizer, peft_config=adapter
+)
 if not args.trl_generation:
-    use_rollout(trainer)
+    use_rollout(trainer, quantization="fp8" if args.format == "fp8" else None)
 trainer.train()
 
 print("step  reward  seconds  largest logprob gap")

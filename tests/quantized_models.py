@@ -4,6 +4,7 @@ import copy
 
 import torch
 from peft import LoraConfig, get_peft_model
+from quantized_files import import_bitsandbytes
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -25,6 +26,7 @@ def in_fp8(model):
 
 
 def in_4_bits(model, folder, kind="nf4", skipped=(), double=True):
+    import_bitsandbytes()
     model.save_pretrained(folder)
     settings = BitsAndBytesConfig(
         load_in_4bit=True,

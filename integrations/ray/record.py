@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from weight_sync import BucketMeta, Manifest
+from weight_sync import OWN_ADAPTER, BucketMeta, Manifest
 
 Stamp = tuple[tuple[str, int, int], ...]  # the name, size and time of each of a folder's files, or a hub name's commit
 Kept = tuple[BucketMeta, "ray.ObjectRef[Any]"]  # with its bytes in the object store
@@ -86,14 +86,14 @@ class Record:
         self._parts.append((written, step))
 
     def push(self, pushed: Pushed) -> None:
-        """Its adapter is kept apart, because it outlives the weights that it came with."""
-        manifest = pushed.manifest
-        if manifest.adapter is not None:
+        """A named adapter is kept apart, because it outlives the weights that it came with."""
+        manifest, weights = pushed.manifest, pushed
+        if manifest.adapter is not None and manifest.adapter["name"] != OWN_ADAPTER:
             adapter = {key: manifest.adapter[key] for key in ("name", "scales", "stacks") if key in manifest.adapter}
             alone = pushed.only(manifest.adapter_names, adapter=adapter, full=False, tied=None, name=None, base=None)
             self.adapters[adapter["name"]] = [alone]
-        weights = pushed.only(manifest.shapes.keys() - manifest.adapter_names, adapter=None)
+            weights = pushed.only(manifest.shapes.keys() - manifest.adapter_names, adapter=None)
         if manifest.full:
             self.write_all(weights)
-        else:
-            self.write(weights.manifest.shapes, weights)
+        else:  # one that is announced also sets the model's own adapter, if only to none
+            self.write([*weights.manifest.shapes, *[OWN_ADAPTER] * manifest.announced], weights)

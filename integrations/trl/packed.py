@@ -139,6 +139,7 @@ class PackedPass:
         fp32_head = any(name.endswith("lm_head.weight") for name in stats["fp32_weights"])
         differences = {
             "is not deterministic": not stats["deterministic"],
+            "has quantised weights": stats["quantization"] is not None,
             "has several ranks": stats["tp_size"] > 1,
             "has another dtype than the trainer": getattr(torch, stats["dtype"]) != compute_dtype(trainer),
             "is on another kind of device": torch.device(stats["device"]).type != trainer.args.device.type,

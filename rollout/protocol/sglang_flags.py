@@ -16,8 +16,8 @@ def _names(text: str) -> list[str]:
     return text.split()
 
 
-# SGLang's further values of --quantization, each with its checkpoints' quant_method. The checkpoint says how it is read, so the server
-# only checks that they agree.
+# SGLang's further values of --quantization, each with its checkpoints' quant_method. The checkpoint says how it is
+# read, so the server only checks that they agree.
 QUANT_METHODS = {
     "awq": "awq",
     "awq_marlin": "awq",

@@ -120,6 +120,8 @@ class ExactPass:
             self._reading = ModelSource(model).read()
         except ValueError as error:
             raise UnsupportedError(f"exact=True needs weights that a push can read: {error}") from error
+        if self._reading.packed:
+            raise UnsupportedError("exact=True does not cover a quantised model")
         autocast = torch.is_autocast_enabled(device.type)
         self.dtype = torch.get_autocast_dtype(device.type) if autocast else self._reading.dtype
         self._head_dtype = torch.float32 if fp32_head else self.dtype

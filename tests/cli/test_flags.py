@@ -63,6 +63,10 @@ def test_values_that_ask_for_the_default():
     unset = "--lora-paths --allowed-media-domains None --allowed-local-media-path None"
     assert flags.engine_options(settled(f"m {unset}")) == {}
     assert options_of("m --model-impl sglang --quantization gptq") == EngineOptions()
+    assert options_of("m --quantization unquant") == options_of("m --quantization None") == EngineOptions()
+    assert options_of("m --quantization fp8") == EngineOptions(quantization="fp8")
+    with pytest.raises(ValueError, match="quantization must be"):
+        options_of("m --quantization w8a8_int8")
 
 
 def test_the_launch_command_of_areal(caplog):
@@ -129,7 +133,6 @@ def test_flags_that_disagree_on_the_gpus(line, message):
 @pytest.mark.parametrize(
     ("given", "neutral"),
     [
-        ("--quantization fp8", "--quantization None"),
         ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype auto"),
         ("--completion-template star_coder", "--completion-template None"),
         ('--preferred-sampling-params {"top_k":5}', "--preferred-sampling-params {}"),
@@ -157,7 +160,7 @@ def test_a_flag_that_is_unknown_or_refused_is_named_without_its_value(name, caps
     [
         ("--help", 0, "doctor"),
         ("generate --help", 0, "--top-p"),
-        ("serve m --quantization fp8", 2, "--quantization"),
+        ("serve m --kv-cache-dtype fp8_e4m3", 2, "--kv-cache-dtype"),
         ("generate m --input a --output b --top-p 2", 2, "top_p must be in (0, 1]"),
     ],
 )

@@ -25,7 +25,6 @@ from rollout.kernels.elementwise import triton as elementwise  # noqa: E402
 from rollout.kernels.embedding.triton import window_slots  # noqa: E402
 from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState  # noqa: E402
 from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
-from rollout.kernels.gemm import fused_triton as fused  # noqa: E402
 from rollout.kernels.latent import triton as latent  # noqa: E402
 from rollout.kernels.layers import triton as layers  # noqa: E402
 from rollout.kernels.logprobs import triton as logprobs  # noqa: E402
@@ -125,13 +124,19 @@ def quantized(dtype="half"):
     with runner_of("qwen3_moe", EXPERTS, **sizes) as runner:
         runner.warm_up()
     x, scales = torch.zeros(128, 4096, dtype=getattr(torch, dtype)), torch.zeros(4096, 64)
-    layer = Linear(torch.zeros(4096, 2048, dtype=torch.uint8), None, scales=scales, format=QuantFormat("nf4", 64))
+    layer = Linear(
+        torch.zeros(4096, 2048, dtype=torch.uint8),
+        None,
+        scales=scales,
+        gemm=lambda *_: None,
+        format=QuantFormat("nf4", 64),
+    )
     for m in (16, 64, 128):
         quantized_gemm(layer.format, x[:m], layer.weight, scales, None, x[:m], True)
     for fixed in (False, True):
-        scratch = Scratch(x[:4], x, scales, scales, integers([0]), True, fixed, quantized=True)
-        fused.project_gated(Normed(x[:4]), layer, x[:4], scratch, x)
-        fused.add(x[:4], layer, x[:4], scratch, x)
+        scratch = Scratch(x[:4], x[:4], scales, scales, integers([0]), True, fixed, quantized=True)
+        layers.project_gated(Normed(x[:4]), layer, x[:4], scratch, x)
+        layers.add(x[:4], layer, x[:4], scratch, x)
 
 
 def lora_args(dtype):

@@ -48,7 +48,7 @@ KERNELS = UNHURRIED | {
     "_write_drafts",
 }
 WIDEST = ["attention,half,256,128", "attention,float32,128,64"]
-RARER = ["latent_attention", "mamba", "experts,700", "attention,half,512,64", "training", "quantized"]
+RARER = ["latent_attention", "mamba", "experts,700", "attention,half,512,64", "training"]
 # Each has its compute capability, the shared memory of a program, and what gpu_build.py is to build. That is slow, so
 # deterministic mode and the rarer blocks are built only where they are tuned and where shared memory is scarcest.
 GPUS = {
@@ -69,7 +69,7 @@ GPUS = {
     "A100": (80, 166912, ["start,1", "recurrent", "attention,half,128,64"]),
     "A10": (86, 101376, ["start,1", "recurrent"]),
     "RTX 4090 and L4": (89, 101376, ["start,1", "recurrent", "deterministic,8", *WIDEST, *RARER]),
-    "H100": (90, 232448, ["start,512", "recurrent", "deterministic,32", "attention,half,256,128", *RARER]),
+    "H100": (90, 232448, ["start,512", "recurrent", "deterministic,32", "attention,half,256,128", "quantized", *RARER]),
     "B200": (100, 232448, ["start,1", "recurrent"]),
     "RTX 5090": (120, 101376, ["start,1", "recurrent"]),
 }

@@ -1,7 +1,7 @@
-import bitsandbytes.functional as bnb
 import pytest
 import torch
 from kernel_cases import DEVICE, DTYPES, assert_close, normal, quantized
+from quantized_files import import_bitsandbytes
 
 from rollout.kernels.operands import QuantFormat
 from rollout.kernels.quantized import reference
@@ -61,7 +61,7 @@ def test_fp8_under_a_scale_for_each_block_is_kept():
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
 @pytest.mark.parametrize(("group", "double"), [(64, True), (128, False)])
 def test_what_bitsandbytes_has_quantised_is_kept(kind, group, double):
-    matrix = normal(64, 256)
+    bnb, matrix = import_bitsandbytes(), normal(64, 256)
     matrix[1], matrix[2:40] = 0, matrix[2:40] * 1e-4  # rows that have died, as real models have
     values = bnb.dequantize_4bit(*bnb.quantize_4bit(matrix, None, None, group, double, kind))
     format = QuantFormat(kind, group)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from quantized_files import save_bitsandbytes, save_compressed, save_fp8
+from quantized_files import import_bitsandbytes, save_bitsandbytes, save_compressed, save_fp8
 from quantized_models import WIDE, in_4_bits, in_fp8, with_qlora
 from serving import with_adapter
 from support import assert_matches, gaps, random_prompts, tiny_model
@@ -72,6 +72,16 @@ def test_fp8_is_deterministic(make_engine):
     batch = engine.rollout(PROMPTS[::2], max_new_tokens=3, seed=0)
     assert engine.logprobs(batch.prompt_ids[1:], batch.completion_ids[1:]) == batch.logprobs[1:]
     assert_matches(in_fp8(A), batch)
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_fused_kernels_unpack_beside_plain_layers(make_engine, tmp_path, device):
+    model = with_qlora(in_4_bits(A, tmp_path, skipped=["model.layers.0.mlp.down_proj"]), target_modules=["q_proj"])
+    options = {"device": device, "dtype": "float16", "attention_backend": "triton"}
+    for source, expected, quantization in (model, model, None), (A, in_fp8(A), "fp8"):
+        engine = make_engine(source, quantization=quantization, **options)
+        assert gaps(expected, engine.rollout(PROMPTS[2:], max_new_tokens=2)).max() < 2e-2
 
 
 def test_quantised_weights_take_their_own_size(make_engine, tmp_path):
@@ -170,6 +180,14 @@ def test_a_live_qlora_adapter_is_loaded_by_name(make_engine, tmp_path):
     engine.load_lora_adapter("tuned", tuned)
     assert_matches(tuned, drawn(engine, lora_path="tuned"))
     assert_matches(base, drawn(engine))
+
+
+def test_a_base_that_bitsandbytes_has_repacked_for_the_cpu_is_refused(make_engine, tmp_path):
+    model = in_4_bits(A, tmp_path)
+    weight = model.get_parameter(DOWN)
+    weight.data, _ = import_bitsandbytes()._convert_weight_packed_for_cpu(weight.data, weight.quant_state)
+    with pytest.raises(ValueError, match=f"repacked {DOWN}"):
+        make_engine(model)
 
 
 def test_an_update_that_4_bits_would_round_is_refused(make_engine, tmp_path):

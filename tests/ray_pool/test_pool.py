@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pandas
 import pytest
@@ -21,6 +22,7 @@ from datasets import Dataset, load_from_disk
 from openai.types.chat import ChatCompletionMessage
 from peft import get_peft_model_state_dict
 from processes import descendants, is_gone
+from quantized_models import in_4_bits, with_qlora
 from ray.util.placement_group import placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from serving import reset, until, with_adapter
@@ -29,9 +31,10 @@ from support import assert_matches, random_prompts, reference_logprobs, tiny_mod
 from integrations.ray import RolloutPool, backend, sender
 from integrations.ray.coordinator import summed
 from integrations.ray.pool import REFUSED
-from integrations.ray.record import Command, Record
+from integrations.ray.record import Command, Pushed, Record
 from rollout import RolloutEngine, Rollouts, StateError
 from weight_sync import Manifest, WeightSync
+from weight_sync.sources.model import ModelSource
 from weight_sync.transport.fanout import assign_ranks
 
 OPTIONS = {"device": "cpu", "page_size": 16, "max_running_requests": 4, "chunked_prefill_size": 256, "random_seed": 5}
@@ -127,6 +130,27 @@ def test_the_record_forgets_only_what_has_been_overwritten():
     assert record.steps() == calls[1:4]
     record.write_all(calls[4])
     assert record.steps() == calls[4:]
+
+
+def test_a_qlora_adapter_is_replayed_with_the_push_that_brought_it(saved, tmp_path):
+    """Any later push of the model would remove one that was replayed first."""
+    record, whole = Record(), ModelSource(with_qlora(in_4_bits(saved[0].model, tmp_path))).read().manifest()
+    step = replace(whole, shapes={name: whole.shapes[name] for name in whole.adapter_names}, full=False, base="last")
+    for manifest in (whole, step, step):
+        record.push(Pushed(manifest, []))
+    assert [each.manifest.adapter for each in record.steps()] == [whole.adapter] * 2
+    record.push(Pushed(replace(step, shapes={}, adapter=None), []))
+    record.write(["model.norm.weight"], Command("later"))
+    assert record.steps()[-2].manifest.adapter is None
+
+
+def test_a_qlora_model_is_pushed(pool, saved, tmp_path):
+    model = with_qlora(in_4_bits(saved[1].model, tmp_path))
+    with WeightSync(model, pool) as sync:
+        for _ in range(2):
+            model.base_model.model.model.layers[0].mlp.up_proj.lora_B["default"].weight.data *= -2
+            sync.push()
+    assert_matches(model, pool.rollout(PROMPTS, max_new_tokens=4))
 
 
 def test_every_count_of_the_engines_is_summed(make_engine):

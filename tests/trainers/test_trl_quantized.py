@@ -6,6 +6,7 @@ from training import logged, policy
 from trl_training import assert_on_policy, trainer_for
 
 from integrations.trl import use_rollout
+from rollout import UnsupportedError, token_logprobs
 
 
 @pytest.mark.parametrize("packed", [True, False])
@@ -23,10 +24,10 @@ def test_qlora_needs_no_option(tmp_path, packed):
 
 @pytest.mark.filterwarnings("error::integrations.drift.DriftWarning")
 def test_fp8_samples_are_corrected_for_and_raise_no_alarm(tmp_path):
-    trainer = trainer_for(tmp_path)
+    trainer = trainer_for(tmp_path, model=policy(initializer_range=0.15))
     use_rollout(trainer, quantization="fp8")
     trainer.train()
-    assert min(logged(trainer, "rollout/logprob_gap_mean")) > 0.05
+    assert min(logged(trainer, "rollout/logprob_gap")) > 0.05
     assert min(logged(trainer, "sampling/importance_sampling_ratio/max")) > 1.01
     assert torch.tensor(logged(trainer, "grad_norm")).gt(0).all()
 
@@ -34,6 +35,8 @@ def test_fp8_samples_are_corrected_for_and_raise_no_alarm(tmp_path):
 def test_neither_is_exact(tmp_path):
     extras = {"peft_config": LoraConfig(r=4)}
     qlora = trainer_for(tmp_path, model=in_4_bits(policy(**WIDE), tmp_path / "base"), extras=extras)
+    with pytest.raises(UnsupportedError, match="quantised"):
+        token_logprobs(qlora.model, [[1]], [[2]], exact=True)
     for trainer, options in (qlora, {}), (trainer_for(tmp_path), {"quantization": "fp8"}):
         use_rollout(trainer, packed=True, deterministic=True, **options)
         with pytest.raises(ValueError, match="quantised"):

@@ -39,11 +39,15 @@ class Packed:
         return torch.as_tensor(dequantize_4bit(self.codes, state)).view(self.shape)
 
 
-def read_packed(module: nn.Module, weight: Any, name: str) -> Packed:
+def read_packed(weight: Any, name: str) -> Packed:
     if weight.quant_state is None or weight.is_meta:
         raise ValueError(f"{name} has not been quantised yet: move the model to its device first")
     if getattr(weight.quant_state, "packing_format_for_cpu", False):
-        module.state_dict()  # undoes the shuffle that an inference pass makes on some CPUs
+        # Its own way back loses the scales' order, or rounds them again.
+        raise ValueError(
+            f"bitsandbytes has repacked {name} for this CPU, in a forward pass in eval mode: load the model again, "
+            "and set support_avx512bf16_for_cpu = False on its 4-bit layers"
+        )
     return Packed(weight.data, weight.quant_state)
 
 

@@ -110,7 +110,7 @@ class Shards:
             return _from_dtensor(tensor)
         if getattr(tensor, "_fsdp_flattened", False):
             raise ValueError(f"{name} is sharded by FSDP: pass the outermost FullyShardedDataParallel wrapper")
-        return read_packed(module, tensor, name) if is_packed(tensor) else tensor
+        return read_packed(tensor, name) if is_packed(tensor) else tensor
 
 
 def _fsdp2_hidden_shards(unit: Any) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
