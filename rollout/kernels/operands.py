@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from rollout.kernels import torch_gemm
+from rollout.kernels.formats import QuantFormat
 from rollout.kernels.lora.reference import LoRAArgs
 from rollout.kernels.tables import StepTokens
 
@@ -17,19 +18,6 @@ M_PADDING = 128  # a GEMM may read its input's buffer up to a multiple of this m
 # "gelu" is its tanh approximation. An MLP with "relu2", the square of ReLU, has no gate.
 Activation = Literal["silu", "gelu", "relu2"]
 Gemm = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor, bool], None]
-
-
-class QuantFormat(NamedTuple):
-    kind: str  # "fp8", which is e4m3; "nf4" or "fp4"
-    group: int  # neighbours in a row that share a scale; a power of two
-
-    @classmethod
-    def parse(cls, text: str) -> QuantFormat:
-        kind, group = text.split("/")
-        return cls(kind, int(group))
-
-    def __str__(self) -> str:
-        return f"{self.kind}/{self.group}"
 
 
 class Linear(NamedTuple):

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from rollout.kernels import torch_gemm
-from rollout.kernels.operands import Gemm, QuantFormat
+from rollout.kernels.formats import QuantFormat
+from rollout.kernels.operands import Gemm
 from weight_sync.transport.staging import copy_all
 
 Shapes = Mapping[str, tuple[int, ...]]

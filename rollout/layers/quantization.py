@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rollout.kernels import for_tensor
-from rollout.kernels.operands import QuantFormat
+from rollout.kernels.formats import QuantFormat
 from rollout.kernels.quantized import reference
 from rollout.layers.linear import UNQUANTIZED, Allocate, LinearMethod, Shapes, Stored
 

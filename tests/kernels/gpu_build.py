@@ -23,6 +23,7 @@ from rollout.kernels.attention.paged_triton import PagedAttention  # noqa: E402
 from rollout.kernels.attention.reference import ScoreMod  # noqa: E402
 from rollout.kernels.elementwise import triton as elementwise  # noqa: E402
 from rollout.kernels.embedding.triton import window_slots  # noqa: E402
+from rollout.kernels.formats import QuantFormat  # noqa: E402
 from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState  # noqa: E402
 from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
 from rollout.kernels.latent import triton as latent  # noqa: E402
@@ -31,7 +32,7 @@ from rollout.kernels.logprobs import triton as logprobs  # noqa: E402
 from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks, LoRAOffsets  # noqa: E402
 from rollout.kernels.mamba2.triton import Scan, selective_scan  # noqa: E402
 from rollout.kernels.moe import triton as moe  # noqa: E402
-from rollout.kernels.operands import Linear, Normed, QuantFormat, RMSNorm, RopeArgs, Scratch  # noqa: E402
+from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch  # noqa: E402
 from rollout.kernels.quantized.triton import gemm as quantized_gemm  # noqa: E402
 from rollout.kernels.sequences import Sequences  # noqa: E402
 from rollout.kernels.short_conv.triton import Conv, short_conv  # noqa: E402

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rollout.common.step import BatchLimits
-from rollout.kernels.operands import QuantFormat
+from rollout.kernels.formats import QuantFormat
 from rollout.kernels.tables import RowTables
 from rollout.layers.quantization import QuantizedLinearMethod
 from rollout.memory import new_region

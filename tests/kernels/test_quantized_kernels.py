@@ -3,7 +3,7 @@ import torch
 from kernel_cases import DEVICE, DTYPES, assert_close, normal, quantized
 from quantized_files import import_bitsandbytes
 
-from rollout.kernels.operands import QuantFormat
+from rollout.kernels.formats import QuantFormat
 from rollout.kernels.quantized import reference
 from rollout.kernels.quantized import triton as kernels
 from rollout.layers.quantization import FP8

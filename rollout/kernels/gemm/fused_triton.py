@@ -14,12 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels.formats import levels_of
 from rollout.kernels.gemm import mainloop_triton as mainloop
 from rollout.kernels.gemm.mainloop_triton import PREFETCH_BYTES, gemm_tile, gemm_tile_tma, prefetch_next_weight
 from rollout.kernels.launch_triton import launch_options, num_sms, pdl_wait, shared_memory
 from rollout.kernels.lora.triton import expand_tile, lora_shrink
 from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
-from rollout.kernels.quantized.reference import levels_of
 
 MAX_M = tl.constexpr(1024)
 # BRANCH is PLAIN for a narrow output, which may use split-K. RESIDUAL is RESIDUAL_NORM without the norm.

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.activations import activation_of
+from rollout.kernels.formats import QuantFormat
 from rollout.kernels.lora.reference import LoRAArgs, add_for_expert
-from rollout.kernels.operands import Activation, QuantFormat
+from rollout.kernels.operands import Activation
 from rollout.kernels.quantized.reference import dequantize
 
 

@@ -6,10 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels.formats import QuantFormat, levels_of
 from rollout.kernels.gemm.mainloop_triton import gemm_tile
 from rollout.kernels.launch_triton import launch_options, pdl_wait
-from rollout.kernels.operands import QuantFormat
-from rollout.kernels.quantized.reference import levels_of
 
 
 @triton.jit(do_not_specialize=["m"])
