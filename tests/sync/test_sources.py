@@ -10,6 +10,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from bitsandbytes.nn import Int8Params, Params4bit
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -373,10 +374,6 @@ def test_dora_over_lora_bias_is_refused():
         ModelSource(model)
 
 
-class Params4bit(nn.Parameter):
-    pass
-
-
 @pytest.mark.parametrize("part", ["base_layer", "lora_A.default"])
 @pytest.mark.parametrize(
     ("replace", "named"),
@@ -384,7 +381,8 @@ class Params4bit(nn.Parameter):
         (lambda weight: nn.Parameter(weight.to("meta")), "meta device"),
         (lambda weight: nn.Parameter(weight.to(torch.int8), requires_grad=False), "int8"),
         (lambda weight: nn.Parameter(weight.to(torch.float8_e4m3fn)), "float8"),
-        (Params4bit, "Params4bit"),
+        (lambda weight: Int8Params(weight, has_fp16_weights=True), "Int8Params"),
+        (Params4bit, "not been quantised yet"),
     ],
 )
 def test_tensors_without_their_whole_values_are_refused(replace, named, part):
