@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import argparse
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
+from typing import Any
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from rollout import RolloutEngine
+from rollout.kernels.fp8 import reference as fp8
+from rollout.kernels.quantized import reference as quantized
 
 QUESTIONS = (
     "Why is the sky blue?",
@@ -16,6 +21,26 @@ QUESTIONS = (
     "A train covers 120 km in 90 minutes. How fast is it?",
     "Tell a story about a lighthouse.",
 )
+W8A8 = "fp8 weights and inputs"
+FORMATS: dict[str, dict[str, Any]] = {
+    "bfloat16": {"dtype": "bfloat16"},
+    "fp8 weights": {"quantization": "fp8"},
+    W8A8: {"quantization": "fp8"},
+    "fp8 cache": {"kv_cache_dtype": "fp8_e4m3"},
+    "fp8 weights and cache": {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"},
+    "nf4": {},
+    "fp4": {},
+}
+
+
+def rounding_inputs(wanted: bool) -> AbstractContextManager[object]:
+    """The CPU has no FP8 arithmetic, so its GEMM is given inputs that have been rounded in the same way."""
+    plain = quantized.gemm
+
+    def gemm(format: Any, x: torch.Tensor, *operands: Any) -> None:
+        plain(format, fp8.dequantize(fp8.quantize(x)), *operands)
+
+    return mock.patch.object(quantized, "gemm", gemm) if wanted else nullcontext()
 
 
 def in_4_bits(name: str, kind: str) -> torch.nn.Module:
@@ -35,9 +60,8 @@ if __name__ == "__main__":
         batch = engine.rollout(chats, n=4, max_new_tokens=64, seed=0)
     exact = torch.tensor([*chain(*batch.logprobs)])
     print(f"{len(exact)} tokens")
-    for kind in ("bfloat16", "fp8", "nf4", "fp4"):
+    for kind, options in FORMATS.items():
         model = in_4_bits(name, kind) if kind.endswith("4") else name
-        dtype, quantization = kind if kind == "bfloat16" else "float32", kind if kind == "fp8" else None
-        with RolloutEngine(model, dtype=dtype, quantization=quantization) as engine:
+        with RolloutEngine(model, **{"dtype": "float32", **options}) as engine, rounding_inputs(kind == W8A8):
             gaps = (torch.tensor([*chain(*engine.logprobs(batch.prompt_ids, batch.completion_ids))]) - exact).abs()
         print(f"{kind}: mean gap {gaps.mean():.3f}, largest {gaps.max():.2f}")

@@ -1,6 +1,6 @@
 """TRL's GRPO: SmolLM2 learns to answer a sum correctly, and then to stop.
 
-python examples/trl_grpo.py [--steps N] [--trl-generation] [--format fp8|nf4|fp4]
+python examples/trl_grpo.py [--steps N] [--trl-generation] [--format fp8|fp8_cache|nf4|fp4]
 """
 
 import argparse
@@ -14,13 +14,17 @@ from trl import GRPOConfig, GRPOTrainer
 
 from integrations.trl import use_rollout
 
+IN_FP8 = {"fp8": {"quantization": "fp8"}, "fp8_cache": {"kv_cache_dtype": "fp8_e4m3"}}
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=12)
 parser.add_argument("--trl-generation", action="store_true", help="generate with transformers, for comparison")
-parser.add_argument("--format", choices=["fp8", "nf4", "fp4"], help="fp8 rollouts, or QLoRA on bitsandbytes' 4 bits")
+parser.add_argument(
+    "--format", choices=["fp8", "fp8_cache", "nf4", "fp4"], help="FP8 in the engine, or QLoRA on bitsandbytes' 4 bits"
+)
 args = parser.parse_args()
-if args.trl_generation and args.format == "fp8":
+if args.trl_generation and args.format in IN_FP8:
     parser.error("fp8 is the engine's format, so it does not go with --trl-generation")
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -63,7 +67,7 @@ trainer = GRPOTrainer(
     args.model, correct, config, Dataset.from_list(sums), processing_class=tokenizer, peft_config=adapter
 )
 if not args.trl_generation:
-    use_rollout(trainer, quantization="fp8" if args.format == "fp8" else None)
+    use_rollout(trainer, **IN_FP8.get(args.format, {}))
 trainer.train()
 
 print("step  reward  seconds  largest logprob gap")

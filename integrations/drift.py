@@ -112,7 +112,8 @@ class DriftAlarm:
         if gap <= self._bar:
             return
         stats = engine.stats()
-        threshold = self._threshold or (_FP8_THRESHOLD if stats["quantization"] == "fp8" else _THRESHOLD)
+        in_fp8 = stats["quantization"] == "fp8" or stats["kv_cache_dtype"] != "auto"
+        threshold = self._threshold or (_FP8_THRESHOLD if in_fp8 else _THRESHOLD)
         if gap <= threshold:
             self._bar = threshold
             return
@@ -155,6 +156,7 @@ def _causes(trainer: Any, stats: Mapping[str, Any]) -> list[str]:
             getattr(config, "quantization_config", None)
         ),
         "the engine rounds its weights to FP8": stats["quantization"] == "fp8",
+        "the engine rounds its keys and values to FP8": stats["kv_cache_dtype"] != "auto",
         f"the trainer computes in {own}{how} and the engine in {sampler}, so set both to one": own != sampler,
         "the trainer computes in fp8": trainer.accelerator.mixed_precision == "fp8",
         "its RoPE frequencies were rounded to 16 bits, as model.to(dtype) does: load it with dtype= instead": rounded,

@@ -140,6 +140,7 @@ class PackedPass:
         differences = {
             "is not deterministic": not stats["deterministic"],
             "has quantised weights": stats["quantization"] is not None,
+            "has a quantised KV cache": stats["kv_cache_dtype"] != "auto",
             "has several ranks": stats["tp_size"] > 1,
             "has another dtype than the trainer": getattr(torch, stats["dtype"]) != compute_dtype(trainer),
             "is on another kind of device": torch.device(stats["device"]).type != trainer.args.device.type,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from rollout.common.step import BatchLimits, StepPlan
@@ -21,6 +22,11 @@ class Setup(NamedTuple):
     limits: BatchLimits
     region: Region  # for the back end's own buffers; they hold nothing from one `prepare` to the next
     batch_invariant: bool = False  # as in `Kernels`
+    scales: Sequence[Tensor] = ()  # by layer, if the caches are in FP8
+    dtype: torch.dtype | None = None  # the model's
+
+    def scales_of(self, layer: int) -> Tensor | None:
+        return self.scales[layer] if self.scales else None
 
     @property
     def kinds(self) -> dict[KVCacheSpec, Tensor]:

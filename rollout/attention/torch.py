@@ -53,7 +53,7 @@ class TorchAttention:
             self._views[kind] = list(self._locate(cache, spec.window, score_mod.lookahead))
         for (span, length), view in zip(self._batches, self._views[kind], strict=True):
             queries = qkv[span, : spec.heads].unflatten(0, (-1, length))
-            out[span] = attend(queries, cache, view, score_mod, spec.latent).flatten(0, 1)
+            out[span] = attend(queries, cache, view, score_mod, spec.latent, self._setup.scales_of(layer)).flatten(0, 1)
 
     def _locate(self, cache: Tensor, window: int | None, lookahead: Tensor | None) -> Iterator[KVIndex]:
         for span, length in self._batches:

@@ -39,6 +39,7 @@ class TritonAttention:
                 setup.limits.rows,
                 setup.batch_invariant,
                 spec.latent,
+                setup.dtype,
             )
             for spec, cache in setup.kinds.items()
         }
@@ -99,8 +100,8 @@ class TritonAttention:
                 kernels.list_items(self._decoding_tokens, *self._runs[self._windows.index(spec.window)])
 
     def attend(self, layer: int, qkv: Tensor, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD) -> None:
-        kernels, cache = self._by_layer[layer]
+        (kernels, cache), scales = self._by_layer[layer], self._setup.scales_of(layer)
         if self._decoding:
-            kernels.decode(qkv, cache, self._decoding_tokens, out, score_mod)
+            kernels.decode(qkv, cache, self._decoding_tokens, out, score_mod, scales)
         if self._prompt_programs:  # second, because decoding writes zeros for the tokens that it leaves out
-            kernels.prefill(qkv, cache, self._tokens, self._prompt_items, self._prompt_programs, out, score_mod)
+            kernels.prefill(qkv, cache, self._tokens, self._prompt_items, self._prompt_programs, out, score_mod, scales)

@@ -204,6 +204,7 @@ class EngineOptions:
     quantization: str | None = _option(
         partial(checks.choice, choices=("fp8",)), "fp8 to keep the projections and experts in 8 bits", default=None
     )
+    kv_cache_dtype: str = _auto_or("fp8_e4m3", help="auto for the model's, or fp8_e4m3")
     speculation: str = _auto_or(
         "on", "off", help="auto, on or off: verify drafts from the prompt and the group, once few samples are left"
     )

@@ -18,14 +18,14 @@ from rollout.common.step import BatchLimits, default_page_size
 from rollout.core import determinism
 from rollout.core.loop import Loop
 from rollout.core.placement import pick_dtype, place
-from rollout.core.quantization import choose_quantization
+from rollout.core.quantization import choose_quantization, wants_fp8_cache
 from rollout.core.replica import Replica
 from rollout.core.seeds import derive
 from rollout.core.verify import verify
 from rollout.distributed.launch import launch_workers
 from rollout.distributed.tp_driver import TPDriver
 from rollout.distributed.tp_worker import TPWorker
-from rollout.layers.cache_spec import max_window
+from rollout.layers.cache_spec import max_window, scale_specs
 from rollout.layers.ranks import Ranks
 from rollout.models.config import declared_eos_ids
 from rollout.models.decoder_spec import DecoderSpec
@@ -120,6 +120,7 @@ def start(model: Any, tokenizer: Any, options: EngineOptions, joined: TPDriver |
     if options.speculation == "on" and spec.decoder is not None and spec.decoder.states:
         raise ValueError("speculation='on' does not work with recurrent layers, which cannot take back a wrong draft")
     spec = replace(spec, fp32_head=options.fp32_head, quantization=choose_quantization(spec, formats, options))
+    spec = replace(spec, fp8_cache=wants_fp8_cache(spec, backend, options))
     limits = _limits(options, spec, devices[0])
     if options.deterministic:
         determinism.check_options(spec, options, backend, limits)
@@ -183,8 +184,9 @@ def _replica(weights: Weights, limits: BatchLimits, backend: str, options: Engin
     specs = cache_specs(weights, probed)
     recurrent = () if weights.decoder is None else weights.decoder.spec.states
     budget: dict[str, Any] = {"max_tokens": options.max_total_tokens, "fraction": options.mem_fraction_static}
-    caches = Caches.create(specs, recurrent, limits.page_size, weights, **budget)
-    on_workers = ranks.call(TPWorker.create_caches, specs, recurrent, limits.page_size, **budget)
+    paged = specs + scale_specs(specs)
+    caches = Caches.create(paged, recurrent, limits.page_size, weights, **budget)
+    on_workers = ranks.call(TPWorker.create_caches, paged, recurrent, limits.page_size, **budget)
     for index, each in enumerate(caches.present):
         each.max_pages = min([each.max_pages, *(pages[index] for pages in on_workers)])
         if spec.task != "generate":

@@ -58,6 +58,7 @@ class EngineStats(ReplicaStats):
     dp_size: int
     dtype: str
     quantization: str | None
+    kv_cache_dtype: str
     context_length: int
     attention_backend: str
     graph_sizes: list[int]
@@ -104,6 +105,7 @@ def snapshot(parts: Parts, versions: Versions, options: EngineOptions) -> Engine
         "dp_size": options.dp_size,
         "dtype": dtype_name(weights.dtype),
         "quantization": weights.quantization,
+        "kv_cache_dtype": options.kv_cache_dtype,
         "context_length": parts.context,
         "attention_backend": runner.backend,
         "graph_sizes": list(runner.graph_sizes),

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from rollout.kernels import torch_gemm
 from rollout.kernels.formats import QuantFormat
+from rollout.kernels.fp8.reference import Rows
 from rollout.kernels.lora.reference import LoRAArgs
 from rollout.kernels.tables import StepTokens
 
 M_PADDING = 128  # a GEMM may read its input's buffer up to a multiple of this many rows
+SLOW_ROTATION = 2.5e-4  # radians for each position: one in 4,000 tokens
 
 
 # "gelu" is its tanh approximation. An MLP with "relu2", the square of ReLU, has no gate.
@@ -55,6 +57,10 @@ class RopeArgs(NamedTuple):
     projected: Tensor | None = None
     interleaved: bool = False  # neighbours are rotated as a pair, not the two halves
     value_norm: bool = False  # each value head is normed too, with no weight
+    cache_scales: Tensor | None = None  # fp32 [pages, 2, kv_heads, page_size, 1], if the cache is in FP8
+    # [kv_heads * dim]. Where RoPE hardly turns it, it is nearly the same in every key, and is left out of an FP8 cache.
+    # Attention cannot tell, and the bias of Qwen's keys is so large that rounding it would drown the rest.
+    key_bias: Tensor | None = None
 
     def layout(self, qkv: Tensor) -> Literal["qkv", "gated", "qk", "q"]:
         """Of the projection that gives `qkv` [T, heads + 2 * kv_heads, dim]."""
@@ -73,3 +79,4 @@ class Scratch(NamedTuple):
     batch_invariant: bool = False  # as in `Kernels`
     quantized: bool = False  # some of the model's matrices are
     activation: Activation = "silu"
+    fp8_inputs: Rows | None = None  # room for any GEMM's input, if those may be rounded to FP8

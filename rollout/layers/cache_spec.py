@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -58,6 +58,15 @@ class StateSpec:
 
     def page_shape(self, page_size: int) -> tuple[int, ...]:
         return self.shape
+
+
+def in_fp8(specs: Sequence[KVCacheSpec]) -> tuple[KVCacheSpec, ...]:
+    return tuple(replace(spec, dtype=torch.uint8) for spec in specs)
+
+
+def scale_specs(specs: Sequence[KVCacheSpec]) -> tuple[KVCacheSpec, ...]:
+    """A cache in FP8 has a scale for each key and each value. Those lie in the same pages, as a layer of their own."""
+    return tuple(replace(spec, dim=1, dtype=torch.float32) for spec in specs if spec.dtype == torch.uint8)
 
 
 def max_window(specs: Iterable[CacheSpec]) -> int | None:

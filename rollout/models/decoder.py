@@ -11,6 +11,7 @@ from rollout.attention import Attention
 from rollout.attention.recurrent import Recurrence
 from rollout.common.step import BatchLimits
 from rollout.kernels import Kernels
+from rollout.kernels.fp8.reference import Rows
 from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks
 from rollout.kernels.moe.reference import Routing
 from rollout.kernels.operands import M_PADDING, Scratch
@@ -36,13 +37,14 @@ class Decoder:
         caches: Sequence[Tensor],
         lora_blocks: LoRABlocks,
         recurrence: Recurrence | None,
+        cache_scales: Sequence[Tensor],
     ) -> None:
         assert weights.decoder is not None
         self._weights = weights
         self._parameters = weights.decoder
         self._kernels = kernels
         self._tables = tables
-        self._caches = caches
+        self._caches, self._cache_scales = caches, cache_scales
         self._recurrence = recurrence
         self._group = group = weights.ranks.group
         self._context = limits.context
@@ -70,6 +72,10 @@ class Decoder:
         self._scratch = new_scratch(
             kernels, region, buffer(spec.hidden_size), aligned, spec, weights.quantization is not None
         )
+        if weights.spec.quantization.fp8 and weights.dtype.itemsize == 2:
+            widest = max(each.inputs for each in weights.decoder.projections.values())
+            room = Rows(buffer(widest, dtype=torch.uint8), buffer(1, dtype=torch.float32))
+            self._scratch = self._scratch._replace(fp8_inputs=room)
         self._final = self._scratch.normed  # the input of the head, in its dtype
         if weights.embedding.dtype != weights.dtype:
             self._final = buffer(spec.hidden_size, dtype=weights.embedding.dtype)
@@ -177,6 +183,7 @@ class Decoder:
             attention=attention,
             recurrence=None if attention is None else self._recurrence,
             caches=self._caches,
+            cache_scales=self._cache_scales,
             lookahead=None if images is None else images.lookahead,
             hidden=self.hidden[:count],
             branch=None if self._branch is None else self._branch[:count],

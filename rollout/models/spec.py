@@ -32,6 +32,7 @@ class ModelSpec:
     tower: bool = True  # whether a vision model comes with it
     fp32_head: bool = False  # the head is kept in fp32, and so is the embedding, to which it may be tied
     quantization: Quantization = field(default_factory=Quantization)
+    fp8_cache: bool = False  # keys and values are kept in FP8
     text_alone: str | None = None  # why the engine reads no media, though the model does
     routes: tuple[int, int] | None = None  # the layers, and the experts that a token takes in each; known once it runs
 

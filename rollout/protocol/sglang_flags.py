@@ -79,7 +79,6 @@ _REFUSED_VALUES = _names("""
 _NEUTRAL_VALUES = {
     "disaggregation_mode": ["null"],
     "ep_size": ["1"],
-    "kv_cache_dtype": ["auto"],
     "pp_size": ["1"],
     "preferred_sampling_params": ["{}"],
     "sampling_defaults": ["openai"],

@@ -28,7 +28,7 @@ from rollout.errors import OutOfMemoryError
 from rollout.kernels import load_kernels
 from rollout.kernels.lora.reference import LoRABlocks
 from rollout.kernels.tables import RowTables, StepTokens
-from rollout.layers.cache_spec import KVCacheSpec
+from rollout.layers.cache_spec import KVCacheSpec, in_fp8, scale_specs
 from rollout.memory import new_region
 from rollout.memory.staging import download, upload, upload_into
 from rollout.models.decoder import Decoder
@@ -86,14 +86,17 @@ class Runner:
         if caches.states is not None:
             self._recurrence = Recurrence(caches.states.layers, limits, tables.rows, region, batch_invariant)
         specs = cache_specs(weights, probed)
-        layers = caches.layers(specs)
+        memory = caches.layers(specs + scale_specs(specs))
+        layers, scales = memory[: len(specs)], memory[len(specs) :]
         parts = weights, kernels, limits, region, tables, layers, self._lora_blocks
-        self.network: Network = Decoder(*parts, self._recurrence) if probed is None else GenericDecoder(*parts, probed)
+        self.network: Network = (
+            Decoder(*parts, self._recurrence, scales) if probed is None else GenericDecoder(*parts, probed)
+        )
         self._images = ImageEncoder(weights) if weights.spec.modalities else None
         self._sampler = None
         if weights.head is not None and not self.ranks.rank:
             self._sampler = Sampler(self.network, kernels, tables, limits, region, weights.spec.vocab_size)
-        setup = Setup(specs, layers, tables, limits, region, batch_invariant)
+        setup = Setup(specs, layers, tables, limits, region, batch_invariant, scales, weights.dtype)
         self._attention = create_backend(backend, setup)
         work = None if weights.head is None else self.network.work  # a model that only reads prompts needs no graphs
         graphed = on_gpu and use_graphs and self._attention.capturable and work is not None
@@ -403,7 +406,8 @@ def cache_specs(weights: Weights, probed: Probed | None) -> tuple[KVCacheSpec, .
     if probed is not None:
         return probed.attention
     assert weights.decoder is not None
-    return weights.decoder.spec.paged
+    paged = weights.decoder.spec.paged
+    return in_fp8(paged) if weights.spec.fp8_cache else paged
 
 
 def _padded(values: Ints, count: int, padding: int) -> Ints:

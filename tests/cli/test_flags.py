@@ -133,7 +133,6 @@ def test_flags_that_disagree_on_the_gpus(line, message):
 @pytest.mark.parametrize(
     ("given", "neutral"),
     [
-        ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype auto"),
         ("--completion-template star_coder", "--completion-template None"),
         ('--preferred-sampling-params {"top_k":5}', "--preferred-sampling-params {}"),
         ("--pp-size 2", "--pipeline-parallel-size 1"),
@@ -160,7 +159,7 @@ def test_a_flag_that_is_unknown_or_refused_is_named_without_its_value(name, caps
     [
         ("--help", 0, "doctor"),
         ("generate --help", 0, "--top-p"),
-        ("serve m --kv-cache-dtype fp8_e4m3", 2, "--kv-cache-dtype"),
+        ("serve m --pp-size 2", 2, "--pp-size"),
         ("generate m --input a --output b --top-p 2", 2, "top_p must be in (0, 1]"),
     ],
 )

@@ -24,6 +24,8 @@ from rollout.kernels.attention.reference import ScoreMod  # noqa: E402
 from rollout.kernels.elementwise import triton as elementwise  # noqa: E402
 from rollout.kernels.embedding.triton import window_slots  # noqa: E402
 from rollout.kernels.formats import QuantFormat  # noqa: E402
+from rollout.kernels.fp8 import triton as fp8  # noqa: E402
+from rollout.kernels.fp8.reference import Rows  # noqa: E402
 from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState  # noqa: E402
 from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
 from rollout.kernels.latent import triton as latent  # noqa: E402
@@ -140,6 +142,18 @@ def quantized(dtype="half"):
         layers.add(x[:4], layer, x[:4], scratch, x)
 
 
+def in_fp8(dtype="half", dim=128):
+    """The KV cache, and each tile of the GEMM in FP8 arithmetic."""
+    attention(dtype, dim, 64, cached=torch.uint8)
+    x, ids = torch.zeros(4096, 4096, dtype=getattr(torch, HALF)), integers([0] * 16)
+    codes, scales = x.view(torch.uint8)[:, :4096].contiguous(), torch.zeros(4096, 32)
+    cache, qkv = codes[0].view(1, 2, 1, 16, 128), x[:5].view(16, 10, 128)
+    rope_args = RopeArgs(StepTokens(*[ids] * 4), scales, None, cache, cache_scales=scales, key_bias=x)
+    layers.rope_and_store_kv(qkv, rope_args)
+    for m, n in ((17, 32), (17, 512), (17, 4096), (4096, 4096)) if CAPABILITY >= 89 else ():
+        fp8.gemm(Rows(codes, scales), x[:m], codes[:n], scales, None, x[:m], True)
+
+
 def lora_args(dtype):
     tables = make_tables(4, 16)
     region = new_region(tables.tokens.device, "blocks")
@@ -170,23 +184,35 @@ def latent_attention(dtype="half", heads=20, order="any"):
     latent.expand_values(wide[..., :512], up, queries, False)
 
 
-def attention(dtype, dim, page, group=8, order="any", latent_dim=0):
+def attention(dtype, dim, page, group=8, order="any", latent_dim=0, cached=None):
     """With a soft cap, sinks and bidirectional images."""
     dtype, dim, page, group = getattr(torch, HALF if dtype == "half" else dtype), int(dim), int(page), int(group)
-    tables, cache = make_tables(512, 256, page), torch.zeros(1, 2, 1, page, dim, dtype=dtype)
+    tables, cache = make_tables(512, 256, page), torch.zeros(1, 2, 1, page, dim, dtype=cached or dtype)
+    scales = torch.zeros(1, 2, 1, page, 1) if cached else None
     region = new_region(cache.device, "parts")
-    kernels = PagedAttention(region, tables, group, cache, None, 512, order == "fixed", latent_dim)
-    score_mod = ScoreMod(0.1) if latent_dim else ScoreMod(0.1, 30.0, cache[0, 0, 0, 0, :group], tables.length)
+    kernels = PagedAttention(region, tables, group, cache, None, 512, order == "fixed", latent_dim, dtype)
+    score_mod = ScoreMod(0.1) if latent_dim else ScoreMod(0.1, 30.0, torch.zeros(group, dtype=dtype), tables.length)
     for count in (1, 512):
         tokens, qkv = StepTokens(*[integers(range(count))] * 4), torch.zeros(count, group + 2, dim, dtype=dtype)
-        kernels.decode(qkv, cache, tokens, qkv, score_mod)
-    kernels.prefill(qkv, cache, tokens, tokens.rows, 1, qkv, score_mod)
+        kernels.decode(qkv, cache, tokens, qkv, score_mod, scales)
+    kernels.prefill(qkv, cache, tokens, tokens.rows, 1, qkv, score_mod, scales)
     window_slots(tables, tokens, tokens.slots)
 
 
 PARTS = {
     part.__name__: part
-    for part in (start, deterministic, attention, latent_attention, recurrent, mamba, experts, training, quantized)
+    for part in (
+        start,
+        deterministic,
+        attention,
+        latent_attention,
+        recurrent,
+        mamba,
+        experts,
+        training,
+        quantized,
+        in_fp8,
+    )
 }
 driver = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])
 driver.get_current_target.return_value = GPUTarget("cuda", CAPABILITY, 32)

@@ -9,6 +9,7 @@ from rollout.attention.shared_prefix import find_runs
 from rollout.kernels.attention import reference as attention
 from rollout.kernels.attention.paged_triton import PagedAttention
 from rollout.kernels.attention.work_items_triton import count_segments
+from rollout.kernels.fp8 import reference as fp8
 from rollout.kernels.tables import StepTokens
 from rollout.memory import new_region
 
@@ -52,13 +53,27 @@ class Case:
         )
         self.region.map()
 
+    scales = None
+
+    def in_fp8(self):
+        """A page has its codes, and then their scales."""
+        rows = fp8.quantize(self.cache * normal(*self.cache.shape[:-1], 1).mul(0.5).exp())
+        pages = torch.cat([each.flatten(1).view(torch.uint8) for each in rows], 1)
+        codes, scales = pages.split(rows.codes[0].numel(), 1)
+        self.cache, self.scales = codes.view(rows.codes.shape), scales.view(torch.float32).view(rows.scales.shape)
+        settings = self.window, len(self.lengths), self.kernels._batch_invariant
+        self.region = new_region(DEVICE, "attention")
+        self.kernels = PagedAttention(self.region, self.tables, self.heads, self.cache, *settings, dtype=self.dtype)
+        self.region.map()
+        return self
+
     def queries(self, count):
         qkv = normal(count, self.heads + (0 if self.latent else 2 * self.kv_heads), self.dim, dtype=self.dtype)
         return qkv, poison(count, self.heads, self.latent or self.dim, dtype=self.dtype)
 
     def expected(self, qkv, rows, positions):
         """`positions` is [len(rows), queries]."""
-        cache = self.cache.double()
+        cache = (self.cache if self.scales is None else fp8.dequantize(fp8.Rows(self.cache, self.scales))).double()
         view = attention.locate(cache, self.tables.pages[rows], positions, self.window, self.score_mod.lookahead)
         queries = qkv[:, : self.heads].double().unflatten(0, positions.shape)
         return attention.attend(queries, cache, view, self.score_mod, self.latent).flatten(0, 1)
@@ -86,7 +101,7 @@ def check_decode(case):
     tokens, (qkv, out) = StepTokens(rows, rows, positions, rows), case.queries(count)
     case.kernels.list_items(tokens, *map(integers, runs))
     # The copy stands in for the kernels that a layer runs between these two.
-    case.kernels.decode(qkv.clone(), case.cache, tokens, out, case.score_mod)
+    case.kernels.decode(qkv.clone(), case.cache, tokens, out, case.score_mod, case.scales)
     if left_out:
         assert not out[-1].any()
         positions[-1] = -1
@@ -101,6 +116,16 @@ def test_prefill(seed, window, longest, dtype):
     check_prefill(Case(seed, dtype, window, 1, longest), seed)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:(?s)Value .* exceeds the maximum bitwidth")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("groups", "longest"), [(1, 100), *SIZES[1:]])
+@pytest.mark.parametrize(("seed", "window", "batch_invariant"), [(0, None, False), (3, 37, True)])
+def test_a_cache_in_fp8(seed, window, batch_invariant, groups, longest, dtype):
+    case = Case(seed, dtype, window, groups, longest, batch_invariant).in_fp8()
+    check_decode(case)
+    check_prefill(case, seed)
+
+
 def check_prefill(case, seed, blocks=False):
     length, tile = case.lengths[0], case.kernels.tokens_per_tile()
     start = random.Random(seed).randrange(length)
@@ -111,7 +136,7 @@ def check_prefill(case, seed, blocks=False):
     positions, (qkv, out) = integers(range(start, length)), case.queries(length - start)
     programs = [len(items), len(items) + 3, 2, 1][seed]  # a graph has as many as it was captured with
     tokens, items = StepTokens(*[positions] * 4), integers([[len(items)] * 4, *items])
-    case.kernels.prefill(qkv, case.cache, tokens, items, programs, out, case.score_mod)
+    case.kernels.prefill(qkv, case.cache, tokens, items, programs, out, case.score_mod, case.scales)
     assert_close(out, case.expected(qkv, [0], positions[None]))
 
 

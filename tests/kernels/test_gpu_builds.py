@@ -17,6 +17,8 @@ KERNELS = UNHURRIED | {
     "_rms_norm",
     "_fused_gemm",
     "_quantized_gemm",
+    "_quantize_tokens",
+    "_fp8_gemm",
     "_act_and_mul",
     "_add_branch",
     "_gate_heads",
@@ -48,7 +50,7 @@ KERNELS = UNHURRIED | {
     "_write_drafts",
 }
 WIDEST = ["attention,half,256,128", "attention,float32,128,64"]
-RARER = ["latent_attention", "mamba", "experts,700", "attention,half,512,64", "training"]
+RARER = ["latent_attention", "mamba", "experts,700", "attention,half,512,64", "training", "in_fp8"]
 # Each has its compute capability, the shared memory of a program, and what gpu_build.py is to build. That is slow, so
 # deterministic mode and the rarer blocks are built only where they are tuned and where shared memory is scarcest.
 GPUS = {
@@ -64,6 +66,7 @@ GPUS = {
             "mamba",
             "training",
             "quantized",
+            "in_fp8",
         ],
     ),
     "A100": (80, 166912, ["start,1", "recurrent", "attention,half,128,64"]),

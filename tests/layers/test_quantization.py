@@ -81,7 +81,10 @@ def test_the_fused_kernels_unpack_beside_plain_layers(make_engine, tmp_path, dev
     options = {"device": device, "dtype": "float16", "attention_backend": "triton"}
     for source, expected, quantization in (model, model, None), (A, in_fp8(A), "fp8"):
         engine = make_engine(source, quantization=quantization, **options)
-        assert gaps(expected, engine.rollout(PROMPTS[2:], max_new_tokens=2)).max() < 2e-2
+        assert gaps(expected, engine.rollout(random_prompts(16), max_new_tokens=2)).max() < 2e-2
+    # More tokens are rounded to FP8 as well.
+    batch = engine.rollout(PROMPTS[1:2], n=16, max_new_tokens=1)
+    assert 2e-2 < gaps(expected, batch).mean() < 0.3
 
 
 def test_quantised_weights_take_their_own_size(make_engine, tmp_path):

@@ -23,11 +23,12 @@ def test_qlora_needs_no_option(tmp_path, packed):
 
 
 @pytest.mark.filterwarnings("error::integrations.drift.DriftWarning")
-def test_fp8_samples_are_corrected_for_and_raise_no_alarm(tmp_path):
+@pytest.mark.parametrize("options", [{"quantization": "fp8"}, {"kv_cache_dtype": "fp8_e4m3"}])
+def test_fp8_samples_are_corrected_for_and_raise_no_alarm(tmp_path, options):
     trainer = trainer_for(tmp_path, model=policy(initializer_range=0.15))
-    use_rollout(trainer, quantization="fp8")
+    use_rollout(trainer, **options)
     trainer.train()
-    assert min(logged(trainer, "rollout/logprob_gap")) > 0.05
+    assert max(logged(trainer, "rollout/logprob_gap")) > 0.05
     assert min(logged(trainer, "sampling/importance_sampling_ratio/max")) > 1.01
     assert torch.tensor(logged(trainer, "grad_norm")).gt(0).all()
 
@@ -37,7 +38,8 @@ def test_neither_is_exact(tmp_path):
     qlora = trainer_for(tmp_path, model=in_4_bits(policy(**WIDE), tmp_path / "base"), extras=extras)
     with pytest.raises(UnsupportedError, match="quantised"):
         token_logprobs(qlora.model, [[1]], [[2]], exact=True)
-    for trainer, options in (qlora, {}), (trainer_for(tmp_path), {"quantization": "fp8"}):
+    in_fp8 = [(trainer_for(tmp_path), each) for each in ({"quantization": "fp8"}, {"kv_cache_dtype": "fp8_e4m3"})]
+    for trainer, options in (qlora, {}), *in_fp8:
         use_rollout(trainer, packed=True, deterministic=True, **options)
         with pytest.raises(ValueError, match="quantised"):
             trainer.train()

@@ -59,8 +59,12 @@ class PagedAttention:
         max_decoding: int,
         batch_invariant: bool = False,
         latent: int = 0,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        """`cache` is any one layer's [pages, 2, kv_heads, page_size, dim]. `latent` is as in the reference."""
+        """`cache` is any one layer's [pages, 2, kv_heads, page_size, dim]. `latent` is as in the reference.
+
+        `dtype` is that of the queries, if the cache has another.
+        """
         kv_heads, page_size, dim = cache.shape[2:]
         tail = dim - latent if latent else 0
         if latent:  # a tile's outputs must fit in registers
@@ -71,7 +75,7 @@ class PagedAttention:
         self._max_decoding, self._batch_invariant = max_decoding, batch_invariant
         self._gqa_group = heads // kv_heads
         block_dim = max(16, triton.next_power_of_2(dim))
-        self._head_bytes = block_dim * cache.itemsize
+        self._head_bytes = block_dim * (dtype or cache.dtype).itemsize
         self._shared_bytes = shared_memory(cache.device)
         self._shape = {
             "HEADS": heads,
@@ -137,7 +141,13 @@ class PagedAttention:
         )
 
     def decode(
-        self, qkv: Tensor, cache: Tensor, tokens: StepTokens, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        tokens: StepTokens,
+        out: Tensor,
+        score_mod: ScoreMod = NO_SCORE_MOD,
+        scales: Tensor | None = None,
     ) -> None:
         """Write [T, heads, dim] to `out`, for the tokens of `list_items`.
 
@@ -148,6 +158,7 @@ class PagedAttention:
         _decode_attention[(self._programs(count) * self._kv_heads,)](
             qkv,
             cache,
+            scales,
             pages,
             tokens.positions,
             self._items,
@@ -192,6 +203,7 @@ class PagedAttention:
         programs: int,
         out: Tensor,
         score_mod: ScoreMod = NO_SCORE_MOD,
+        scales: Tensor | None = None,
     ) -> None:
         """`items` starts with their count. Each further line is (first token, tokens, row, first position).
 
@@ -201,6 +213,7 @@ class PagedAttention:
         _prefill_attention[(programs * self._kv_heads,)](
             qkv,
             cache,
+            scales,
             pages,
             tokens.positions,
             items,

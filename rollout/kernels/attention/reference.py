@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rollout.kernels.fp8 import reference as fp8
+
 MAX_TAIL = 64  # the cells of a latent that are no part of the value
 
 
@@ -53,20 +55,30 @@ def locate(
 
 
 def attend(
-    queries: Tensor, cache: Tensor, view: KVIndex, score_mod: ScoreMod = NO_SCORE_MOD, latent: int = 0
+    queries: Tensor,
+    cache: Tensor,
+    view: KVIndex,
+    score_mod: ScoreMod = NO_SCORE_MOD,
+    latent: int = 0,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """[E, Q, heads, dim] for queries of that shape. A query at position -1 gets an undefined result.
 
-    With a `latent`, the cache has only keys, and their first so many cells are the values.
+    With a `latent`, the cache has only keys, and their first so many cells are the values. With `scales` it is in FP8.
     """
     (count, length, heads, dim), (pages, _, kv_heads, page_size, _) = queries.shape, cache.shape
-    span = (pages - 1) * (cache.stride(0) // dim) + kv_heads * page_size
+    stride = cache.stride(0) // dim
+    span = (pages - 1) * stride + kv_heads * page_size
 
-    def gather(half: Tensor) -> Tensor:
-        return half.as_strided((span, dim), (dim, 1)).index_select(0, view.offsets).view(count, kv_heads, -1, dim)
+    def gather(half: int) -> Tensor:
+        rows = cache[:, half].as_strided((span, dim), (dim, 1)).index_select(0, view.offsets)
+        if scales is not None:
+            own = scales[:, half].flatten(1, 2)[view.offsets // stride, view.offsets % stride]
+            rows = fp8.dequantize(fp8.Rows(rows, own)).to(queries.dtype)
+        return rows.view(count, kv_heads, -1, dim)
 
-    keys = gather(cache[:, 0])
-    values = keys[..., :latent] if latent else gather(cache[:, 1])
+    keys = gather(0)
+    values = keys[..., :latent] if latent else gather(1)
     if score_mod.cap or score_mod.sinks is not None:
         return _attend_plainly(queries, keys, values, view.visible, score_mod)
     fused = partial(functional.scaled_dot_product_attention, attn_mask=view.visible, scale=score_mod.scale)

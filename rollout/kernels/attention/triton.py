@@ -11,6 +11,8 @@ segments, which lie at absolute positions, in prefill too; and the segments are 
 
 With a TAIL, the cache has one latent for all heads, DIM + TAIL wide, whose first DIM cells are also the value. That is
 MLA with its projections absorbed. KV_HEADS is then only the number of programs that share the heads.
+
+With `scales`, the cache holds FP8 codes. They are multiplied as they are, and the scales go into scores and weights.
 """
 
 from __future__ import annotations
@@ -20,9 +22,11 @@ import triton.language as tl
 
 from rollout.kernels.attention import reference
 from rollout.kernels.attention.work_items_triton import ITEM, segment_of, segment_start
+from rollout.kernels.fp8.triton import decode
 from rollout.kernels.launch_triton import LOG2_E, masked_if, pdl_wait, prefetch
 
 MAX_TAIL = tl.constexpr(reference.MAX_TAIL)
+BOOST = tl.constexpr(256.0)  # keeps a weight times its value's scale within float16's normal numbers
 
 
 @triton.jit
@@ -39,6 +43,7 @@ def _merge(
 def _attend_item(
     qkv: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     pages: tl.tensor,
     positions: tl.tensor,
     first_token: tl.tensor,
@@ -94,7 +99,14 @@ def _attend_item(
         written = (keys <= last)[:, None] & in_dim  # the rest may hold NaN
         k = tl.load(page, written, other=0.0)
         v = k if TAIL else tl.load(page + KV_HEADS * PAGE * DIM, written, other=0.0)
+        if scales is not None:
+            k, v = decode(k, q.dtype), decode(v, q.dtype)
+            steps = scales + page_start // 4 + kv_head * PAGE + keys % PAGE
+            k_scale = tl.load(steps, keys <= last, other=0.0)
+            v_scale = tl.load(steps + KV_HEADS * PAGE, keys <= last, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if scales is not None:
+            scores *= k_scale[None, :]
         if TAIL:
             cells = cache + page_start + (keys % PAGE)[:, None] * WIDTH + tail
             k_tail = tl.load(cells, (keys <= last)[:, None] & (tail < WIDTH), other=0.0)
@@ -114,8 +126,12 @@ def _attend_item(
             total = total * alpha + units.to(tl.float32) * 2.0**-23
         else:
             total = total * alpha + tl.sum(p, 1)
+        if scales is not None:
+            p *= (v_scale * BOOST)[None, :]
         out = tl.dot(p.to(v.dtype), v, out * alpha[:, None], input_precision="ieee")
         row_max = new_max
+    if scales is not None:
+        out *= 1 / BOOST
     total = tl.where(total == 0, 1.0, total)  # no key was visible: the KV split gets an LSE of -1e30
     return out * (1 / total)[:, None], row_max + tl.log2(total), token, head, real
 
@@ -138,6 +154,7 @@ def _sink_weight(sinks: tl.tensor, unit: tl.tensor) -> tl.tensor:
 def _prefill_attention(
     qkv: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     pages: tl.tensor,
     positions: tl.tensor,
     items: tl.tensor,
@@ -177,6 +194,7 @@ def _prefill_attention(
         result, lse, token, head, real = _attend_item(
             qkv,
             cache,
+            scales,
             pages + row * row_pages,
             positions,
             first_token,
@@ -204,6 +222,7 @@ def _prefill_attention(
                 values, own, token, head, real = _attend_item(
                     qkv,
                     cache,
+                    scales,
                     pages + row * row_pages,
                     positions,
                     first_token,
@@ -238,6 +257,7 @@ def _prefill_attention(
 def _attend_split(
     qkv: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     pages: tl.tensor,
     positions: tl.tensor,
     first_splits: tl.tensor,
@@ -267,6 +287,7 @@ def _attend_split(
     result, lse, _, head, real = _attend_item(
         qkv,
         cache,
+        scales,
         pages,
         positions,
         first_token,
@@ -297,6 +318,7 @@ def _attend_split(
 def _attend_split_in_either_tile(
     qkv: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     pages: tl.tensor,
     positions: tl.tensor,
     first_splits: tl.tensor,
@@ -326,6 +348,7 @@ def _attend_split_in_either_tile(
         _attend_split(
             qkv,
             cache,
+            scales,
             pages,
             positions,
             first_splits,
@@ -354,6 +377,7 @@ def _attend_split_in_either_tile(
         _attend_split(
             qkv,
             cache,
+            scales,
             pages,
             positions,
             first_splits,
@@ -384,6 +408,7 @@ def _attend_split_in_either_tile(
 def _decode_attention(
     qkv: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     pages: tl.tensor,
     positions: tl.tensor,
     items: tl.tensor,
@@ -430,6 +455,7 @@ def _decode_attention(
             _attend_split_in_either_tile(
                 qkv,
                 cache,
+                scales,
                 pages + tl.load(own + 2) * row_pages,
                 positions,
                 first_splits,
@@ -459,6 +485,7 @@ def _decode_attention(
         _attend_split_in_either_tile(
             qkv,
             cache,
+            scales,
             pages + row * row_pages,
             positions,
             first_splits,

@@ -345,7 +345,9 @@ def project_branch(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, next
 
 
 def can_fuse_rope(rope_args: RopeArgs) -> bool:
-    """A head's norm needs the whole head, which is spread over several programs."""
+    """A head's norm needs the whole head, which is spread over several programs. So does its scale in FP8."""
+    if rope_args.cache_scales is not None:
+        return False
     dim = rope_args.cache.shape[-1]
     plain = rope_args.norms is None and rope_args.projected is None and rope_args.rope.shape[1] == dim
     return plain and not rope_args.interleaved and dim >= 16 and dim == triton.next_power_of_2(dim)

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from rollout.kernels.activations import activation_of
+from rollout.kernels.fp8 import reference as fp8
 from rollout.kernels.lora import reference as lora
-from rollout.kernels.operands import Activation, Linear, Normed, RMSNorm, RopeArgs, Scratch
+from rollout.kernels.operands import SLOW_ROTATION, Activation, Linear, Normed, RMSNorm, RopeArgs, Scratch
 
 Adapt = Callable[[Tensor, lora.LoRAArgs, Tensor], None]
 
@@ -105,8 +106,8 @@ def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
 
     `qkv` is [T, heads + 2 * kv_heads, dim].
     """
-    tokens, rope, norms, cache, projected, interleaved, value_norm = rope_args
-    kv_heads, page_size = cache.shape[2:4]
+    tokens, rope, norms, cache, projected, interleaved, value_norm, *_ = rope_args
+    kv_heads = cache.shape[2]
     heads, layout = qkv.shape[1] - 2 * kv_heads, rope_args.layout(qkv)
     source = (qkv if projected is None else projected).float()
     if layout == "gated":
@@ -117,9 +118,23 @@ def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
         v = _normed(v, norms[1]._replace(weight=torch.ones_like(norms[1].weight), offset=0)) if value_norm else v
     qkv[:, :heads] = rotate(q, rope, tokens.positions, interleaved)
     if layout != "q":
-        live = tokens.slots >= 0
-        slots, stored = tokens.slots[live].long(), torch.stack([rotate(k, rope, tokens.positions, interleaved), v], 1)
-        cache[slots // page_size, :, :, slots % page_size] = stored[live].to(cache.dtype)
+        _store_kv(rotate(k, rope, tokens.positions, interleaved), v, rope_args)
+
+
+def _store_kv(keys: Tensor, values: Tensor, rope_args: RopeArgs) -> None:
+    cache, live = rope_args.cache, rope_args.tokens.slots >= 0
+    slots, page_size = rope_args.tokens.slots[live].long(), cache.shape[3]
+    cells = slots // page_size, slice(None), slice(None), slots % page_size
+    if rope_args.cache_scales is None:
+        cache[cells] = torch.stack([keys, values], 1)[live].to(cache.dtype)
+        return
+    if rope_args.key_bias is not None:
+        cos, sin = rope_args.rope[1].chunk(2)
+        slow = torch.where(sin.abs() < SLOW_ROTATION, cos, 0)
+        slow = slow.repeat_interleave(2) if rope_args.interleaved else slow.repeat(2)
+        unrotated = keys.shape[2] - len(slow)
+        keys = keys - rope_args.key_bias.view(keys.shape[1:]) * functional.pad(slow, (0, unrotated), value=1)
+    cache[cells], rope_args.cache_scales[cells] = fp8.quantize(torch.stack([keys, values], 1)[live])
 
 
 def rotate(x: Tensor, rope: Tensor, positions: Tensor, interleaved: bool) -> Tensor:

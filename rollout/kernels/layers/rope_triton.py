@@ -6,8 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels import operands
+from rollout.kernels.fp8.triton import encode, magnitude_bits, scale_of
 from rollout.kernels.launch_triton import launch_options, masked_if, pdl_wait
 from rollout.kernels.operands import RopeArgs
+
+SLOW_ROTATION = tl.constexpr(operands.SLOW_ROTATION)
 
 
 @triton.jit
@@ -20,6 +24,8 @@ def _rope_and_store_kv(
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
+    key_bias: tl.tensor,
     eps: float,
     OFFSET: tl.constexpr,
     HEADS: tl.constexpr,
@@ -80,12 +86,25 @@ def _rope_and_store_kv(
     tl.store(target + upper, high, inside & is_query)
     stored = cache + (slot // PAGE).to(tl.int64) * PAGE_STRIDE + ((heads - HEADS) * PAGE + slot % PAGE) * DIM
     keep = masked_if(slot >= 0, inside & (heads >= HEADS))
+    if key_bias is not None:
+        first_cos, first_sin = (
+            tl.load(rope + 2 * PAIRS + half, rotates, 1.0),
+            tl.load(rope + 3 * PAIRS + half, rotates, 0.0),
+        )
+        slow = (heads >= HEADS) & (heads < HEADS + KV_HEADS) & in_half & (tl.abs(first_sin) < SLOW_ROTATION)
+        low -= tl.load(key_bias + (heads - HEADS) * DIM + lower, slow, 0.0) * first_cos
+        high -= tl.load(key_bias + (heads - HEADS) * DIM + upper, slow, 0.0) * first_cos
+    if cache_scales is not None:
+        step = scale_of(tl.where(inside, tl.maximum(magnitude_bits(low), magnitude_bits(high)), 0))
+        low, high = encode(low / step), encode(high / step)
+        scales = cache_scales + (slot // PAGE).to(tl.int64) * (PAGE_STRIDE // 4) + (heads - HEADS) * PAGE + slot % PAGE
+        tl.store(scales + half, tl.broadcast_to(step, low.shape), keep & (half == 0))
     tl.store(stored + lower, low, keep)
     tl.store(stored + upper, high, keep)
 
 
 def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
-    tokens, rope, norms, cache, projected, interleaved, value_norm = rope_args
+    tokens, rope, norms, cache, projected, interleaved, value_norm, cache_scales, key_bias = rope_args
     count, all_heads, dim = qkv.shape
     kv_heads, page_size = cache.shape[2:4]
     q_norm, eps, offset = (None, 0.0, 0) if norms is None else norms[0]
@@ -98,6 +117,8 @@ def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
         q_norm,
         None if norms is None else norms[1].weight,
         cache,
+        cache_scales,
+        key_bias,
         eps,
         OFFSET=offset,
         HEADS=all_heads - 2 * kv_heads,

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels.fp8 import triton as fp8
 from rollout.kernels.gemm import fused_triton as fused
 from rollout.kernels.gemm.fused_triton import activate, scratch_size
 from rollout.kernels.launch_triton import launch_options, pdl_wait
 from rollout.kernels.layers import reference as layers
-from rollout.kernels.layers.reference import linear
 from rollout.kernels.layers.rope_triton import rope_and_store_kv
 from rollout.kernels.lora import triton as lora_triton
 from rollout.kernels.operands import Activation, Linear, Normed, RMSNorm, RopeArgs, Scratch
@@ -143,18 +145,24 @@ def add_branch(
     return Normed(residual if norm is None else out)
 
 
+def _linear(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, *, accumulate: bool = False) -> None:
+    if scratch.fp8_inputs is not None and fp8.can_multiply(x, layer):
+        layer = layer._replace(gemm=partial(fp8.gemm, scratch.fp8_inputs))
+    layers.linear(x, layer, out, lora_triton.add, accumulate=accumulate)
+
+
 def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
     if fused.fits(scratch):
         fused.project(x, layer, out, scratch, next_weight)
     else:
-        linear(x.values, layer, out, lora_triton.add)
+        _linear(x.values, layer, out, scratch)
 
 
 def project_branch(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
     if fused.fits(scratch):
         fused.project_branch(x, layer, out, scratch, next_weight)
     else:
-        linear(x, layer, out, lora_triton.add)
+        _linear(x, layer, out, scratch)
 
 
 def project_qkv(
@@ -189,7 +197,7 @@ def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, next_weigh
     if fused.fits(scratch):
         fused.add(x, layer, residual, scratch, next_weight)
     else:
-        linear(x, layer, residual, lora_triton.add, accumulate=True)
+        _linear(x, layer, residual, scratch, accumulate=True)
 
 
 @triton.jit
@@ -214,7 +222,7 @@ def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_
     if fused.fits(scratch):
         fused.project_gated(x, layer, out, scratch, next_weight)
         return
-    linear(x.values, layer, scratch.gate_up, lora_triton.add)
+    _linear(x.values, layer, scratch.gate_up, scratch)
     count, width = out.shape
     _act_and_mul[(count, triton.cdiv(width, 2048))](
         scratch.gate_up, out, WIDTH=width, ACTIVATION=scratch.activation, BLOCK=2048, **launch_options(out.device)

@@ -37,6 +37,10 @@ class SelfAttention(Block):
         scale = model.scales.scores
         usual = scale is None or math.isclose(scale, dim**-0.5)
         self._score_mod = ScoreMod(None if usual else scale, model.scales.score_cap, sinks)
+        # Only a plain softmax is blind to what all keys have in common.
+        plain = sinks is None and not model.scales.score_cap and self._norms is None and spec.source is None
+        bias = self._input.bias
+        self._key_bias = bias[parts["q_proj"] :][:keys] if plain and bias is not None else None
         self._qkv = builder.buffer("qkv", *spec.cache.qkv_shape)
         self._projected = None if width == queries + 2 * keys else builder.buffer("projected", width // dim, dim)
         self._attended = builder.buffer("attended", heads, dim, gemm_input=True)
@@ -52,6 +56,8 @@ class SelfAttention(Block):
             self._interleaved,
             self._spec.value_norm,
         )
+        if step.cache_scales:
+            rope_args = rope_args._replace(cache_scales=step.cache_scales[self._cache], key_bias=self._key_bias)
         if self._norms is not None and self._spec.qk_norm == "whole":
             queries, keys = (len(norm.weight) for norm in self._norms)
             parts = step.project(x, self._input, qkv, self._output.weight).flatten(1).split([queries, keys, keys], 1)

@@ -51,6 +51,7 @@ class Step:
     # Without these two, tokens are not mixed, which serves to compile the other kernels.
     attention: Attention | None
     recurrence: Recurrence | None = None
+    cache_scales: Sequence[Tensor] = ()  # if the caches are in FP8
     lookahead: Tensor | None = None  # as in `ScoreMod`, if the step has images
     branch: Tensor | None = None  # for branches that are normed or scaled, and so cannot go straight into `hidden`
     branch_scale: float = 1.0
