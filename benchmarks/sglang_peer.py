@@ -6,6 +6,7 @@ radix cache), with decode graphs up to batch 1024, no detokenising, and final ou
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 import sys
@@ -14,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from workloads import MODELS, WORKLOADS, Workload
+from workloads import AGENT, MODELS, WORKLOADS, Workload
 
 os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 os.environ.update(HF_HUB_OFFLINE="1", FLASHINFER_NO_DOWNLOAD="1")
@@ -66,11 +67,25 @@ def timed_rollout(llm: Any, workload: Workload, seed: int, cap: int = 1 << 30) -
     return seconds
 
 
+def timed_episodes(llm: Any, seed: int, cap: int = 1 << 30) -> float:
+    async def play(ids: list[int], turns: list[tuple[int, list[int]]]) -> None:
+        for length, tool in turns:
+            params = sampling_params(min(length, cap))
+            output = await llm.async_generate(input_ids=ids, sampling_params=params, return_logprob=True)
+            ids = [*ids, *output["output_ids"], *tool]
+
+    episodes, began = AGENT.episodes(seed), time.perf_counter()
+    llm.loop.run_until_complete(asyncio.gather(*(llm.loop.create_task(play(*episode)) for episode in episodes)))
+    return time.perf_counter() - began
+
+
 def run(llm: Any, model: str) -> None:
     for workload in WORKLOADS.values():
         timed_rollout(llm, workload, seed=99, cap=16)
     for name, workload in WORKLOADS.items():
         print(f"sglang {model:13} {name:10} {timed_rollout(llm, workload, seed=0):8.2f} s", flush=True)
+    timed_episodes(llm, seed=99, cap=16)
+    print(f"sglang {model:13} agent      {timed_episodes(llm, seed=0):8.2f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from rollout.common.lazy import lazy
+from rollout.common.lazy import deferrable, lazy
 
 if TYPE_CHECKING:
     import torch
@@ -25,11 +25,11 @@ class Rollouts:
     seeds: list[int]
     finish_reasons: list[str]  # "stop", "length" or "abort"
 
-    # By row and token; None unless they were asked for.
-    top_logprobs: list[list[dict[int, float]]] | None = None  # id to logprob, likeliest first
-    token_ids_logprobs: list[list[dict[int, float]]] | None = None
-    entropies: list[list[float]] | None = None
-    candidates: list[list[list[int]]] | None = None
+    # By row and token; None unless they were asked for. The lists are built when they are first read.
+    top_logprobs: deferrable[list[list[dict[int, float]]]] = deferrable()  # id to logprob, likeliest first
+    token_ids_logprobs: deferrable[list[list[dict[int, float]]]] = deferrable()
+    entropies: deferrable[list[list[float]]] = deferrable()
+    candidates: deferrable[list[list[list[int]]]] = deferrable()
 
     # By row, if asked for: a NumPy array, int16 [prompt + completion - 1, layers, experts of a token]; -1 if dense.
     routed_experts: list[Any] | None = field(default=None, compare=False)
@@ -134,7 +134,7 @@ class Rollouts:
     def __getstate__(self) -> dict[str, Any]:
         # The tokenizer stays behind, so the texts have to travel.
         texts = {} if self._decode is None else {"texts": self.texts}
-        return {**self.__dict__, **texts, "_decode": None}
+        return {**self.__dict__, **{name: getattr(self, name) for name in _COLUMNS}, **texts, "_decode": None}
 
     def to_tensors(self, device: torch.device | str | None = None) -> dict[str, torch.Tensor]:
         """Prompts padded on the left and completions on the right, so that the two can be concatenated."""

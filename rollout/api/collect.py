@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from rollout.api.intake import Intake
-from rollout.common.request import LogprobDetails, Request, Sample
+from rollout.common import details
+from rollout.common.lazy import Deferred
+from rollout.common.request import Request, Sample
 from rollout.errors import AbortedError
 from rollout.results import Rollouts
 from rollout.text.decoding import final_text
@@ -41,13 +43,15 @@ def collect(samples: Sequence[Sample], intake: Intake, pad_token_id: int) -> Rol
     if samples:
         params = samples[0].prompt.params
 
-        def column(asked: object, read: Callable[[LogprobDetails], Any]) -> list[list[Any]] | None:
-            return [[read(details) for details in sample.details] for sample in samples] if asked else None
+        packed = [sample.details for sample in samples]
 
-        batch.top_logprobs = column(params.top_logprobs_num, lambda details: dict(details.top))
-        batch.token_ids_logprobs = column(params.token_ids_logprob, lambda details: dict(details.chosen))
-        batch.entropies = column(params.return_entropy, lambda details: details.entropy)
-        batch.candidates = column(params.return_candidates, lambda details: details.candidates)
+        def column(asked: object, read: Callable[[bytes], Any]) -> Any:
+            return Deferred(lambda: [[*map(read, row)] for row in packed]) if asked else None
+
+        batch.top_logprobs = column(params.top_logprobs_num, lambda each: dict(details.top(each)))
+        batch.token_ids_logprobs = column(params.token_ids_logprob, lambda each: dict(details.chosen(each)))
+        batch.entropies = column(params.return_entropy, details.entropy)
+        batch.candidates = column(params.return_candidates, details.candidates)
         if params.return_routed_experts:
             batch.routed_experts = [*map(intake.routed_experts, samples)]
     return batch
@@ -56,7 +60,7 @@ def collect(samples: Sequence[Sample], intake: Intake, pad_token_id: int) -> Rol
 def collect_scores(request: Request) -> list[list[float]]:
     _check_whole(request)
     scores = [sample.prompt.scores for sample in request.samples]
-    return [[details.logprob for details in scored.details] for scored in scores if scored is not None]
+    return [[*map(details.logprob, scored.details)] for scored in scores if scored is not None]
 
 
 def collect_pooled(request: Request, task: str, normalize: bool) -> list[Any]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from rollout.api.intake import Intake, blame
-from rollout.common import checks
+from rollout.common import checks, details
 from rollout.common.modalities import MEDIA_ARGUMENTS, media_of
-from rollout.common.request import LogprobDetails, Request, Sample
+from rollout.common.request import Request, Sample
 from rollout.common.sampling_params import SamplingParams
 from rollout.results import Rollouts
 
@@ -62,9 +63,11 @@ def _restore(sample: Sample, batch: Rollouts, row: int, intake: Intake) -> None:
 
     columns = map(column, (batch.top_logprobs, batch.token_ids_logprobs, batch.entropies, batch.candidates))
     for logprob, top, chosen, entropy, candidates in zip(logprobs, *columns, strict=True):
-        sample.details.append(
-            LogprobDetails(logprob, [*(top or {}).items()], [*(chosen or {}).items()], entropy, candidates)
-        )
+        try:
+            pairs = (top or {}).items(), (chosen or {}).items()
+            sample.details.append(details.pack(logprob, *pairs, entropy or 0.0, candidates or ()))
+        except (struct.error, OverflowError) as error:
+            raise ValueError(f"row {row} has logprobs, entropies or candidates that no engine gave: {error}") from None
     if ids and sample.routes is not None and batch.routed_experts is not None:
         routes = np.asarray(batch.routed_experts[row], np.int16)
         none = intake.routed_experts(sample)

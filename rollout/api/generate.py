@@ -11,11 +11,11 @@ from typing import Any
 from rollout.api.attachments import Content
 from rollout.api.base import Reply as Reply
 from rollout.api.intake import Intake, blame, pop_seed
-from rollout.common import checks
+from rollout.common import checks, details
 from rollout.common.generate_arguments import PER_PROMPT, UNSUPPORTED
 from rollout.common.limits import MAX_CALL_TOKENS, MAX_NAME_LENGTH, MAX_SAMPLES
 from rollout.common.modalities import Modality, media_of
-from rollout.common.request import LogprobDetails, Progress, Prompt, PromptLogprobs, Request, Sample
+from rollout.common.request import Progress, Prompt, PromptLogprobs, Request, Sample
 from rollout.common.sampling_params import SamplingParams
 from rollout.core.seeds import derive
 from rollout.text.decoding import GrowingText, final_text
@@ -154,9 +154,9 @@ class Generation:
         if sample in self._with_logprobs:
             meta.update(self._logprobs(sample, first, count))
         if sample.prompt.params.return_entropy:
-            meta["output_token_entropies"] = [details.entropy for details in sample.details[first:count]]
+            meta["output_token_entropies"] = [*map(details.entropy, sample.details[first:count])]
         if sample.prompt.params.return_candidates:
-            meta["output_token_candidates"] = [details.candidates for details in sample.details[first:count]]
+            meta["output_token_candidates"] = [*map(details.candidates, sample.details[first:count])]
         text = {} if self._intake.tokenizer is None else {"text": self._text(progress)}
         return {**text, "output_ids": sample.ids[first:count], "meta_info": meta}
 
@@ -176,17 +176,17 @@ class Generation:
         drawn = zip(sample.ids[first:count], sample.logprobs[first:count], strict=True)
         scored_ids = [] if scores is None else prompt.ids[scores.start :].tolist()
         # Nothing is known of the first scored token.
-        scored: list[LogprobDetails | None] = [None, *scores.details] if scores is not None and scored_ids else []
-        scored_logprobs = [details and details.logprob for details in scored]
+        scored: list[bytes | None] = [None, *scores.details] if scores is not None and scored_ids else []
+        scored_logprobs = [details.logprob(each) if each else None for each in scored]
         meta: dict[str, Any] = {
             "input_token_logprobs": self._triples(list(zip(scored_ids, scored_logprobs, strict=False))),
             "output_token_logprobs": self._triples(list(drawn)),
         }
         for side, rows in (("input", scored), ("output", sample.details[first:count])):
             if prompt.params.top_logprobs_num:
-                meta[f"{side}_top_logprobs"] = [details and self._triples(details.top) for details in rows]
+                meta[f"{side}_top_logprobs"] = [each and self._triples(details.top(each)) for each in rows]
             if prompt.params.token_ids_logprob:
-                meta[f"{side}_token_ids_logprobs"] = [details and self._triples(details.chosen) for details in rows]
+                meta[f"{side}_token_ids_logprobs"] = [each and self._triples(details.chosen(each)) for each in rows]
         return meta
 
     def _triples(self, pairs: Sequence[tuple[int, float | None]]) -> list[list[Any]]:

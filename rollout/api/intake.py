@@ -26,7 +26,7 @@ from rollout.text.media.sources import Media, by_prompt
 from rollout.text.parts import blame as blame
 from rollout.text.parts import count_prompts
 from rollout.text.plain import is_null, length
-from rollout.text.stops import StopWatcher
+from rollout.text.stops import StopFilters, StopWatcher
 from rollout.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -235,6 +235,7 @@ class Intake:
         room = self.room(prompt.ids, prompt.images)
         first = len(request.samples)
         _check_samples(first + len(budgets))
+        stop_filter = self._stop_filters.of(params) if params.stop else None
         for k, given in enumerate(budgets):
             if given is None and not room:
                 raise ContextLengthError(
@@ -256,7 +257,7 @@ class Intake:
             if constraint is not None:
                 sample.grammar = self._grammars.matcher(*constraint)
             if params.stop or params.stop_regex:
-                sample.stop_text = StopWatcher(self.need_tokenizer("a stop string"), params, prompt.ids)
+                sample.stop_text = StopWatcher(self.need_tokenizer("a stop string"), params, prompt.ids, stop_filter)
             if params.return_routed_experts:
                 sample.routes = RoutedExperts()
             request.samples.append(sample)
@@ -296,6 +297,10 @@ class Intake:
         assert self._spec.routes is not None
         none = np.zeros((0, *self._spec.routes), np.int16)
         return np.concatenate([none, *sample.routes.pieces])[: len(sample.prompt.ids) + len(sample.ids) - 1]
+
+    @lazy
+    def _stop_filters(self) -> StopFilters:
+        return StopFilters(self.need_tokenizer("a stop string"))
 
     @lazy
     def _grammars(self) -> Grammars:

@@ -1,9 +1,9 @@
-"""A cached property that a fork cannot leave locked."""
+"""Values that are made when they are first read, in ways that a fork cannot leave locked."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -17,3 +17,24 @@ class lazy(Generic[T]):  # noqa: N801
     def __get__(self, instance: Any, owner: Any = None) -> T:
         value: T = instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
         return value
+
+
+class Deferred(NamedTuple):
+    make: Callable[[], Any]
+
+
+class deferrable(Generic[T]):  # noqa: N801
+    """A dataclass's field that is None by default, and may be given as a `Deferred`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: Any = None) -> T | None:
+        value: Any = None if instance is None else vars(instance).get(self._name)
+        if isinstance(value, Deferred):
+            value = vars(instance)[self._name] = value.make()
+        made: T | None = value
+        return made
+
+    def __set__(self, instance: Any, value: T | Deferred | None) -> None:
+        vars(instance)[self._name] = value

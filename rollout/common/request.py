@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -38,7 +38,9 @@ class Needs(IntFlag):
     ROUTES = 128  # the experts of each token that is computed
 
     ADJUSTMENT = PENALTIES | BIAS | MIN_LENGTH | GRAMMAR | PROCESSOR
-    LOCKSTEP = GRAMMAR | PROCESSOR  # the host must know the last token before the next is drawn
+    LOCKSTEP = (
+        GRAMMAR | PROCESSOR
+    )  # the host must know the last token before the next is drawn, though not to compute it
 
 
 class Finish(NamedTuple):
@@ -46,25 +48,27 @@ class Finish(NamedTuple):
     matched: int | str | None = None
 
 
-class LogprobDetails(NamedTuple):
-    """The distribution at one position, as far as it was asked for."""
-
-    logprob: float
-    top: list[tuple[int, float]]
-    chosen: list[tuple[int, float]]
-    entropy: float | None = None
-    candidates: list[int] | None = None
-
-
 class Grammar(Protocol):
-    def allowed(self) -> bytes:
-        """One bit per token id, lowest first."""
+    def fill_masks(self, grammars: Sequence[Any], masks: Ints) -> dict[int, ValueError]:
+        """For any of an engine's grammars at once: a bit for each token that may come next. Returns who has failed."""
 
     def accept(self, token: int) -> bool:
         """Take a drawn token; True if it ends the text."""
 
 
+class StopFilter(NamedTuple):
+    """A token can complete a stop string only if `classes[token] & wanted`."""
+
+    classes: NDArray[np.uint64]  # the same for all samples of an engine. The last entry is for any id beyond
+    wanted: int
+
+
 class StopText(Protocol):
+    filter: StopFilter | None  # None if it must be shown every token as it comes
+
+    def skip(self, ids: list[int]) -> None:
+        """Take those of all the sample's tokens that it has not seen, none of which has passed the filter."""
+
     def accept(self, token: int, may_stop: bool) -> str | None:
         """Take a drawn token; the stop string or pattern that it completes, if any."""
 
@@ -75,11 +79,11 @@ class StopText(Protocol):
 
 @dataclass(eq=False)
 class PromptLogprobs:
-    """Logprobs of a prompt's own tokens: `details[i]` is that of token `start + 1 + i`."""
+    """Logprobs of a prompt's own tokens: `details[i]`, as in `common.details`, is that of token `start + 1 + i`."""
 
     start: int
     temperature: float = 1.0
-    details: list[LogprobDetails] = field(default_factory=list)
+    details: list[bytes] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -151,8 +155,8 @@ class Prompt:
         raw_apart = needs and params.logprob_mode == "raw"
         asked = params.top_logprobs_num or params.token_ids_logprob or params.return_entropy or params.return_candidates
         if raw_apart or asked:
-            needs |= Needs.DETAILS.value | Needs.HOST_CHECK.value
-        if needs & Needs.LOCKSTEP.value or params.stop or params.stop_regex or len(self.stop_ids) > STOP_SLOTS:
+            needs |= Needs.DETAILS.value
+        if needs & Needs.LOCKSTEP.value or len(self.stop_ids) > STOP_SLOTS:
             needs |= Needs.HOST_CHECK.value
         self.needs = needs | Needs.ROUTES.value * params.return_routed_experts
 
@@ -204,7 +208,7 @@ class Sample:
 
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    details: list[LogprobDetails] = field(default_factory=list)
+    details: list[bytes] = field(default_factory=list)
     versions: list[tuple[int, int]] = field(default_factory=list)  # (first token, weight version)
     pooled: list[float] | None = None
     routes: RoutedExperts | None = None
@@ -223,6 +227,8 @@ class Sample:
 
     def accept(self, token: int, logprob: float) -> Finish | None:
         """Record a token, and apply the stop rules that the device cannot."""
+        if self.stop_text is not None:
+            self.stop_text.skip(self.ids)
         self.ids.append(token)
         self.logprobs.append(logprob)
         if (self.grammar is not None and self.grammar.accept(token)) or token in self.prompt.stop_ids:
@@ -264,6 +270,7 @@ class Request:
         self._ended = False  # not `future.done()`, which takes a lock that an interrupted caller may have kept
         self.extra_logprobs = 0  # top logprobs, chosen logprobs and candidates so far
         self.listener: Callable[[Progress], None] | None = None
+        self.paced = False  # the listener need not hear of every token
         self.on_group: Callable[[list[Sample]], None] | None = None  # when the last of a prompt's samples has ended
         self.on_enough: Callable[[Request], None] | None = None  # asks for the rest to be aborted
         self._groups: dict[Prompt, list[Sample]] = {}
@@ -282,8 +289,8 @@ class Request:
             self._groups.setdefault(sample.prompt, []).append(sample)
         self._unfinished.update(sample.prompt for sample in self.samples)
 
-    def count_details(self, details: LogprobDetails) -> None:
-        self.extra_logprobs += len(details.top) + len(details.chosen) + len(details.candidates or ())
+    def count_details(self, entries: int) -> None:
+        self.extra_logprobs += entries
         if self.extra_logprobs > MAX_CALL_LOGPROBS:
             raise ValueError(
                 f"the call has passed the limit of {MAX_CALL_LOGPROBS} top logprobs, chosen logprobs and candidates: "
@@ -292,7 +299,10 @@ class Request:
 
     def report(self, sample: Sample) -> None:
         if self.listener is not None:
-            text = None if sample.stop_text is None else sample.stop_text.settled
+            text = None
+            if sample.stop_text is not None and sample.finish is None:
+                sample.stop_text.skip(sample.ids)
+                text = sample.stop_text.settled
             self.listener(Progress(sample, len(sample.ids), text, sample.finish))
 
     def finish(self, sample: Sample, finish: Finish) -> None:

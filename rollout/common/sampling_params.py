@@ -142,12 +142,14 @@ class SamplingParams:
     # Derived from the options. Not cached properties, which before Python 3.12 share a lock that a fork can copy.
     constraint: tuple[str, str] | None = field(init=False, compare=False)  # the grammar's kind and its source
     sorted_stops: list[str] = field(init=False, compare=False)
+    longest_stop: int = field(init=False, compare=False)
     stop_patterns: list[patterns.Pattern[str]] = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         given = [(kind, getattr(self, kind)) for kind in CONSTRAINTS if getattr(self, kind)]
         object.__setattr__(self, "constraint", given[0] if given else None)
         object.__setattr__(self, "sorted_stops", sorted(self.stop))
+        object.__setattr__(self, "longest_stop", max(map(len, self.stop), default=0))
         object.__setattr__(self, "stop_patterns", _compiled(self.stop_regex) if self.stop_regex else [])
 
     @classmethod

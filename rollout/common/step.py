@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.common.request import Ints, LogprobDetails, PromptLogprobs, Sample
+from rollout.common.request import Ints, PromptLogprobs, Sample
 
 # A row's status on the device.
 RUNNING, STOPPED, FULL, BROKEN = range(4)
@@ -161,9 +162,10 @@ class StepResult:
     logprobs: NDArray[np.float32]  # [S, K]
     counts: Ints  # [S]
     status: Ints  # [S]
-    details: dict[int, LogprobDetails] = field(default_factory=dict)  # by draw
+    # For each token that has them, in the order drawn: its row, its details, and the pairs and candidates in those.
+    details: list[Iterable[tuple[int, bytes, int]]] = field(default_factory=list)
     # (whose, from which index, what).
-    scores: list[tuple[PromptLogprobs, int, list[LogprobDetails]]] = field(default_factory=list)
+    scores: list[tuple[PromptLogprobs, int, list[bytes]]] = field(default_factory=list)
     pooled: list[tuple[Sample, list[float]]] = field(default_factory=list)
     routes: NDArray[np.int16] | None = None  # [tokens, layers, K], of all entries
     errors: list[tuple[Sample, Exception]] = field(default_factory=list)

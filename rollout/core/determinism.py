@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from rollout.common import details
 from rollout.common.options import EngineOptions
 from rollout.common.request import Prompt, PromptLogprobs, Request, Sample
 from rollout.common.sampling_params import SamplingParams
@@ -56,7 +57,7 @@ def check_device(loop: Loop, vocab_size: int, context: int) -> None:
     for size in _STEPS:
         scores = [PromptLogprobs(len(ids) - 1) for _ in range(size // len(tokens))]
         _run(loop, [Prompt(tokens, SamplingParams(), (), scores=each) for each in scores], 0)
-        if any([details.logprob for details in each.details] != first.logprobs for each in scores):
+        if any([*map(details.logprob, each.details)] != first.logprobs for each in scores):
             raise ValueError(f"deterministic=True does not work on this GPU: steps of 1 and of {size} tokens differ")
     with loop.exclusive():
         for replica in loop.replicas:

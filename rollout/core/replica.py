@@ -29,12 +29,20 @@ class Replica:
                 return error
             plan = self.scheduler.plan()
             if plan is not None:
-                self.in_flight.append(self.runner.launch(plan))
+                launched = self.runner.launch(plan, self._catch_up)
+                self.in_flight.append(launched)
                 return None
         if self.in_flight:
-            step = self.in_flight.popleft()
-            self.scheduler.commit(step.plan, self.runner.result(step))
+            self._commit()
         return None
+
+    def _commit(self) -> None:
+        step = self.in_flight.popleft()
+        self.scheduler.commit(step.plan, self.runner.result(step))
+
+    def _catch_up(self) -> None:
+        while self.in_flight:
+            self._commit()
 
     def drop_cancelled(self) -> None:
         if self.cancelled:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rollout.common import details
 from rollout.common.request import Prompt, PromptLogprobs, Request, Sample
 from rollout.common.sampling_params import SamplingParams
 from rollout.core import waiting
@@ -74,7 +75,7 @@ def _gaps(spec: ModelSpec, weights: Weights, sample: Sample) -> Tensor:
     output = weights.hosted.model(input_ids=ids[None], use_cache=False)
     if sample.prompt.scores is not None:
         logits = output.logits[0, :-1].float()
-        ours = [*(details.logprob for details in sample.prompt.scores.details), *sample.logprobs]
+        ours = [*map(details.logprob, sample.prompt.scores.details), *sample.logprobs]
         theirs = logits.log_softmax(1).gather(1, ids[1:, None])[:, 0]
         spread = logits.std(1)
         rounding = logits.abs().amax(1) * torch.finfo(weights.dtype).eps / 2  # GPT-2's logits all lie near -100

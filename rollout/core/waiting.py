@@ -22,7 +22,7 @@ class Chunks(NamedTuple):
 
     render: Callable[[Any], Any]  # None skips the event
     by_group: bool = False
-    coalesce: bool = False  # a reader that has fallen behind gets only the newest `Progress` of each sample
+    coalesce: bool = False  # under load, or to a reader that has fallen behind, not every `Progress` is given
 
 
 @contextmanager
@@ -88,19 +88,19 @@ def _take(events: queue.SimpleQueue[Any] | asyncio.Queue[Any], first: Any, coale
     return list({event and event.sample: event for event in taken}.values())
 
 
-def _subscribe(request: Request, put: Callable[[Any], None], by_group: bool) -> None:
+def _subscribe(request: Request, put: Callable[[Any], None], chunks: Chunks) -> None:
     """None ends the events."""
-    if by_group:
+    if chunks.by_group:
         request.on_group = put
     else:
-        request.listener = put
+        request.listener, request.paced = put, chunks.coalesce
     request.future.add_done_callback(lambda _: put(None))
 
 
 def stream(loop: Loop, request: Request, chunks: Chunks, keep: object) -> Iterator[Any]:
     """The request starts now, not at the first `next`. Until the stream ends, `keep` stays alive."""
     events: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    _subscribe(request, events.put, chunks.by_group)
+    _subscribe(request, events.put, chunks)
 
     def follow(_: object) -> Iterator[Any]:
         with _running(loop, request):
@@ -125,7 +125,7 @@ async def async_stream(loop: Loop, request: Request, chunks: Chunks, keep: objec
         with suppress(RuntimeError):  # the event loop has closed
             event_loop.call_soon_threadsafe(events.put_nowait, event)
 
-    _subscribe(request, put, chunks.by_group)
+    _subscribe(request, put, chunks)
 
     async def follow(_: object) -> AsyncIterator[Any]:
         with _running(loop, request):

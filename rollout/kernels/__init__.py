@@ -24,6 +24,8 @@ class Kernels(NamedTuple):
     lora: ModuleType
     sampling: ModuleType
     speculative: ModuleType
+    details: ModuleType
+    bitmask: ModuleType
     batch_invariant: bool  # a token's sums run in an order that the rest of the batch does not affect
 
 

@@ -79,4 +79,5 @@ class Scratch(NamedTuple):
     batch_invariant: bool = False  # as in `Kernels`
     quantized: bool = False  # some of the model's matrices are
     activation: Activation = "silu"
+    head_halves: Tensor | None = None  # bf16 [2, tokens, hidden], for the fp32 head of a model in bf16
     fp8_inputs: Rows | None = None  # room for any GEMM's input, if those may be rounded to FP8

@@ -15,6 +15,11 @@ def staged(values: Any, device: torch.device, dtype: Any = None) -> Tensor:
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
+def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The same, for values that are too many to be copied once more."""
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+
+
 def upload(values: Any, device: torch.device, dtype: Any = np.int64) -> Tensor:
     return staged(values, device, dtype).to(device, non_blocking=True)
 

@@ -79,6 +79,9 @@ class Decoder:
         self._final = self._scratch.normed  # the input of the head, in its dtype
         if weights.embedding.dtype != weights.dtype:
             self._final = buffer(spec.hidden_size, dtype=weights.embedding.dtype)
+            if weights.dtype == torch.bfloat16:
+                halves = region.take((2, lines, spec.hidden_size), weights.dtype)
+                self._scratch = self._scratch._replace(head_halves=halves)
         apart = spec.norms.after_attention is not None or spec.scales.branch != 1
         self._branch = buffer(spec.hidden_size) if apart else None
         # Rounded as transformers does for Gemma.

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.common.request import Ints, PromptLogprobs, Sample
@@ -15,13 +18,31 @@ from rollout.errors import SampleError
 from rollout.sampling.details import PendingDetails
 
 
+class DrawDetails(NamedTuple):
+    draws: NDArray[np.intp]  # by line
+    drawn: Tensor  # whether each line has given a token
+    pending: PendingDetails
+    raw: bool  # its logprobs take the place of the sampler's
+
+
+class Scored(NamedTuple):
+    """Some consecutive tokens of a prompt."""
+
+    sample: Sample
+    scores: PromptLogprobs
+    offset: int  # in those
+    length: int
+
+
 @dataclass
 class PendingStep:
     plan: StepPlan
+    catch_up: Callable[[], None]  # as in `Runner.launch`
     progress: Tensor = field(init=False)  # the host's copy of RowTables.progress
     done: torch.cuda.Event | None = None
-    details: list[tuple[list[int], PendingDetails]] = field(default_factory=list)  # with their draws
-    scores: list[tuple[Sample, PromptLogprobs, int, PendingDetails]] = field(default_factory=list)
+    details: list[DrawDetails] = field(default_factory=list)
+    scored: list[Scored] = field(default_factory=list)
+    scores: list[PendingDetails] = field(default_factory=list)  # of all those tokens, in blocks
     pooled: tuple[list[Sample], Tensor] | None = None  # on the host, as are the routes
     routes: Tensor | None = None  # [layers, tokens, K]
     spoiled: bool = False
@@ -52,14 +73,25 @@ class PendingStep:
             result.pooled = list(zip(samples, values.tolist(), strict=True))
             for sample in compress(samples, (~values.isfinite().all(1)).tolist()):
                 result.errors.append((sample, _not_finite("the result", sample)))
-        for draws, pending in self.details:
-            result.details.update(zip(draws, pending.result(), strict=True))
-        for sample, scores, offset, pending in self.scores:
-            details = pending.result()
-            result.scores.append((scores, offset, details))
-            if np.isnan([entry.logprob for entry in details]).any():
-                result.errors.append((sample, _not_finite("the logits", sample)))
+        for draws, drawn, pending, raw in self.details:
+            details, logprobs, entries = pending.result()
+            lines = zip(rows[draws].tolist(), details, entries.tolist(), strict=True)
+            result.details.append(compress(lines, drawn.tolist()))
+            if raw:
+                result.logprobs[draws, 0] = logprobs
+        if self.scores and self.failure is None:
+            self._add_scores(result)
         return result
+
+    def _add_scores(self, result: StepResult) -> None:
+        blocks = [pending.result() for pending in self.scores]
+        details = [each for block in blocks for each in block.details]
+        broken, start = np.isnan(np.concatenate([block.logprobs for block in blocks])), 0
+        for sample, scores, offset, length in self.scored:
+            result.scores.append((scores, offset, details[start : start + length]))
+            if broken[start : start + length].any():
+                result.errors.append((sample, _not_finite("the logits", sample)))
+            start += length
 
 
 def _not_finite(what: str, sample: Sample) -> SampleError:

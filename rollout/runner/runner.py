@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -41,7 +41,7 @@ from rollout.runner.graphs import Graphs
 from rollout.runner.images import ImageEncoder
 from rollout.runner.pending import PendingStep
 from rollout.runner.pooling import pool
-from rollout.runner.sampler import Sampler
+from rollout.runner.sampler import Describing, Sampler
 from weight_sync.transport import nccl
 
 # Tokens times weights. A step with more takes the device longer than launching it without a graph takes the host.
@@ -204,11 +204,14 @@ class Runner:
             self._capture(use_lora)
         self.release(cache=True)
 
-    def launch(self, plan: StepPlan) -> PendingStep:
-        step = PendingStep(plan)
+    def launch(self, plan: StepPlan, catch_up: Callable[[], None]) -> PendingStep:
+        """`catch_up` takes in the steps before. It runs beside the forward pass, if the draws need their tokens."""
+        step = PendingStep(plan, catch_up)
         if self.ranks.size > 1 and len(plan.repaged):  # apart from the step, which may fail before they hear of it
             self.ranks.notify(Runner.follow_rows, RowChanges.of(plan))
         update_tables(self._tables, plan)
+        if self._sampler is not None:
+            self._sampler.admit(plan.admitted)
         try:
             self._compute(step)
         except torch.OutOfMemoryError as error:  # transformers' modules take their temporaries from torch
@@ -236,16 +239,17 @@ class Runner:
     def _compute(self, step: PendingStep) -> None:
         plan = step.plan
         images = None if self._images is None else self._images.encode(step)
+        describing: Describing = nullcontext
+        if self._sampler is not None and plan.needs & Needs.DETAILS.value:
+            describing = self._sampler.describing(step)
         with self._with_workers(plan, images):
-            drawn = self._run_network(plan, images)
+            drawn = self._run_network(plan, images, describing)
         hidden, rows = self.network.hidden[: plan.decoding], self._tokens.rows
         if not plan.only_decodes:
             hidden, rows = self._finish_prompts(step)
-        if self._sampler is not None:
-            if len(hidden) and not drawn:
+        if self._sampler is not None and len(hidden) and not drawn:
+            with describing(hidden):
                 self._sampler.draw(hidden, rows, step)
-            if plan.needs & Needs.DETAILS.value:
-                self._sampler.describe(step, hidden)
         if len(plan.routed) and self.network.routes is not None:
             step.routes = download(self.network.routes[:, : int(plan.counts.sum())].contiguous())
 
@@ -258,7 +262,7 @@ class Runner:
             Runner.follow_step, bare, None if images is None else [each.cpu() for each in images if each is not None]
         )
 
-    def _run_network(self, plan: StepPlan, images: ImageTokens | None) -> bool:
+    def _run_network(self, plan: StepPlan, images: ImageTokens | None, describing: Describing = nullcontext) -> bool:
         """The part of a step that every rank runs. True if a graph has made the draws too."""
         use_lora, count = self._use_adapters(plan), int(plan.counts.sum())
         if self._graphs is not None and self._captured_heads.get(use_lora) is not self._weights.head:
@@ -269,7 +273,7 @@ class Runner:
         if images is not None and plan.lookahead is not None:
             images = images._replace(lookahead=upload(plan.lookahead, self.device, np.int32))
         if plan.width > 1:
-            self._verify_drafts(plan, use_lora)
+            self._verify_drafts(plan, use_lora, describing)
             return True
         graphs = self._graphs if plan.only_decodes or (count <= self._graphed_prompts and images is None) else None
         count = count if graphs is None else graphs.size_for(count)
@@ -278,7 +282,8 @@ class Runner:
 
         if graphs is not None and plan.only_decodes and not plan.needs & Needs.ADJUSTMENT.value:
             for _ in range(plan.num_decode_steps):
-                graphs.replay(("step", use_lora, 1), count)
+                with describing(None):
+                    graphs.replay(("step", use_lora, 1), count)
             return True
         assert plan.num_decode_steps == 1
         if graphs is None:
@@ -302,17 +307,18 @@ class Runner:
         if self.caches.states is not None:
             self._copy_pages(self.caches.states, [(source, target, _WHOLE) for source, target in copies])
 
-    def _verify_drafts(self, plan: StepPlan, use_lora: bool) -> None:
+    def _verify_drafts(self, plan: StepPlan, use_lora: bool, describing: Describing) -> None:
         shape, lanes = draft_shape(len(plan.rows), self._limits.rows), plan.lanes()
         assert shape is not None
         size = None if self._graphs is None else shape.rows * shape.width
         if len(plan.repaged) or not self._is_staged(lanes):  # a row's tokens share the pages that were full by then
             self._stage(lanes, size)
         for _ in range(plan.num_decode_steps):
-            if self._graphs is None or size is None:
-                self._step(len(lanes.rows), use_lora, plan.width)
-            else:
-                self._graphs.replay(("step", use_lora, plan.width), size)
+            with describing(None):
+                if self._graphs is None or size is None:
+                    self._step(len(lanes.rows), use_lora, plan.width)
+                else:
+                    self._graphs.replay(("step", use_lora, plan.width), size)
 
     def _is_staged(self, plan: StepPlan) -> bool:
         if plan.windows is not None and len(plan.windows.parted):
@@ -394,8 +400,7 @@ class Runner:
         plan = step.plan
         ends = plan.counts.cumsum()
         if self._sampler is not None:
-            for entry in range(plan.decoding, len(plan.rows)):
-                self._sampler.score(step, entry, int(ends[entry] - plan.counts[entry]))
+            self._sampler.score(step)
         retire_scorers(self._tables, plan)
         hidden = self.network.hidden[upload(ends[plan.draw_entries] - 1, self.device)]
         pool(step, hidden, self.network, self._weights)

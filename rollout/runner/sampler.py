@@ -2,23 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.common.request import Needs
-from rollout.common.step import DRAFT_SHAPES, RECENT, BatchLimits
+from rollout.common.step import DRAFT_SHAPES, RECENT, Admission, BatchLimits
 from rollout.kernels import Kernels
 from rollout.kernels.speculative.reference import SOURCES
 from rollout.kernels.tables import RowTables
 from rollout.memory import Region
-from rollout.memory.staging import upload
+from rollout.memory.staging import download, upload
 from rollout.models.network import Network
-from rollout.runner.pending import PendingStep
+from rollout.runner.pending import DrawDetails, PendingStep, Scored
 from rollout.sampling.adjust import adjust
-from rollout.sampling.details import PendingDetails, describe_draws
+from rollout.sampling.details import ASKED, Asked, Describer, asked_of_draws, asked_of_prompt, temporaries
 
-_DETAIL_ELEMENTS = 1 << 24  # logits described or scored at once, which bounds the memory for any number of tokens
+_DETAIL_ELEMENTS = 1 << 24  # bounds the temporaries of details and scores, for any number of tokens
+
+# Wraps each draw of a plan, and takes its hidden states if the logits are adjusted.
+Describing = Callable[[Tensor | None], AbstractContextManager[object]]
+
+
+class _Part(NamedTuple):
+    """Lines of a plan that are described together."""
+
+    describer: Describer
+    draws: NDArray[np.intp]
+    rows: Tensor
+    lanes: Tensor  # how many draft tokens each line comes after
+    raw: bool  # its logits are adjusted, and are to be described as they were
 
 
 class Sampler:
@@ -32,71 +52,107 @@ class Sampler:
         vocab_size: int,
     ) -> None:
         self._network = network
-        self._kernels = kernels.sampling
+        self._kernels = kernels
         self._tables = tables
-        self._drafts, self._batch_invariant = kernels.speculative, kernels.batch_invariant
+        self._vocab, self._device = vocab_size, region.device
+        self._asked = np.zeros(limits.rows, ASKED)  # by row
         self._block = max(1, min(_DETAIL_ELEMENTS // vocab_size, limits.tokens))
         self._logits = region.take((max(limits.rows, self._block), vocab_size), torch.float32)
-        self._thresholds = region.take((limits.rows,), torch.float32)
+        self._thresholds = region.take((len(self._logits),), torch.float32)
         self._reports = region.take((len(self._logits), kernels.sampling.scratch_size(vocab_size)), torch.float32)
         self._matches = region.take((DRAFT_SHAPES[-1].rows, SOURCES), torch.int64)
 
+    def admit(self, admitted: Sequence[Admission]) -> None:
+        for row, sample, *_ in admitted:
+            if sample.prompt.needs & Needs.DETAILS.value:
+                self._asked[row] = asked_of_draws(sample.prompt.params)
+
     def propose(self, rows: Tensor, width: int) -> None:
-        self._drafts.propose(rows, self._tables, width, self._matches)
+        self._kernels.speculative.propose(rows, self._tables, width, self._matches)
 
     def draw(self, hidden: Tensor, rows: Tensor, step: PendingStep | None = None, width: int = 1) -> None:
         """For each line of `hidden` that follows no wrong draft token. Without a `step`, it can go into a graph."""
         logits = self._network.logits(hidden, self._logits)
         if step is not None and step.plan.needs & Needs.ADJUSTMENT.value:
-            step.errors += adjust(logits, step.plan, self._tables)
+            if step.plan.needs & Needs.LOCKSTEP.value:
+                step.catch_up()
+            step.errors += adjust(logits, step.plan, self._tables, self._kernels)
         rows, thresholds = rows[: len(logits)], self._thresholds[: len(logits)]
-        self._kernels.top_k_top_p_threshold(logits, rows, self._tables, thresholds)
-        self._kernels.draw(logits, rows, self._tables, thresholds, self._reports, width)
+        self._kernels.sampling.top_k_top_p_threshold(logits, rows, self._tables, thresholds)
+        self._kernels.sampling.draw(logits, rows, self._tables, thresholds, self._reports, width)
 
-    def score(self, step: PendingStep, entry: int, first_token: int) -> None:
-        """Logprobs of the prompt's own tokens, for the positions that this entry has just computed."""
-        row, start = int(step.plan.rows[entry]), int(step.plan.starts[entry])
-        sample = step.plan.sample(row)
-        scores = sample.prompt.scores
-        if scores is None:
+    def score(self, step: PendingStep) -> None:
+        """Logprobs of the prompts' own tokens, for the positions that the step has just computed."""
+        plan, spans, asked = step.plan, [], []
+        columns = np.stack([plan.rows, plan.starts, plan.counts, plan.counts.cumsum() - plan.counts], 1)
+        for row, start, count, first_token in columns[plan.decoding :].tolist():
+            sample = plan.sample(row)
+            scores = sample.prompt.scores
+            if scores is None:
+                continue
+            low, end = max(start, scores.start + len(scores.details)), min(start + count, len(sample.prompt.ids) - 1)
+            if low < end:
+                step.scored.append(Scored(sample, scores, low - scores.start, end - low))
+                positions = np.arange(low, end)
+                spans.append([first_token - start + positions, sample.prompt.ids[positions + 1]])
+                asked.append(asked_of_prompt(sample.prompt.params, scores.temperature))
+        if not spans:
             return
-        end = min(start + int(step.plan.counts[entry]), len(sample.prompt.ids) - 1)
-        for low in range(max(start, scores.start + len(scores.details)), end, self._block):
-            high = min(low + self._block, end)
-            hidden = self._network.hidden[first_token + low - start : first_token + high - start]
-            logits = self._network.logits(hidden, self._logits)
-            targets = self._tables.tokens[row, low + 1 : high + 1]
-            known = (
-                self._kernels.score(logits, targets, scores.temperature, self._reports)
-                if self._batch_invariant
-                else None
-            )
-            if scores.temperature != 1:
-                logits.sub_(logits.amax(1, keepdim=True)).div_(scores.temperature)
-            pending = PendingDetails(
-                torch.log_softmax(logits, 1, out=logits), targets, [sample.prompt.params] * (high - low), known
-            )
-            step.scores.append((sample, scores, low - scores.start, pending))
+        by_line = np.array(asked, ASKED).repeat([each.length for each in step.scored])
+        lines, tokens = upload(np.concatenate(spans, 1), self._logits.device)
+        for block in _blocks(len(by_line), min(len(self._logits), self._fitting(by_line))):
+            own, logits = by_line[block], self._network.logits(self._network.hidden[lines[block]], self._logits)
+            known = self._exact(logits, tokens[block], own["temperature"]) if self._kernels.batch_invariant else None
+            describer = Describer(self._kernels, own, np.arange(len(own)), logits.device)
+            step.scores.append(describer.start(logits, self._thresholds, tokens[block], known))
 
-    def describe(self, step: PendingStep, hidden: Tensor) -> None:
-        plan, tables = step.plan, self._tables
-        chosen = np.flatnonzero(plan.draw_needs & Needs.DETAILS.value)
-        for start in range(0, len(chosen), self._block):
-            block = chosen[start : start + self._block]
-            params = [plan.sample(row).prompt.params for row in plan.draw_rows[block].tolist()]
-            draws, rows = upload([block, plan.draw_rows[block]], hidden.device)
-            logits, raw = self._logits[draws], None
-            adjusted = (plan.draw_needs[block] & Needs.ADJUSTMENT.value).tolist()
-            apart = [bool(needs) and p.logprob_mode == "raw" for needs, p in zip(adjusted, params, strict=True)]
-            if any(apart):
-                # Computed again rather than kept: a copy of all the logits would be large.
-                raw = self._network.logits(hidden[draws], torch.empty_like(logits))
-            # A row that drew nothing points at an older token, which may never have been uploaded.
-            tokens = tables.tokens[rows, tables.length[rows] - 1].clamp(0, logits.shape[1] - 1)
-            known = tables.recent_logprobs[(tables.length[rows] - 1) % RECENT, rows] if self._batch_invariant else None
-            if known is not None and raw is not None:
-                unadjusted = self._kernels.score(raw, tokens, 1.0, self._reports)
-                known = torch.where(upload(apart, raw.device, bool), unadjusted, known)
-            step.details.append(
-                (block.tolist(), describe_draws(logits, raw, self._thresholds[draws], tokens, params, known))
-            )
+    def describing(self, step: PendingStep) -> Describing:
+        plan = step.plan
+        draws = np.flatnonzero(plan.draw_needs & Needs.DETAILS.value).repeat(plan.width)
+        lanes = np.arange(len(draws)) % plan.width
+        asked = self._asked[plan.draw_rows[draws]]
+        # The sampler sees only the adjusted logits.
+        apart = asked["raw"] & (plan.draw_needs[draws] & Needs.ADJUSTMENT.value > 0)
+        parts = []
+        for raw, most in (False, self._fitting(asked)), (True, self._block):
+            members = np.flatnonzero(apart == raw)
+            for own in (members[block] for block in _blocks(len(members), most)):
+                describer = Describer(self._kernels, asked[own], draws[own] * plan.width + lanes[own], self._device)
+                rows, own_lanes = upload([plan.draw_rows[draws[own]], lanes[own]], self._device)
+                parts.append(_Part(describer, draws[own], rows, own_lanes, raw))
+        return partial(self._describe, step, parts)
+
+    @contextmanager
+    def _describe(self, step: PendingStep, parts: list[_Part], hidden: Tensor | None) -> Iterator[None]:
+        tables = self._tables
+        places = [tables.length[part.rows] + part.lanes for part in parts]
+        yield
+        for part, positions in zip(parts, places, strict=True):
+            # A line that has drawn nothing finds whatever was there before.
+            drawn = positions < tables.length[part.rows]
+            tokens = torch.where(drawn, tables.recent_tokens[positions % RECENT, part.rows], 0).long()
+            known: Tensor | None = tables.recent_logprobs[positions % RECENT, part.rows]
+            raw = None
+            if part.raw:  # computed again rather than kept: a copy of all the logits would be large
+                assert hidden is not None
+                raw = self._network.logits(
+                    hidden[part.describer.lines], self._logits.new_empty(len(tokens), self._vocab)
+                )
+                known = self._exact(raw, tokens, np.ones(len(raw))) if self._kernels.batch_invariant else None
+            pending = part.describer.start(self._logits, self._thresholds, tokens, known, raw)
+            step.details.append(DrawDetails(part.draws, download(drawn), pending, part.raw))
+
+    def _fitting(self, asked: Asked) -> int:
+        """How many such lines may be described at once."""
+        return max(1, _DETAIL_ELEMENTS // temporaries(asked, self._vocab))
+
+    def _exact(self, logits: Tensor, tokens: Tensor, temperatures: NDArray[Any]) -> Tensor:
+        """The tokens' logprobs, with the bits that a draw would give them."""
+        ends = [0, *(np.flatnonzero(np.diff(temperatures)) + 1).tolist(), len(logits)]
+        spans = [slice(*each) for each in pairwise(ends)]
+        score = self._kernels.sampling.score
+        return torch.cat([score(logits[at], tokens[at], float(temperatures[at.start]), self._reports) for at in spans])
+
+
+def _blocks(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]

@@ -11,25 +11,28 @@ from torch import Tensor
 
 from rollout.common.request import Needs, Sample
 from rollout.common.step import StepPlan
+from rollout.kernels import Kernels
 from rollout.kernels.tables import RowTables
-from rollout.memory.staging import upload
+from rollout.memory.staging import host_buffer, upload
 
 _BLOCK_ELEMENTS = 1 << 22  # bounds the temporaries
 
 Errors = list[tuple[Sample, Exception]]
 
 
-def adjust(logits: Tensor, plan: StepPlan, tables: RowTables) -> Errors:
+def adjust(logits: Tensor, plan: StepPlan, tables: RowTables, kernels: Kernels) -> Errors:
     """`logits` is [S, vocab], by draw. Returns the samples whose grammar or processor failed."""
     _penalize(logits, plan, tables)
     _shift(logits, plan)
-    return _process(logits, plan) + _constrain(logits, plan)
+    return _process(logits, plan) + _constrain(logits, plan, kernels)
 
 
 def _draws(plan: StepPlan, needs: Needs) -> Iterator[tuple[int, Sample]]:
-    for draw in np.flatnonzero(plan.draw_needs & needs.value).tolist():
-        sample = plan.sample(plan.draw_rows[draw])
-        if sample.max_new_tokens:
+    """Without the samples that have ended since the plan was made, whose draws are dropped."""
+    draws = np.flatnonzero(plan.draw_needs & needs.value)
+    for draw, row in zip(draws.tolist(), plan.draw_rows[draws].tolist(), strict=True):
+        sample = plan.sample(row)
+        if sample.max_new_tokens and sample.finish is None:
             yield draw, sample
 
 
@@ -103,28 +106,23 @@ def _process(logits: Tensor, plan: StepPlan) -> Errors:
     return errors
 
 
-def _constrain(logits: Tensor, plan: StepPlan) -> Errors:
-    vocab = logits.shape[1]
-    draws, masks = [], []
-    errors: Errors = []
-    for draw, sample in _draws(plan, Needs.GRAMMAR):
-        assert sample.grammar is not None
-        try:
-            mask = np.frombuffer(sample.grammar.allowed(), np.uint8)[: -(-vocab // 8)]
-        except ValueError as error:
-            errors.append((sample, error))
-            continue
-        if plan.draw_needs[draw] & Needs.MIN_LENGTH.value:
-            longer = mask.copy()
-            for token in sample.prompt.stop_ids:
-                longer[token // 8] &= 0xFF ^ (1 << token % 8)
-            mask = longer if longer.any() else mask  # a grammar that must end, ends
-        draws.append(draw)
-        masks.append(mask)
-    stride = max(1, 4 * _BLOCK_ELEMENTS // vocab)
-    for start in range(0, len(draws), stride):
-        block = upload(draws[start : start + stride], logits.device)
-        bits = torch.arange(8, dtype=torch.uint8, device=logits.device)
-        allowed = (upload(masks[start : start + stride], logits.device, np.uint8)[:, :, None] >> bits) & 1
-        logits[block] = logits[block].masked_fill_(allowed.flatten(1)[:, :vocab] == 0, -math.inf)
-    return errors
+def _constrain(logits: Tensor, plan: StepPlan, kernels: Kernels) -> Errors:
+    """The device is still busy with the forward pass while the masks are filled."""
+    members = [*_draws(plan, Needs.GRAMMAR)]
+    grammars = [sample.grammar for _, sample in members if sample.grammar is not None]
+    if not grammars:
+        return []
+    draws = [draw for draw, _ in members]
+    buffer = host_buffer((len(members), -(-logits.shape[1] // 32)), torch.int32, logits.device)
+    failed = grammars[0].fill_masks(grammars, buffer.numpy())
+    masks = buffer.view(torch.uint8)
+    for index in np.flatnonzero(plan.draw_needs[draws] & Needs.MIN_LENGTH.value).tolist():
+        mask = masks.numpy()[index]
+        longer = mask.copy()
+        for token in members[index][1].prompt.stop_ids:
+            longer[token // 8] &= 0xFF ^ (1 << token % 8)
+        if longer.any():  # a grammar that must end, ends
+            mask[:] = longer
+    lines = upload(draws, logits.device)
+    kernels.bitmask.apply_token_bitmask(logits, lines, masks.to(logits.device, non_blocking=True))
+    return [(members[index][1], error) for index, error in failed.items()]

@@ -3,96 +3,167 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout.common.request import LogprobDetails
+from rollout.common.details import HEAD, PAIR
 from rollout.common.sampling_params import SamplingParams
+from rollout.kernels import Kernels
+from rollout.kernels.details.reference import CHUNK, Distributions
 from rollout.memory.staging import download, upload
 
 _LOWEST = torch.finfo(torch.float32).min  # stands for an impossible token, because JSON has no infinity
 
+# What is asked of one distribution. A `truncated` one has only the tokens that could be drawn.
+ASKED = np.dtype(
+    [
+        ("temperature", np.float32),
+        *((name, np.int32) for name in ("top", "chosen")),
+        *((name, bool) for name in ("raw", "truncated", "greedy", "candidates")),
+        ("chosen_ids", object),
+    ]
+)
+Asked = NDArray[Any]
 
+
+def asked_of_draws(p: SamplingParams) -> tuple[Any, ...]:
+    raw, truncated = p.logprob_mode == "raw", p.logprob_mode == "sampled"
+    sizes = p.top_logprobs_num, len(p.token_ids_logprob)
+    temperature = 1.0 if raw else p.temperature or 1.0
+    return temperature, *sizes, raw, truncated, p.temperature == 0, p.return_candidates, p.token_ids_logprob
+
+
+def asked_of_prompt(p: SamplingParams, temperature: float) -> tuple[Any, ...]:
+    return temperature, p.top_logprobs_num, len(p.token_ids_logprob), False, False, False, False, p.token_ids_logprob
+
+
+def temporaries(asked: Asked, vocab: int) -> int:
+    """About how many elements describing one of these lines takes."""
+    return max(min(int(asked["top"].max()) * CHUNK, vocab), int(asked["chosen"].max()), -(-vocab // 32))
+
+
+class Described(NamedTuple):
+    """By line."""
+
+    details: list[bytes]  # as in `common.details`
+    logprobs: NDArray[np.float32]
+    entries: NDArray[np.int64]  # pairs and candidates
+
+
+@dataclass
 class PendingDetails:
-    """Starts the work on the device. `result` may be called once the stream has got past it."""
+    """The host's copies, which `result` may read once the stream has got past them."""
 
-    def __init__(
-        self,
-        logprobs: Tensor,
-        targets: Tensor,
-        params: Sequence[SamplingParams],
-        known: Tensor | None,
-        survivors: Tensor | None = None,
-    ) -> None:
-        """`logprobs` is [N, vocab], and each line has a target token and options. `survivors` is a bool [N, vocab].
+    asked: Asked
+    head: Tensor  # int32 [N, 3]: the token, and the bits of its logprob and of the entropy
+    top: Tensor | None = None  # int32 [N, most, 2]: ids, and the bits of their logprobs
+    chosen: Tensor | None = None
+    survivors: Tensor | None = None  # a bitmask for each line that asks for candidates
 
-        `known` [N] are the targets' logprobs, where those must be the sampler's own to the bit.
+    def result(self) -> Described:
+        asked, head = self.asked, self.head.numpy()
+        tops = np.zeros(len(asked), np.int32)
+        if self.top is not None:
+            tops = np.minimum(asked["top"], (self.top.numpy()[:, :, 1].view(np.float32) > -math.inf).sum(1))
+        heads = np.stack([head[:, 1], head[:, 2], tops, asked["chosen"]], 1).astype(np.int32)
+        parts: list[list[bytes]] = [heads.view(f"V{HEAD.size}")[:, 0].tolist()]
+        for pairs, counts in (self.top, tops), (self.chosen, asked["chosen"]):
+            if pairs is not None:
+                starts = np.arange(len(asked)) * (pairs.shape[1] * PAIR.size)
+                parts.append(_cut(pairs.numpy(), starts, counts * PAIR.size))
+        entries = tops.astype(np.int64) + asked["chosen"]
+        if self.survivors is not None:
+            ids, counts = self._candidates(self.survivors.numpy())
+            parts.append(_cut(ids, 4 * (counts.cumsum() - counts), 4 * counts))
+            entries += counts
+        return Described([*map(b"".join, zip(*parts, strict=True))], head[:, 1].view(np.float32), entries)
+
+    def _candidates(self, masks: NDArray[np.uint8]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+        """All lines' ids, and how many are each one's."""
+        lines = np.flatnonzero(self.asked["candidates"])
+        greedy = np.flatnonzero(self.asked["greedy"][lines])
+        tokens = self.head.numpy()[lines[greedy], 0]
+        masks[greedy] = 0
+        masks[greedy, tokens // 8] = 1 << tokens % 8
+        words = masks.view(np.uint64).ravel()  # most of which are zero
+        used = np.flatnonzero(words != 0)
+        bits = np.flatnonzero(np.unpackbits(words[used].view(np.uint8), bitorder="little").view(bool))
+        owners, ids = np.divmod(used[bits // 64] * 64 + bits % 64, 8 * masks.shape[1])
+        return ids.astype(np.int32), np.bincount(lines[owners], minlength=len(self.asked))
+
+
+def _cut(values: NDArray[Any], starts: NDArray[Any], sizes: NDArray[Any]) -> list[bytes]:
+    data = values.tobytes()
+    return [data[start:end] for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
+
+
+class Describer:
+    """For N lines of logits, in any number of steps. A line is read once, and once more for its candidates."""
+
+    def __init__(self, kernels: Kernels, asked: Asked, lines: NDArray[Any], device: torch.device) -> None:
+        self._kernels, self._asked = kernels, asked
+        self.lines = upload(lines, device)
+        self._temperatures = upload(asked["temperature"], device, np.float32)
+        self._truncated = upload(asked["truncated"], device, bool)
+        self._single = upload(asked["truncated"] & asked["greedy"], device, bool)
+        self._with_candidates = upload(lines[asked["candidates"]], device) if asked["candidates"].any() else None
+        self._chosen = None
+        if asked["chosen"].any():
+            ids = np.zeros((len(asked), asked["chosen"].max()), np.int64)
+            for line in np.flatnonzero(asked["chosen"]).tolist():
+                ids[line, : asked["chosen"][line]] = asked["chosen_ids"][line]
+            self._chosen = upload(ids, device)
+
+    def start(
+        self, logits: Tensor, thresholds: Tensor, tokens: Tensor, known: Tensor | None, raw: Tensor | None = None
+    ) -> PendingDetails:
+        """`thresholds` go with the lines of `logits`, and the rest is [N]: int64 `tokens`, and their logprobs if known.
+
+        `raw` [N, vocab] is described in place of the logits, which then only tell the candidates.
         """
-        self._params = params
-        known = logprobs.gather(1, targets.long()[:, None])[:, 0] if known is None else known
-        self._target = download(known.clamp(min=_LOWEST))
-        self._top = [download(x) for x in logprobs.topk(max(p.top_logprobs_num for p in params))]
+        floors = torch.where(self._truncated, thresholds[self.lines], -math.inf)
+        of = Distributions(self.lines, self._temperatures, floors, torch.where(self._single, tokens, -1))
+        if raw is None:
+            pending = self._describe(logits, of, tokens, known)
+        else:
+            pending = self._describe(raw, of._replace(lines=torch.arange(len(raw), device=raw.device)), tokens, known)
+        if self._with_candidates is not None:
+            masks = logits.new_empty((len(self._with_candidates), -(-logits.shape[1] // 64) * 8), dtype=torch.uint8)
+            self._kernels.bitmask.pack_survivors(logits, self._with_candidates, thresholds, masks)
+            pending.survivors = download(masks)
+        return pending
 
-        width = max(len(p.token_ids_logprob) for p in params)
-        ids = np.zeros((len(params), width), np.int64)
-        for line, p in enumerate(params) if width else ():
-            ids[line, : len(p.token_ids_logprob)] = p.token_ids_logprob
-        self._chosen = download(logprobs.gather(1, upload(ids, logprobs.device)).clamp(min=_LOWEST))
+    def _describe(self, logits: Tensor, of: Distributions, tokens: Tensor, known: Tensor | None) -> PendingDetails:
+        count, vocab, most = len(tokens), logits.shape[1], int(self._asked["top"].max())
+        summary, maxima = logits.new_empty(3, count), logits.new_empty(count, -(-vocab // CHUNK)) if most else None
+        self._kernels.details.summarize(logits, of, summary, maxima)
+        top, log_mass, entropy = summary[:, :, None]
 
-        self._entropy = None
-        if any(p.return_entropy for p in params):
-            self._entropy = download(torch.special.entr(logprobs.exp()).sum(1))
-        self._candidates = None
-        if survivors is not None:
-            wanted = upload([p.return_candidates for p in params], logprobs.device, bool)
-            self._candidates = download((survivors & wanted[:, None]).nonzero().T)  # [2, candidates]: line, id
+        def logprobs(values: Tensor) -> Tensor:
+            return (values - top) / of.temperatures[:, None] - log_mass
 
-    def result(self) -> list[LogprobDetails]:
-        count = len(self._params)
-        values, ids = (x.tolist() for x in self._top)
-        targets, chosen = self._target.tolist(), self._chosen.tolist()
-        entropies = [None] * count if self._entropy is None else self._entropy.tolist()
-        candidates: list[list[int] | None] = [None] * count
-        if self._candidates is not None:
-            lines, tokens = self._candidates.numpy()
-            candidates = [part.tolist() for part in np.split(tokens, np.searchsorted(lines, range(1, count)))]
-        return [
-            LogprobDetails(
-                logprob=targets[line],
-                top=[
-                    (token, value)
-                    for token, value in zip(ids[line], values[line][: p.top_logprobs_num], strict=False)
-                    if value > -math.inf
-                ],
-                chosen=list(zip(p.token_ids_logprob, chosen[line], strict=False)),
-                entropy=entropies[line] if p.return_entropy else None,
-                candidates=candidates[line] if p.return_candidates else None,
-            )
-            for line, p in enumerate(self._params)
-        ]
+        own = logits[of.lines, tokens][:, None]
+        own_logprob = (logprobs(own) if known is None else known[:, None]).clamp(min=_LOWEST)
 
+        def pairs(ids: Tensor, values: Tensor, least: float) -> Tensor:
+            # The token has the same logprob wherever it is listed, and so has any with the same logit.
+            listed = torch.where(values == own, own_logprob, logprobs(values)).clamp(min=least)
+            return download(torch.stack([ids.int(), listed.view(torch.int32)], 2))
 
-def describe_draws(
-    logits: Tensor,
-    raw: Tensor | None,
-    thresholds: Tensor,
-    tokens: Tensor,
-    params: Sequence[SamplingParams],
-    known: Tensor | None,
-) -> PendingDetails:
-    """Details of drawn `tokens` [N], each in its own logprob mode. `raw` is given if `logits` were adjusted."""
-    columns = [(p.temperature == 0, p.logprob_mode == "raw", p.logprob_mode == "sampled") for p in params]
-    greedy, is_raw, is_sampled = upload(columns, logits.device, bool).T[:, :, None]  # [N, 1] each
-    temperatures = [1.0 if p.logprob_mode == "raw" else p.temperature or 1.0 for p in params]
-
-    drawn = torch.arange(logits.shape[1], device=logits.device) == tokens[:, None]
-    survivors = torch.where(greedy, drawn, (logits >= thresholds[:, None]) & (logits > -math.inf))
-    if raw is not None:
-        logits = torch.where(is_raw, raw, logits)
-    logits = (logits - logits.amax(1, keepdim=True)) / upload(temperatures, logits.device, np.float32)[:, None]
-    logprobs = logits.masked_fill_(is_sampled & ~survivors, -math.inf).log_softmax(1)
-    wanted = any(p.return_candidates for p in params)
-    return PendingDetails(logprobs, tokens, params, known, survivors if wanted else None)
+        head = torch.cat([tokens[:, None].int(), own_logprob.view(torch.int32), entropy.view(torch.int32)], 1)
+        pending = PendingDetails(self._asked, download(head))
+        if maxima is not None:  # the top k tokens lie in the k chunks with the largest maxima
+            chunks = maxima.topk(min(most, maxima.shape[1]), sorted=False).indices
+            ids = (chunks[:, :, None] * CHUNK + torch.arange(CHUNK, device=logits.device)).flatten(1)
+            values = logits[of.lines[:, None], ids.clamp(max=vocab - 1)].masked_fill_(ids >= vocab, -math.inf)
+            values, places = of.possible(values, ids).topk(most)
+            pending.top = pairs(ids.gather(1, places), values, -math.inf)
+        if self._chosen is not None:
+            values = of.possible(logits[of.lines[:, None], self._chosen], self._chosen)
+            pending.chosen = pairs(self._chosen, values, _LOWEST)
+        return pending

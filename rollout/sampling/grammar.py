@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 import llguidance
-from llguidance import LLMatcher
+from llguidance import LLExecutor, LLMatcher
 
 from rollout.common.limits import MAX_GRAMMAR_OPTIONALS, MAX_SCHEMA_REFERENCES
 from rollout.common.sandbox import check_cost
@@ -20,8 +20,8 @@ JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_se
 class Matcher:
     """One sample's place in its grammar."""
 
-    def __init__(self, compiled: LLMatcher, eos_ids: Sequence[int]) -> None:
-        self._compiled, self._eos_ids = compiled, eos_ids
+    def __init__(self, compiled: LLMatcher, eos_ids: Sequence[int], executor: LLExecutor) -> None:
+        self._compiled, self._eos_ids, self._executor = compiled, eos_ids, executor
         self._copy: LLMatcher | None = None
 
     @property
@@ -31,25 +31,28 @@ class Matcher:
             self._copy = self._compiled.deep_copy()
         return self._copy
 
-    def allowed(self) -> bytes:
-        mask = bytearray(self._matcher.compute_bitmask())
-        self._check()
-        first = self._eos_ids[0]  # the only one that llguidance is told of
-        if mask[first // 8] >> first % 8 & 1:
-            for token in self._eos_ids:
-                mask[token // 8] |= 1 << token % 8
-        return bytes(mask)
+    def fill_masks(self, grammars: Sequence[Matcher], masks: Any) -> dict[int, ValueError]:
+        from llguidance.numpy import fill_next_token_bitmask_par  # a trial's process starts sooner without NumPy
+
+        matchers = [each._matcher for each in grammars]
+        fill_next_token_bitmask_par(self._executor, [(each, line) for line, each in enumerate(matchers)], masks)
+        first, *others = self._eos_ids  # llguidance is told of only one
+        cells = masks.view("uint8")
+        for token in others:
+            cells[:, token // 8] |= (cells[:, first // 8] >> first % 8 & 1) << token % 8
+        return {line: _failure(each) for line, each in enumerate(matchers) if each.is_error()}
 
     def accept(self, token: int) -> bool:
         if token in self._eos_ids:  # allowed only where the text is complete
             return True
         self._matcher.consume_token(token)
-        self._check()
+        if self._matcher.is_error():
+            raise _failure(self._matcher)
         return False
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise ValueError(f"the constraint cannot be followed any further: {self._matcher.get_error():.2000}")
+
+def _failure(matcher: LLMatcher) -> ValueError:
+    return ValueError(f"the constraint cannot be followed any further: {matcher.get_error():.2000}")
 
 
 class _Vocabulary:
@@ -92,10 +95,11 @@ class Grammars:
         self._eos_ids = eos_ids
         vocabulary = _Vocabulary(tokenizer, vocab_size, eos_ids)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary))
+        self._executor = LLExecutor()  # threads that fill masks
         self._compiled = lru_cache(maxsize=256)(self._compile)
 
     def matcher(self, kind: str, source: str) -> Matcher:
-        return Matcher(self._compiled(kind, source), self._eos_ids)
+        return Matcher(self._compiled(kind, source), self._eos_ids, self._executor)
 
     def _compile(self, kind: str, source: str) -> LLMatcher:
         _check_size(kind, source)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
 from rollout.common.request import Ints
 from rollout.scheduler.prefix import PrefixIndex
+
+_REMEMBERED_PROMPTS = 1 << 16
 
 
 class PageStore(Protocol):
@@ -36,6 +39,7 @@ class PagePool:
         self._holders = np.zeros(0, np.int32)  # [pages]
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently held first
         self._free: list[int] = []
+        self.has_evicted = False
 
     @property
     def size(self) -> int:
@@ -66,6 +70,7 @@ class PagePool:
         while len(self._free) < count:
             page, _ = self._cached.popitem(last=False)
             self.index.drop(page)
+            self.has_evicted = True
             self._free.append(page)
         pages = [self._free.pop() for _ in range(count)]
         self._holders[pages] = 1
@@ -107,3 +112,31 @@ class PagePool:
         assert sorted([*self._free, *self._cached]) == np.flatnonzero(self._holders == 0).tolist()
         assert all(page in self.index for page in self._cached)
         assert not any(page in self.index for page in self._free)
+
+
+class CacheGrowth:
+    """Doubles the room for cached pages whenever a prompt goes on from an earlier one that has been evicted.
+
+    Episodes that wait for their tools thus come to keep their pages, and other work does not crowd the trainer out.
+    """
+
+    def __init__(self, pools: Sequence[PagePool]) -> None:
+        self._pools = pools
+        self._ends: OrderedDict[bytes, None] = OrderedDict()  # the key of each recent prompt's last full page
+
+    def admitted(self, keys: list[bytes], cached: int) -> None:
+        """A prompt has these keys, and found so many of its pages."""
+        crowded = [pool.store for pool in self._pools if pool.has_evicted]
+        if crowded and not self._ends.keys().isdisjoint(keys[cached:-1]):
+            for store in crowded:
+                store.spare_pages = min(2 * store.spare_pages, store.max_pages)
+            self.forget()  # what else has been evicted by now says nothing about the new room
+        if keys:
+            self._ends[keys[-1]] = None
+            if len(self._ends) > _REMEMBERED_PROMPTS:
+                self._ends.popitem(last=False)
+
+    def forget(self) -> None:
+        self._ends.clear()
+        for pool in self._pools:
+            pool.has_evicted = False

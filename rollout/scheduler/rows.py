@@ -27,6 +27,10 @@ class Rows:
 
         self.open = np.zeros(limits.rows, bool)  # its sample still takes tokens
         self.needs = np.zeros(limits.rows, np.int32)
+        self.paced = np.zeros(limits.rows, bool)  # it is streamed, in chunks of any size
+        self.reported = np.zeros(limits.rows, np.int32)  # the tokens of such a row that its stream has
+        self._stop_classes = np.zeros(0, np.uint64)  # as in `StopFilter`
+        self._wanted_classes = np.zeros(limits.rows, np.uint64)
         self.adapter = np.zeros(limits.rows, np.int32)
         self.computed = np.zeros(limits.rows, np.int32)  # tokens whose keys and values are written or planned, at least
         self.final = np.zeros(limits.rows, np.int32)  # `computed` once the last allowed token is drawn
@@ -62,7 +66,9 @@ class Rows:
             prompt, length = sample.prompt, len(sample.prompt.ids)
             self.samples[row], self.keys[row], self.open[row] = sample, keys, True
             self.row_of[sample] = row
-            self.needs[row] = prompt.needs if sample.request.listener is None else prompt.needs | Needs.HOST_CHECK
+            self.needs[row], self.paced[row], self._wanted_classes[row] = prompt.needs, False, 0
+            if sample.stop_text is not None or sample.request.listener is not None:
+                self._watch(row, sample)
             self.adapter[row] = prompt.adapter_number
             self.final[row] = length + sample.max_new_tokens - 1
             self.min_length[row] = length + prompt.params.min_new_tokens
@@ -72,6 +78,22 @@ class Rows:
             if fresh:
                 self.pages[row, len(shared) : end] = own[index * fresh : (index + 1) * fresh]
         return np.array(rows, np.int32)
+
+    def _watch(self, row: int, sample: Sample) -> None:
+        stops, request = sample.stop_text, sample.request
+        self.paced[row], self.reported[row] = request.paced, len(sample.ids)
+        if stops is not None and stops.filter is not None:
+            self._stop_classes, self._wanted_classes[row] = stops.filter
+        if (stops is not None and stops.filter is None) or (request.listener is not None and not request.paced):
+            self.needs[row] |= Needs.HOST_CHECK.value
+
+    def may_stop(self, rows: Ints, tokens: Ints, counts: Ints) -> NDArray[np.bool_]:
+        """Whether any of each row's new tokens could complete a stop string. The arguments are those of `append`."""
+        wanted = self._wanted_classes[rows, None]
+        if not wanted.any():
+            return np.zeros(len(rows), bool)
+        passed = self._stop_classes.take(tokens, mode="clip") & wanted > 0
+        return np.asarray((passed & (np.arange(tokens.shape[1]) < counts[:, None])).any(1))
 
     def vacate(self, row: int) -> None:
         """The only place where a row and its pages are given up. No step in flight may name the row."""
@@ -87,11 +109,16 @@ class Rows:
         return self.pages[row, self.first_page[row] : self.end_page[row]]
 
     def beside_kin(self, order: Ints, rows: Ints, pages: int) -> Ints:
-        """`order` with `rows` put after the last row that has their first `pages` pages, or else at the end."""
+        """`order` with `rows` put after the last row that has the most of their first `pages` pages, if any has one.
+
+        An episode's next turn thus rejoins the others of its prompt, and attention reads that prompt once.
+        """
         at = len(order)
-        if pages:
-            same = (self.pages[order, pages - 1] == self.pages[rows[0], pages - 1]) & (self.end_page[order] >= pages)
-            at -= int(same[::-1].argmax()) if same.any() else 0
+        kin = np.flatnonzero(self.pages[order, 0] == self.pages[rows[0], 0]) if pages else order[:0]
+        if len(kin):
+            same = self.pages[order[kin], :pages] == self.pages[rows[0], :pages]
+            common = np.minimum(same.cumprod(1).sum(1), self.end_page[order[kin]])
+            at = int(kin[common == common.max()][-1]) + 1
         return np.concatenate([order[:at], rows, order[at:]])
 
     def add_page(self, rows: Ints) -> None:
@@ -130,17 +157,15 @@ class Rows:
         self._tokens[cells], self._logprobs[cells] = tokens, logprobs
         self.drawn[rows] = drawn + counts
 
-    def unrecorded(self, row: int) -> tuple[list[int], list[float]]:
-        """The stored tokens and logprobs that the row's sample does not have yet."""
-        span = slice(len(self.sample(row).ids), self.drawn[row])
-        return self._tokens[row, span].tolist(), self._logprobs[row, span].tolist()
-
-    def record(self, row: int) -> None:
-        """Bring the row's sample up to date."""
+    def record(self, row: int, but: int = 0) -> tuple[list[int], list[float]]:
+        """Bring the row's sample up to date, but for so many of the newest tokens. Returns those, with logprobs."""
         sample = self.sample(row)
-        tokens, logprobs = self.unrecorded(row)
-        sample.ids += tokens
-        sample.logprobs += logprobs
+        span = slice(len(sample.ids), self.drawn[row])
+        tokens, logprobs = self._tokens[row, span].tolist(), self._logprobs[row, span].tolist()
+        older = len(tokens) - but
+        sample.ids += tokens[:older]
+        sample.logprobs += logprobs[:older]
+        return tokens[older:], logprobs[older:]
 
     def audit(self) -> None:
         taken = [row for row, sample in enumerate(self.samples) if sample is not None]

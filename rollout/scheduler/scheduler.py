@@ -6,8 +6,10 @@ counts as written, and a row that has finished may still be named by later plans
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -27,20 +29,21 @@ from rollout.common.step import (
 )
 from rollout.errors import SampleError
 from rollout.scheduler.image_blocks import lookahead, whole_blocks
-from rollout.scheduler.pages import PagePool, PageStore
+from rollout.scheduler.pages import CacheGrowth, PagePool, PageStore
 from rollout.scheduler.prefix import page_keys
 from rollout.scheduler.queue import Group, WaitingQueue, groups_of
 from rollout.scheduler.routed_experts import RouteCache
 from rollout.scheduler.rows import Rows
 from rollout.scheduler.speculation import SpeculationPolicy
 from rollout.scheduler.states import RecurrentStates
+from rollout.scheduler.streams import StreamPacer
 from rollout.scheduler.windows import WindowPages
 
 # Repeating a step spares the host, but finished rows ride along until the end; so only small batches repeat.
 _REPEAT_ROWS = 128
 _REFILL_SHARE = 8
 _FIRST_ADMISSIONS = 128
-_EACH_STEP = (Needs.ADJUSTMENT | Needs.DETAILS | Needs.ROUTES).value
+_EACH_STEP = (Needs.ADJUSTMENT | Needs.ROUTES).value
 
 
 @dataclass
@@ -110,6 +113,8 @@ class Scheduler:
         self.version = 0
         self._rows = Rows(limits, self.pool, self.windows)
         self._routes = RouteCache(limits.page_size)
+        self._streams = StreamPacer(self._rows)
+        self._growth = CacheGrowth(self._pools)
         self._decoding = no_rows()  # rows that share pages are adjacent
         self._filling: _Filling | None = None
         self._closed: list[int] = []  # rows that wait for the last step that names them
@@ -158,11 +163,12 @@ class Scheduler:
             self.waiting.add(samples)
 
     def plan(self) -> StepPlan | None:
-        """The next step, or None if there is nothing to do before the steps in flight have come back."""
+        """The next step, or None if there is nothing to do before the steps in flight have come back.
+
+        If it needs LOCKSTEP, those must be committed before its draws are made.
+        """
         rows = self._rows
         in_flight = self._planned > self._committed
-        if in_flight and (rows.needs[self._decoding] & Needs.LOCKSTEP.value).any():
-            return None
         if not self._occupied:
             self._drafting.reset()
         while (paged := self._page_decoding_rows()) is None:
@@ -207,20 +213,23 @@ class Scheduler:
         for sample, error in result.errors:
             self.fail(sample.request, error)
 
+        self._keep_details(result)
         counts = result.counts * rows.open[plan.draw_rows]
         rows.append(plan.draw_rows, result.tokens, result.logprobs, counts)
         self.counters.generated_tokens += int(counts.sum())
         self._count_drafts(plan, counts, result.status)
         attended = (counts > 0) & (plan.draw_needs & Needs.HOST_CHECK.value > 0)
+        attended |= rows.may_stop(plan.draw_rows, result.tokens, counts)
         for draw in np.flatnonzero(attended | (result.status != RUNNING)).tolist():
             row = int(plan.draw_rows[draw])
             if self.states is not None and result.status[draw] in (STOPPED, FULL) and rows.open[row]:
                 # The device has skipped what was planned beyond.
                 rows.computed[row] = len(rows.sample(row).prompt.ids) + rows.drawn[row] - 1
             if attended[draw] and rows.open[row]:
-                self._attend(row, result, draw)
+                self._attend(row, int(counts[draw]))
             if result.status[draw] != RUNNING and rows.open[row]:
                 self._finish_as_device_says(row, int(result.status[draw]))
+        self._streams.report(everything=self._planned == self._committed)
         self._vacate_closed()
 
     def abort(self, samples: Sequence[Sample]) -> None:
@@ -265,11 +274,13 @@ class Scheduler:
     def flush_cache(self) -> None:
         for pool in self._pools:
             pool.flush()
+        self._growth.forget()
 
     def forget_memory(self) -> None:
         """While no row is occupied, before the memory of pages and states goes."""
         for pool in self._pools:
             pool.empty()
+        self._growth.forget()
         self._routes = RouteCache(self._limits.page_size)
 
     def _forget_prefixes(self) -> None:
@@ -405,6 +416,7 @@ class Scheduler:
             self.pool.release(cached)
             return shortage
         self.counters.cached_tokens += usable * size
+        self._growth.admitted(group.keys, usable)
         [row] = self._start(group, 1, cached, fresh, usable, prefill, None).tolist()
         self._filling = _Filling(row, group, usable, ahead)
         if self.windows is not None:
@@ -501,27 +513,34 @@ class Scheduler:
             samples=self._rows.samples,
         )
 
-    def _attend(self, row: int, result: StepResult, draw: int) -> None:
-        """Show a row's new tokens to its sample one by one, and drop those drawn past a stop."""
-        sample = self._rows.sample(row)
-        tokens, logprobs = self._rows.unrecorded(row)
-        details = result.details.get(draw)
-        if details is not None:
-            sample.details.append(details)
-            logprobs = [details.logprob]
-        for token, logprob in zip(tokens, logprobs, strict=True):
+    def _keep_details(self, result: StepResult) -> None:
+        samples, entries = self._rows.samples, Counter[Request]()
+        for row, details, size in chain.from_iterable(result.details):
+            sample = samples[row]
+            if sample is not None and sample.finish is None:
+                sample.details.append(details)
+                entries[sample.request] += size
+        for request, count in entries.items():
             try:
-                if details is not None:
-                    sample.request.count_details(details)
+                request.count_details(count)
+            except ValueError as error:
+                self.fail(request, error)
+
+    def _attend(self, row: int, count: int) -> None:
+        """Show a row's newest tokens to its sample one by one, and drop those drawn past a stop."""
+        sample = self._rows.sample(row)
+        for token, logprob in zip(*self._rows.record(row, but=count), strict=True):
+            try:
                 finish = sample.accept(token, logprob)
             except Exception as error:  # from this request's grammar or tokenizer: the others go on
                 self.fail(sample.request, error)
                 return
             if finish is not None:
                 self._rows.drawn[row] = len(sample.ids)
+                del sample.details[len(sample.ids) :]
                 self._finish(row, finish)
                 return
-            if len(sample.ids) < sample.max_new_tokens:
+            if len(sample.ids) < sample.max_new_tokens and not sample.request.paced:
                 sample.request.report(sample)
 
     def _finish_as_device_says(self, row: int, status: int) -> None:

@@ -36,7 +36,7 @@ class GrowingText:
     def extend(self, tokens: Sequence[int]) -> None:
         if self._context is None:
             self._context, self._context_length = _context(self._tokenizer, self._params, self._prompt_ids)
-        self._open += tokens
+        self._open = [*self._open, *tokens]  # not in place, so that a shallow copy goes its own way
         added = self._tokenizer.decode(self._context + self._open, self._params)[self._context_length :]
         self.text = self._settled + added.rstrip(UNFINISHED)
         if added and not added.endswith(UNFINISHED):

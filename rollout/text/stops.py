@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+import string
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
+from functools import lru_cache
 
-from rollout.common.request import Ints
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.common.lazy import lazy
+from rollout.common.request import Ints, StopFilter
 from rollout.common.sampling_params import SamplingParams
 from rollout.text.decoding import GrowingText
-from rollout.text.tokenizer import Tokenizer
+from rollout.text.tokenizer import UNFINISHED, Tokenizer
 
 # A sample's patterns are searched on the engine's thread, where one that backtracks holds up every other request.
 _SEARCH_SECONDS = 2
@@ -18,15 +25,61 @@ _SECONDS_PER_TOKEN = 0.02
 Match = tuple[int, int, str]  # its start and end, and the string or pattern
 
 
+def _classes_of_characters() -> NDArray[np.uint64]:
+    """A bit for each ASCII code, and last for all other characters. A space has none: any token may bring one."""
+    apart = [*string.punctuation, *(letter + letter.upper() for letter in string.ascii_lowercase), "\n", string.digits]
+    classes = np.full(129, 1 << len(apart), np.uint64)
+    for bit, characters in enumerate(apart):
+        classes[[*characters.encode()]] = 1 << bit
+    classes[ord(" ")] = 0
+    return classes
+
+
+_CLASSES = _classes_of_characters()
+
+
+def _classes(text: str) -> NDArray[np.uint64]:
+    return _CLASSES.take(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<i4"), mode="clip")
+
+
+class StopFilters:
+    """A token can complete a stop string only if it has the string's last character, or a part of one like it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._for_stops = lru_cache(maxsize=16)(self._make)
+
+    def of(self, params: SamplingParams) -> StopFilter | None:
+        return None if params.stop_regex else self._for_stops(params.stop)
+
+    def _make(self, stops: tuple[str, ...]) -> StopFilter | None:
+        last = "".join(stop[-1] for stop in stops)
+        # A trailing UNFINISHED is held back until some later token.
+        if " " in last or UNFINISHED in last or self._by_token is None:
+            return None
+        return StopFilter(self._by_token, int(np.bitwise_or.reduce(_classes(last))))
+
+    @lazy
+    def _by_token(self) -> NDArray[np.uint64] | None:
+        texts = self._tokenizer.token_texts()
+        if texts is None:
+            return None
+        lengths = np.array([len(text) + 1 for text in texts] + [1])
+        return np.bitwise_or.reduceat(_classes(" ".join([*texts, " "])), lengths.cumsum() - lengths)
+
+
 class StopWatcher:
     """Looks for a sample's stops, in its text with the special tokens left in."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt_ids: Ints) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, prompt_ids: Ints, filter: StopFilter | None
+    ) -> None:
+        self.filter = filter
         self._params = params
         self._growing = GrowingText(tokenizer, None, prompt_ids)
         self._safe = 0  # no match can start before here; after a match, where the text ends
         self._tokens: list[int] = []
-        self._ends = [0]  # the text's length after each number of tokens
+        self._ends = [0]  # the text's length after each number of tokens; too short inside a run that was skipped
         self._open_strings: list[int] = []  # the places from which the rest of the text begins a stop string
         self._open_pattern = 0  # no pattern's match can start before here
         self._seconds: float = _SEARCH_SECONDS  # that the patterns have left
@@ -34,6 +87,25 @@ class StopWatcher:
         # The text as the caller sees it, which is decoded only as far as someone asks.
         self._shown = GrowingText(tokenizer, params, prompt_ids)
         self._shown_tokens = self._shown_before_last = 0
+
+    def skip(self, ids: list[int]) -> None:
+        if len(ids) > len(self._tokens):
+            self._skip(ids[len(self._tokens) :])
+
+    def _skip(self, tokens: list[int]) -> None:
+        """They are decoded at once, unless a stop string may begin inside them."""
+        growing = copy.copy(self._growing)
+        growing.extend(tokens)
+        text, self._open_strings = growing.text, []
+        self._find_strings(text, max(0, len(text) - self._params.longest_stop))
+        if self._open_strings and len(tokens) > 1:
+            self._skip(tokens[: len(tokens) // 2])
+            self._skip(tokens[len(tokens) // 2 :])
+            return
+        self._growing = growing
+        self._tokens += tokens
+        self._ends += [self._ends[-1]] * (len(tokens) - 1) + [len(text)]
+        self._safe = min([len(text), *self._open_strings])
 
     def accept(self, token: int, may_stop: bool) -> str | None:
         self._growing.extend([token])

@@ -83,6 +83,13 @@ class Tokenizer:
             text = self._decode(self._mend_bytes(shown), skip, params)
         return text
 
+    def token_texts(self) -> list[str] | None:
+        """Of each token alone. None if the tokenizer decodes in its own way, which may add to those."""
+        if not self._plain:
+            return None
+        decode = self.inner.backend_tokenizer.decode
+        return [decode([token], skip_special_tokens=False) for token in range(self._size)]
+
     def _decode(self, ids: list[int], skip: bool, params: SamplingParams | None) -> str:
         if self._plain:
             return str(self.inner.backend_tokenizer.decode(ids, skip_special_tokens=skip))

@@ -81,11 +81,11 @@ def test_a_prompt_that_is_partly_computed_starts_again(make_engine, mode):
     engine = make_engine(A, chunked_prefill_size=16)
     runner, pushes = engine._backend.loop.replicas[0].runner, []
 
-    def launch_with_a_push_waiting(plan):
+    def launch_with_a_push_waiting(*arguments):
         del runner.launch  # only the first chunk waits
         pushes.append(in_thread(WeightSync(B, engine).push, in_flight=mode))
         wait_until(lambda: engine._backend.loop._exclusive_waiters)
-        return runner.launch(plan)
+        return runner.launch(*arguments)
 
     runner.launch = launch_with_a_push_waiting
     [scores] = engine.logprobs([PROMPT[:1]], [PROMPT[1:]])

@@ -21,6 +21,8 @@ from support import tiny_model  # noqa: E402
 from rollout import RolloutEngine  # noqa: E402
 from rollout.kernels.attention.paged_triton import PagedAttention  # noqa: E402
 from rollout.kernels.attention.reference import ScoreMod  # noqa: E402
+from rollout.kernels.bitmask import triton as bitmask  # noqa: E402
+from rollout.kernels.details.triton import Distributions, summarize  # noqa: E402
 from rollout.kernels.elementwise import triton as elementwise  # noqa: E402
 from rollout.kernels.embedding.triton import window_slots  # noqa: E402
 from rollout.kernels.formats import QuantFormat  # noqa: E402
@@ -28,6 +30,7 @@ from rollout.kernels.fp8 import triton as fp8  # noqa: E402
 from rollout.kernels.fp8.reference import Rows  # noqa: E402
 from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState  # noqa: E402
 from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
+from rollout.kernels.gemm import bf16x3_triton  # noqa: E402
 from rollout.kernels.latent import triton as latent  # noqa: E402
 from rollout.kernels.layers import triton as layers  # noqa: E402
 from rollout.kernels.logprobs import triton as logprobs  # noqa: E402
@@ -154,6 +157,19 @@ def in_fp8(dtype="half", dim=128):
         fp8.gemm(Rows(codes, scales), x[:m], codes[:n], scales, None, x[:m], True)
 
 
+def details():
+    """And the fp32 head."""
+    logits, lines = torch.zeros(2, 151936), torch.zeros(2, dtype=torch.int64)
+    for maxima in (None, logits):
+        summarize(logits, Distributions(lines, logits, logits, lines), logits, maxima)
+    masks = torch.zeros(2, 18992, dtype=torch.uint8)
+    bitmask.pack_survivors(logits, lines, logits, masks)
+    bitmask.apply_token_bitmask(logits, lines, masks)
+    for m in (64, 128) if CAPABILITY >= 80 else ():
+        x = torch.zeros(m, 2048)
+        bf16x3_triton.gemm(x, x, logits, torch.zeros(2, m, 2048, dtype=torch.bfloat16))
+
+
 def lora_args(dtype):
     tables = make_tables(4, 16)
     region = new_region(tables.tokens.device, "blocks")
@@ -212,6 +228,7 @@ PARTS = {
         training,
         quantized,
         in_fp8,
+        details,
     )
 }
 driver = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])

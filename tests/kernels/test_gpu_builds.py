@@ -11,6 +11,7 @@ from processes import python_path
 
 # These are launched in the ordinary way, after the kernel before them has ended.
 UNHURRIED = {"_copy_pages", "_score", "_rotate_heads", "_swiglu", "_softmax_statistics", "_softmax_gradient"}
+UNHURRIED |= {"_summarize", "_pack_survivors", "_apply_token_bitmask", "_bf16x3_gemm"}
 KERNELS = UNHURRIED | {
     "_embed",
     "_window_slots",
@@ -50,7 +51,7 @@ KERNELS = UNHURRIED | {
     "_write_drafts",
 }
 WIDEST = ["attention,half,256,128", "attention,float32,128,64"]
-RARER = ["latent_attention", "mamba", "experts,700", "attention,half,512,64", "training", "in_fp8"]
+RARER = ["latent_attention", "mamba", "experts,700", "attention,half,512,64", "training", "in_fp8", "details"]
 # Each has its compute capability, the shared memory of a program, and what gpu_build.py is to build. That is slow, so
 # deterministic mode and the rarer blocks are built only where they are tuned and where shared memory is scarcest.
 GPUS = {
@@ -67,6 +68,7 @@ GPUS = {
             "training",
             "quantized",
             "in_fp8",
+            "details",
         ],
     ),
     "A100": (80, 166912, ["start,1", "recurrent", "attention,half,128,64"]),

@@ -74,7 +74,9 @@ class Model:
 
 
 def allowed(matcher):
-    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.allowed(), np.uint8), bitorder="little"))
+    mask = np.zeros((1, len(matcher._compiled.compute_bitmask()) // 4), np.int32)
+    assert not matcher.fill_masks([matcher], mask)
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
 
 
 model_with = cache(Model)

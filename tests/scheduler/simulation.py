@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from rollout.common.request import LogprobDetails, Needs, Prompt, PromptLogprobs, Request, Sample
+from rollout.common.request import Needs, Prompt, PromptLogprobs, Request, Sample, StopFilter
 from rollout.common.sampling_params import SamplingParams
 from rollout.common.step import FULL, RUNNING, STOPPED, BatchLimits, StepResult
 from rollout.scheduler.scheduler import Scheduler
@@ -42,7 +42,16 @@ def alone(sample):
 
 
 class StopOnHost:
+    """For even seeds, its filter passes the stop and one other token."""
+
     settled = ""
+    classes = np.isin(np.arange(VOCAB + 1), [HOST_STOP, 5]).astype(np.uint64)
+
+    def __init__(self, seed):
+        self.filter = None if seed % 2 else StopFilter(self.classes, 1)
+
+    def skip(self, ids):
+        assert HOST_STOP not in ids, "a stop was skipped"
 
     def accept(self, token, may_stop):
         return "stop" if token == HOST_STOP else None
@@ -55,7 +64,7 @@ def new_request(*prompts, n=1, max_new_tokens=8, seed=0, stops=False, scored_fro
         prompt = Prompt(np.array(ids, np.int32), SamplingParams(**options), (STOP,) * stops, scores=scores)
         for budget in max_new_tokens if isinstance(max_new_tokens, list) else [max_new_tokens] * n:
             index = len(request.samples)
-            stop_text = StopOnHost() if prompt.params.stop else None
+            stop_text = StopOnHost(seed + index) if prompt.params.stop else None
             request.samples.append(Sample(request, index, prompt, budget, seed + index, stop_text=stop_text))
     return request
 
@@ -200,7 +209,7 @@ class Device:
         if (scores := row.sample.prompt.scores) is not None:
             positions = range(max(start, scores.start + len(scores.details)), min(end, len(row.sample.prompt.ids) - 1))
             if positions:
-                details = [LogprobDetails((row.prefixes[position], self.version), [], []) for position in positions]
+                details = [(row.prefixes[position], self.version) for position in positions]
                 result.scores.append((scores, positions[0] - scores.start, details))
 
     def _draw(self, plan, draw, result):
@@ -212,7 +221,8 @@ class Device:
         if row.status == RUNNING:
             source = self.rows[int(plan.rows[plan.draw_entries[draw]])]
             assert source.prefixes[len(row.prefixes) - 1] == row.prefixes[-1], "a draw from another prompt's logits"
-            assert not sample.prompt.needs & Needs.LOCKSTEP or drawn == len(sample.ids), "the host is behind"
+            if sample.prompt.needs & Needs.LOCKSTEP and sample.finish is None:
+                assert drawn == len(sample.ids), "the host is behind"
             token = next_token(sample.seed, row.prefixes[-1], may_stop=not needs & Needs.MIN_LENGTH)
             row.prefixes.append(extend(row.prefixes[-1], token))
             row.versions.append(None)
@@ -220,7 +230,7 @@ class Device:
             result.tokens[cell], result.logprobs[cell] = token, self.version
             result.counts[draw] += 1
             if needs & Needs.DETAILS:
-                result.details[draw] = LogprobDetails(float(self.version), [(token, 0.0)], [])
+                result.details.append([(int(plan.draw_rows[draw]), token, 1)])
             full = drawn + 1 == sample.max_new_tokens
             row.status = STOPPED if token in sample.prompt.stop_ids else FULL if full else RUNNING
         result.status[draw] = row.status
@@ -274,6 +284,8 @@ class Host:
             assert not named & {admission.row for admission in plan.admitted}, "a row was reused while in flight"
             assert plan.counts[plan.decoding :].sum() <= self.limits.chunk
             self.plans.append(plan)
+            if plan.needs & Needs.LOCKSTEP:
+                self.drain()
             self.in_flight.append((plan, self.device.run(plan)))
         elif self.in_flight:
             self.scheduler.commit(*self.in_flight.popleft())

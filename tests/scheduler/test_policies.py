@@ -1,7 +1,7 @@
 """What the scheduler saves, and whom it serves first."""
 
 import pytest
-from simulation import Host, assert_as_if_alone, tokens
+from simulation import Host, assert_as_if_alone, new_request, tokens
 
 
 @pytest.mark.parametrize("cache", [True, False])
@@ -132,3 +132,44 @@ def test_a_full_engine_refills_its_rows_in_batches():
     assert min(refills) >= 7
     for request in requests:
         assert_as_if_alone(request)
+
+
+def test_an_episodes_next_turn_decodes_beside_the_others_of_its_prompt():
+    host = Host()
+    first = host.add(tokens(16), max_new_tokens=[9, 40])
+    host.add(tokens(16, seed=1), max_new_tokens=40)
+    while first.samples[0].finish is None:
+        host.step()
+    turn = host.add(tokens(16) + first.samples[0].ids + tokens(5, seed=2), max_new_tokens=20)
+    for _ in range(6):
+        host.step()
+    plan = host.plans[-1]
+    assert [plan.sample(row) for row in plan.rows[:2]] == [first.samples[1], turn.samples[0]]
+    assert turn.samples[0].cached_tokens > 16
+
+
+def test_the_cache_grows_until_waiting_episodes_keep_their_pages():
+    host, episodes, missed = Host(spare=6), [tokens(16, seed) for seed in range(6)], []
+    for _ in range(6):
+        missed.append(0)
+        for ids in episodes:
+            [sample] = host.add(ids, max_new_tokens=1).samples
+            host.finish()
+            missed[-1] += sample.cached_tokens < len(ids) - 4
+            ids += tokens(4, seed=9)
+    assert missed[1] == 6
+    assert missed[-1] == 0
+    assert host.store.spare_pages <= 96
+
+
+def test_many_streams_share_a_budget_of_chunks(monkeypatch):
+    monkeypatch.setattr("rollout.scheduler.streams._CHUNKS_PER_SECOND", 0)
+    host, reports = Host(), []
+    request = new_request(tokens(4), n=8, max_new_tokens=40)
+    request.listener, request.paced = reports.append, True
+    host.scheduler.add(request)
+    host.finish()
+    for sample in request.samples:
+        counts = [report.tokens for report in reports if report.sample is sample]
+        assert (counts[0], counts[-1]) == (1, 40)
+        assert 8 < len(counts) < 14

@@ -68,6 +68,7 @@ class Traffic:
         )
         if chance.random() < 0.2:
             request.listener = self.reports.setdefault(request, []).append
+            request.paced = chance.random() < 0.5
         self.histories += [*prompts, prompts[0] + alone(request.samples[0])[0]]
         self.requests.append(request)
         self.host.scheduler.add(request)
@@ -96,17 +97,18 @@ class Traffic:
             spans = sample.version_spans(len(sample.ids))
             assert [version for version, start, end in spans for _ in range(start, end)] == sample.logprobs
             if sample.prompt.params.top_logprobs_num:
-                assert [details.top[0][0] for details in sample.details] == sample.ids
+                assert sample.details == sample.ids
             if request.listener and not error:
                 reports = [report for report in self.reports[request] if report.sample is sample]
                 assert [report.finish for report in reports] == [None] * (len(reports) - 1) + [sample.finish]
-                assert [report.tokens for report in reports[:-1]] == list(range(1, len(reports)))
+                counts = [report.tokens for report in reports[:-1]]
+                assert counts == (sorted(set(counts)) if request.paced else list(range(1, len(reports))))
                 assert reports[-1].tokens == len(sample.ids)
 
 
 def check_scores(prompt):
     if prompt.scores is not None:
-        scored = [details.logprob for details in prompt.scores.details]
+        scored = prompt.scores.details
         assert [prefix for prefix, _ in scored] == prefixes(prompt.ids.tolist())[prompt.scores.start : -1]
         assert len({version for _, version in scored}) <= 1, "a prompt was scored by two versions"
 

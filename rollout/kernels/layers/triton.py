@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.fp8 import triton as fp8
+from rollout.kernels.gemm import bf16x3_triton
 from rollout.kernels.gemm import fused_triton as fused
 from rollout.kernels.gemm.fused_triton import activate, scratch_size
 from rollout.kernels.launch_triton import launch_options, pdl_wait
@@ -180,6 +181,8 @@ def project_qkv(
 def head(x: Tensor, weight: Tensor, out: Tensor, scratch: Scratch) -> None:
     if scratch.batch_invariant or (len(x) <= 4 and fused.fits(scratch) and weight.numel() < 1 << 31):
         fused.project(Normed(x), Linear(weight, None), out, scratch, next_weight=weight[:0])
+    elif scratch.head_halves is not None and len(x) >= bf16x3_triton.LEAST_M:
+        bf16x3_triton.gemm(x, weight, out, scratch.head_halves)
     else:
         layers.head(x, weight, out, scratch)
 
