@@ -35,7 +35,7 @@ class ChatHandler(Handler[ChatRequest]):
         if body.top_logprobs and not body.logprobs:
             raise ValueError("top_logprobs needs logprobs: true")
         if body.logprobs:
-            self.options.update(return_logprob=True, top_logprobs_num=body.top_logprobs)
+            self.ask_for_logprobs(body.top_logprobs)
         check_template_options(body.chat_template_kwargs)
         if body.input_ids is not None and body.reasoning_effort is not None:
             raise ValueError("reasoning_effort is not supported with input_ids, which are the whole prompt")
@@ -108,6 +108,9 @@ class ChatHandler(Handler[ChatRequest]):
             reason = reason.splitlines()[0]
             raise ValueError(f"a schema in tools or response_format cannot be enforced: its grammar {reason}") from None
 
+    def _reply(self, replies: list[Reply]) -> Json:
+        return {**super()._reply(replies), **self.prompt_logprobs(replies[0]["meta_info"])}
+
     def describe_prompt(self) -> Json:
         return {"prompt_token_ids": self.prompts[0]} if self._body.return_token_ids else {}
 
@@ -140,7 +143,7 @@ class ChatHandler(Handler[ChatRequest]):
         sampled = meta["output_token_logprobs"]
         tops = meta.get("output_top_logprobs") or [[]] * len(sampled)
         return [
-            {**self._token(entry), "top_logprobs": [*map(self._token, top)]}
+            {**self._token(entry), "top_logprobs": [*map(self._token, top[: self._body.top_logprobs or 0])]}
             for entry, top in zip(sampled, tops, strict=True)
         ]
 

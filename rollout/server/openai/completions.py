@@ -48,8 +48,7 @@ class CompletionHandler(Handler[CompletionRequest]):
             with blame(index):
                 self.prompts.append(service.engine.tokenize(given, add_special_tokens=special))
         if body.logprobs is not None:
-            start = 0 if body.echo else -1
-            self.options.update(return_logprob=True, top_logprobs_num=body.logprobs, logprob_start_len=start)
+            self.ask_for_logprobs(body.logprobs, of_prompt=bool(body.echo))
         skips = self.tokenizer is not None and self.sampling.get("skip_special_tokens", True)
         self._skipped = special_ids(self.tokenizer) if skips else frozenset()
         self._choices: dict[int, _Choice] = {}
@@ -61,7 +60,8 @@ class CompletionHandler(Handler[CompletionRequest]):
             self._choices[index] = _Choice(length=len(echoed))
         choice = self._choices[index]
         text = echoed + reply.get("text", "")
-        return {"text": text, "logprobs": None if self._body.logprobs is None else self._logprobs(choice, meta, echoed)}
+        logprobs = None if self._body.logprobs is None else self._logprobs(choice, meta, echoed)
+        return {"text": text, "logprobs": logprobs, **self.prompt_logprobs(meta)}
 
     def _echo(self, given: str | list[int]) -> str:
         if not self._body.echo:
@@ -75,16 +75,18 @@ class CompletionHandler(Handler[CompletionRequest]):
         return b"" if token in self._skipped else self.piece(token)
 
     def _logprobs(self, choice: _Choice, meta: Json, echoed: str) -> Json:
-        prompt, generated = meta["input_token_logprobs"], meta["output_token_logprobs"]
+        echo, count = self._body.echo, self._body.logprobs
+        prompt, generated = meta["input_token_logprobs"] if echo else [], meta["output_token_logprobs"]
         entries = prompt + generated
-        tops = meta.get("input_top_logprobs", []) + meta.get("output_top_logprobs", []) or [[]] * len(entries)
+        prompt_tops = meta.get("input_top_logprobs", []) if echo else []
+        tops = prompt_tops + meta.get("output_top_logprobs", []) or [[]] * len(entries)
         offsets = _prompt_offsets([self.piece(token) for _, token, _ in prompt], echoed)
         return {
             "tokens": [self.spell(token) for _, token, _ in entries],
             "token_logprobs": [logprob for logprob, _, _ in entries],
             # The drawn token is always among them. Where two tokens have one spelling, the likelier stands.
             "top_logprobs": [
-                None if entry[0] is None else self._by_spelling([*top, entry])
+                None if entry[0] is None else self._by_spelling([*top[:count], entry])
                 for entry, top in zip(entries, tops, strict=True)
             ],
             "text_offset": offsets + [choice.place(self._shown(token)) for _, token, _ in generated],

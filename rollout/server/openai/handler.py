@@ -44,6 +44,10 @@ class Handler(ABC, Generic[B]):
         self.options: Json = {"rid": body.rid, "lora_path": self._adapter, "cache_salt": salt}
         if body.return_routed_experts:
             self.options.update(return_routed_experts=True, routed_experts_start_len=body.routed_experts_start_len)
+        if body.prompt_logprobs is not None:
+            if body.stream:
+                raise ValueError("prompt_logprobs is not supported in a stream")
+            self.ask_for_logprobs(body.prompt_logprobs, of_prompt=True)
         self.n = body.n or 1
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._created = int(time.time())
@@ -71,12 +75,39 @@ class Handler(ABC, Generic[B]):
         """Fields for the whole reply, or for its first chunk."""
         return {}
 
+    def ask_for_logprobs(self, top: int | None, *, of_prompt: bool = False) -> None:
+        """The engine has one count for the prompt and the completion, so each reader cuts the lists to its own."""
+        most = max(top or 0, self.options.get("top_logprobs_num", 0))
+        self.options.update(return_logprob=True, top_logprobs_num=most)
+        if of_prompt:
+            self.options["logprob_start_len"] = 0
+
+    def prompt_logprobs(self, meta: Json) -> Json:
+        """vLLM's field: at each position the likeliest tokens and the given one, by id."""
+        count = self._body.prompt_logprobs
+        if count is None:
+            return {}
+        given = meta["input_token_logprobs"]
+        tops = meta.get("input_top_logprobs") or [[]] * len(given)
+        positions: list[Json | None] = []
+        for entry, top in zip(given, tops, strict=True):
+            found: Json = {}
+            # The engine does not count the tokens that are likelier than the given one, and clients sort by rank.
+            for rank, (logprob, token, _) in enumerate([*(top or [])[:count], entry], 1):
+                fields = {"logprob": logprob, "rank": rank if count else None, "decoded_token": self._text_of(token)}
+                found.setdefault(str(token), fields)
+            positions.append(None if entry[0] is None else found)
+        return {"prompt_logprobs": positions}
+
+    def _text_of(self, token: int) -> str | None:
+        return None if self.tokenizer is None else self.piece(token).decode(errors="replace")
+
     def piece(self, token: int) -> bytes:
         return b"" if self.tokenizer is None else piece_bytes(self.tokenizer, token)
 
     def spell(self, token: int) -> str:
         """OpenAI's name for a token, which may be part of a character. One without bytes has vLLM's."""
-        piece = self.piece(token)
+        piece = b"" if self._body.return_tokens_as_token_ids else self.piece(token)
         try:
             return piece.decode() or f"token_id:{token}"
         except UnicodeDecodeError:

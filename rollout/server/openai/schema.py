@@ -153,6 +153,8 @@ class GenerationRequest(Sampling, ModelRequest):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    prompt_logprobs: _Count = None
     return_routed_experts: bool | None = None
     routed_experts_start_len: _Count = None
     cache_salt: str | None = None
