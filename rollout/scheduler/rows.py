@@ -27,6 +27,7 @@ class Rows:
 
         self.open = np.zeros(limits.rows, bool)  # its sample still takes tokens
         self.needs = np.zeros(limits.rows, np.int32)
+        self.watched: set[int] = set()  # the rows with stop strings or streams
         self.paced = np.zeros(limits.rows, bool)  # it is streamed, in chunks of any size
         self.reported = np.zeros(limits.rows, np.int32)  # the tokens of such a row that its stream has
         self._stop_classes = np.zeros(0, np.uint64)  # as in `StopFilter`
@@ -66,7 +67,7 @@ class Rows:
             prompt, length = sample.prompt, len(sample.prompt.ids)
             self.samples[row], self.keys[row], self.open[row] = sample, keys, True
             self.row_of[sample] = row
-            self.needs[row], self.paced[row], self._wanted_classes[row] = prompt.needs, False, 0
+            self.needs[row] = prompt.needs
             if sample.stop_text is not None or sample.request.listener is not None:
                 self._watch(row, sample)
             self.adapter[row] = prompt.adapter_number
@@ -81,6 +82,7 @@ class Rows:
 
     def _watch(self, row: int, sample: Sample) -> None:
         stops, request = sample.stop_text, sample.request
+        self.watched.add(row)
         self.paced[row], self.reported[row] = request.paced, len(sample.ids)
         if stops is not None and stops.filter is not None:
             self._stop_classes, self._wanted_classes[row] = stops.filter
@@ -101,6 +103,9 @@ class Rows:
         if self._windows is not None:
             self._windows.vacate(row)
         del self.row_of[self.sample(row)]
+        if row in self.watched:
+            self.watched.remove(row)
+            self.paced[row], self._wanted_classes[row] = False, 0
         self.samples[row] = self.keys[row] = None
         self.first_page[row] = self.end_page[row] = 0
         heapq.heappush(self._free, row)

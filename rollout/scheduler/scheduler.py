@@ -213,13 +213,15 @@ class Scheduler:
         for sample, error in result.errors:
             self.fail(sample.request, error)
 
-        self._keep_details(result)
+        if result.details:
+            self._keep_details(result)
         counts = result.counts * rows.open[plan.draw_rows]
         rows.append(plan.draw_rows, result.tokens, result.logprobs, counts)
         self.counters.generated_tokens += int(counts.sum())
         self._count_drafts(plan, counts, result.status)
         attended = (counts > 0) & (plan.draw_needs & Needs.HOST_CHECK.value > 0)
-        attended |= rows.may_stop(plan.draw_rows, result.tokens, counts)
+        if rows.watched:
+            attended |= rows.may_stop(plan.draw_rows, result.tokens, counts)
         for draw in np.flatnonzero(attended | (result.status != RUNNING)).tolist():
             row = int(plan.draw_rows[draw])
             if self.states is not None and result.status[draw] in (STOPPED, FULL) and rows.open[row]:
@@ -229,7 +231,8 @@ class Scheduler:
                 self._attend(row, int(counts[draw]))
             if result.status[draw] != RUNNING and rows.open[row]:
                 self._finish_as_device_says(row, int(result.status[draw]))
-        self._streams.report(everything=self._planned == self._committed)
+        if rows.watched:
+            self._streams.report(everything=self._planned == self._committed)
         self._vacate_closed()
 
     def abort(self, samples: Sequence[Sample]) -> None:
