@@ -43,9 +43,9 @@ class Generation:
         for name in UNSUPPORTED:
             if is_given(options.get(name)):
                 raise ValueError(f"{name} is not supported")
-        self._logprob_texts, self._incremental, self.coalesce = (
+        self._logprob_texts, self._token_versions, self._incremental, self.coalesce = (
             checks.flag(name, options.get(name) or False)
-            for name in ("return_text_in_logprobs", "incremental", "coalesce")
+            for name in ("return_text_in_logprobs", "return_weight_versions", "incremental", "coalesce")
         )
         if self._logprob_texts:
             intake.need_tokenizer("return_text_in_logprobs")
@@ -153,6 +153,10 @@ class Generation:
                 meta["routed_experts"] = base64.b64encode(experts.astype("<i4").tobytes()).decode()
         if sample in self._with_logprobs:
             meta.update(self._logprobs(sample, first, count))
+        if self._token_versions:  # numbers, as in `Rollouts`, where the spans have labels
+            meta["output_token_weight_versions"] = [
+                version for version, start, end in sample.version_spans(count) for _ in range(max(start, first), end)
+            ]
         if sample.prompt.params.return_entropy:
             meta["output_token_entropies"] = [*map(details.entropy, sample.details[first:count])]
         if sample.prompt.params.return_candidates:

@@ -19,6 +19,7 @@ _SUPPORTED = (
     "audio_data",
     "rid",
     "return_text_in_logprobs",
+    "return_weight_versions",
     "incremental",
     "coalesce",
 )
