@@ -25,6 +25,9 @@ class ServerLimits:
     max_logprobs: int = _limit(1024, "extra logprobs at one position")
     max_queued_requests: int = _limit(131072, "samples that may wait before new requests are turned away")
     max_queued_bytes: int = _limit(8 << 30, "bytes of memory that large requests may hold together")
+    max_sessions: int = _limit(65536, "sessions that are kept at a time")
+    max_session_tokens: int = _limit(1 << 28, "tokens that all sessions may hold together")
+    max_session_idle_seconds: int = _limit(21600, "seconds after which an unused session expires")
 
     def __post_init__(self) -> None:
         for limit in fields(self):
