@@ -11,6 +11,7 @@ from rollout.version import __version__ as __version__
 if TYPE_CHECKING:
     from rollout.api.engine import RolloutEngine
     from rollout.client.client import RolloutClient
+    from rollout.server.openai.local import Session
     from rollout.text.chat.formatter import normalize_chat
     from rollout.training.logprobs import token_logprobs
 
@@ -21,6 +22,7 @@ __all__ = [
     "RolloutClient",
     "RolloutEngine",
     "Rollouts",
+    "Session",
     "StateError",
     "UnsupportedError",
     "normalize_chat",
@@ -31,6 +33,7 @@ __all__ = [
 _LAZY = {
     "RolloutEngine": "rollout.api.engine",
     "RolloutClient": "rollout.client.client",
+    "Session": "rollout.server.openai.local",
     "normalize_chat": "rollout.text.chat.formatter",
     "token_logprobs": "rollout.training.logprobs",
 }

@@ -10,8 +10,8 @@ from rollout.api.generate import Reply
 from rollout.api.intake import blame
 from rollout.server.openai.context import check_length
 from rollout.server.openai.handler import Handler, Json
+from rollout.server.openai.host import Host
 from rollout.server.openai.schema import CompletionRequest, as_batch
-from rollout.server.service import Service
 from rollout.text.pieces import special_ids
 
 
@@ -36,7 +36,7 @@ class CompletionHandler(Handler[CompletionRequest]):
     reply_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, service: Service, body: CompletionRequest) -> None:
+    def __init__(self, service: Host, body: CompletionRequest) -> None:
         super().__init__(service, body)
         if body.best_of not in (None, 1, self.n):
             raise ValueError("best_of is not supported; ask for n choices with their logprobs")

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rollout.errors import ContextLengthError
-from rollout.server.service import Service
+from rollout.server.openai.host import Host
 
 
-def check_length(service: Service, prompts: Sequence[object]) -> None:
+def check_length(service: Host, prompts: Sequence[object]) -> None:
     """Of those that are token ids, before anything walks them."""
     context = service.engine.stats()["context_length"]
     for index, prompt in enumerate(prompts):
@@ -20,9 +20,7 @@ def check_length(service: Service, prompts: Sequence[object]) -> None:
 
 
 @contextmanager
-def openai_wording(
-    service: Service, prompts: Sequence[list[int]] = (), max_tokens: int | None = None
-) -> Iterator[None]:
+def openai_wording(service: Host, prompts: Sequence[list[int]] = (), max_tokens: int | None = None) -> Iterator[None]:
     try:
         yield
     except ContextLengthError as error:

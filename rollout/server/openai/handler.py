@@ -7,21 +7,22 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from rollout.api.generate import Reply
 from rollout.server.keys import join_salts
 from rollout.server.openai.context import openai_wording
+from rollout.server.openai.host import Host
 from rollout.server.openai.schema import GenerationRequest
-from rollout.server.service import Service
 from rollout.server.threads import off_loop
 from rollout.text.pieces import piece_bytes
 
 Json = dict[str, Any]
 B = TypeVar("B", bound=GenerationRequest)
+H = TypeVar("H", bound="Handler")
 
 _FEW_CHOICES, _FEW_ENTRIES = 64, 4096
 
@@ -33,7 +34,7 @@ class Handler(ABC, Generic[B]):
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, body: B) -> None:
+    def __init__(self, service: Host, body: B) -> None:
         self._adapter = service.choose_adapter(body.model, body.lora_path)
         self._service = service
         self._body = body
@@ -58,10 +59,13 @@ class Handler(ABC, Generic[B]):
             raise ValueError("the server has no tokenizer, so it cannot return text: pass return_token_ids")
 
     @classmethod
-    async def prepare(cls, service: Service, body: Any) -> Handler:
-        """Off the event loop, unless the request is small. Even few tools may ask for a large grammar."""
+    async def prepare(cls: type[H], service: Host, body: Any, *session: Any) -> H:
+        """Off the event loop, unless the request is small.
+
+        Even few tools may ask for a large grammar, and a session reads the request's media.
+        """
         with openai_wording(service):
-            return await off_loop(cls, service, body, large=bool(getattr(body, "tools", None)))
+            return await off_loop(cls, service, body, *session, large=any([getattr(body, "tools", None), *session]))
 
     @abstractmethod
     def content(self, index: int, reply: Reply, streaming: bool) -> Json:
@@ -114,9 +118,12 @@ class Handler(ABC, Generic[B]):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
     async def whole(self) -> Json:
-        result = await self._generate()
-        replies = result if isinstance(result, list) else [result]
+        replies = _as_list(await self._generate())
         return await off_loop(self._reply, replies, large=self._is_large(replies))
+
+    def whole_blocking(self) -> Json:
+        with self._call() as arguments:
+            return self._reply(_as_list(self._service.engine.generate(**arguments)))
 
     def _is_large(self, replies: list[Reply]) -> bool:
         """Whether making choices of them would hold up the event loop."""
@@ -137,14 +144,19 @@ class Handler(ABC, Generic[B]):
         return self._chunks(await self._generate(stream=True, incremental=True, coalesce=True))
 
     async def _generate(self, **streaming: Any) -> Any:
+        with self._call() as arguments:
+            return await self._service.engine.async_generate(**arguments, **streaming)
+
+    @contextmanager
+    def _call(self) -> Iterator[Json]:
+        """Around the call of `generate`, whose arguments it gives."""
         service = self._service
         self._usage.expect(self.prompts)
         shape = {"rows_have_prompts": self._body.return_token_ids}
         samples = service.measure(len(self.prompts), [self.sampling, self.options, shape], sum(map(len, self.prompts)))
         ids = self.prompts[0] if len(self.prompts) == 1 else self.prompts
         with service.admit(samples), openai_wording(service, self.prompts, self.sampling["max_new_tokens"]):
-            sampling = service.with_processors(self.sampling)
-            return await service.engine.async_generate(None, sampling, ids, **streaming, **self.options)
+            yield {"sampling_params": service.with_processors(self.sampling), "input_ids": ids, **self.options}
 
     async def _chunks(self, replies: AsyncGenerator[Reply, None]) -> AsyncGenerator[Json, None]:
         stream_options, once = self._body.stream_options, self.describe_prompt()
@@ -203,6 +215,10 @@ class Handler(ABC, Generic[B]):
         prompt = None if index in self._announced else self.prompts[index // self.n]
         self._announced.add(index)
         return {"token_ids": generated, "prompt_token_ids": prompt}
+
+
+def _as_list(result: Any) -> list[Reply]:
+    return result if isinstance(result, list) else [result]
 
 
 class _Usage:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollout.api.generate import Reply
 from rollout.server.openai.handler import Json
+from rollout.server.openai.host import HostSettings
 from rollout.server.openai.parsing.dialect import THINK, Dialect, parser_for
 from rollout.server.openai.parsing.grammar import Constraints, reply_grammar
 from rollout.server.openai.parsing.lark import Lark
@@ -15,7 +16,6 @@ from rollout.server.openai.parsing.reply import Delta, ParseOptions, ReplyParser
 from rollout.server.openai.parsing.specials import SpecialFilter, special_names
 from rollout.server.openai.parsing.templated import TemplatedParser, describes_calls
 from rollout.server.openai.schema import ChatRequest, Function
-from rollout.server.settings import Settings
 
 
 def check_calls_are_known(tokenizer: Any, dialect: Dialect, constraints: Constraints | None) -> None:
@@ -35,7 +35,7 @@ def check_calls_are_known(tokenizer: Any, dialect: Dialect, constraints: Constra
 
 def parse_options(
     body: ChatRequest,
-    settings: Settings,
+    settings: HostSettings,
     dialect: Dialect,
     functions: dict[str, Function],
     constraints: Constraints | None,

@@ -1,16 +1,16 @@
-"""The /v1 routes for models, completions, chats and embeddings."""
+"""The /v1 routes for models, completions and embeddings."""
 
 from fastapi import APIRouter, Response
 
-from rollout.server.openai.chat import ChatHandler
 from rollout.server.openai.completions import CompletionHandler
 from rollout.server.openai.embeddings import embed
-from rollout.server.openai.handler import Handler, Json
-from rollout.server.openai.schema import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
+from rollout.server.openai.handler import Json
+from rollout.server.openai.schema import CompletionRequest, EmbeddingRequest
 from rollout.server.service import Served, Service
 from rollout.server.transport import CancellableRoute, EventStream, reply
 
 router = APIRouter(prefix="/v1", route_class=CancellableRoute)
+models_router = APIRouter(prefix="/v1", route_class=CancellableRoute)  # which a session's base URL has too
 
 
 def _model(service: Service, adapter: str | None) -> Json:
@@ -20,32 +20,21 @@ def _model(service: Service, adapter: str | None) -> Json:
     return {"id": adapter or name, "object": "model", "parent": adapter and name, **facts}
 
 
-@router.get("/models")
+@models_router.get("/models")
 async def list_models(service: Served) -> Response:
     adapters = service.engine.stats()["adapters"]
     return reply({"object": "list", "data": [_model(service, adapter) for adapter in (None, *adapters)]})
 
 
-@router.get("/models/{name:path}")
+@models_router.get("/models/{name:path}")
 async def get_model(name: str, service: Served) -> Response:
     return reply(_model(service, service.choose_adapter(name)))
 
 
-async def _respond(kind: type[Handler], service: Service, body: GenerationRequest) -> Response:
-    handler = await kind.prepare(service, body)
-    if body.stream:
-        return EventStream(await handler.stream())
-    return reply(await handler.whole())
-
-
 @router.post("/completions")
 async def complete(body: CompletionRequest, service: Served) -> Response:
-    return await _respond(CompletionHandler, service, body)
-
-
-@router.post("/chat/completions")
-async def chat(body: ChatRequest, service: Served) -> Response:
-    return await _respond(ChatHandler, service, body)
+    handler = await CompletionHandler.prepare(service, body)
+    return EventStream(await handler.stream()) if body.stream else reply(await handler.whole())
 
 
 @router.post("/embeddings")

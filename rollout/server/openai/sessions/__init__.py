@@ -1,0 +1,1 @@
+"""Records the token ids of chats as they were sampled. docs/sessions.md is the manual."""
