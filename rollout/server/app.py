@@ -5,9 +5,10 @@ from __future__ import annotations
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 
+from rollout.server.openai import api as openai
 from rollout.server.openai import batch_routes
-from rollout.server.openai import routes as openai
 from rollout.server.openai.batches import Batches
+from rollout.server.openai.sessions.store import SessionStore
 from rollout.server.routes import adapters, control, generation, info, labels, rollouts, scoring, sync, tokens, weights
 from rollout.server.service import Service
 from rollout.server.transport import error_reply
@@ -23,6 +24,7 @@ def create_app(service: Service, batches: Batches) -> FastAPI:
         title="rollout", version=__version__, docs_url=None, redoc_url=None, responses={"4XX": _ERROR, 503: _ERROR}
     )
     app.state.service, app.state.batches = service, batches
+    app.state.sessions = SessionStore(service.settings.limits)
     app.add_exception_handler(HTTPException, lambda _, error: error_reply(error))
     for part in (*_NATIVE, openai, batch_routes):
         app.include_router(part.router)

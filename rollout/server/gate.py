@@ -14,6 +14,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollout.protocol.server_limits import ServerLimits
+from rollout.server.anthropic_errors import as_anthropic
 from rollout.server.errors import BusyError
 from rollout.server.settings import Settings
 from rollout.server.transport import error_reply
@@ -32,13 +33,17 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         limiter = _BodyLimiter(self._settings.limits, headers, receive, send)
-        await self._choose(scope["path"], headers)(scope, limiter.receive, limiter.send)
+        chosen = self._choose(scope["path"], headers)
+        if isinstance(chosen, Response) and "anthropic-version" in headers:
+            chosen = as_anthropic(chosen)
+        await chosen(scope, limiter.receive, limiter.send)
 
     def _choose(self, path: str, headers: Headers) -> ASGIApp | Response:
         key = self._settings.api_key
         if key is not None and path != "/health":
             scheme, _, token = headers.get("authorization", "").partition(" ")
-            if not (hmac.compare_digest(token.encode(), key.encode()) and scheme.lower() == "bearer"):
+            given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")  # Anthropic's header
+            if not any(hmac.compare_digest(each.encode(), key.encode()) for each in given):
                 return JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
         refusal = self._web_page_refusal(headers)
         if refusal is not None:
