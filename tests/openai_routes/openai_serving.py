@@ -16,6 +16,7 @@ from tiny_tokenizers import ids_of
 from rollout import RolloutEngine
 from rollout.protocol.server_limits import ServerLimits
 from rollout.server.app import create_app
+from rollout.server.gate import Gate
 from rollout.server.openai.batches import Batches
 from rollout.server.openai.storage import Storage
 from rollout.server.service import Service
@@ -28,14 +29,14 @@ SLOW_LINE = {
     "ignore_eos": True,
     "max_tokens": 200,
 }
-_TLS = ssl.create_default_context()  # or each client reads all the system's certificates, which plain HTTP never uses
+TLS = ssl.create_default_context()  # or each client reads all the system's certificates, which plain HTTP never uses
 
 
 def connect(url, kind=openai.OpenAI, strict=True):
     """A strict client validates every reply and chunk against the package's types."""
     pool = openai.DefaultHttpxClient if kind is openai.OpenAI else openai.DefaultAsyncHttpxClient
     options = {"api_key": "none", "max_retries": 0, "timeout": 30, "_strict_response_validation": strict}
-    return kind(base_url=f"{url}/v1", http_client=pool(verify=_TLS), **options)
+    return kind(base_url=f"{url}/v1", http_client=pool(verify=TLS), **options)
 
 
 def say(tokenizer, text, **extra):
@@ -94,6 +95,9 @@ def on_a_thread(model, tokenizer=None, *, storage=None, name="tiny", path="tiny"
         engine = stack.enter_context(RolloutEngine(model, tokenizer, device="cpu", **serving.ENGINE_OPTIONS, **options))
         service = Service(engine, settings, {"dictate": serving.dictate, "dawdle": serving.dawdle})
         app = create_app(service, stack.enter_context(closing(Batches(service, stored))))
+        if settings.api_key is not None:
+            gate = Gate(settings)
+            gate.app, app = app, gate
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -6,7 +6,9 @@ their end is what follows that turn, so nothing needs to be known about the temp
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any, Protocol
 
@@ -15,7 +17,6 @@ from rollout.text.chat.rewrites import with_fields
 from rollout.text.chat.tools import Json
 from rollout.text.pieces import piece_bytes, special_ids
 
-_MARKS = "1", "2"  # digits, which tokenizers do not merge with the punctuation after them
 _SYSTEM_ROLES = "system", "developer"
 _END_OF_MESSAGE = b"<|eom_id|>"  # with which Llama 3 ends a call, where its template has <|eot_id|>
 
@@ -30,10 +31,13 @@ def splice(
 ) -> list[int] | None:
     """What follows `sampled`, which are the ids of `messages[place]`. None if the new messages cannot follow them."""
     before, turn, after = [*map(_brief, messages[:place])], messages[place], messages[place + 1 :]
+    marks = _marks(tokenizer)
 
     def marked(before: list[Json], turn: Json, after: list[Json], closed: bool = False) -> tuple[list[int], list[int]]:
         """The ids up to the end of the mark, and those after it."""
-        first, second = (render([*before, _stand_in(turn, mark), *after], closed=closed) for mark in _MARKS)
+        first, second = (render([*before, _stand_in(turn, mark), *after], closed=closed) for mark in marks)
+        if first == second:
+            raise ValueError("the chat template does not show the model's turn")
         end = len(first) - _common_length(first[::-1], second[::-1])
         return first[:end], first[end:]
 
@@ -41,7 +45,7 @@ def splice(
     # Some templates gather system messages at the top, or put a result between two calls.
     movable = (*_SYSTEM_ROLES, *(RESULT_ROLES if len(turn.get("tool_calls", ())) > 1 else ()))
     altered = [{**each, "content": f"?{each.get('content')}"} if each["role"] in movable else each for each in after]
-    if altered != after and render([*before, _stand_in(turn, _MARKS[0]), *altered])[: len(head)] != head:
+    if altered != after and render([*before, _stand_in(turn, marks[0]), *altered])[: len(head)] != head:
         return None
 
     _, closer = marked([{"role": "user", "content": "?"}], {}, [], closed=True)  # of a turn that is only text
@@ -57,12 +61,27 @@ def splice(
             return None
         tail = tail[len(written) :]
 
-    # The model has drawn the token that ends its turn, unless it was cut off or stopped by something else.
+    return tail[_already_drawn(tokenizer, sampled, tail, closer) :]
+
+
+def _already_drawn(tokenizer: Any, sampled: Sequence[int], tail: list[int], closer: list[int]) -> int:
+    """How much of the tail the model's own ending stands for. None of it, if the turn was cut off."""
     gap = len([*takewhile(lambda token: piece_bytes(tokenizer, token).isspace(), tail)])
-    last = sampled[-1]
+    for count in range(len(closer) + 1, 0, -1):  # GLM has no closer, and ends with the next speaker's token
+        if [*sampled[-count:]] == tail[gap : gap + count]:
+            return gap + count
     # gpt-oss ends with <|return|>, which its template turns into <|end|> once the chat goes on.
-    ended = last in (*tail[gap : gap + 1], *closer[gap : gap + 1])
-    return tail[gap + 1 :] if ended or (closer and piece_bytes(tokenizer, last) == _END_OF_MESSAGE) else tail
+    replaced = sampled[-1] in closer[gap : gap + 1] or piece_bytes(tokenizer, sampled[-1]) == _END_OF_MESSAGE
+    return gap + 1 if closer and replaced else 0
+
+
+@lru_cache(maxsize=8)
+def _marks(tokenizer: Any) -> list[str]:
+    """Digits, which tokenizers do not merge with the punctuation after them. A vocabulary of words may have none."""
+    vocabulary = tokenizer.get_vocab()
+    if "1" in vocabulary and "2" in vocabulary:
+        return ["1", "2"]
+    return sorted(word for word in vocabulary if word.isalnum() and word != tokenizer.unk_token)[:2]
 
 
 def _stand_in(turn: Json, mark: str) -> Json:
@@ -83,4 +102,4 @@ def _brief(message: Json) -> Json:
 
 
 def _common_length(first: list[int], second: list[int]) -> int:
-    return next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)
+    return sum(takewhile(bool, map(operator.eq, first, second)))

@@ -22,8 +22,8 @@ _TOKEN_BYTES = 36  # of JSON, about: an id, a mask, a logprob and a version
 
 @dataclass
 class _Entry:
+    used: float
     record: Record = field(default_factory=Record)
-    used: float = field(default_factory=time.monotonic)
     requests: int = 0  # that are under way
     tokens: int = 0  # that the store has counted
 
@@ -41,7 +41,7 @@ class SessionStore:
         entry = self._find(name)
         self._check_room(entry)
         if entry is None:
-            entry = self._entries[name] = _Entry()
+            entry = self._entries[name] = _Entry(time.monotonic())
         entry.requests += 1
         try:
             yield entry.record
