@@ -11,7 +11,7 @@ from rollout.version import __version__ as __version__
 if TYPE_CHECKING:
     from rollout.api.engine import RolloutEngine
     from rollout.client.client import RolloutClient
-    from rollout.server.openai.local import Session
+    from rollout.server.openai.local import Session as Session  # not in `__all__`: it needs the server extra
     from rollout.text.chat.formatter import normalize_chat
     from rollout.training.logprobs import token_logprobs
 
@@ -22,7 +22,6 @@ __all__ = [
     "RolloutClient",
     "RolloutEngine",
     "Rollouts",
-    "Session",
     "StateError",
     "UnsupportedError",
     "normalize_chat",

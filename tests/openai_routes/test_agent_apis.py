@@ -150,7 +150,8 @@ def test_an_aborted_message_is_paused_and_goes_on_when_it_is_sent_back(qwen, url
 
 def test_schemas_and_forced_calls_are_enforced(qwen):
     schema = {**Tide.model_json_schema(), "additionalProperties": False}
-    quiet = {"extra_body": {"seed": 0, "temperature": 0}}
+    no_thought = {str(qwen.engine.tokenizer.convert_tokens_to_ids("<think>")): -100}
+    quiet = {"extra_body": {"temperature": 0, "logit_bias": no_thought}}
     thoughtless = {"model": "tiny", "input": "a", "reasoning": {"effort": "none"}, **quiet}
     assert qwen.client.responses.parse(text_format=Tide, **thoughtless).output_parsed.level in ("low", "high")
     function = {"type": "function", "name": "note", "parameters": schema}
@@ -160,7 +161,7 @@ def test_schemas_and_forced_calls_are_enforced(qwen):
     with claude(qwen.url) as client:
         fields = {"messages": [user("a")], "thinking": {"type": "disabled"}, **quiet}
         output = {"format": {"type": "json_schema", "schema": schema}}
-        Tide.model_validate_json(send(client, False, output_config=output, **fields).content[0].text)
+        Tide.model_validate_json(send(client, False, output_config=output, **fields).content[-1].text)
         tools = [TOOL, {"name": "note", "input_schema": schema}]
         *_, call = send(client, False, tools=tools, tool_choice={"type": "tool", "name": "note"}, **fields).content
     assert (call.name, bool(Tide.model_validate(call.input))) == ("note", True)
