@@ -13,9 +13,12 @@ from weight_sync.consensus import RankConsensus
 from weight_sync.manifest import OWN_ADAPTER, Manifest
 from weight_sync.modes import keeping_grad_mode
 from weight_sync.receiver import IN_FLIGHT_MODES, MissingBaseError, Receiver, Update, is_version_number
+from weight_sync.sources.function import FunctionReading, FunctionSource, NamedTensors
 from weight_sync.sources.model import ModelSource, Reading
 from weight_sync.transport import remote
 from weight_sync.transport.selection import TRANSPORTS, Links, handle_device
+
+AnyReading = Reading | FunctionReading
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,13 @@ class WeightSync:
     """Pushes a model's current weights to an engine or a client, or to a list of them. docs/sync.md is the manual.
 
     `model` is what the trainer holds, wrappers, shards and adapters included. It is only ever read.
+    It may also be a function that yields (Hugging Face name, whole tensor) pairs.
     With `adapter`, its LoRA adapter is not merged, but becomes the resident adapter of that name.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | NamedTensors,
         engines: Any,
         transport: str = "auto",
         *,
@@ -49,23 +53,32 @@ class WeightSync:
     ) -> None:
         if transport not in TRANSPORTS:
             raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
-        if not isinstance(model, nn.Module):
-            raise ValueError(f"model must be a torch module, not {type(model).__name__}")
+        if not callable(model):
+            raise ValueError(
+                f"model must be a torch module, or a function that yields named tensors, not {type(model).__name__}"
+            )
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout <= 86400:
             raise ValueError(f"timeout must be a number of seconds, above 0 and at most 86400, not {timeout!r}")
         if adapter is not None and not (isinstance(adapter, str) and adapter):
             raise ValueError(f"adapter must be a name, not {adapter!r}")
         self._engines, self._clients = _sort_out(engines, transport)
-        if adapter is None and any(getattr(engine, "keeps_adapter_apart", False) for engine in self._engines):
-            adapter = OWN_ADAPTER
+        self._source: ModelSource | FunctionSource | None
+        if isinstance(model, nn.Module):
+            if adapter is None and any(getattr(engine, "keeps_adapter_apart", False) for engine in self._engines):
+                adapter = OWN_ADAPTER
+            self._source = ModelSource(model)
+            if adapter is not None:
+                self._source.read(adapter)  # to refuse it at set-up
+        elif adapter is None:
+            self._source = FunctionSource(model)
+        else:
+            raise ValueError("adapter needs a PEFT model: a function yields whole weights, with any adapter merged")
         self._adapter = adapter
-        self._source: ModelSource | None = ModelSource(model)
-        if adapter is not None:
-            self._source.read(adapter)  # to refuse it at set-up
         if self._source.sharded and not all_ranks:
             raise ValueError("the model is sharded, so every rank has to push: all_ranks cannot be False")
         # A rank that fills engines of its own from a whole model has nothing to agree on.
-        needs_others = self._source.sharded or bool(self._clients) or not self._engines
+        may_gather = self._source.sharded or isinstance(self._source, FunctionSource)
+        needs_others = may_gather or bool(self._clients) or not self._engines
         self._timeout, self._together = timeout, all_ranks and needs_others
         if not (self._engines or self._clients or RankConsensus.find(all_ranks, timeout).count > 1):
             raise ValueError("there is no engine to push to")
@@ -107,9 +120,9 @@ class WeightSync:
 
     def _plan(
         self, ranks: RankConsensus, version: int | str | None, in_flight: str
-    ) -> tuple[Reading, Manifest, _Base, list[remote.Server]]:
+    ) -> tuple[AnyReading, Manifest, _Base, list[remote.Server]]:
         """Before any sample is disturbed: what to send, what that will leave, and the servers that this rank serves."""
-        reading: Reading
+        reading: AnyReading
         servers: dict[str, remote.Server] = {}
         last, fingerprints = self._base, {}
 
@@ -148,7 +161,7 @@ class WeightSync:
 
     def _send(
         self,
-        reading: Reading,
+        reading: AnyReading,
         manifest: Manifest,
         servers: list[remote.Server],
         ranks: RankConsensus,
@@ -205,9 +218,10 @@ def _check_arguments(version: Any, in_flight: Any) -> None:
         raise ValueError(f"version must be a non-negative integer or a string, not {version!r}")
 
 
-def _contents(reading: Reading, fingerprints: dict[str, float]) -> str | None:
+def _contents(reading: AnyReading, fingerprints: dict[str, float]) -> str | None:
     """Of a frozen base beneath an adapter. Named by this, it can be shared by the senders of several adapters."""
-    if reading.adapter is None or reading.tensors.keys() - fingerprints.keys() - reading.manifest().adapter_names:
+    manifest = reading.manifest()
+    if manifest.adapter is None or manifest.shapes.keys() - fingerprints.keys() - manifest.adapter_names:
         return None
     return hashlib.sha256(repr(sorted(fingerprints.items())).encode()).hexdigest()
 

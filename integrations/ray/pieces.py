@@ -80,7 +80,8 @@ def split(call: Call) -> Split:
             generate = _Generate(*call)
             return Split(generate.pieces, generate.join)
         case LogprobsCall():
-            return Split(_split("logprobs", "prompt_ids", call._asdict(), ("completion_ids",)), _flatten)
+            join = _flatten_pairs if call.top_logprobs_num else _flatten
+            return Split(_split("logprobs", "prompt_ids", call._asdict(), ("completion_ids",)), join)
         case PoolingCall(task, prompts, options):
             count_prompts(prompts)
             return Split(_split(task, "prompts", {**options, "prompts": prompts}, ()), _flatten)
@@ -140,6 +141,10 @@ class _Generate:
 
 def _flatten(parts: list[list[Any]]) -> list[Any]:
     return [row for part in parts for row in part]
+
+
+def _flatten_pairs(parts: list[Any]) -> Any:
+    return _flatten([first for first, _ in parts]), _flatten([second for _, second in parts])
 
 
 def _split(method: str, key: str, arguments: dict[str, Any], columns: Sequence[str]) -> list[Piece]:

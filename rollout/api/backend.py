@@ -45,6 +45,7 @@ class LogprobsCall(NamedTuple):
     image_data: Any
     video_data: Any = None
     audio_data: Any = None
+    top_logprobs_num: Any = 0
 
 
 class PoolingCall(NamedTuple):

@@ -119,9 +119,14 @@ class BaseEngine:
         image_data: Any = None,
         video_data: Any = None,
         audio_data: Any = None,
-    ) -> list[list[float]]:
-        """The logprob of each token of each completion, given its prompt."""
-        call = LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, image_data, video_data, audio_data)
+        top_logprobs_num: int = 0,
+    ) -> Any:
+        """The logprob of each token of each completion, given its prompt.
+
+        With `top_logprobs_num` it is a pair: those, and for each token a dict of so many of the likeliest ids.
+        """
+        media = image_data, video_data, audio_data
+        call = LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, *media, top_logprobs_num)
         return self._backend.submit(call)
 
     async def async_logprobs(
@@ -134,8 +139,10 @@ class BaseEngine:
         image_data: Any = None,
         video_data: Any = None,
         audio_data: Any = None,
-    ) -> list[list[float]]:
-        call = LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, image_data, video_data, audio_data)
+        top_logprobs_num: int = 0,
+    ) -> Any:
+        media = image_data, video_data, audio_data
+        call = LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, *media, top_logprobs_num)
         return await self._backend.async_submit(call)
 
     # Scores and embeddings

@@ -57,10 +57,11 @@ def collect(samples: Sequence[Sample], intake: Intake, pad_token_id: int) -> Rol
     return batch
 
 
-def collect_scores(request: Request) -> list[list[float]]:
+def collect_scores(request: Request, with_top: bool) -> Any:
     _check_whole(request)
-    scores = [sample.prompt.scores for sample in request.samples]
-    return [[*map(details.logprob, scored.details)] for scored in scores if scored is not None]
+    rows = [sample.prompt.scores.details for sample in request.samples if sample.prompt.scores is not None]
+    logprobs = [[*map(details.logprob, row)] for row in rows]
+    return (logprobs, [[dict(details.top(each)) for each in row] for row in rows]) if with_top else logprobs
 
 
 def collect_pooled(request: Request, task: str, normalize: bool) -> list[Any]:

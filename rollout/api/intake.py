@@ -97,21 +97,18 @@ class Intake:
     def enough_groups(given: Any) -> int | None:
         return None if given is None else checks.integer("finish_groups", given, 1)
 
-    def scoring_request(
-        self, prompt_ids: Any, completion_ids: Any, temperature: Any, lora_path: Any, *media: Any
-    ) -> Request:
-        """`media` are `image_data`, `video_data` and `audio_data`."""
+    def scoring_request(self, prompt_ids: Any, completion_ids: Any, temperature: Any, **options: Any) -> Request:
+        """`options` are the others of a `LogprobsCall`."""
         self.need_generation()
         if checks.is_listing(prompt_ids):
             count_prompts(prompt_ids)
         prompts = checks.listing("prompt_ids", prompt_ids)
         completions = checks.listing("completion_ids", completion_ids, len(prompts))
         _check_tokens(_given_tokens([*prompts, *completions], self.context))
-        options = {"lora_path": lora_path, **dict(zip(MEDIA_ARGUMENTS.values(), media, strict=True))}
         read = self._reader(options, len(prompts))
         # As in sampling, greedy logprobs are those of temperature 1.
         temperature = SamplingParams.parse({"temperature": temperature}, self.vocab_size).temperature or 1.0
-        request, params = Request(), SamplingParams()
+        request, params = Request(), SamplingParams.parse(options, self.vocab_size)  # the reader has taken its own
         for index, (given, completion) in enumerate(zip(prompts, completions, strict=True)):
             with blame(index):
                 content, _ = read(index, self.token_ids("the prompt", given))

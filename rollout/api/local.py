@@ -123,8 +123,8 @@ class LocalBackend:
                 chunks = waiting.Chunks(generation.chunk, coalesce=generation.coalesce)
                 return _Job(generation.request, generation.replies, chunks)
             case LogprobsCall():
-                request = self.intake.scoring_request(*call)
-                return _Job(request, partial(collect_scores, request))
+                request = self.intake.scoring_request(**call._asdict())
+                return _Job(request, partial(collect_scores, request, bool(call.top_logprobs_num)))
             case PoolingCall():
                 request = self.intake.pooling_request(*call)
                 return _Job(request, partial(collect_pooled, request, call.task, self.parts.normalizes))

@@ -193,10 +193,16 @@ def _encode(call: Call, stream: bool = False) -> _Post:
             body = {"text": prompt, "sampling_params": sampling, "input_ids": input_ids, "stream": stream}
             return _Post("/generate", {**body, "incremental": False, "coalesce": False, **pack(None, options)[1]})
         case LogprobsCall():
-            return _Post("/logprobs", pack(None, call._asdict())[1])
+            return _Post("/logprobs", pack(None, call._asdict())[1], _with_top if call.top_logprobs_num else list)
         case PoolingCall(task, prompts, options):
             prompts, options = _packed(prompts, options)
             return _Post("/score" if task == "score" else "/embed", {"prompts": prompts, "options": options})
+
+
+def _with_top(reply: list[Any]) -> Any:
+    """JSON has no integer keys."""
+    logprobs, top = reply
+    return logprobs, [[{int(token): value for token, value in each.items()} for each in row] for row in top]
 
 
 async def _async_encode(call: Call, stream: bool = False) -> _Post:

@@ -231,6 +231,8 @@ def test_generate_and_logprobs_equal_one_engines(pool, engine, saved):
     ):
         assert gist(asyncio.run(pool.async_generate(**arguments))) == gist(engine.generate(**arguments))
     assert [reply["meta_info"]["id"] for reply in pool.generate(["a", "b"], short, rid="r")] == ["r_0", "r_1"]
+    logprobs, top = pool.logprobs(PROMPTS, [[7, 8]] * 6, top_logprobs_num=3)
+    assert [[len(each) for each in row] for row in top] == [[3] * len(row) for row in logprobs] == [[3, 3]] * 6
     for prompt, got in zip(PROMPTS, pool.logprobs(PROMPTS, torch.tensor([[7, 8, 9]] * 6), 0.7), strict=True):
         assert got == pytest.approx(reference_logprobs(saved[0].model, prompt, [7, 8, 9], 0.7).tolist(), abs=1e-4)
 

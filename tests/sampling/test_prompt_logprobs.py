@@ -77,6 +77,7 @@ def test_logprobs_of_given_completions(make_engine, temperature):
         expected = reference_logprobs(MODEL, prompt, completion, temperature or 1)
         assert logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     assert engine.logprobs([], []) == []
+    assert engine.logprobs([], [], top_logprobs_num=2) == ([], [])
 
 
 def peak_growth(device, work):

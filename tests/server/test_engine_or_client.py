@@ -11,7 +11,7 @@ import pytest
 import serving
 import torch
 from serving import until
-from support import assert_matches, gaps, random_prompts, reference_logprobs
+from support import assert_matches, gaps, random_prompts, reference_logits, reference_logprobs
 
 from rollout import RolloutClient, RolloutEngine, StateError
 
@@ -40,6 +40,17 @@ def slowly(engine):
 def background():
     with ThreadPoolExecutor() as pool:
         yield pool.submit
+
+
+def test_a_teachers_top_k(engine, saved):
+    prompts, completions = [[4, 9], [7]], [[8, 3, 200], []]
+    logprobs, top = engine.logprobs(prompts, completions, 0.5, top_logprobs_num=3)
+    expected = (reference_logits(saved[0].model, prompts[0], completions[0]) / 0.5).log_softmax(1)
+    assert logprobs == [pytest.approx(expected[range(3), completions[0]].tolist(), abs=1e-4), []]
+    assert [[[*each] for each in row] for row in top] == [expected.topk(3).indices.tolist(), []]
+    assert [*top[0][2].values()] == pytest.approx(expected[2].topk(3).values.tolist(), abs=1e-4)
+    with pytest.raises(ValueError, match="top_logprobs_num"):
+        engine.logprobs(prompts, completions, top_logprobs_num=-1)
 
 
 def has_drawn(engine):

@@ -66,6 +66,24 @@ def assert_serve(model, *engines):
         assert_matches(model, sample(engine))
 
 
+@scenario
+def a_function_that_gathers(rank):
+    model, engine, broken = tiny_model(seed=5), rank.engine(tiny_model()), [True]
+
+    def gathered():
+        for name, tensor in model.state_dict().items():
+            halves = [torch.empty_like(half) for half in tensor.chunk(2)]
+            dist.all_gather(halves, tensor.chunk(2)[rank.number])
+            yield name, torch.cat(halves) / (0 if broken[0] and rank.number and "q_norm" in name else 1)
+
+    sync = rank.sync(gathered, [] if rank.number else engine)
+    with pytest.raises(ValueError, match="holds NaN"):
+        sync.push()
+    broken[0] = False
+    assert sync.push() == 1
+    assert_serve(tiny_model() if rank.number else model, engine)
+
+
 def everywhere(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)

@@ -161,11 +161,16 @@ class Logprobs(OwnBody):
     image_data: Unchecked[Images] = None
     video_data: Unchecked[Clips] = None
     audio_data: Unchecked[Clips] = None
+    top_logprobs_num: Unchecked[int] = 0
 
 
 @router.post("/logprobs")
 async def logprobs(body: Logprobs, service: Served) -> Response:
     count = len(body.prompt_ids) if isinstance(body.prompt_ids, list) else 0
-    samples = await off_loop(service.measure, count, [{"lora_path": body.lora_path}])
+    completions = body.completion_ids if isinstance(body.completion_ids, list) else ()
+    tokens = sum(len(ids) for ids in completions if isinstance(ids, list)) if body.top_logprobs_num else 0
+    # The completions count as scored prompts.
+    asked = {"top_logprobs_num": body.top_logprobs_num, "logprob_start_len": 0, "max_new_tokens": 0}
+    samples = await off_loop(service.measure, count, [{"lora_path": body.lora_path, **asked}], tokens)
     with service.admit(samples):
         return reply(await service.engine.async_logprobs(**dict(body)))
