@@ -10,25 +10,40 @@ from typing import Any
 import trl
 
 _VERSIONS = "TRL 1.17 to 1.21"
-_ATTRIBUTES = (
-    "use_vllm",
-    "vllm_mode",
-    "eos_token_ids",
-    "_generate",
-    "_metrics",
-    "_buffered_inputs",
-    "_get_per_token_logps_and_entropies",
-)
+_BY_TURN = "use_vllm", "vllm_mode", "eos_token_ids", "_generate", "_generate_single_turn", "_metrics"
+_POLICY_GRADIENT = (*_BY_TURN, "_buffered_inputs", "_get_per_token_logps_and_entropies")
+# By name, because importing the experimental ones warns. Each has what it must have for `use_rollout`.
+_TRAINERS = {
+    "GRPOTrainer": _POLICY_GRADIENT,
+    "RLOOTrainer": _POLICY_GRADIENT,
+    "AsyncGRPOTrainer": (),
+    "DistillationTrainer": _BY_TURN,
+    "GOLDTrainer": ("use_vllm", "_generate_on_policy_for_slices"),
+    "IWOPDTrainer": ("use_vllm", "_generate_student_completions"),
+    "SDFTTrainer": ("use_vllm", "_generate_vllm"),
+    "SDPOTrainer": ("use_vllm", "_generate_vllm"),
+}
 _PROMPT, _COMPLETION = [1, 2], [3]
 
 
-def check_vllm_interface(trainer: Any) -> None:
-    kind = next((kind for kind in (trl.GRPOTrainer, trl.RLOOTrainer) if isinstance(trainer, kind)), None)
-    if kind is None:
-        raise ValueError(f"use_rollout takes a GRPOTrainer or an RLOOTrainer, not a {type(trainer).__name__}")
+def kind_of(trainer: Any) -> type:
+    """The class of TRL's that it is, or is derived from."""
+    for kind in type(trainer).__mro__:
+        if kind.__name__ in _TRAINERS and kind.__module__.startswith("trl."):
+            return kind
+    raise ValueError(f"use_rollout takes a {', '.join(_TRAINERS)}, not a {type(trainer).__name__}")
+
+
+def generates_by_turn(kind: type) -> bool:
+    """It has TRL's loop over tool calls, which starts from chats."""
+    return "_generate_single_turn" in _TRAINERS[kind.__name__]
+
+
+def check_vllm_interface(kind: type, trainer: Any) -> None:
     cause = None
     try:
-        if all(hasattr(trainer, name) for name in _ATTRIBUTES) and _completions(kind, trainer) == [_COMPLETION]:
+        fits = all(hasattr(trainer, name) for name in _TRAINERS[kind.__name__])
+        if fits and (not generates_by_turn(kind) or _completions(kind, trainer) == [_COMPLETION]):
             return
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         cause = error

@@ -35,8 +35,11 @@ def eos_ids(trainer: Any) -> list[int]:
 
 
 def completions_for(trainer: Any, batch: Rollouts) -> list[list[int]]:
-    if getattr(trainer._calculate_rewards, "func", None) is not _with_plain_ids:
-        trainer._calculate_rewards = partial(_with_plain_ids, trainer._calculate_rewards)
+    if not hasattr(trainer, "eos_token_ids"):  # such a trainer never asks
+        return batch.completion_ids
+    rewards = getattr(trainer, "_calculate_rewards", None)
+    if rewards is not None and getattr(rewards, "func", None) is not _with_plain_ids:
+        trainer._calculate_rewards = partial(_with_plain_ids, rewards)
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     taken_for_ends = {*eos_ids(trainer), tokenizer.pad_token_id}
     completions = []

@@ -60,8 +60,9 @@ class Sampling:
     rescore_at: float | None = None
 
 
-def read_sampling(trainer: Any, *, corrects: bool) -> Sampling:
-    """`corrects` says whether TRL will weight its loss by the ratio of its logprobs to ours."""
+def read_sampling(trainer: Any, *, corrects: bool, reads: bool = False) -> Sampling:
+    """`corrects` says whether TRL will weight its loss by the ratio of its logprobs to ours. If it only `reads` them,
+    it takes them for those of its own pass."""
     options = _options(trainer)
     temperature, greedy = trainer.temperature, options["temperature"] == 0
     if not greedy and options["temperature"] != temperature:
@@ -74,7 +75,7 @@ def read_sampling(trainer: Any, *, corrects: bool) -> Sampling:
     media = _media_tokens(trainer)
     if media:  # one that is drawn has no features, and fails the trainer's pass or the next turn
         options["logit_bias"] = {**options.get("logit_bias", {}), **dict.fromkeys(media, -math.inf)}
-    if not corrects and getattr(trainer, "off_policy_mask_threshold", None) is None:  # TRL reads no logprobs
+    if not (corrects or reads) and getattr(trainer, "off_policy_mask_threshold", None) is None:  # TRL reads no logprobs
         return Sampling({**options, "return_candidates": False})
     if options.get("logprob_mode", "sampled") != "sampled":
         raise ValueError("TRL compares the engine's logprobs with its own, so leave logprob_mode unset")
@@ -94,11 +95,12 @@ def read_sampling(trainer: Any, *, corrects: bool) -> Sampling:
 
 def _options(trainer: Any) -> dict[str, Any]:
     args = trainer.args
-    given = _generation_kwargs(trainer.args.generation_kwargs or {})
-    settings = {name: getattr(args, name) for name in _FIELDS}
-    settings |= {"max_new_tokens": args.max_completion_length, "regex": args.vllm_structured_outputs_regex}
+    given = _generation_kwargs(getattr(args, "generation_kwargs", None) or {})
+    settings = {name: getattr(args, name, None) for name in _FIELDS}
+    regex = getattr(args, "vllm_structured_outputs_regex", None)
+    settings |= {"max_new_tokens": args.max_completion_length, "regex": regex}
     settings = _without_none(settings) | _edits(trainer) | given
-    if "regex" in given and args.vllm_structured_outputs_regex not in (None, given["regex"]):
+    if "regex" in given and regex not in (None, given["regex"]):
         raise ValueError("vllm_structured_outputs_regex and generation_kwargs give two patterns; keep one")
     model = trainer.accelerator.unwrap_model(trainer.model)
     settings |= inherited(model.generation_config, settings)

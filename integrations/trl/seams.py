@@ -10,8 +10,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from integrations.hf_trainer import RolloutCallback
+from integrations.trl.asynchronous import AsyncRollouts
 from integrations.trl.chats import check_images, fit_chats, template_options
-from integrations.trl.compatibility import check_vllm_interface
+from integrations.trl.compatibility import check_vllm_interface, generates_by_turn, kind_of
 from integrations.trl.endings import completions_for
 from integrations.trl.packed import SEAM, PackedPass
 from integrations.trl.padding import align_padding
@@ -21,22 +22,32 @@ from integrations.trl.siblings import Regrouping, may_regroup
 _TRL_GAPS = "sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max"
 
 
-def use_rollout(trainer: Any, engine: Any = None, *, packed: bool | str = "auto", **options: Any) -> RolloutCallback:
-    """Make a GRPOTrainer or RLOOTrainer generate with this engine. The other arguments are `RolloutCallback`'s.
+def use_rollout(trainer: Any, engine: Any = None, *, packed: bool | str = "auto", **options: Any) -> Any:
+    """Make a trainer generate with this engine. It takes the arguments of a `RolloutCallback`, and returns that.
 
-    `packed` says whether its logprobs come from `rollout.token_logprobs`: where that applies, always or never.
+    For an AsyncGRPOTrainer, it is an `AsyncRollouts` instead. `packed` says whether GRPO's or RLOO's logprobs come
+    from `rollout.token_logprobs`: where that applies, always or never.
     """
     if packed != "auto" and not isinstance(packed, bool):
         raise ValueError(f"packed must be True, False or 'auto', not {packed!r:.80}")
-    check_vllm_interface(trainer)
-    args = trainer.args
+    kind, args = kind_of(trainer), trainer.args
+    if kind.__name__ not in ("GRPOTrainer", "RLOOTrainer"):
+        if packed is True:
+            raise ValueError(f"packed=True is for GRPOTrainer and RLOOTrainer; {kind.__name__} has its own pass")
+        packed = False
+    if kind.__name__ == "AsyncGRPOTrainer":
+        return AsyncRollouts(trainer, engine, **options)
+    check_vllm_interface(kind, trainer)
+    if getattr(args, "vllm_sync_frequency", 1) != 1:
+        raise ValueError("the engine gets the weights after every step: leave vllm_sync_frequency at 1")
     if trainer.use_vllm or args.vllm_tensor_parallel_size != 1:
         raise ValueError("the trainer already generates through vLLM's seam: leave use_vllm and its sizes unset")
     corrects = getattr(trainer, "vllm_importance_sampling_correction", False)
     if corrects and trainer.loss_type == "vespo" and not trainer.vllm_importance_sampling_mode.startswith("token"):
         raise ValueError("the VESPO loss needs vllm_importance_sampling_mode='token_truncate' or 'token_mask'")
     _check_server(args, engine)
-    sampling = read_sampling(trainer, corrects=corrects)
+    needs_ids = kind.__name__ == "IWOPDTrainer"  # it finds each token's logprob by its id
+    sampling = read_sampling(trainer, corrects=corrects, reads=needs_ids)
     exact = options.get("deterministic") is True
     if exact and packed and engine is not None:  # whose own setting is checked later
         del options["deterministic"]
@@ -48,9 +59,11 @@ def use_rollout(trainer: Any, engine: Any = None, *, packed: bool | str = "auto"
     align_padding(trainer)
     trainer.use_vllm = True
     trainer.vllm_mode = "colocate"
-    trainer._last_loaded_step = -1
-    trainer.vllm_generation = generation = _VLLMGeneration(trainer, callback, sampling)
-    trainer._generate = wraps(trainer._generate)(partial(generation.episode, trainer._generate))
+    trainer._last_loaded_step = trainer._last_vllm_sync_step = -1
+    trainer.vllm_sync_frequency = 1
+    trainer.vllm_generation = generation = _VLLMGeneration(trainer, callback, sampling, needs_ids)
+    if generates_by_turn(kind):
+        trainer._generate = wraps(trainer._generate)(partial(generation.episode, trainer._generate))
     if packed:
         packed_pass = PackedPass(
             trainer, callback, required=packed is True, exact=exact, shares=bool(options.get("share_weights"))
@@ -85,7 +98,8 @@ def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, Any]:
 class _VLLMGeneration:
     """What TRL takes for its `VLLMGeneration`."""
 
-    def __init__(self, trainer: Any, callback: RolloutCallback, sampling: Sampling) -> None:
+    def __init__(self, trainer: Any, callback: RolloutCallback, sampling: Sampling, needs_ids: bool) -> None:
+        self._needs_ids = needs_ids
         self._trainer = trainer
         self._callback = callback
         self._sampling = sampling
@@ -101,7 +115,7 @@ class _VLLMGeneration:
         """The callback has pushed already. It also sees a checkpoint being loaded, which TRL's step count does not."""
 
     def sleep(self) -> None:
-        """The end of `episode` frees the KV cache."""
+        """The end of `episode`, or else of `generate`, frees the KV cache."""
 
     def episode(self, generate: Callable[..., Any], prompts: list[Any], *args: Any, **kwargs: Any) -> Any:
         """All ranks come here together, and only here. A tool call's next turn then finds its prefix cached."""
@@ -122,7 +136,8 @@ class _VLLMGeneration:
             if self._sampling.rescore_at is not None:
                 rows = self._callback.logprobs(prompts, batch.completion_ids, self._sampling.rescore_at, images)
         logprobs = [[[logprob] for logprob in row] for row in rows]
-        return batch.prompt_ids, completions_for(self._trainer, batch), logprobs, None, batch.candidates
+        ids = [[[token] for token in row] for row in batch.completion_ids] if self._needs_ids else None
+        return batch.prompt_ids, completions_for(self._trainer, batch), logprobs, ids, batch.candidates
 
     def _budgets(self, prompts: list[list[int]]) -> list[int]:
         """A turn after a tool call gets what is left of `max_completion_length`, since TRL would cut off the rest."""
