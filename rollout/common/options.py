@@ -204,6 +204,7 @@ class EngineOptions:
     quantization: str | None = _option(
         partial(checks.choice, choices=("fp8",)), "fp8 to keep the projections and experts in 8 bits", default=None
     )
+    dequantize: bool = _switch("keep a quantised model's weights in the engine's dtype, so that any update fits")
     speculation: str = _auto_or(
         "on", "off", help="auto, on or off: verify drafts from the prompt and the group, once few samples are left"
     )
@@ -243,6 +244,8 @@ class EngineOptions:
             raise ValueError("share_weights needs tp_size=1 and dp_size=1, because the model is on one device")
         if self.share_weights and self.quantization is not None:
             raise ValueError("share_weights and quantization cannot be combined: quantised weights are a copy")
+        if self.share_weights and self.dequantize:
+            raise ValueError("share_weights and dequantize cannot be combined: dequantised weights are a copy")
         if self.node_rank >= self.nnodes:
             raise ValueError(f"node_rank={self.node_rank} is not among nnodes={self.nnodes}, which count from 0")
         if self.nnodes > 1 and self.dp_size > 1:
