@@ -165,7 +165,8 @@ def save_mxfp4(model, folder):
 
     model.save_pretrained(folder)
     stored, plain = read_folder(folder)[0], {}
-    random = {"generator": torch.Generator().manual_seed(0), "dtype": torch.uint8}
+    seed = int(model.lm_head.weight.detach().abs().sum() * 1000)  # so that two models differ in their experts too
+    random = {"generator": torch.Generator().manual_seed(seed), "dtype": torch.uint8}
     for name in [name for name in stored if ".experts." in name and name.endswith("_proj")]:
         experts, inputs, outputs = stored.pop(name).shape
         blocks = stored[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), **random)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from rollout.common import checks
+from rollout.layers.quantization import Incoming
 from rollout.weights.update import Versions, check_sglang_options, gather_tensors
 from weight_sync.deadline import finish, spawn
 from weight_sync.manifest import Bucket, Manifest
@@ -75,7 +76,7 @@ def send_adapter(
 def _deliver(
     server: remote.Server,
     manifest: Manifest,
-    buckets: Iterable[Bucket],
+    buckets: Iterable[Incoming],
     device: torch.device,
     version: int | str | None,
     in_flight: str,
@@ -84,5 +85,5 @@ def _deliver(
         [link] = links.to([server], manifest.shapes, device)
         with link.open_update(manifest, in_flight) as update:
             for bucket in buckets:
-                update.write(bucket)
+                update.write(cast(Bucket, bucket))  # only a checkpoint's hold packed matrices
             return update.commit(version)

@@ -11,13 +11,15 @@ from rollout.models.spec import ModelSpec
 
 def choose_quantization(spec: ModelSpec, formats: Mapping[str, str], options: EngineOptions) -> Quantization:
     """`formats` are those of the weights that are about to be loaded."""
+    if options.dequantize:
+        formats = {}
     if options.quantization is not None:
         if spec.decoder is None:
             raise ValueError(f"quantization needs our own decoder, and {spec.class_name} runs on transformers' modules")
         if spec.decoder.moe is not None and spec.decoder.moe.clamp is not None:
             raise ValueError(f"quantization does not work with {spec.class_name}, whose experts are stored transposed")
         if other := {format for format in formats.values() if not format.startswith("fp8/")}:
-            raise ValueError(f"the model is quantised already, as {min(other)}: leave quantization unset")
+            raise ValueError(f"the model is quantised already, as {min(other)}: unset quantization, or set dequantize")
     if spec.decoder is None or options.load_format == "dummy":
         formats = {}
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,21 +17,57 @@ from rollout.layers.linear import UNQUANTIZED, Allocate, LinearMethod, Shapes, S
 FP8 = QuantFormat("fp8", 128)
 
 _CHUNK = 1 << 23  # values quantised at a time, which bounds the temporaries
+MIN_GROUP = 16  # in smaller groups, the scales would outweigh the codes
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMatrix:
+    """A checkpoint's matrix, or stack of them, in a format that `comes_packed`. It stands in a bucket for a tensor."""
+
+    shape: tuple[int, ...]  # of its values
+    format: QuantFormat
+    codes: Tensor
+    scales: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def bounds(self) -> Tensor:
+        """For each group, the largest magnitude that a code can stand for."""
+        factors, zeros = reference.unpack_scales(self.scales, self.format)
+        if zeros is None:
+            return factors * 6  # E2M1's largest
+        return factors * zeros.maximum((15 if self.format.kind == "int4" else 255) - zeros)
+
+    def in_groups_of(self, group: int) -> Stored:
+        """Which divides its own."""
+        by_group = self.scales.unflatten(-1, (-1, 1 + self.format.has_zero_points))
+        return Stored(self.codes, by_group.repeat_interleave(self.format.group // group, -2).flatten(-2))
+
+
+Incoming = Sequence[tuple[str, Tensor | PackedMatrix]]  # a bucket, as the engine takes it
 
 
 @dataclass(frozen=True)
 class QuantizedLinearMethod:
     format: QuantFormat
     search: bool = False  # as in `quantize_fp8`
+    transposed: bool = False  # its values are [..., in, out]; its codes and scales never are
 
     def create(self, allocate: Allocate, shapes: Shapes, dtype: torch.dtype) -> Stored:
-        def narrowed(factor: int) -> Shapes:
-            return {name: (*shape[:-1], -(-shape[-1] // factor)) for name, shape in shapes.items()}
+        if self.transposed:
+            shapes = {name: (*shape[:-2], shape[-1], shape[-2]) for name, shape in shapes.items()}
 
-        codes = allocate(narrowed(1 if self.format.kind == "fp8" else 2), torch.uint8)
-        return Stored(codes, allocate(narrowed(self.format.group), torch.float32))
+        def narrowed(factor: int, each: int = 1) -> Shapes:
+            return {name: (*shape[:-1], -(-shape[-1] // factor) * each) for name, shape in shapes.items()}
+
+        codes = allocate(narrowed(self.format.codes_per_byte), torch.uint8)
+        scales = narrowed(self.format.group, 1 + self.format.has_zero_points)
+        return Stored(codes, allocate(scales, getattr(torch, self.format.scale_dtype)))
 
     def write(self, targets: Sequence[Stored], values: Sequence[Tensor]) -> None:
+        assert not self.format.comes_packed
         for (codes, scales), matrix in zip(targets, values, strict=True):
             assert scales is not None
             rows = max(1, _CHUNK // matrix.shape[-1])
@@ -41,7 +78,8 @@ class QuantizedLinearMethod:
 
     def read(self, stored: Stored) -> Tensor:
         assert stored.scales is not None
-        return reference.dequantize(stored.weight, stored.scales, self.format)
+        values = reference.dequantize(stored.weight, stored.scales, self.format)
+        return values.mT.contiguous() if self.transposed else values
 
     def gemm(
         self, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, out: Tensor, accumulate: bool
@@ -61,10 +99,13 @@ class Quantization:
     fp8: bool = False  # all of them
     formats: Mapping[str, str] = field(default_factory=dict)  # of the model's own, as in a manifest
 
-    def method_for(self, names: Sequence[str], inputs: int) -> LinearMethod:
+    def method_for(self, names: Sequence[str], inputs: int, transposed: bool = False) -> LinearMethod:
         """For matrices that are multiplied as one. Without `fp8` it loses nothing: what cannot stay packed is not."""
-        own, *others = {self.formats.get(name) for name in names}
-        format = None if own is None or others else QuantFormat.parse(own)
-        if format is not None and inputs % format.group == 0:
-            return QuantizedLinearMethod(format, search=True)
+        own = {self.formats.get(name) for name in names}
+        formats = [QuantFormat.parse(each) for each in own if each is not None]
+        if formats:
+            format = formats[0]._replace(group=math.gcd(inputs, *(each.group for each in formats)))
+            by_inputs = transposed == (format.kind == "mxfp4")  # the other formats have groups along the last axis
+            if by_inputs and format.group >= MIN_GROUP and all(map(format.holds, own)):
+                return QuantizedLinearMethod(format, search=True, transposed=transposed)
         return QuantizedLinearMethod(FP8) if self.fp8 else UNQUANTIZED

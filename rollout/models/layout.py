@@ -12,11 +12,12 @@ from rollout.common import checks
 from rollout.kernels.operands import Linear
 from rollout.layers.linear import Shapes
 from rollout.layers.parameter_table import Parameter, ParameterTable
+from rollout.layers.quantization import Incoming
 from rollout.models.decoder_weights import DecoderWeights
 from rollout.models.families import VISION_FAMILIES
 from rollout.models.hosted import TransformersModel
 from rollout.models.spec import ModelSpec
-from weight_sync.manifest import VALUE_HEAD, Bucket, Manifest
+from weight_sync.manifest import VALUE_HEAD, Manifest
 from weight_sync.sources.survey import magnitudes
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"  # in most models
@@ -161,9 +162,9 @@ class WeightLayout:
         self._check_magnitudes({name: size for name, size in manifest.magnitudes.items() if name in names})
         return names
 
-    def measure(self, bucket: Bucket) -> dict[str, float]:
+    def measure(self, bucket: Incoming) -> dict[str, float]:
         """Each tensor's largest absolute value. Refuses one that would not be finite in the engine's dtype."""
-        sizes = magnitudes(dict(bucket))
+        sizes = magnitudes({name: each if isinstance(each, Tensor) else each.bounds() for name, each in bucket})
         self._check_magnitudes(sizes)
         return sizes
 
@@ -171,11 +172,11 @@ class WeightLayout:
         """Rounding to 4 bits would undo a training step, and lose an adapter that was merged."""
         for name in sorted(names) if self.quantization else ():
             format = self.parameters[name].method.format
-            if format is not None and format.kind != "fp8" and manifest.formats.get(name) != str(format):
+            if format is not None and format.kind != "fp8" and not format.holds(manifest.formats.get(name)):
                 raise ValueError(
                     f"the engine keeps {name} as {format}, but the update has it "
                     f"{'as ' + manifest.formats[name] if name in manifest.formats else 'unquantised'}. "
-                    "Send the same base, or an adapter by itself, or start an engine from the new model"
+                    "Send that format or an adapter by itself, or start the engine with dequantize=True"
                 )
 
     def _check_magnitudes(self, sizes: Mapping[str, float]) -> None:

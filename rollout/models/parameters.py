@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 from rollout.common import checks
 from rollout.layers.linear import LinearMethod, Shapes, Stored
 from rollout.layers.lora import Adapters
+from rollout.layers.parameter_table import Parameter
+from rollout.layers.quantization import Incoming, PackedMatrix
 from rollout.layers.ranks import Ranks
 from rollout.layers.sharding import Sharded
 from rollout.memory import new_region
@@ -28,6 +30,17 @@ LEADING = 16
 def first_values(tensor: Tensor) -> Tensor:
     rows = torch.atleast_2d(tensor.detach())
     return rows[(0,) * (rows.ndim - 1)][:LEADING]
+
+
+def _packed_parts(parameter: Parameter, matrix: PackedMatrix) -> Iterator[Sharded]:
+    """Its codes and its scales, which are sharded as its values are."""
+    assert parameter.method.format is not None
+    wholes = matrix.in_groups_of(parameter.method.format.group)
+    for part, whole, own in zip(Stored._fields, wholes, parameter.stored, strict=True):
+        assert whole is not None
+        assert own is not None
+        spec = parameter.shard._replace(full=tuple(whole.shape), local=tuple(own.shape))
+        yield Sharded(f"{parameter.name}/{part}", whole, spec, own.dtype)
 
 
 class Weights(WeightLayout):
@@ -67,16 +80,23 @@ class Weights(WeightLayout):
 
     # Values
 
-    def check_bucket(self, bucket: Bucket, measured: Mapping[str, float]) -> None:
+    def check_bucket(self, bucket: Incoming, measured: Mapping[str, float]) -> None:
         """Before any of it is written."""
+        for name, tensor in bucket:
+            format = self.parameters[name].method.format
+            if format is not None and format.comes_packed and isinstance(tensor, Tensor):
+                raise ValueError(f"the engine keeps {name} as {format}, which only update_weights_from_disk can bring")
         self.measure([(name, tensor) for name, tensor in bucket if name not in measured])
 
-    def write(self, bucket: Bucket) -> None:
+    def write(self, bucket: Incoming) -> None:
         """Returns when the values have been copied."""
         local, sharded = [], []
+        packed: list[Sharded] = []
         for name, tensor in bucket:
             parameter = self.parameters[name]
-            if self.ranks.size > 1 and parameter.on_every_rank:
+            if isinstance(tensor, PackedMatrix):
+                packed += _packed_parts(parameter, tensor)
+            elif self.ranks.size > 1 and parameter.on_every_rank:
                 dtype = parameter.dtype if parameter.method.format is None else tensor.dtype  # to be rounded once
                 sharded.append(Sharded(parameter.name, tensor, parameter.shard, dtype))
             else:
@@ -84,6 +104,14 @@ class Weights(WeightLayout):
         self.write_shards(local)
         if sharded:
             self.ranks.scatter(self.write_shards, sharded)
+        if packed:
+            self.ranks.scatter(self.write_packed_shards, packed)
+
+    def write_packed_shards(self, bucket: Bucket) -> None:
+        for key, tensor in bucket:
+            name, _, part = key.rpartition("/")
+            getattr(self.parameters[name].stored, part).copy_(tensor)
+        self._synchronize()
 
     def write_shards(self, bucket: Bucket) -> None:
         by_method: dict[LinearMethod, tuple[list[Stored], list[Tensor]]] = {}
@@ -107,17 +135,22 @@ class Weights(WeightLayout):
             return own
         return parameter.shard.join(self.ranks.gather(own, Weights.read_shard, parameter.name))
 
-    def read_shard(self, name: str) -> Tensor:
+    def read_shard(self, name: str, rows: int | None = None) -> Tensor:
         parameter = self.parameters[name]
-        region = self._head_region if parameter.name == self.head_name else self._region
-        stored = Stored(*(region.readable(tensor) for tensor in parameter.stored if tensor is not None))
+        stored = self._readable(parameter)
+        if rows is not None and stored.scales is not None:  # the others are not worth dequantising
+            stored = Stored(stored.weight[:rows], stored.scales[:rows])
         return parameter.method.read(stored).to(parameter.dtype)
+
+    def _readable(self, parameter: Parameter) -> Stored:
+        region = self._head_region if parameter.name == self.head_name else self._region
+        return Stored(*(region.readable(tensor) for tensor in parameter.stored if tensor is not None))
 
     def leading_values(self, name: str) -> Tensor:
         """Those by which weights are recognised, as they came. Under tensor parallelism they are rank 0's."""
         parameter = self.parameters[name]
         unrounded = parameter.method.format and self._unrounded.get(parameter.stored.weight.data_ptr())
-        return unrounded if isinstance(unrounded, Tensor) else first_values(self.read_shard(name))
+        return unrounded if isinstance(unrounded, Tensor) else first_values(self.read_shard(name, rows=1))
 
     def checksum(self) -> str:
         digest = hashlib.sha256()

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from rollout.common import checks
+from rollout.layers.quantization import PackedMatrix
 from rollout.weights.folder import ADAPTER_CONFIG, INDEX, SINGLE, VALUE_HEAD_FILE, ModelFolder, read_json
 from rollout.weights.hub import Hub, local_folder
 from rollout.weights.quantized import pick_reader
@@ -54,6 +55,12 @@ class Checkpoint(ModelFolder):
     def read(self, name: str) -> torch.Tensor:
         """One of the names of `shapes`, in fp32 if it is stored quantised."""
         return self._contents[1][name].dequantize() if name in self.quantized_names else self.stored(name)
+
+    def read_packed(self, name: str) -> PackedMatrix:
+        """One of the names of `formats`, whose format `comes_packed`."""
+        pack = self._contents[1][name].pack
+        assert pack is not None
+        return pack()
 
     @cached_property
     def _contents(self) -> tuple[dict[str, tuple[int, ...]], dict[str, Quantized]]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rollout.common import checks
+from rollout.layers.quantization import Incoming, PackedMatrix
 from rollout.models.layout import HEAD
 from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
@@ -24,7 +25,7 @@ _BUCKET_BYTES = 1 << 28
 
 class Load(NamedTuple):
     manifest: Manifest
-    buckets: Callable[[], Iterator[Bucket]]
+    buckets: Callable[[], Iterator[Incoming]]
 
     def for_base(self, check_base: Any) -> Load:
         """Unless `check_base`, without the evidence of what the adapter was made for."""
@@ -53,7 +54,12 @@ def read_checkpoint(checkpoint: Checkpoint, spec: ModelSpec, weights: Weights) -
     if renamed or _needs_transformers(checkpoint, spec):
         return _converted(checkpoint, shapes, spec, weights)
     manifest = Manifest(shapes, full=True, tied=tied, formats=checkpoint.formats)
-    return Load(manifest, partial(buckets_of, shapes, checkpoint.read))
+
+    def read(name: str) -> torch.Tensor | PackedMatrix:
+        format = weights.parameters[name].method.format if weights.has(name) else None
+        return checkpoint.read_packed(name) if format is not None and format.comes_packed else checkpoint.read(name)
+
+    return Load(manifest, partial(buckets_of, shapes, read))
 
 
 def packed_formats(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, str]:
@@ -88,8 +94,8 @@ def _is_idle_bias(name: str, checkpoint: Checkpoint, weights: Weights) -> bool:
     return spare and not checkpoint.read(name).any()
 
 
-def buckets_of(names: Iterable[str], read: Callable[[str], torch.Tensor]) -> Iterator[Bucket]:
-    bucket: Bucket = []
+def buckets_of(names: Iterable[str], read: Callable[[str], torch.Tensor | PackedMatrix]) -> Iterator[Incoming]:
+    bucket = []
     size = 0
     for name in names:
         bucket.append((name, read(name)))

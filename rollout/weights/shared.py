@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from rollout.errors import StateError
-from rollout.layers.linear import Shapes
+from rollout.layers.linear import Shapes, Stored
 from rollout.layers.lora import Adapters
+from rollout.layers.parameter_table import Parameter
+from rollout.layers.quantization import Incoming
 from rollout.layers.ranks import Ranks
 from rollout.models.layout import WeightLayout, format_names
 from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
-from weight_sync.manifest import OWN_ADAPTER, Bucket
+from weight_sync.manifest import OWN_ADAPTER
 from weight_sync.sources.model import ModelSource, Reading
 from weight_sync.sources.survey import fingerprints
 
@@ -99,7 +101,7 @@ class SharedWeights(Weights):
         before, self._fingerprints = self._fingerprints, fingerprints(self._parameters)
         return before != self._fingerprints
 
-    def check_bucket(self, bucket: Bucket, measured: Mapping[str, float]) -> None:
+    def check_bucket(self, bucket: Incoming, measured: Mapping[str, float]) -> None:
         foreign = [name for name, tensor in bucket if not self._is_own(name, tensor)]
         if foreign:
             raise ValueError(
@@ -107,7 +109,7 @@ class SharedWeights(Weights):
                 "load new values into the model itself, and push that"
             )
 
-    def write(self, bucket: Bucket) -> None:
+    def write(self, bucket: Incoming) -> None:
         self._synchronize()
 
     def forget_value_head(self) -> None:
@@ -126,8 +128,8 @@ class SharedWeights(Weights):
     def close(self) -> None:
         self.adapters.close()
 
-    def read_shard(self, name: str) -> Tensor:
-        return self.parameters[name].stored.weight
+    def _readable(self, parameter: Parameter) -> Stored:
+        return parameter.stored
 
     def _is_own(self, name: str, tensor: object) -> bool:
         if not self.has(name) or not isinstance(tensor, Tensor):

@@ -13,6 +13,7 @@ import torch
 from rollout.common import checks
 from rollout.common.limits import MAX_NAME_LENGTH
 from rollout.errors import StateError
+from rollout.layers.quantization import Incoming
 from rollout.models.layout import format_names
 from rollout.models.parameters import Weights
 from rollout.weights.origin import leading_values
@@ -86,7 +87,7 @@ class Update:
         self.touched = self.committed = self._closed = False
 
     @torch.inference_mode()
-    def write(self, bucket: Bucket) -> None:
+    def write(self, bucket: Incoming) -> None:
         """Check the whole bucket, then copy it. Returns when it has been copied."""
         self._check_open()
         for name, tensor in bucket:
@@ -99,7 +100,7 @@ class Update:
         own = [pair for pair in bucket if pair[0] in self._own]
         self._weights.check_bucket(own, self._manifest.magnitudes)
         for staged in self._staged:
-            staged.write([pair for pair in bucket if pair[0] in self._factors])
+            staged.write([(name, each) for name, each in bucket if name in self._factors and torch.is_tensor(each)])
         for copy in self._copies if own else ():
             self._touch()
             copy.write(own)
@@ -151,7 +152,7 @@ class ShieldedUpdate:
     def __init__(self, update: Update, run: Callable[[Callable[[], Any]], Any]) -> None:
         self._update, self._run = update, run
 
-    def write(self, bucket: Bucket) -> None:
+    def write(self, bucket: Incoming) -> None:
         self._run(partial(self._update.write, bucket))
 
     def commit(self, version: int | str | None = None) -> int:

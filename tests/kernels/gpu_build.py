@@ -140,6 +140,21 @@ def quantized(dtype="half"):
         layers.add(x[:4], layer, x[:4], scratch, x)
 
 
+def packed(*formats):
+    """The formats that come packed: MXFP4 in gpt-oss's experts, and integers in a fused and a plain GEMM."""
+    x, ids = torch.zeros(128, 2880, dtype=getattr(torch, HALF)), integers([[0] * 16])
+    for format in map(QuantFormat.parse, formats):
+        codes, scales = torch.zeros(32, 5760, 1, dtype=torch.uint8), x.to(getattr(torch, format.scale_dtype))
+        if format.kind == "mxfp4":
+            layer = moe.Experts(codes, codes, "silu", moe.Clamp(1.702, 7.0), True, x, x, None, format, (scales, scales))
+            routing = moe.Routing(x.float(), integers([[0] * 4] * 2), x.float(), ids, ids, x, x)
+            moe.fused_moe(x, layer, routing, x)
+        else:
+            quantized_gemm(format, x, codes[0], scales, None, x, True)
+            scratch = Scratch(x[:4], x[:4], x.float(), x.float(), ids, True, quantized=True)
+            layers.add(x[:4], Linear(codes[0], None, None, scales, lambda *_: None, format), x[:4], scratch, x)
+
+
 def lora_args(dtype):
     tables = make_tables(4, 16)
     region = new_region(tables.tokens.device, "blocks")
@@ -186,7 +201,18 @@ def attention(dtype, dim, page, group=8, order="any", latent_dim=0):
 
 PARTS = {
     part.__name__: part
-    for part in (start, deterministic, attention, latent_attention, recurrent, mamba, experts, training, quantized)
+    for part in (
+        start,
+        deterministic,
+        attention,
+        latent_attention,
+        recurrent,
+        mamba,
+        experts,
+        training,
+        quantized,
+        packed,
+    )
 }
 driver = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])
 driver.get_current_target.return_value = GPUTarget("cuda", CAPABILITY, 32)

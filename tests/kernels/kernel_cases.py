@@ -20,14 +20,24 @@ def normal(*shape, dtype=torch.float32):
 
 
 def quantized(matrix, format):
-    """Its linear method, and what that stores."""
+    """Its linear method, and what that stores. A format without a quantiser gets random values of about that size."""
     method = QuantizedLinearMethod(QuantFormat.parse(format))
 
     def allocate(shapes, dtype):
         return torch.empty(shapes["matrix"], dtype=dtype, device=DEVICE)
 
     stored = method.create(allocate, {"matrix": matrix.shape}, matrix.dtype)
-    method.write([stored], [matrix])
+    if not method.format.comes_packed:
+        method.write([stored], [matrix])
+        return method, stored
+    codes, scales = stored
+    codes.random_(256)
+    if method.format.has_zero_points:
+        levels = 256 if method.format.kind == "int8" else 16
+        scales[..., ::2] = normal(*scales[..., ::2].shape) * matrix.std() * 3 / levels
+        scales[..., 1::2] = torch.randint_like(scales[..., 1::2], levels)
+    else:
+        scales.random_(3).add_(124 + int(matrix.std().log2()))
     return method, stored
 
 

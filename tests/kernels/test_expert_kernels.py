@@ -39,18 +39,25 @@ def routing_for(logits, k, inner, hidden, dtype):
         (5, 3, 2, 70, "lora"),
         (4, 3, 2, 150, "fp8/128"),
         (64, 2, 1, 0, "nf4/64"),
+        (7, 2, 1, 0, "int4/32/float16"),
+        (7, 3, 2, 0, "mxfp4/32/uint8"),
         (72, 2, 2, 40, "lora"),
         *(
             pytest.param(count, 128, 8, 1500, kind, marks=pytest.mark.gpu)
             for count in (2, 64, 700, 3000)
             for kind in ("silu", "clamped", "lora", "fp8/128")
         ),
+        *(
+            pytest.param(count, 32, 4, 0, kind, marks=pytest.mark.gpu)
+            for count in (2, 700, 3000)
+            for kind in ("int4/32/float16", "mxfp4/32/uint8")
+        ),
     ],
 )
 def test_experts(dtype, count, number, k, width, kind):
     chance = random.Random(count)
     torch.manual_seed(count)
-    hidden, inner = (128, 256) if count in (19, 64) else (chance.randint(8, width) for _ in range(2))
+    hidden, inner = (128, 256) if count in (19, 64) else (chance.randint(8, width) if width else 96 for _ in range(2))
     gate_up, down = normal(number, 2 * inner, hidden, dtype=dtype), normal(number, hidden, inner, dtype=dtype)
     layer = Experts(gate_up / hidden**0.5, down / inner**0.5, "gelu" if kind == "gelu" else "silu")
     if kind == "relu2":
@@ -61,6 +68,12 @@ def test_experts(dtype, count, number, k, width, kind):
     elif "/" in kind:
         (method, gate_up), (_, down) = (quantized(each, kind) for each in layer[:2])
         layer = Experts(gate_up.weight, down.weight, format=method.format, scales=(gate_up.scales, down.scales))
+        if kind.startswith("mxfp4"):  # as gpt-oss has them
+            biases = {
+                "gate_up_bias": normal(number, 2 * inner, dtype=dtype),
+                "down_bias": normal(number, hidden, dtype=dtype),
+            }
+            layer = layer._replace(clamp=Clamp(1.7, 1.0), transposed=True, **biases)
     elif kind == "lora":  # for two rows of three. The first adapter has no part for the experts
         tables, region = make_tables(4, 16), new_region(DEVICE, "LoRA blocks")
         lora_blocks = LoRABlocks(region, tables, integers([token % 3 for token in range(count)]), dtype, 1)

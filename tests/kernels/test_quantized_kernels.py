@@ -22,7 +22,13 @@ def seeded():
         ("nf4/64", 40, 65, 192),
         ("fp4/32", 130, 9, 96),
         ("nf4/256", 17, 9, 512),
-        *(pytest.param(each, 3000, 6144, 4096, marks=pytest.mark.gpu) for each in ("fp8/128", "nf4/64")),
+        ("int4/16/float16", 3, 70, 80),
+        ("int4/128/bfloat16", 17, 9, 256),
+        ("int8/32", 70, 9, 96),
+        *(
+            pytest.param(each, 3000, 6144, 4096, marks=pytest.mark.gpu)
+            for each in ("fp8/128", "nf4/64", "int4/128/float16", "int8/32/bfloat16")
+        ),
     ],
 )
 def test_gemm(dtype, format, m, n, k):
@@ -40,6 +46,15 @@ def test_every_finite_fp8_number_is_unpacked_exactly():
     out, ones = normal(254, 1), torch.ones(1, 2, device=DEVICE)
     kernels.gemm(FP8, torch.eye(254, device=DEVICE), codes, ones, None, out, False)
     assert torch.equal(out.T, codes.view(torch.float8_e4m3fn).float())
+
+
+@pytest.mark.parametrize("exponent", [0, 1, 127, 252])
+def test_every_mxfp4_number_is_unpacked_exactly(exponent):
+    codes = torch.tensor([[0x01, 0x23, 0x45, 0x67, 0x89, 0xAB, 0xCD, 0xEF]], dtype=torch.uint8, device=DEVICE)
+    out, scales = normal(16, 1), torch.full_like(codes[:, :1], exponent)
+    kernels.gemm(QuantFormat("mxfp4", 16, "uint8"), torch.eye(16, device=DEVICE), codes, scales, None, out, False)
+    e2m1 = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+    assert out[:, 0].tolist() == [value * 2.0 ** (exponent - 127) for value in e2m1]
 
 
 def test_an_outlier_costs_only_its_own_group_precision():

@@ -125,6 +125,7 @@ def _fused_gemm(
     LORA_PARTS: tl.constexpr,
     LORA_SPLITS: tl.constexpr,
     GROUP: tl.constexpr,
+    KIND: tl.constexpr,
     EPILOGUE: tl.constexpr,
     NORM_OFFSET: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -187,7 +188,7 @@ def _fused_gemm(
         x += block * BLOCK_M * k
         left = m - block * BLOCK_M
         y = gemm_tile(
-            x, weight, scales, levels, offs_n, start, end, left, k, BLOCK_M, BLOCK_N, BLOCK_K, WARP_SPLIT_K, GROUP
+            x, weight, scales, levels, offs_n, start, end, left, k, BLOCK_M, BLOCK_N, BLOCK_K, WARP_SPLIT_K, GROUP, KIND
         )
     # Memory would now stand idle until the next GEMM has its inputs.
     prefetch_next_weight(next_weight, early, pieces, USE_PDL)
@@ -314,6 +315,7 @@ def _launch(
         *rope_tensors,
         **adapters,
         GROUP=format and format.group,
+        KIND=format and format.kind,
         EPILOGUE=epilogue,
         NORM_OFFSET=0 if norm is None else norm.offset,
         ACTIVATION=scratch.activation if epilogue is SWIGLU else None,

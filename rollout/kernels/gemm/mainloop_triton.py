@@ -105,24 +105,38 @@ def unpack_tile(
     k: tl.tensor,
     BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> tl.tensor:
-    """fp32 [N, BLOCK_K] of a quantised matrix, for `rows` [N, 1]. It is in 4 bits if it has `levels`."""
-    if levels is None:
+    """fp32 [N, BLOCK_K] of a quantised matrix, for `rows` [N, 1]. GROUP and KIND are its `QuantFormat`'s."""
+    if KIND == "fp8" or KIND == "int8":
         depth = at + tl.arange(0, BLOCK_K)[None, :]
         bits = tl.load(weight + rows * k + depth, depth < k, 0, eviction_policy="evict_first").to(tl.int32)
-        # The same bits in a float16 are 2^-8 times the value, subnormal or not. GPUs before Ada have no FP8 type.
-        values = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     else:
         depth = at // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
         pairs = tl.load(weight + rows * (k // 2) + depth, depth < k // 2, 0, eviction_policy="evict_first").to(tl.int32)
-        values = tl.load(levels + tl.interleave(pairs >> 4, pairs & 15))
+        bits = tl.interleave(pairs >> 4, pairs & 15)
+    if KIND == "fp8":
+        # The same bits in a float16 are 2^-8 times the value, subnormal or not. GPUs before Ada have no FP8 type.
+        values = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif levels is not None:
+        values = tl.load(levels + bits)
+    else:  # 2^23 plus the code: a conversion has a fraction of the throughput of an OR
+        values = (bits | 0x4B000000).to(tl.float32, bitcast=True)
     COUNT: tl.constexpr = (BLOCK_K + GROUP - 1) // GROUP
     groups, index = tl.cdiv(k, GROUP), at // GROUP + tl.arange(0, COUNT)[None, :]
-    factors = tl.load(scales + rows * groups + index, index < groups, 0.0)
-    if levels is None:
-        factors *= 256
-    scaled = tl.reshape(values, [rows.shape[0], COUNT, BLOCK_K // COUNT]) * factors[:, :, None]
-    return tl.reshape(scaled, [rows.shape[0], BLOCK_K])
+    values = tl.reshape(values, [rows.shape[0], COUNT, BLOCK_K // COUNT])
+    if KIND == "int4" or KIND == "int8":
+        cells = scales + 2 * (rows * groups + index)
+        factors = tl.load(cells, index < groups, 0.0).to(tl.float32)
+        values -= (tl.load(cells + 1, index < groups, 0.0).to(tl.float32) + 2.0**23)[:, :, None]
+    elif KIND == "mxfp4":  # a float32's exponent, but for 0, which is the subnormal 2^-127
+        exponents = tl.load(scales + rows * groups + index, index < groups, 0).to(tl.int32)
+        factors = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        factors = tl.load(scales + rows * groups + index, index < groups, 0.0)
+        if KIND == "fp8":
+            factors *= 256
+    return tl.reshape(values * factors[:, :, None], [rows.shape[0], BLOCK_K])
 
 
 @triton.jit
@@ -141,6 +155,7 @@ def gemm_tile(
     BLOCK_K: tl.constexpr,
     WARP_SPLIT_K: tl.constexpr,
     GROUP: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> tl.tensor:
     """[BLOCK_M, BLOCK_N] over `start:end` of K. The weights are the left operand, whose tile is the tall one."""
     tokens = tl.arange(0, BLOCK_M)
@@ -158,7 +173,7 @@ def gemm_tile(
         if scales is None:
             left = tl.load(weight + offs_n * k + at + across, at + across < k, 0.0, eviction_policy="evict_first")
         else:
-            left = unpack_tile(weight, scales, levels, offs_n, at, k, BLOCK_K, GROUP).to(x.dtype.element_ty)
+            left = unpack_tile(weight, scales, levels, offs_n, at, k, BLOCK_K, GROUP, KIND).to(x.dtype.element_ty)
         right = tl.load(x + tokens * k + at + down, (at + down < k) & (tokens < m), 0.0)
         total = tl.dot(left, right, total, input_precision="ieee")
     if WARP_SPLIT_K > 1:

@@ -44,8 +44,13 @@ class Experts(NamedTuple):
     gate_up_bias: Tensor | None = None  # [experts, out], as is the next
     down_bias: Tensor | None = None
     lora_args: tuple[LoRAArgs, LoRAArgs] | None = None  # of gate_up and of down
-    format: QuantFormat | None = None  # of both, which are then not transposed
+    format: QuantFormat | None = None  # of both
     scales: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def inputs_first(self) -> bool:
+        """Codes always have a row for each output."""
+        return self.transposed and self.format is None
 
 
 class Routing(NamedTuple):
@@ -91,7 +96,7 @@ def fused_moe(x: Tensor, experts: Experts, routing: Routing, residual: Tensor) -
         matrix = weights[expert]
         if experts.format is not None and experts.scales is not None:
             matrix = dequantize(matrix, experts.scales[second][expert], experts.format).to(x.dtype)
-        product = (x @ (matrix if experts.transposed else matrix.T)).float()
+        product = (x @ (matrix if experts.inputs_first else matrix.T)).float()
         if experts.lora_args is not None:
             add_for_expert(x, experts.lora_args[second], expert, tokens, product)
         return product if biases is None else product + biases[expert]

@@ -231,6 +231,7 @@ def _grouped_gemm(
     LIMIT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     GROUP: tl.constexpr,
+    KIND: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -272,7 +273,7 @@ def _grouped_gemm(
         for at in range(0, K, BLOCK_K):
             if scales is not None:
                 values = tl.load(xs + at, real[:, None] & (at + depth < K), 0.0)
-                w = unpack_tile(weights, scales, levels, offs_n[:, None].to(tl.int64), at, K, BLOCK_K, GROUP)
+                w = unpack_tile(weights, scales, levels, offs_n[:, None].to(tl.int64), at, K, BLOCK_K, GROUP, KIND)
                 w = w.to(values.dtype)
             elif K % BLOCK_K:
                 values = tl.load(xs + at, real[:, None] & (at + depth < K), 0.0)
@@ -307,7 +308,7 @@ def _grouped_gemm(
 def _launch_grouped_gemm(x: Tensor, layer: Experts, out: Tensor, routing: Routing, first: bool) -> None:
     """The `first` of an expert's two GEMMs has the activation."""
     weights, bias = (layer.gate_up, layer.gate_up_bias) if first else (layer.down, layer.down_bias)
-    (experts, n, _), m = (weights.mT if layer.transposed else weights).shape, routing.topk_ids.numel()
+    (experts, n, _), m = (weights.mT if layer.inputs_first else weights).shape, routing.topk_ids.numel()
     clamp = layer.clamp if first and layer.clamp else Clamp(1.0, 0.0)
     lora: tuple[Tensor | int | None, ...] = None, None, None, 0, 0
     if layer.lora_args is not None:
@@ -338,6 +339,7 @@ def _launch_grouped_gemm(x: Tensor, layer: Experts, out: Tensor, routing: Routin
         LIMIT=clamp.limit,
         TRANSPOSED=layer.transposed,
         GROUP=layer.format and layer.format.group,
+        KIND=layer.format and layer.format.kind,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,

@@ -1,4 +1,4 @@
-"""A stored matrix is its codes [..., out, in or in / 2] and its fp32 scales [..., out, groups]."""
+"""A stored matrix is its codes [..., out, in or in / 2] and its scales [..., out, groups or 2 * groups]."""
 
 from __future__ import annotations
 
@@ -26,15 +26,28 @@ def dequantize(codes: Tensor, scales: Tensor, format: QuantFormat) -> Tensor:
     """In fp32."""
     table = _values_of_bytes(format, codes.device)
     values = table.index_select(0, codes.flatten().int()).view(torch.float32).view(*codes.shape[:-1], -1)
-    return _grouped(values, format).mul_(scales[..., None]).flatten(-2)[..., : values.shape[-1]]
+    groups, (factors, zeros) = _grouped(values, format), unpack_scales(scales, format)
+    if zeros is not None:
+        groups.sub_(zeros[..., None])
+    return groups.mul_(factors[..., None]).flatten(-2)[..., : values.shape[-1]]
+
+
+def unpack_scales(scales: Tensor, format: QuantFormat) -> tuple[Tensor, Tensor | None]:
+    """The scales and the zero points, each fp32 [..., out, groups]."""
+    if format.has_zero_points:
+        return scales[..., ::2].float(), scales[..., 1::2].float()
+    return (scales.view(torch.float8_e8m0fnu) if format.kind == "mxfp4" else scales).float(), None
 
 
 @cache
 def _values_of_bytes(format: QuantFormat, device: torch.device) -> Tensor:
     """[256]. In a 4-bit format a byte is two values, the first in its high bits, which come as one int64."""
+    codes = torch.arange(256, dtype=torch.uint8, device="cpu")
+    if format.codes_per_byte == 1:
+        return (codes.view(torch.float8_e4m3fn) if format.kind == "fp8" else codes).float().to(device)
     levels = levels_of(format, device)
     if levels is None:
-        return torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().to(device)
+        levels = codes[:16].float().to(device)
     return torch.cartesian_prod(levels, levels).view(torch.int64)[:, 0]
 
 

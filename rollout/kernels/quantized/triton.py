@@ -24,6 +24,7 @@ def _quantized_gemm(
     k: int,
     ACCUMULATE: tl.constexpr,
     GROUP: tl.constexpr,
+    KIND: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -34,7 +35,7 @@ def _quantized_gemm(
     offs_n = tl.minimum(columns, n - 1)
     pdl_wait(USE_PDL)
     x += first.to(tl.int64) * k
-    y = gemm_tile(x, weight, scales, levels, offs_n, 0, k, m - first, k, BLOCK_M, BLOCK_N, BLOCK_K, 1, GROUP)
+    y = gemm_tile(x, weight, scales, levels, offs_n, 0, k, m - first, k, BLOCK_M, BLOCK_N, BLOCK_K, 1, GROUP, KIND)
     if bias is not None:
         y += tl.load(bias + offs_n)[None, :]
     cells, live = out + tokens.to(tl.int64) * n + columns[None, :], (tokens < m) & (columns[None, :] < n)
@@ -63,6 +64,7 @@ def gemm(
         k,
         ACCUMULATE=accumulate,
         GROUP=format.group,
+        KIND=format.kind,
         BLOCK_M=block_m,
         BLOCK_N=64,
         BLOCK_K=64,

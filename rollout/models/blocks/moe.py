@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollout.kernels.moe.reference import Experts, Router
 from rollout.kernels.operands import Normed, RMSNorm
-from rollout.layers.linear import UNQUANTIZED, Stored
+from rollout.layers.linear import Stored
 from rollout.layers.lora_layout import Projection
 from rollout.models.blocks.builder import Builder
 from rollout.models.blocks.mlp import Mlp
@@ -126,7 +126,8 @@ def _experts(builder: Builder, prefix: str, spec: MoESpec) -> Experts:
     gated = ["up_proj"] if activation == "relu2" else ["gate_proj", "up_proj"]
     # A live model has all experts in one tensor, and a checkpoint one for each part of each.
     names = [f"{prefix}.{expert}.{part}.weight" for expert in range(spec.experts) for part in (*gated, "down_proj")]
-    method = UNQUANTIZED if transposed else builder.method_for(names, math.gcd(hidden, inner))
+    stacks = f"{prefix}.{'gate_up_proj' if len(gated) == 2 else 'up_proj'}", f"{prefix}.down_proj"
+    method = builder.method_for(stacks if transposed else names, math.gcd(hidden, inner), transposed)
 
     def stack(name: str, parts: list[str], rows: int, inputs: int) -> Stored:
         outputs, segments = len(parts) * rows, (1,) if transposed else (1,) * len(parts)
@@ -139,13 +140,13 @@ def _experts(builder: Builder, prefix: str, spec: MoESpec) -> Experts:
             table.divide(name, [f"{prefix}.{expert}.{part}.weight" for expert in range(spec.experts) for part in parts])
         return whole
 
-    gate_up, gate_up_scales = stack(
-        f"{prefix}.{'gate_up_proj' if len(gated) == 2 else 'up_proj'}", gated, inner, hidden
-    )
-    down, down_scales = stack(f"{prefix}.down_proj", ["down_proj"], hidden, inner)
+    gate_up, gate_up_scales = stack(stacks[0], gated, inner, hidden)
+    down, down_scales = stack(stacks[1], ["down_proj"], hidden, inner)
+    scales = None if gate_up_scales is None or down_scales is None else (gate_up_scales, down_scales)
     if not transposed:
-        scales = None if gate_up_scales is None or down_scales is None else (gate_up_scales, down_scales)
         return Experts(gate_up, down, activation, format=method.format, scales=scales)
     gate_up_bias = table.add(f"{prefix}.gate_up_proj_bias", (spec.experts, 2 * inner))
     down_bias = table.add(f"{prefix}.down_proj_bias", (spec.experts, hidden))
-    return Experts(gate_up, down, activation, spec.clamp, transposed, gate_up_bias, down_bias)
+    return Experts(
+        gate_up, down, activation, spec.clamp, transposed, gate_up_bias, down_bias, None, method.format, scales
+    )

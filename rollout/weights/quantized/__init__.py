@@ -1,4 +1,4 @@
-"""Quantised checkpoints, read as the plain weights that they stand for. Each format has a file."""
+"""Quantised checkpoints, read as the plain weights that they stand for, or packed. Each format has a file."""
 
 from __future__ import annotations
 

@@ -7,11 +7,12 @@ scales   float [groups, out]
 
 from __future__ import annotations
 
+from functools import partial
 from typing import ClassVar
 
 from torch import Tensor
 
-from rollout.weights.quantized.groups import consecutive, dequantize_groups, read_group_size, unpack
+from rollout.weights.quantized.groups import consecutive, in_groups, read_group_size, unpack
 from rollout.weights.quantized.reader import FLOATS, Parts, Quantized, Settings, ceil_div, only, refuse
 
 
@@ -40,11 +41,11 @@ class Awq:
         parts.take(qzeros, ["I32"], (groups, words))
         parts.take(scales, FLOATS, (groups, words * 8))
 
-        def dequantize() -> Tensor:
-            levels, zeros = _unpack_outputs(parts.read(qweight)), _unpack_outputs(parts.read(qzeros))
-            return dequantize_groups(levels, zeros, parts.read(scales).T, consecutive(inputs, self._group_size))
+        def read() -> tuple[Tensor, Tensor, Tensor]:
+            return _unpack_outputs(parts.read(qweight)), _unpack_outputs(parts.read(qzeros)), parts.read(scales).T
 
-        return Quantized((words * 8, inputs), dequantize)
+        g_idx = partial(consecutive, inputs, self._group_size)
+        return in_groups((words * 8, inputs), 4, parts.headers[scales].dtype, read, g_idx)
 
 
 def _unpack_outputs(words: Tensor) -> Tensor:

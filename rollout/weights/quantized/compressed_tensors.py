@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rollout.common import checks
 from rollout.weights.quantized.fp8 import FP8, WHOLE, Block, count_blocks, read_block, take_fp8
-from rollout.weights.quantized.groups import check_g_idx, consecutive, dequantize_groups, read_group_size, unpack
+from rollout.weights.quantized.groups import check_g_idx, consecutive, in_groups, read_group_size, unpack
 from rollout.weights.quantized.reader import FLOATS, Parts, Quantized, Settings, ceil_div, only, refuse
 
 _FORMATS = ("float-quantized", "naive-quantized", "pack-quantized")
@@ -118,7 +118,7 @@ def _take_packed(parts: Parts, layer: str, scheme: _Scheme) -> Quantized:
     if reordered:
         parts.take(g_idx, ["I32", "I64"], (inputs,))
 
-    def dequantize() -> Tensor:
+    def read() -> tuple[Tensor, Tensor, Tensor]:
         middle = 2 ** (scheme.bits - 1)
         if scheme.symmetric:
             zeros = torch.full(grid, middle)
@@ -126,12 +126,13 @@ def _take_packed(parts: Parts, layer: str, scheme: _Scheme) -> Quantized:
             zeros = unpack(parts.read(zero_point).T, scheme.bits)[:, :outputs].T
         else:
             zeros = parts.read(zero_point).view(grid).int() + middle
-        groups = check_g_idx(g_idx, parts.read(g_idx), grid[1]) if reordered else consecutive(inputs, scheme.block[1])
         levels = unpack(parts.read(packed), scheme.bits)[:, :inputs]
-        scales = parts.read(scale).view(grid)
-        return dequantize_groups(levels, zeros.expand(outputs, -1), scales.expand(outputs, -1), groups)
+        return levels, zeros.expand(outputs, -1), parts.read(scale).view(grid).expand(outputs, -1)
 
-    return Quantized((outputs, inputs), dequantize)
+    def read_g_idx() -> Tensor:
+        return check_g_idx(g_idx, parts.read(g_idx), grid[1]) if reordered else consecutive(inputs, scheme.block[1])
+
+    return in_groups((outputs, inputs), scheme.bits, parts.headers[scale].dtype, read, read_g_idx)
 
 
 def _read_scheme(name: str, group: Settings, settings: Settings) -> _Scheme:

@@ -16,7 +16,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from rollout.common import checks
-from rollout.weights.quantized.groups import check_g_idx, consecutive, dequantize_groups, read_group_size, unpack
+from rollout.weights.quantized.groups import check_g_idx, consecutive, in_groups, read_group_size, unpack
 from rollout.weights.quantized.reader import FLOATS, Parts, Quantized, Settings, Shape, ceil_div, only, refuse
 
 logger = logging.getLogger(__name__)
@@ -78,15 +78,16 @@ class Gptq:
         shapes = {part: parts.take(f"{layer}.{part}", _DTYPES[part]) for part in present}
         layout, (outputs, inputs) = self._fit(layer, shapes)
 
-        def dequantize() -> Tensor:
-            stored = {part: parts.read(f"{layer}.{part}") for part in present}
-            g_idx = stored["g_idx"] if "g_idx" in stored else consecutive(inputs, layout.group_size)
-            g_idx = check_g_idx(f"{layer}.g_idx", g_idx, len(stored["scales"]))
-            levels = unpack(stored["qweight"].T, layout.bits)[:, :inputs]
-            zeros = self._zeros(layer, stored["qzeros"], layout.bits)[:, :outputs]
-            return dequantize_groups(levels, zeros.T, stored["scales"].T, g_idx)
+        def read() -> tuple[Tensor, Tensor, Tensor]:
+            levels = unpack(parts.read(f"{layer}.qweight").T, layout.bits)[:, :inputs]
+            zeros = self._zeros(layer, parts.read(f"{layer}.qzeros"), layout.bits)[:, :outputs]
+            return levels, zeros.T, parts.read(f"{layer}.scales").T
 
-        return Quantized((outputs, inputs), dequantize)
+        def read_g_idx() -> Tensor:
+            g_idx = parts.read(f"{layer}.g_idx") if "g_idx" in present else consecutive(inputs, layout.group_size)
+            return check_g_idx(f"{layer}.g_idx", g_idx, shapes["scales"][0])
+
+        return in_groups((outputs, inputs), layout.bits, parts.headers[f"{layer}.scales"].dtype, read, read_g_idx)
 
     def _fit(self, layer: str, shapes: Mapping[str, Shape]) -> tuple[_Layout, tuple[int, int]]:
         """The layer's layout and its [out, in]."""

@@ -11,9 +11,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from rollout.kernels.formats import QuantFormat
+from rollout.kernels.quantized import reference
+from rollout.layers.quantization import PackedMatrix
 from rollout.weights.quantized.reader import Parts, Quantized, Settings
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
+_FORMAT = QuantFormat("mxfp4", 32, "uint8")
 
 
 class Mxfp4:
@@ -34,14 +37,14 @@ def _take(parts: Parts, name: str) -> Quantized:
     parts.take(scales, ["U8"], (experts, outputs, groups))
     shape = (experts, groups * 32, outputs)
 
+    def pack() -> PackedMatrix:
+        octets = parts.read(blocks).flatten(-2)
+        return PackedMatrix(shape, _FORMAT, (octets << 4).bitwise_or_(octets >> 4), parts.read(scales))
+
     def dequantize() -> Tensor:
-        values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
-        pairs = torch.cartesian_prod(values, values).flip(1)  # [256, 2]: what each byte stands for
-        weight = torch.empty(shape, dtype=torch.float32)
-        for expert, octets, exponents in zip(weight, parts.read(blocks), parts.read(scales), strict=True):
-            matrix = pairs.index_select(0, octets.flatten().int()).view(outputs, groups, 32)
-            matrix.mul_(exponents.view(torch.float8_e8m0fnu).float()[..., None])
-            expert.copy_(matrix.flatten(1).T)
+        packed, weight = pack(), torch.empty(shape, dtype=torch.float32)
+        for expert, codes, exponents in zip(weight, packed.codes, packed.scales, strict=True):
+            expert.copy_(reference.dequantize(codes, exponents, _FORMAT).T)
         return weight
 
-    return Quantized(shape, dequantize)
+    return Quantized(shape, dequantize, str(_FORMAT), pack)

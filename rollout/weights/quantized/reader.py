@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
+from rollout.layers.quantization import PackedMatrix
 from rollout.models.layout import EMBEDDING
 from rollout.weights.folder import Header
 
@@ -22,6 +23,7 @@ class Quantized(NamedTuple):
     shape: Shape
     dequantize: Callable[[], Tensor]  # to fp32
     format: str | None = None  # as in a manifest, if the engine can keep it packed
+    pack: Callable[[], PackedMatrix] | None = None  # if that format `comes_packed`
 
     def transposed(self) -> Quantized:
         def dequantize() -> Tensor:
@@ -34,7 +36,7 @@ class Parts:
     """A checkpoint's stored tensors. A reader takes those that make up quantised weights, and the rest are plain."""
 
     def __init__(self, headers: Mapping[str, Header], read: Callable[[str], Tensor]) -> None:
-        self.left, self.read = dict(headers), read
+        self.headers, self.left, self.read = headers, dict(headers), read
 
     def stems(self, *suffixes: str) -> list[str]:
         """The names that end in any of these, without that end, each once."""
