@@ -25,13 +25,14 @@ def in_fp8(model):
     return model
 
 
-def in_4_bits(model, folder, kind="nf4", skipped=(), double=True):
+def in_4_bits(model, folder, kind="nf4", skipped=(), double=True, storage="uint8"):
     import_bitsandbytes()
     model.save_pretrained(folder)
     settings = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type=kind,
         bnb_4bit_use_double_quant=double,
+        bnb_4bit_quant_storage=storage,
         llm_int8_skip_modules=["lm_head", *skipped],
     )
     model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, device_map="cpu")

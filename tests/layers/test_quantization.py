@@ -209,8 +209,7 @@ def test_an_update_that_4_bits_would_round_is_refused(make_engine, tmp_path):
 
 
 def test_what_4_bits_cannot_do_is_refused(make_engine, tmp_path):
-    for options, cause in ({"share_weights": True}, "is quantised"), ({"quantization": "fp8"}, "quantised already"):
-        with pytest.raises(ValueError, match=cause):
-            make_engine(in_4_bits(A, tmp_path), **options)
+    with pytest.raises(ValueError, match="quantised already"):
+        make_engine(in_4_bits(A, tmp_path), quantization="fp8")
     with pytest.raises(ValueError, match="DoRA"):
         make_engine(with_qlora(in_4_bits(A, tmp_path), use_dora=True))

@@ -9,14 +9,14 @@ from integrations.trl import use_rollout
 from rollout import UnsupportedError, token_logprobs
 
 
-@pytest.mark.parametrize("packed", [True, False])
-def test_qlora_needs_no_option(tmp_path, packed):
+@pytest.mark.parametrize("options", [{"packed": True}, {"packed": False}, {"share_weights": True}])
+def test_qlora_trains_on_policy(tmp_path, options):
     extras = {"peft_config": LoraConfig(r=4, target_modules="all-linear")}
     trainer = trainer_for(tmp_path, model=in_4_bits(policy(**WIDE), tmp_path / "base"), extras=extras, beta=0.1)
     for parameter in trainer.model.parameters():
         if parameter.requires_grad:  # TRL puts a quantised model's adapter in bf16
             parameter.data = parameter.data.float()
-    use_rollout(trainer, packed=packed)
+    use_rollout(trainer, **options)
     trainer.train()
     assert_on_policy(trainer)
     assert logged(trainer, "kl")[-1] > 1e-4

@@ -15,7 +15,7 @@ from torch import nn
 from weight_sync.manifest import OWN_ADAPTER, Bucket, Manifest, factor_names
 from weight_sync.sources import survey
 from weight_sync.sources.merge import LowRank, LowRanks, Weight, inputs_of
-from weight_sync.sources.packed import Packed, check_quantizer
+from weight_sync.sources.packed import Packed, check_quantizer, scale_fingerprints
 from weight_sync.sources.plain_lora import check_alpha, check_settings
 from weight_sync.sources.shards import PLAIN_TYPES, GatherQueue, Sharded, Stored, local
 from weight_sync.sources.unwrap import Layout, find_model
@@ -162,7 +162,7 @@ class Reading:
         changing = self.adapted.keys() | self.manifest().adapter_names
         frozen = {name: each for name, each in stored if not (each.requires_grad or name in changing)}
         sums = survey.fingerprints({name: local(each) for name, each in frozen.items()})
-        scales = survey.fingerprints({name: each.state.absmax for name, each in self.packed.items() if name in frozen})
+        scales = scale_fingerprints({name: each for name, each in self.packed.items() if name in frozen})
         return {name: value + scales.get(name, 0) for name, value in sums.items()}
 
     def buckets(self, names: Collection[str] | None = None) -> Iterator[Bucket]:

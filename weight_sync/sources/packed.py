@@ -1,22 +1,29 @@
 """The 4-bit weights of bitsandbytes, as QLoRA's base has them."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from weight_sync.sources.survey import fingerprints
+
 
 @dataclass(frozen=True, eq=False)
 class Packed:
     """It is sent as its exact values, from which an engine gets the same codes back."""
 
-    codes: Tensor
-    state: Any  # bitsandbytes' QuantState
+    parameter: Tensor  # bitsandbytes' Params4bit
+    state: Any  # and its QuantState
 
     dtype = torch.float32
     requires_grad = False
+
+    @property
+    def codes(self) -> Tensor:
+        return self.parameter.data
 
     @property
     def shape(self) -> torch.Size:
@@ -31,12 +38,27 @@ class Packed:
         """As in a manifest."""
         return f"{self.state.quant_type}/{self.state.blocksize}"
 
+    def scales(self) -> Tensor:
+        """fp32 [blocks], with double quantisation undone."""
+        from bitsandbytes.functional import dequantize_blockwise
+
+        state = self.state
+        absmax = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+        return torch.as_tensor(absmax).float()
+
     def dequantize(self) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
         state = copy.copy(self.state)
         state.dtype = self.dtype
         return torch.as_tensor(dequantize_4bit(self.codes, state)).view(self.shape)
+
+
+def scale_fingerprints(matrices: Mapping[str, Packed]) -> dict[str, float]:
+    states = {name: each.state for name, each in matrices.items()}
+    outer = fingerprints({name: state.absmax for name, state in states.items()})
+    inner = fingerprints({name: each.state2.absmax + each.offset for name, each in states.items() if each.nested})
+    return {name: value + inner.get(name, 0) for name, value in outer.items()}
 
 
 def read_packed(weight: Any, name: str) -> Packed:
@@ -48,7 +70,7 @@ def read_packed(weight: Any, name: str) -> Packed:
             f"bitsandbytes has repacked {name} for this CPU, in a forward pass in eval mode: load the model again, "
             "and set support_avx512bf16_for_cpu = False on its 4-bit layers"
         )
-    return Packed(weight.data, weight.quant_state)
+    return Packed(weight, weight.quant_state)
 
 
 def is_packed(tensor: object) -> bool:
