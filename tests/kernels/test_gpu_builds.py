@@ -64,7 +64,7 @@ GPUS = {
             "mamba",
             "training",
             "quantized",
-            "packed,int4/128/float16,mxfp4/32/uint8",
+            "packed,2,int4/128/float16,mxfp4/32/uint8",
         ],
     ),
     "A100": (80, 166912, ["start,1", "recurrent", "attention,half,128,64"]),
