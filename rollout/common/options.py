@@ -205,6 +205,7 @@ class EngineOptions:
         partial(checks.choice, choices=("fp8",)), "fp8 to keep the projections and experts in 8 bits", default=None
     )
     dequantize: bool = _switch("keep a quantised model's weights in the engine's dtype, so that any update fits")
+    kv_cache_dtype: str = _auto_or("fp8_e4m3", help="auto for the model's, or fp8_e4m3")
     speculation: str = _auto_or(
         "on", "off", help="auto, on or off: verify drafts from the prompt and the group, once few samples are left"
     )
