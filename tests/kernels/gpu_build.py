@@ -143,15 +143,15 @@ def quantized(dtype="half"):
 
 
 def packed(count, *formats):
-    """The formats that come packed: MXFP4 in gpt-oss's experts, and integers in a fused and a plain GEMM."""
+    """These formats in experts, for so many tokens, and integers in a fused and a plain GEMM too."""
     x, ids = torch.zeros(128, 2880, dtype=getattr(torch, HALF)), integers([[0] * 16])
     for format in map(QuantFormat.parse, formats):
         codes, scales = torch.zeros(32, 5760, 1, dtype=torch.uint8), x.to(getattr(torch, format.scale_dtype))
+        layer = moe.Experts(codes, codes, format=format, scales=(scales, scales))
         if format.kind == "mxfp4":
-            layer = moe.Experts(codes, codes, "silu", moe.Clamp(1.702, 7.0), True, x, x, None, format, (scales, scales))
-            routing = moe.Routing(x.float(), integers([[0] * 4] * int(count)), x.float(), ids, ids, x, x)
-            moe.fused_moe(x, layer, routing, x)
-        else:
+            layer = layer._replace(clamp=moe.Clamp(1.702, 7.0), transposed=True, gate_up_bias=x, down_bias=x)
+        moe.fused_moe(x, layer, moe.Routing(x.float(), integers([[0] * 4] * int(count)), x.float(), ids, ids, x, x), x)
+        if format.has_zero_points:
             quantized_gemm(format, x, codes[0], scales, None, x, True)
             scratch = Scratch(x[:4], x[:4], x.float(), x.float(), ids, True, ROOM < 200_000, quantized=True)
             layers.add(x[:4], Linear(codes[0], None, None, scales, lambda *_: None, format), x[:4], scratch, x)

@@ -118,6 +118,8 @@ def unpack_tile(
     if KIND == "fp8":
         # The same bits in a float16 are 2^-8 times the value, subnormal or not. GPUs before Ada have no FP8 type.
         values = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif KIND == "mxfp4":  # likewise, 2^-14 times the value
+        values = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
     elif levels is not None:
         values = tl.load(levels + bits)
     else:  # 2^23 plus the code: a conversion has a fraction of the throughput of an OR
