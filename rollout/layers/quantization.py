@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollout.kernels import for_tensor
 from rollout.kernels.formats import QuantFormat
+from rollout.kernels.fp8.reference import Rows
 from rollout.kernels.quantized import reference
 from rollout.layers.linear import UNQUANTIZED, Allocate, LinearMethod, Shapes, Stored
 
@@ -70,11 +71,19 @@ class QuantizedLinearMethod:
         assert not self.format.comes_packed
         for (codes, scales), matrix in zip(targets, values, strict=True):
             assert scales is not None
-            rows = max(1, _CHUNK // matrix.shape[-1])
+            one_kernel = self.format.kind == "fp8" and not self.search and matrix.shape[-1] % self.format.group == 0
+            no_temporaries = one_kernel and matrix.is_cuda and matrix.device == codes.device and matrix.is_contiguous()
+            rows = max(1, (matrix.numel() if no_temporaries else _CHUNK) // matrix.shape[-1])
             chunks = (each.flatten(0, -2).split(rows) for each in (matrix, codes, scales))
             for chunk, *places in zip(*chunks, strict=True):
-                for place, result in zip(places, self._quantize(chunk.to(codes.device)), strict=True):
-                    place.copy_(result)
+                chunk = chunk.to(codes.device)
+                if one_kernel:
+                    groups = chunk.contiguous().view(-1, self.format.group)
+                    with torch.cuda.device_of(codes):
+                        for_tensor("fp8", codes).quantize_into(groups, Rows(*places))
+                else:
+                    for place, result in zip(places, self._quantize(chunk), strict=True):
+                        place.copy_(result)
 
     def read(self, stored: Stored) -> Tensor:
         assert stored.scales is not None

@@ -6,7 +6,7 @@ from kernel_cases import DEVICE, DTYPES, assert_close, normal, poison, quantized
 
 from rollout.kernels.fp8 import reference
 from rollout.kernels.fp8 import triton as kernels
-from rollout.kernels.fp8.triton import decode, encode
+from rollout.kernels.fp8.convert_triton import decode, encode
 
 FINITE = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8, device=DEVICE)
 
@@ -48,6 +48,6 @@ def test_gemm_against_its_emulation(dtype, m, n, k):
         expected = reference.dequantize(room) @ method.read(stored).T + (start.float() + bias if accumulate else 0)
         assert_close(got[sound], expected[sound])
         assert got[2].isnan().all()
-    emulated = reference.quantize(x[sound])
-    torch.testing.assert_close(room.scales[sound], emulated.scales, rtol=1e-6, atol=0)
-    assert (room.codes[sound] != emulated.codes).float().mean() < 0.01  # ties, which a GPU's division may break
+    emulated = reference.quantize(x[sound].cpu())  # where torch divides, and does not multiply by a reciprocal
+    assert torch.equal(room.scales[sound].cpu(), emulated.scales)
+    assert torch.equal(room.codes[sound].cpu(), emulated.codes)

@@ -18,7 +18,7 @@ KERNELS = UNHURRIED | {
     "_rms_norm",
     "_fused_gemm",
     "_quantized_gemm",
-    "_quantize_tokens",
+    "_quantize_rows",
     "_fp8_gemm",
     "_act_and_mul",
     "_add_branch",

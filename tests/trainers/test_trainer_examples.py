@@ -42,6 +42,10 @@ def test_trl_grpo_with_trls_generation(run):
     assert (len(logged(trainer, "reward")), logged(trainer, GAP)) == (2, [])
 
 
+def test_trl_distillation(run, saved):
+    assert_no_gap(run("trl_distillation.py", "--teacher", saved[1].folder)["trainer"])
+
+
 def test_trainer_callback(run, capsys):
     example = run("trainer_callback.py")
     assert_no_gap(example["trainer"])

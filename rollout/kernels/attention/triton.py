@@ -22,7 +22,7 @@ import triton.language as tl
 
 from rollout.kernels.attention import reference
 from rollout.kernels.attention.work_items_triton import ITEM, segment_of, segment_start
-from rollout.kernels.fp8.triton import decode
+from rollout.kernels.fp8.convert_triton import decode
 from rollout.kernels.launch_triton import LOG2_E, masked_if, pdl_wait, prefetch
 
 MAX_TAIL = tl.constexpr(reference.MAX_TAIL)

@@ -19,5 +19,10 @@ def quantize(values: Tensor) -> Rows:
     return Rows(*quantized.quantize_fp8(values, QuantFormat("fp8", values.shape[-1]), search=False))
 
 
+def quantize_into(values: Tensor, rows: Rows) -> None:
+    for place, result in zip(rows, quantize(values), strict=True):
+        place.view(-1)[: result.numel()] = result.flatten()
+
+
 def dequantize(rows: Rows) -> Tensor:
     return quantized.dequantize(rows.codes, rows.scales, QuantFormat("fp8", rows.codes.shape[-1]))

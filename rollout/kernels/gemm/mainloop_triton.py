@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from rollout.kernels.fp8.convert_triton import decode
 from rollout.kernels.launch_triton import prefetch
 from rollout.kernels.operands import M_PADDING
 
@@ -116,9 +117,8 @@ def unpack_tile(
         pairs = tl.load(weight + rows * (k // 2) + depth, depth < k // 2, 0, eviction_policy="evict_first").to(tl.int32)
         bits = tl.interleave(pairs >> 4, pairs & 15)
     if KIND == "fp8":
-        # The same bits in a float16 are 2^-8 times the value, subnormal or not. GPUs before Ada have no FP8 type.
-        values = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif KIND == "mxfp4":  # likewise, 2^-14 times the value
+        values = decode(bits.to(tl.uint8), tl.float32)
+    elif KIND == "mxfp4":  # the same bits in a float16 are 2^-14 times the value, subnormal or not
         values = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
     elif levels is not None:
         values = tl.load(levels + bits)
@@ -136,8 +136,6 @@ def unpack_tile(
         factors = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
         factors = tl.load(scales + rows * groups + index, index < groups, 0.0)
-        if KIND == "fp8":
-            factors *= 256
     return tl.reshape(values * factors[:, :, None], [rows.shape[0], BLOCK_K])
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels import operands
-from rollout.kernels.fp8.triton import encode, magnitude_bits, scale_of
+from rollout.kernels.fp8.convert_triton import encode, magnitude_bits, scale_of
 from rollout.kernels.launch_triton import launch_options, masked_if, pdl_wait
 from rollout.kernels.operands import RopeArgs
 
