@@ -57,6 +57,18 @@ TASKS = {
         for how in ("Correct the spelling and grammar of this text.", "Repeat this text with its mistakes fixed.")
     ],
 }
+# The ranking of drafts was fitted on samples of the tasks above, and on none of these.
+HELD_OUT = [
+    "Explain how a refrigerator keeps food cold.",
+    "Write a Python function that merges two sorted lists, and explain it.",
+    "A farmer has 17 sheep and buys twice as many again. He then sells 9. How many are left? Show your work.",
+    "Write a short story about a lost umbrella.",
+    "Give a plan for learning to swim in four weeks.",
+    "Write an SQL query for the three customers with the most orders, and say how it works.",
+    "Compare trains and aeroplanes for journeys of 500 km.",
+    "Is 221 a prime number? Reason carefully.",
+]
+TASKS["held out"] = HELD_OUT
 
 
 def timed(engine: RolloutEngine, prompts: list[list[int]], **sampling: Any) -> tuple[float, float, dict[str, int]]:
@@ -84,17 +96,17 @@ def costs(model: str) -> None:
             print(f"{model} {rows:2} rows x {width}: a plain step {1e3 * steps[0]:.2f} ms, x{steps[1] / steps[0]:.2f}")
 
 
-def gains(model: str, options: dict[str, Any], seeds: int) -> None:
+def gains(args: argparse.Namespace) -> None:
+    model, modes, options, seeds = args.model, args.modes, args.options, args.seeds
     with ExitStack() as stack:
-        modes = ("off", "auto", "on")
         engines = [stack.enter_context(RolloutEngine(model, speculation=mode, **options)) for mode in modes]
         for engine in engines:
             timed(engine, [engine.tokenize("Hello")], max_new_tokens=16)
-        for task, texts in TASKS.items():
-            chats = [engines[0].tokenize([{"role": "user", "content": text}]) for text in texts]
+        for task in args.tasks:
+            chats = [engines[0].tokenize([{"role": "user", "content": text}]) for text in TASKS[task]]
             for temperature in (1.0, 0.6):
                 for mode, engine in zip(modes, engines, strict=True):
-                    sampling = {"n": 8, "temperature": temperature, "max_new_tokens": 1024}
+                    sampling = {"n": args.samples, "temperature": temperature, "max_new_tokens": args.max_new_tokens}
                     whole, tail, counts = zip(
                         *(timed(engine, chats, seed=seed, **sampling) for seed in range(seeds)), strict=True
                     )
@@ -111,11 +123,15 @@ def main() -> None:
     parser.add_argument("--model", help="for the gains, such as HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--options", type=json.loads, default={}, help="that model's engine's, as JSON")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--modes", nargs="+", default=["off", "auto", "on"], help="of the option speculation")
+    parser.add_argument("--samples", type=int, default=8)
+    parser.add_argument("--max-new-tokens", type=int, default=1024)
     args = parser.parse_args()
     for model in args.costs:
         costs(model)
     if args.model:
-        gains(args.model, args.options, args.seeds)
+        gains(args)
 
 
 if __name__ == "__main__":
