@@ -51,7 +51,7 @@ def multiply(arguments: str) -> str:
 
 async def agent(client: openai.AsyncOpenAI, question: str) -> str:
     """An ordinary agent, with nothing in it for training."""
-    messages: list[Any] = [*worked_example(52, 17), *worked_example(38, 64), {"role": "user", "content": question}]
+    messages: list[Any] = [*worked_example(52, 17), {"role": "user", "content": question}]
     for _ in range(2):
         reply = await client.chat.completions.create(model="default", messages=messages, tools=TOOLS, max_tokens=40)
         message = reply.choices[0].message

@@ -1,17 +1,21 @@
 """Sessions record the ids that were sampled, whatever the template makes of them later."""
 
 import asyncio
+import copy
 import json
+import runpy
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import openai
 import pytest
 import requests
 import serving
+import torch
 from agents import CALL, THOUGHT, TOOLS, assert_matches, drawn, fetch, saying, shown, spelt, user
 from families import TEMPLATES
 from openai_serving import connect, on_a_thread
@@ -382,3 +386,18 @@ def test_a_session_in_process_works_over_a_client(qwen, family_models):
     [trajectory] = session.trajectories()
     assert sum(trajectory["loss_mask"]) == len("b the cat") + 1 + 4
     assert_matches(family_models[:1], trajectory)
+
+
+def test_the_example_learns_from_the_logprobs_that_its_agent_drew(qwen, family_models, monkeypatch):
+    path = Path(__file__).parents[2] / "examples" / "agent.py"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    example = runpy.run_path(str(path))
+    qwen.engine.tokenizer.chat_template = path.with_suffix(".jinja").read_text()
+    with RolloutClient(qwen.url, "none") as client:
+        episodes = asyncio.run(example["play"](client, [(12, 34)]))
+    assert requests.get(f"{qwen.url}/sessions/0").status_code == 404
+    model = copy.deepcopy(family_models[0])
+    rows = [(index % 2 - 0.5, trajectory) for index, (_, [trajectory]) in enumerate(episodes)]
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    before, after = (example["learn"](model, optimizer, rows) for _ in range(2))
+    assert before < 1e-4 < after
