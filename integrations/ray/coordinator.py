@@ -107,7 +107,8 @@ class Coordinator:
                 return await self._work.ended(jobs)
         # The others leave nothing but the status.
         aborts = name == "abort_request" or arguments.get("mode") == "abort" or arguments.get("abort_all_requests")
-        results = await self._commands.run(Command(name, arguments), {}, "abort" if aborts else "in_place")
+        in_flight = "abort" if aborts else "wait" if arguments.get("mode") == "wait" else "in_place"
+        results = await self._commands.run(Command(name, arguments), {}, in_flight)
         if name == "weights_checksum" and len(set(results)) > 1:
             raise RuntimeError(f"the actors hold different weights, with the checksums {results}")
         return results[0]

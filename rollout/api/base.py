@@ -263,7 +263,8 @@ class BaseEngine:
     def pause_generation(self, mode: str = "abort") -> None:
         """Stop computing; new requests wait.
 
-        "abort" ends every request, "retract" requeues the running ones to be recomputed, and "in_place" freezes them.
+        "abort" ends every request, and "wait" lets them finish first. "retract" requeues the running ones to be
+        recomputed, and "in_place" freezes them.
         """
         self._backend.command("pause_generation", mode=mode)
 

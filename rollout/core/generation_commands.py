@@ -13,7 +13,7 @@ class GenerationCommands(Commands):
     @command
     def pause(self, mode: str) -> None:
         checks.choice("mode", mode, PAUSE_MODES)
-        with self._exclusive():
+        with self._exclusive(drained=mode == "wait"):
             self._state.pause()
             if mode == "abort":
                 self._loop.abort_all()

@@ -23,7 +23,7 @@ from rollout.weights.update import Update, UpdateTransaction
 from weight_sync.manifest import Manifest
 
 TAGS = ("kv_cache", "weights", "cuda_graph")
-PAUSE_MODES = ("abort", "retract", "in_place")
+PAUSE_MODES = ("abort", "wait", "retract", "in_place")
 
 
 @dataclass
