@@ -8,12 +8,30 @@ from starlette.exceptions import HTTPException
 from rollout.server.openai import batch_routes
 from rollout.server.openai import routes as openai
 from rollout.server.openai.batches import Batches
-from rollout.server.routes import adapters, control, generation, info, labels, rollouts, scoring, sync, tokens, weights
+from rollout.server.routes import (
+    adapters,
+    control,
+    generation,
+    info,
+    labels,
+    rollouts,
+    scoring,
+    sync,
+    tokens,
+    unsupported,
+    weight_checks,
+    weights,
+)
 from rollout.server.service import Service
 from rollout.server.transport import error_reply
+from rollout.server.vllm import adapters as vllm_adapters
+from rollout.server.vllm import control as vllm_control
+from rollout.server.vllm import generate as vllm_generate
+from rollout.server.vllm import info as vllm_info
 from rollout.version import __version__
 
-_NATIVE = generation, rollouts, scoring, labels, tokens, control, weights, adapters, sync, info
+_NATIVE = generation, rollouts, scoring, labels, tokens, control, weights, weight_checks, adapters, sync, info
+_VLLM = vllm_generate, vllm_control, vllm_adapters, vllm_info
 _ERROR = {"description": "The body's `message` names the cause"}
 
 
@@ -24,6 +42,6 @@ def create_app(service: Service, batches: Batches) -> FastAPI:
     )
     app.state.service, app.state.batches = service, batches
     app.add_exception_handler(HTTPException, lambda _, error: error_reply(error))
-    for part in (*_NATIVE, openai, batch_routes):
+    for part in (*_NATIVE, *_VLLM, unsupported, openai, batch_routes):
         app.include_router(part.router)
     return app

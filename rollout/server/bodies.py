@@ -15,7 +15,7 @@ _VALUE_BYTES = 40  # of memory: a number, and its place in a list
 _READ_TOGETHER_BYTES = 256 << 20  # of memory. Beyond it, large bodies are read one after another
 _TURN_SECONDS = 2
 _MAX_LIST_LENGTH = 1 << 19  # twice the largest vocabulary
-_TOKEN_KEYS = ("input_ids", "prompt_ids", "completion_ids", "prompts", "prompt", "input", "query", "items")
+_TOKEN_KEYS = ("input_ids", "token_ids", "prompt_ids", "completion_ids", "prompts", "prompt", "input", "query", "items")
 # Only these hold batches. Everything else gets a share of the limit on values.
 _NESTED_KEYS = ("prompts", "conv", "batch")
 _BATCH_KEYS = {*_TOKEN_KEYS, *_NESTED_KEYS, "tokens", "token_ids_logprob", "label_token_ids"}

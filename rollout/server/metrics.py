@@ -71,6 +71,7 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"rollout_{name}", what, value)
         labels = {name: stats[name] for name in ("state", "weight_label", "device", "dtype", "attention_backend")}
         yield InfoMetricFamily("rollout_engine", "What is in effect", labels)
+        yield from _for_vllm_clients(stats, usage)
 
     def _rate(self, stats: EngineStats) -> float:
         now, readings = time.monotonic(), self._readings
@@ -78,3 +79,21 @@ class Metrics(Collector):
         while now - readings[1][0] >= 1:
             readings.popleft()
         return float(readings[-1][1] - readings[0][1]) / max(now - readings[0][0], 1e-9)
+
+
+def _for_vllm_clients(stats: EngineStats, usage: float) -> Iterator[Metric]:
+    """TRL and prime-rl set their concurrency by these. TRL's patterns need a label."""
+    for kind, name, what, value in (
+        (GaugeMetricFamily, "num_requests_running", "As rollout_running_samples", stats["running"]),
+        (GaugeMetricFamily, "num_requests_waiting", "As rollout_waiting_samples", stats["waiting"]),
+        (GaugeMetricFamily, "kv_cache_usage_perc", "As rollout_kv_usage_ratio", usage),
+        (CounterMetricFamily, "num_preemptions", "As rollout_preemptions_total", stats["preemptions"]),
+    ):
+        family = kind(f"vllm:{name}", what, labels=["engine"])
+        family.add_metric(["0"], value)
+        yield family
+    config = GaugeMetricFamily(
+        "vllm:cache_config_info", "The KV pool's limit", labels=["engine", "kv_cache_size_tokens"]
+    )
+    config.add_metric(["0", str(stats["max_total_tokens"])], 1)
+    yield config

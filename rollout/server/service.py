@@ -38,6 +38,7 @@ class Service:
         self.settings = settings
         self._processors = processors
         self.model_path = settings.model_path  # where the weights were last read from
+        self.weights_snapshot: str | None = None  # the checksum that /weights_checker compares with
         self.id = uuid.uuid4().hex  # tells a restarted server from the one before
         self.started = int(time.time())
         self.health = Health(engine, settings.watchdog_timeout)
@@ -103,9 +104,13 @@ class Service:
     def processor_name(self, processor: Processor) -> str:
         return next(name for name, registered in self._processors.items() if registered is processor)
 
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.settings.served_model_name, self.settings.model_path, self.model_path, "default"
+
     def choose_adapter(self, model: str | None, lora_path: str | None = None) -> str | None:
         """`model` names the served model, an adapter, or both as "model:adapter". None is the model by itself."""
-        own = (self.settings.served_model_name, self.settings.model_path, self.model_path, "default")
+        own = self.model_names
         if not model or model in own:
             return lora_path or None
         loaded = self.engine.stats()["adapters"]

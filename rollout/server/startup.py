@@ -11,7 +11,7 @@ from rollout.common.options import EngineOptions
 from rollout.common.secret import find_secret
 from rollout.server.probes import probe
 from rollout.server.settings import Settings
-from rollout.weights.checkpoint import open_checkpoint
+from rollout.weights.checkpoint import Checkpoint, open_checkpoint
 from rollout.weights.hub import Hub
 
 
@@ -37,9 +37,14 @@ def warm_engine(settings: Settings, template: str | None) -> Iterator[RolloutEng
         yield engine
 
 
-def _check_quant_method(settings: Settings) -> None:
+def open_first_checkpoint(settings: Settings) -> Checkpoint:
+    """The one that the server was launched with, for its configuration."""
     options = EngineOptions.parse(settings.engine_options)
-    checkpoint = open_checkpoint(Hub.of(options), settings.model_path, weights=False, revision=options.revision)
+    return open_checkpoint(Hub.of(options), settings.model_path, weights=False, revision=options.revision)
+
+
+def _check_quant_method(settings: Settings) -> None:
+    checkpoint = open_first_checkpoint(settings)
     if checkpoint.quant_method != settings.quant_method:
         found = "not quantised" if checkpoint.quant_method is None else f"quantised with {checkpoint.quant_method}"
         raise ValueError(f"--quantization asks for {settings.quant_method}, but {settings.model_path} is {found}")

@@ -171,3 +171,10 @@ def test_the_second_node_ends_with_the_first(nodes):
     client.shutdown()
     assert node.wait(30) == 0
     assert not worker.is_running()
+
+
+def test_other_trainers_learn_the_number_of_ranks(replicas):
+    paths = ("/get_world_size", "/get_world_size?include_dp=false", "/server_info?config_format=json")
+    world, replica, info = (requests.get(replicas.url + path, timeout=60).json() for path in paths)
+    assert (world["world_size"], replica["world_size"], info["num_gpus"]) == (4, 2, 4)
+    assert info["vllm_config"]["parallel_config"]["data_parallel_size"] == 2

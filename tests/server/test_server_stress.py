@@ -23,10 +23,11 @@ from rollout.server.openai import batch_routes
 from rollout.server.openai import routes as openai
 from rollout.server.returned import Returned
 from rollout.server.routes import control, generation, info, rollouts, scoring
+from rollout.server.vllm import generate as vllm_generate
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "10"))  # for each operation
 # Not /awake, which stays open, nor the routes that open a path, a hub name, an address or a handle of the request's.
-PARTS = control, generation, rollouts, scoring, info, openai, batch_routes
+PARTS = control, generation, rollouts, scoring, info, openai, batch_routes, vllm_generate
 FUZZED = {route.path_format for part in PARTS for route in part.router.routes}
 FUZZED -= {"/awake"}
 FUZZED |= {"/unload_lora_adapter", "/update_weight_version", "/get_weights_by_name", "/weights_checksum"}

@@ -34,10 +34,10 @@ class AdapterFromDisk(LoadAdapter):
 
 @router.post("/load_lora_adapter")
 async def load_lora_adapter(body: AdapterFromDisk, service: Served) -> Response:
-    return await _change(service, _load_from_disk, service, body)
+    return await _change(service, load_from_disk, service, body)
 
 
-def _load_from_disk(service: Service, body: AdapterFromDisk) -> None:
+def load_from_disk(service: Service, body: AdapterFromDisk) -> None:
     service.lora_limits.check_folder(body.lora_path)
     with service.lora_limits.loading(body.lora_name, bool(body.pinned)):
         service.engine.load_lora_adapter(

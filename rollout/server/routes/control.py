@@ -22,7 +22,7 @@ Seconds = Annotated[float, Query(ge=0, le=3600)]
 
 
 class Pause(Body):
-    mode: Unchecked[Literal["abort", "retract", "in_place"]] = "abort"
+    mode: Unchecked[Literal["abort", "wait", "retract", "in_place"]] = "abort"
 
 
 @router.post("/pause_generation")

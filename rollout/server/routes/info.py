@@ -1,6 +1,7 @@
 """Health, descriptions and load."""
 
 import dataclasses
+from typing import Literal
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -9,6 +10,7 @@ from rollout.common.options import EngineOptions
 from rollout.server.service import Served
 from rollout.server.threads import in_thread
 from rollout.server.transport import Route, reply
+from rollout.server.vllm_config import vllm_config
 from rollout.version import __version__
 
 router = APIRouter(route_class=Route)
@@ -47,7 +49,8 @@ async def model_info(service: Served) -> Response:
 @router.get("/get_server_args", name="get_server_args")
 @router.get("/get_server_info", name="get_server_info")
 @router.get("/server_info")
-async def server_info(service: Served) -> Response:
+async def server_info(service: Served, config_format: Literal["json"] | None = None) -> Response:
+    """SGLang's reply. vLLM's clients ask with `config_format`."""
     settings, stats = service.settings, service.engine.stats()
     # Named one by one, so that a new setting is never published by accident.
     public = (
@@ -78,7 +81,9 @@ async def server_info(service: Served) -> Response:
             "version": __version__,
             "max_total_num_tokens": stats["max_total_tokens"],
             "max_req_input_len": stats["context_length"] - 1,
+            "num_gpus": stats["tp_size"] * stats["dp_size"],  # slime sizes its update group by it, or by tp_size
             "internal_states": [stats],
+            **({"vllm_config": vllm_config(service)} if config_format else {}),
         }
     )
 
@@ -97,6 +102,15 @@ async def loads(service: Served) -> Response:
         "token_usage": used / stats["max_total_tokens"],
     }
     return reply({"loads": [load]})
+
+
+@router.get("/get_load")
+async def get_load(service: Served) -> Response:
+    """The older form, by which sglang-router balances."""
+    stats = service.engine.stats()
+    used = stats["pages"]["held"] * stats["pages"]["size"]
+    requests = {"num_reqs": stats["running"] + stats["waiting"], "num_waiting_reqs": stats["waiting"]}
+    return reply([{"dp_rank": 0, **requests, "num_tokens": used}])
 
 
 @router.get("/stats")

@@ -8,8 +8,9 @@ from pydantic import model_validator
 
 from rollout.api.engine import RolloutEngine
 from rollout.common import checks
+from rollout.server.bare_weights import as_checkpoint
 from rollout.server.keys import Body
-from rollout.server.service import Served
+from rollout.server.service import Served, Service
 from rollout.server.threads import in_thread
 from rollout.server.transport import ListOf, Route, Unchecked, reply
 from weight_sync.manifest import Bucket
@@ -56,7 +57,6 @@ class UpdateFromDisk(Update):
     load_format: Unchecked[Literal["auto", "safetensors"] | None] = None
 
 
-@router.post("/update_weights", name="update_weights")
 @router.post("/update_weights_from_disk")
 async def update_weights_from_disk(body: UpdateFromDisk, service: Served) -> Response:
     checks.choice("load_format", body.load_format or "auto", ("auto", "safetensors"))
@@ -68,6 +68,30 @@ async def update_weights_from_disk(body: UpdateFromDisk, service: Served) -> Res
     service.model_path, stats = body.model_path, engine.stats()
     paused = stats["running"] + stats["waiting"] if stats["paused"] else 0
     return _updated(version, num_paused_requests=paused)
+
+
+class UpdateFromFolder(Update):
+    weight_dir: str
+
+
+@router.post("/update_weights")
+async def update_weights(body: Unchecked[UpdateFromDisk | UpdateFromFolder], service: Served) -> Response:
+    """Three servers have this path. It is SGLang's older name for the route above, and prime-rl sends `weight_dir`."""
+    sent: Any = body
+    keys = sent if isinstance(sent, dict) else {}
+    if "update_info" in keys:
+        raise ValueError("update_info is not supported, nor is the rest of vLLM's weight transfer; give model_path")
+    if "weight_dir" not in keys:
+        return await update_weights_from_disk(UpdateFromDisk.model_validate(sent), service)
+    if "model_path" in keys:
+        raise ValueError("give either model_path or weight_dir")
+    with service.metrics.timing("sync", "disk"):
+        return _updated(await in_thread(_update_from_folder, service, UpdateFromFolder.model_validate(sent)))
+
+
+def _update_from_folder(service: Service, body: UpdateFromFolder) -> int:
+    with as_checkpoint(body.weight_dir, service.settings) as folder:
+        return service.engine.update_weights_from_disk(folder, weight_version=body.weight_version, in_flight=body.mode)
 
 
 class UpdateFromTensor(Update):

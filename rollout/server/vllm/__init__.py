@@ -1,0 +1,1 @@
+"""vLLM's protocol, as far as RL trainers and environment libraries speak it."""
