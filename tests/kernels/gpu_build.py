@@ -145,6 +145,21 @@ def quantized(dtype="half"):
         layers.add(x[:4], layer, x[:4], scratch, x)
 
 
+def packed(count, *formats):
+    """These formats in experts, for so many tokens, and integers in a fused and a plain GEMM too."""
+    x, ids = torch.zeros(128, 2880, dtype=getattr(torch, HALF)), integers([[0] * 16])
+    for format in map(QuantFormat.parse, formats):
+        codes, scales = torch.zeros(32, 5760, 1, dtype=torch.uint8), x.to(getattr(torch, format.scale_dtype))
+        layer = moe.Experts(codes, codes, format=format, scales=(scales, scales))
+        if format.kind == "mxfp4":
+            layer = layer._replace(clamp=moe.Clamp(1.702, 7.0), transposed=True, gate_up_bias=x, down_bias=x)
+        moe.fused_moe(x, layer, moe.Routing(x.float(), integers([[0] * 4] * int(count)), x.float(), ids, ids, x, x), x)
+        if format.has_zero_points:
+            quantized_gemm(format, x, codes[0], scales, None, x, True)
+            scratch = Scratch(x[:4], x[:4], x.float(), x.float(), ids, True, ROOM < 200_000, quantized=True)
+            layers.add(x[:4], Linear(codes[0], None, None, scales, lambda *_: None, format), x[:4], scratch, x)
+
+
 def in_fp8(dtype="half", dim=128):
     """The KV cache, and each tile of the GEMM in FP8 arithmetic."""
     attention(dtype, dim, 64, cached=torch.uint8)
@@ -153,6 +168,7 @@ def in_fp8(dtype="half", dim=128):
     cache, qkv = codes[0].view(1, 2, 1, 16, 128), x[:5].view(16, 10, 128)
     rope_args = RopeArgs(StepTokens(*[ids] * 4), scales, None, cache, cache_scales=scales, key_bias=x)
     layers.rope_and_store_kv(qkv, rope_args)
+    fp8.quantize_into(x.view(-1, 128), Rows(codes, scales))
     for m, n in ((17, 32), (17, 512), (17, 4096), (4096, 4096)) if CAPABILITY >= 89 else ():
         fp8.gemm(Rows(codes, scales), x[:m], codes[:n], scales, None, x[:m], True)
 
@@ -227,6 +243,7 @@ PARTS = {
         experts,
         training,
         quantized,
+        packed,
         in_fp8,
         details,
     )
