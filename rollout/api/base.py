@@ -196,7 +196,7 @@ class BaseEngine:
         )
 
     def unload_lora_adapter(self, lora_name: str) -> None:
-        """Waits for the running samples."""
+        """Waits for the running samples, if one of them uses it."""
         self._backend.command("unload_lora_adapter", lora_name=lora_name)
 
     # Memory

@@ -233,12 +233,15 @@ class Loop:
             self._fail_live(error)
             self._take_in(self.replicas)
 
+    def requests_using(self, adapter: Adapter) -> list[Request]:
+        with self._lock:
+            return [request for request in self._live if any(s.prompt.adapter is adapter for s in request.samples)]
+
     def withdraw(self, adapter: Adapter) -> None:
         """With exclusive access. Fail the requests that need an adapter, now and later."""
         with self._lock:
             adapter.loaded = False
-            needy = {request for request in self._live if any(s.prompt.adapter is adapter for s in request.samples)}
-            for request in needy:
+            for request in self.requests_using(adapter):
                 request.fail(_unloaded(adapter))
             self._take_in(self.replicas)
 

@@ -150,9 +150,9 @@ class WeightCommands(Commands):
 
     @command
     def unload_adapter(self, lora_name: str) -> None:
-        """After the running samples. Those that a pause or a release holds back fail, if they need it."""
+        """After the running samples, if one needs it. Those that need it and are held back by a pause fail."""
         adapter = self._weights.adapters.find(checks.string("lora_name", lora_name))
-        with self._exclusive(drained=True):
+        with self._exclusive(drained=bool(self._loop.requests_using(adapter))):
             if adapter.loaded:
                 self._loop.withdraw(adapter)
                 for weights in self._copies:

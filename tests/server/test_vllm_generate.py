@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from plain_http import PROMPT, Http, events
+from plain_http import PROMPT, Http, assert_logprobs, events
 from serving import until, with_adapter
 from support import random_prompts, reference_logits, reference_logprobs
 from tiny_tokenizers import EOS, byte_level
@@ -150,6 +150,22 @@ def test_adapters(http, saved, tmp_path):
     assert http.send("POST", "/v1/unload_lora_adapter", {"lora_name": "a"}).ok
     assert "no adapter 'a'" in http.refusal("/v1/unload_lora_adapter", {"lora_name": "a"}, 404)
     assert "'a' is not served" in http.refusal(PATH, body({"model": "a"}), 404)
+
+
+def test_the_next_adapter_comes_and_the_last_goes_while_samples_run(http, saved, tmp_path):
+    models = {name: with_adapter(saved[0].model, seed) for seed, name in enumerate("abc")}
+    loads = {name: {"lora_name": name, "lora_path": str(tmp_path / name)} for name in models}
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name)
+    assert all(http.send("POST", "/v1/load_lora_adapter", loads[name]).ok for name in "ab")
+    running = http.start_slow(lora_path="b")
+    assert http.send("POST", "/v1/load_lora_adapter", loads["c"]).ok
+    assert http.send("POST", "/v1/unload_lora_adapter", {"lora_name": "a"}).ok
+    assert_drawn_from(models["c"], only_choice(http, {"model": "c"}))
+    http.post("/abort_requests", {})
+    assert running.result().json()["meta_info"]["finish_reason"]["type"] == "abort"
+    assert_logprobs(models["b"], PROMPT, running.result().json())
+    assert all(http.send("POST", "/v1/unload_lora_adapter", {"lora_name": name}).ok for name in "bc")
 
 
 def test_abort_by_request_id(http):
