@@ -74,7 +74,7 @@ class PendingStep:
             for sample in compress(samples, (~values.isfinite().all(1)).tolist()):
                 result.errors.append((sample, _not_finite("the result", sample)))
         for draws, drawn, pending, raw in self.details:
-            details, logprobs, entries = pending.result()
+            details, logprobs, entries = pending.result(drawn.numpy())
             lines = zip(rows[draws].tolist(), details, entries.tolist(), strict=True)
             result.details.append(compress(lines, drawn.tolist()))
             if raw:

@@ -65,7 +65,8 @@ class PendingDetails:
     chosen: Tensor | None = None
     survivors: Tensor | None = None  # a bitmask for each line that asks for candidates
 
-    def result(self) -> Described:
+    def result(self, drawn: NDArray[np.bool_] | None = None) -> Described:
+        """A line that has not `drawn` gets no candidates: its row has ended, so that nothing was ruled out."""
         asked, head = self.asked, self.head.numpy()
         tops = np.zeros(len(asked), np.int32)
         if self.top is not None:
@@ -78,7 +79,10 @@ class PendingDetails:
                 parts.append(_cut(pairs.numpy(), starts, counts * PAIR.size))
         entries = tops.astype(np.int64) + asked["chosen"]
         if self.survivors is not None:
-            ids, counts = self._candidates(self.survivors.numpy())
+            masks = self.survivors.numpy()
+            if drawn is not None:
+                masks[~drawn[asked["candidates"]]] = 0
+            ids, counts = self._candidates(masks)
             parts.append(_cut(ids, 4 * (counts.cumsum() - counts), 4 * counts))
             entries += counts
         return Described([*map(b"".join, zip(*parts, strict=True))], head[:, 1].view(np.float32), entries)

@@ -11,6 +11,7 @@ from support import random_prompts, reference_logits, tiny_model
 from tiny_tokenizers import byte_level, ids_of, sentencepiece
 
 from rollout.common.sampling_params import SamplingParams
+from rollout.sampling.details import PendingDetails
 from rollout.text.stops import StopFilters, StopWatcher
 from rollout.text.tokenizer import Tokenizer
 
@@ -104,6 +105,23 @@ def test_details_change_no_logprob_and_build_no_objects_until_they_are_read(make
     assert copied == batch
     assert type(copied.top_logprobs[7][99]) is dict
     assert batch.candidates is batch.candidates
+
+
+def test_no_candidates_are_listed_for_rows_that_have_ended(make_engine, monkeypatch):
+    """They ride along in the step that was launched ahead, with no threshold: all the vocabulary would be theirs."""
+    engine, entries, result = make_engine(MODEL), [], PendingDetails.result
+
+    def counted(*given):
+        described = result(*given)
+        entries.extend(described.entries.tolist())
+        return described
+
+    options = {"prompts": [[1, 2]], "max_new_tokens": 8, "top_k": 2, "return_candidates": True}
+    first = engine.rollout(**options).candidates[0][0]
+    monkeypatch.setattr(PendingDetails, "result", counted)
+    assert engine.rollout(**options, n=4, stop_token_ids=first).candidates == [[first]] * 4
+    engine.flush_cache()  # which waits for that step
+    assert entries == [2] * 4 + [0] * 4
 
 
 def test_a_processor_runs_while_the_next_forward_pass_is_already_launched(make_engine):
