@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rollout.api.attachments import Attachments, Content
 from rollout.common import checks
-from rollout.common.lazy import lazy
+from rollout.common.lazy import lazy, once
 from rollout.common.limits import MAX_CALL_TOKENS, MAX_NAME_LENGTH, MAX_SAMPLES
 from rollout.common.modalities import MEDIA_ARGUMENTS, as_arguments, media_of
 from rollout.common.request import Images, Ints, Prompt, PromptLogprobs, Request, RoutedExperts, Sample
@@ -299,7 +299,7 @@ class Intake:
     def _stop_filters(self) -> StopFilters:
         return StopFilters(self.need_tokenizer("a stop string"))
 
-    @lazy
+    @once
     def _grammars(self) -> Grammars:
         from rollout.sampling.grammar import Grammars
 

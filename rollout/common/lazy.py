@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -16,6 +18,16 @@ class lazy(Generic[T]):  # noqa: N801
 
     def __get__(self, instance: Any, owner: Any = None) -> T:
         value: T = instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
+        return value
+
+
+class once(lazy[T]):  # noqa: N801
+    """For a value that is slow to make: threads that come together wait for the first, and do not each make it."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> T:
+        name, known = self._compute.__name__, vars(instance)
+        with known.setdefault(f"{name} lock of process {os.getpid()}", threading.Lock()):
+            value: T = known[name] if name in known else super().__get__(instance)
         return value
 
 

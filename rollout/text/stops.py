@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.common.lazy import lazy
+from rollout.common.lazy import once
 from rollout.common.request import Ints, StopFilter
 from rollout.common.sampling_params import SamplingParams
 from rollout.text.decoding import GrowingText
@@ -59,7 +59,7 @@ class StopFilters:
             return None
         return StopFilter(self._by_token, int(np.bitwise_or.reduce(_classes(last))))
 
-    @lazy
+    @once
     def _by_token(self) -> NDArray[np.uint64] | None:
         texts = self._tokenizer.token_texts()
         if texts is None:

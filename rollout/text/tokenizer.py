@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from rollout.common.lazy import lazy
+from rollout.common.lazy import lazy, once
 from rollout.common.sampling_params import SamplingParams
 from rollout.errors import ContextLengthError
 from rollout.text.chat.formatter import Formatter, apply_template
@@ -108,7 +108,7 @@ class Tokenizer:
                 mended += run
         return mended
 
-    @lazy
+    @once
     def _size(self) -> int:
         return int(max(self.inner.get_vocab().values())) + 1
 

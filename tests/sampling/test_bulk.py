@@ -3,6 +3,9 @@
 import gc
 import pickle
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
@@ -122,6 +125,22 @@ def test_no_candidates_are_listed_for_rows_that_have_ended(make_engine, monkeypa
     assert engine.rollout(**options, n=4, stop_token_ids=first).candidates == [[first]] * 4
     engine.flush_cache()  # which waits for that step
     assert entries == [2] * 4 + [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("slow", "option"),
+    [
+        ("text.tokenizer.Tokenizer.token_texts", {"stop": "a"}),
+        ("sampling.grammar._Vocabulary.__init__", {"regex": "a"}),
+    ],
+)
+def test_callers_that_come_together_read_the_vocabulary_once(make_engine, monkeypatch, slow, option):
+    tokenizer, calls, real = byte_level(), [], resolve_name(f"rollout.{slow}")
+    engine = make_engine(tiny_model(eos_token_id=tokenizer.eos_token_id), tokenizer)
+    monkeypatch.setattr(f"rollout.{slow}", lambda *given: calls.append(time.sleep(0.2)) or real(*given))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: engine.rollout([[5]], max_new_tokens=1, **option), range(4)))
+    assert len(calls) == 1
 
 
 def test_a_processor_runs_while_the_next_forward_pass_is_already_launched(make_engine):
