@@ -124,10 +124,10 @@ class CacheGrowth:
         self._pools = pools
         self._ends: OrderedDict[bytes, None] = OrderedDict()  # the key of each recent prompt's last full page
 
-    def admitted(self, keys: list[bytes], cached: int) -> None:
-        """A prompt has these keys, and found so many of its pages."""
+    def admitted(self, keys: list[bytes], cached: int, reusable: int) -> None:
+        """A prompt has these keys, and found so many of its pages. Beyond the `reusable`, it has not looked."""
         crowded = [pool.store for pool in self._pools if pool.has_evicted]
-        if crowded and not self._ends.keys().isdisjoint(keys[cached:-1]):
+        if crowded and not self._ends.keys().isdisjoint(keys[:-1][cached:reusable]):
             for store in crowded:
                 store.spare_pages = min(2 * store.spare_pages, store.max_pages)
             self.forget()  # what else has been evicted by now says nothing about the new room

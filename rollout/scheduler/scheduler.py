@@ -402,7 +402,8 @@ class Scheduler:
         size, second = self._limits.page_size, self.states or self.windows
         if self._prefix_cache:
             group.keys = page_keys(group.tokens, size, group.first.prompt.extra_hash_keys, group.keys)
-        matched = self.pool.index.match(group.keys[: _reusable(group) // size])
+        reusable = _reusable(group) // size
+        matched = self.pool.index.match(group.keys[:reusable])
         usable = len(matched) if second is None else second.resumable(group.keys[: len(matched)])
         keys, cached = group.keys[:usable], np.array(matched[:usable], np.int32)
         self.pool.hold(cached)
@@ -419,7 +420,7 @@ class Scheduler:
             self.pool.release(cached)
             return shortage
         self.counters.cached_tokens += usable * size
-        self._growth.admitted(group.keys, usable)
+        self._growth.admitted(group.keys, usable, reusable)
         [row] = self._start(group, 1, cached, fresh, usable, prefill, None).tolist()
         self._filling = _Filling(row, group, usable, ahead)
         if self.windows is not None:

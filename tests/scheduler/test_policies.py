@@ -162,6 +162,17 @@ def test_the_cache_grows_until_waiting_episodes_keep_their_pages():
     assert host.store.spare_pages <= 96
 
 
+@pytest.mark.parametrize("scored_from", [0, 15])
+def test_the_cache_does_not_grow_for_pages_that_a_score_could_not_have_used(scored_from):
+    host = Host(spare=6)
+    for seed in range(10):
+        host.add(tokens(16, seed), max_new_tokens=1)
+        host.finish()
+        host.add(tokens(16, seed) + tokens(6), max_new_tokens=0, scored_from=scored_from)
+        host.finish()
+    assert host.store.spare_pages == 6
+
+
 def test_many_streams_share_a_budget_of_chunks(monkeypatch):
     monkeypatch.setattr("rollout.scheduler.streams._CHUNKS_PER_SECOND", 0)
     host, reports = Host(), []
