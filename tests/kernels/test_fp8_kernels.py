@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 import triton
@@ -7,6 +10,8 @@ from kernel_cases import DEVICE, DTYPES, assert_close, normal, poison, quantized
 from rollout.kernels.fp8 import reference
 from rollout.kernels.fp8 import triton as kernels
 from rollout.kernels.fp8.convert_triton import decode, encode
+from rollout.kernels.tables import StepTokens
+from rollout.models.decoder import Decoder
 
 FINITE = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8, device=DEVICE)
 
@@ -51,3 +56,23 @@ def test_gemm_against_its_emulation(dtype, m, n, k):
     emulated = reference.quantize(x[sound].cpu())  # where torch divides, and does not multiply by a reciprocal
     assert torch.equal(room.scales[sound].cpu(), emulated.scales)
     assert torch.equal(room.codes[sound].cpu(), emulated.codes)
+
+
+@pytest.mark.parametrize("n", [256, 576, 896, 4096])
+def test_the_warm_up_meets_every_tile_before_a_graph_is_captured(monkeypatch, n):
+    monkeypatch.setattr(kernels, "num_sms", lambda _: 132)
+    monkeypatch.setattr(kernels, "quantize_into", lambda *_: None)
+    monkeypatch.setattr(kernels, "_fp8_gemm", launches := mock.MagicMock())
+    x, weight = torch.empty(9216, 0), torch.empty(n, 0, dtype=torch.uint8)
+
+    def tiles(counts):
+        launches.reset_mock()
+        for m in counts:
+            kernels.gemm(reference.Rows(weight, x), x[:m], weight, None, None, x, False)
+        return {(call.kwargs["BLOCK_M"], call.kwargs["BLOCK_N"]) for call in launches[0].call_args_list}
+
+    warmed = []
+    decoder = SimpleNamespace(_tables=SimpleNamespace(rows=1), _run_layers=mock.Mock())
+    decoder._begin = lambda tokens, *_: warmed.append(len(tokens.rows))
+    Decoder.warm_up(decoder, StepTokens(*torch.zeros(4, len(x))), False)
+    assert tiles(warmed) == tiles(range(64, len(x), 64))
