@@ -77,11 +77,11 @@ class Decoder:
             room = Rows(buffer(widest, dtype=torch.uint8), buffer(1, dtype=torch.float32))
             self._scratch = self._scratch._replace(fp8_inputs=room)
         self._final = self._scratch.normed  # the input of the head, in its dtype
+        self._head_halves = None  # not in the layers' scratch, whose routers call `head` too
         if weights.embedding.dtype != weights.dtype:
             self._final = buffer(spec.hidden_size, dtype=weights.embedding.dtype)
             if weights.dtype == torch.bfloat16:
-                halves = region.take((2, lines, spec.hidden_size), weights.dtype)
-                self._scratch = self._scratch._replace(head_halves=halves)
+                self._head_halves = region.take((2, lines, spec.hidden_size), weights.dtype)
         apart = spec.norms.after_attention is not None or spec.scales.branch != 1
         self._branch = buffer(spec.hidden_size) if apart else None
         # Rounded as transformers does for Gemma.
@@ -153,7 +153,8 @@ class Decoder:
             self.routes.fill_(-1)  # dense layers leave theirs so
 
     def _head(self, x: Tensor, out: Tensor) -> None:
-        self._kernels.layers.head(x, self._weights.head, out, self._scratch._replace(normed=x))
+        scratch = self._scratch._replace(normed=x, head_halves=self._head_halves)
+        self._kernels.layers.head(x, self._weights.head, out, scratch)
 
     def _embed(self, tokens: StepTokens) -> None:
         hidden = self.hidden[: len(tokens.rows)]

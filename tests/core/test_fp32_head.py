@@ -3,6 +3,7 @@ import torch
 from support import random_prompts, tiny_model
 from vision_models import never_drawn, picture, placeholder, tiny_processor, tiny_vision_model
 
+from rollout.kernels.layers import reference as layers
 from weight_sync import WeightSync
 
 HEAD = "lm_head.weight"
@@ -51,3 +52,18 @@ def test_chunks_before_and_in_an_image(make_engine):
 def test_the_generic_path_refuses_it(make_engine):
     with pytest.raises(ValueError, match="fp32_head needs"):
         make_engine(tiny_model(), fp32_head=True, model_impl="transformers")
+
+
+def test_routers_are_not_multiplied_in_halves_as_the_head_is(make_engine, monkeypatch):
+    """An fp32 router would lose bits by that, and one in bf16 would take three products for one."""
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    engine, halved = make_engine(tiny_model("qwen3_moe", **experts), dtype="bfloat16", fp32_head=True), {}
+    head = layers.head
+
+    def note(x, weight, out, scratch):
+        halved[len(weight)] = scratch.head_halves is not None
+        head(x, weight, out, scratch)
+
+    monkeypatch.setattr(engine._backend.loop.replicas[0].runner._kernels.layers, "head", note)
+    engine.rollout(random_prompts(9), max_new_tokens=1)
+    assert halved == {4: False, 320: True}
