@@ -70,12 +70,12 @@ class Gate:
         loop = self._loop
         return bool(loop._exclusive_waiters or loop._holds or loop._cancelled)
 
-    def _gated_launch(self, plan):
+    def _gated_launch(self, plan, catch_up):
         self._decodes += plan.decoding == len(plan.rows)
         if self._decodes == 2 and not self.reached:
             self.reached = True
             wait_until(lambda: self._opened or self._loop.state.closed or (self.is_wanted() and not self._manual))
-        return self._launch(plan)
+        return self._launch(plan, catch_up)
 
 
 def in_flight(engine, count=2, manual=False, **sampling):

@@ -50,13 +50,13 @@ def interrupt(engine, launches, action):
     loop, thread, plans = engine._backend.loop, threading.Thread(target=action, daemon=True), []
     launch = loop.replicas[0].runner.launch
 
-    def counting(plan):
+    def counting(plan, catch_up):
         plans.append(plan)
         if len(plans) == launches:
             thread.start()
             while thread.is_alive() and not (loop._exclusive_waiters or loop._cancelled):
                 thread.join(0.001)
-        return launch(plan)
+        return launch(plan, catch_up)
 
     loop.replicas[0].runner.launch = counting
     return thread

@@ -274,10 +274,10 @@ def test_a_push_in_the_middle_of_an_image_encodes_it_again(make_seer):
     seer, new, prompt = make_seer("qwen3_vl", chunked_prefill_size=8), model_of("qwen3_vl", 1), ("@ w4", TALL)
     loop, launch, launched = seer.engine._backend.loop, seer.engine._backend.loop.replicas[0].runner.launch, []
 
-    def held_launch(plan):
+    def held_launch(plan, catch_up):
         launched.append(plan)
         wait_until(lambda: len(launched) > 1 or loop._exclusive_waiters)
-        return launch(plan)
+        return launch(plan, catch_up)
 
     loop.replicas[0].runner.launch = held_launch
     call = queued(seer.engine, seer.rollout, prompt)

@@ -38,7 +38,7 @@ def test_a_key_that_asks_for_another_result_is_refused(http):
         assert http.refusal("/generate", request(**{key: value})).startswith(key)
     for path, body, key in (
         ("/encode", {"text": "a", "embedding_add_special_tokens": False}, "embedding_add_special_tokens"),
-        ("/logprobs", {"prompt_ids": [[1]], "completion_ids": [[1]], "top_logprobs_num": 2}, "top_logprobs_num"),
+        ("/logprobs", {"prompt_ids": [[1]], "completion_ids": [[1]], "token_ids_logprob": [2]}, "token_ids_logprob"),
         ("/begin_weight_update", {"selector": "draft"}, "selector"),
         ("/update_weights_from_disk", {"model_path": "a/b", "revision": "old"}, "revision"),
         ("/update_weights_from_disk", {"model_path": ".", "abort_all_requests": True, "in_flight": "retract"}, "abort"),

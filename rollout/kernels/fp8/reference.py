@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from rollout.kernels.formats import QuantFormat
-from rollout.kernels.quantized import reference as quantized
+LARGEST = 448.0
 
 
 class Rows(NamedTuple):
@@ -16,7 +16,9 @@ class Rows(NamedTuple):
 
 
 def quantize(values: Tensor) -> Rows:
-    return Rows(*quantized.quantize_fp8(values, QuantFormat("fp8", values.shape[-1]), search=False))
+    values = values.float()
+    scales = values.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / LARGEST
+    return Rows((values / scales).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn).view(torch.uint8), scales)
 
 
 def quantize_into(values: Tensor, rows: Rows) -> None:
@@ -25,4 +27,4 @@ def quantize_into(values: Tensor, rows: Rows) -> None:
 
 
 def dequantize(rows: Rows) -> Tensor:
-    return quantized.dequantize(rows.codes, rows.scales, QuantFormat("fp8", rows.codes.shape[-1]))
+    return rows.codes.view(torch.float8_e4m3fn).float().mul_(rows.scales)

@@ -8,11 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from rollout.kernels.formats import QuantFormat
 from rollout.kernels.fp8.convert_triton import encode, magnitude_bits, scale_of
 from rollout.kernels.fp8.reference import Rows
-from rollout.kernels.gemm.mainloop_triton import SMALL_M
 from rollout.kernels.launch_triton import INTERPRETED, launch_options, num_sms, pdl_wait, shared_memory
-from rollout.kernels.operands import Linear
 
 GROUP = 128  # of a weight's row that share a scale, and so the depth of a tile
 
@@ -93,10 +92,9 @@ def _fp8_gemm(
     tl.store(cells, y, live)
 
 
-def can_multiply(x: Tensor, layer: Linear) -> bool:
-    """A few tokens wait for the weights whatever the arithmetic, so they are not rounded."""
-    stored = layer.format is not None and (layer.format.kind, layer.format.group) == ("fp8", GROUP)
-    return stored and len(x) > SMALL_M and bool(INTERPRETED or cuda_capability_geq(8, 9))
+def can_multiply(format: QuantFormat | None) -> bool:
+    stored = format is not None and (format.kind, format.group) == ("fp8", GROUP)
+    return stored and bool(INTERPRETED or cuda_capability_geq(8, 9))
 
 
 def gemm(

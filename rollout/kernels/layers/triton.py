@@ -12,6 +12,7 @@ from rollout.kernels.fp8 import triton as fp8
 from rollout.kernels.gemm import bf16x3_triton
 from rollout.kernels.gemm import fused_triton as fused
 from rollout.kernels.gemm.fused_triton import activate, scratch_size
+from rollout.kernels.gemm.mainloop_triton import SMALL_M
 from rollout.kernels.launch_triton import launch_options, pdl_wait
 from rollout.kernels.layers import reference as layers
 from rollout.kernels.layers.rope_triton import rope_and_store_kv
@@ -147,7 +148,8 @@ def add_branch(
 
 
 def _linear(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, *, accumulate: bool = False) -> None:
-    if scratch.fp8_inputs is not None and fp8.can_multiply(x, layer):
+    # A few tokens wait for the weights whatever the arithmetic, so they are not rounded.
+    if scratch.fp8_inputs is not None and len(x) > SMALL_M and fp8.can_multiply(layer.format):
         layer = layer._replace(gemm=partial(fp8.gemm, scratch.fp8_inputs))
     layers.linear(x, layer, out, lora_triton.add, accumulate=accumulate)
 
