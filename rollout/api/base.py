@@ -196,7 +196,7 @@ class BaseEngine:
         )
 
     def unload_lora_adapter(self, lora_name: str) -> None:
-        """Waits for the running samples."""
+        """Waits for the running samples, if one of them uses it."""
         self._backend.command("unload_lora_adapter", lora_name=lora_name)
 
     # Memory
@@ -270,7 +270,8 @@ class BaseEngine:
     def pause_generation(self, mode: str = "abort") -> None:
         """Stop computing; new requests wait.
 
-        "abort" ends every request, "retract" requeues the running ones to be recomputed, and "in_place" freezes them.
+        "abort" ends every request, and "wait" lets them finish first. "retract" requeues the running ones to be
+        recomputed, and "in_place" freezes them.
         """
         self._backend.command("pause_generation", mode=mode)
 

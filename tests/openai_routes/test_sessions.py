@@ -54,7 +54,8 @@ EPISODES = {
         f"{LLAMA_HEADER('user')}Sure?<|eot_id|>{LLAMA_HEADER('assistant')}",
     ),
     "gptoss": (
-        f'{HARMONY_THOUGHT}<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{{"port":"Cork"}}<|call|>',
+        f"{HARMONY_THOUGHT}<|channel|>commentary to=functions.tide <|constrain|>json"
+        '<|message|>{"port":"Cork"}<|call|>',
         '<|start|>functions.tide to=assistant<|channel|>commentary<|message|>"low"<|end|><|start|>assistant',
         f"{HARMONY_THOUGHT}<|channel|>final<|message|>Ask the cat<|return|>",
         "<|start|>user<|message|>Sure?<|end|><|start|>assistant",
