@@ -71,3 +71,16 @@ def test_only_requests_with_the_same_salt_share_a_prefix(served):
         return [reply.usage.prompt_tokens_details.cached_tokens > 0 for reply in (completion, chat)]
 
     assert [cached(salt) for salt in ("v0", "v1", "v0")] == [[False, False], [False, False], [True, True]]
+
+
+def test_trl_reads_a_teachers_top_k(served, saved, monkeypatch):
+    from trl.generation import vllm_client
+
+    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda: True)
+    client = vllm_client.VLLMClient(served.url)
+    with client.session:
+        found = client.get_sequence_logprobs([PROMPT], [2], top_logprobs=3)
+    expected = reference_logits(saved[0].model, PROMPT[:2], PROMPT[2:]).log_softmax(-1)
+    assert found["logprob_token_ids"] == [expected.topk(3).indices.tolist()]
+    own = [logprob for [logprob] in found["actual_logprobs"][0]]
+    assert own == pytest.approx(expected[range(4), PROMPT[2:]].tolist(), abs=1e-4)
