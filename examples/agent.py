@@ -1,5 +1,6 @@
 """GRPO on an agent that knows only the `openai` package: SmolLM2 learns to ask a calculator, and to report its answer.
 
+pip install ".[server]" openai
 python examples/agent.py [--steps N]
 
 Each episode gets a session's base URL, and the trainer reads from that session what the model drew.
