@@ -4,6 +4,7 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 FACTORY := $(VENV)/llamafactory
+VERL := $(VENV)/verl
 QUICK := tests/api tests/scheduler tests/sampling tests/layers tests/training tests/models/test_parity.py tests/core/test_updates.py
 BUILDS := tests/kernels/test_gpu_builds.py
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
@@ -11,7 +12,7 @@ PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 # Python compiles the few modules that are imported sooner than pip compiles them all, if it may keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-runs test-builds test-quick test-llamafactory lint
+.PHONY: demo test test-runs test-builds test-quick test-llamafactory test-verl lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/grpo.py
@@ -29,9 +30,11 @@ test-quick: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile -m "not hub" $(QUICK)
 
 # The main environment's packages announce pytest plugins that their older releases lack.
-test-llamafactory: $(FACTORY)/.installed
+test-llamafactory: TESTS := tests/llama_factory
+test-verl: TESTS := tests/verl_plugin
+test-llamafactory test-verl: test-%: $(VENV)/%/.installed
 	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(FACTORY)/bin/python -m pytest -p pytest_timeout -p no:cacheprovider tests/llama_factory
+		$(<D)/bin/python -m pytest -p pytest_timeout -p no:cacheprovider $(TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -50,11 +53,12 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --no-compile --editable ".[examples,server,test]"
 	touch $@
 
-# LLaMA-Factory pins old releases of transformers, peft and trl. Its environment holds those, and finds the rest, above
+# LLaMA-Factory and verl each pin an old transformers. Their environments hold what they pin, and find the rest, above
 # all torch and pip, in the main one. The main one's `kernels` would break the old transformers, hence that extra.
-$(FACTORY)/.installed: $(INSTALLED)
-	$(BIN)/python -m venv --clear --without-pip $(FACTORY)
-	$(BIN)/python $(PACKAGES) > "$$($(FACTORY)/bin/python $(PACKAGES))/main.pth"
-	$(FACTORY)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts \
-		--editable ".[llamafactory]" "transformers[kernels]"
+$(VERL)/.installed: SHADOWED := "trl<1" # verl needs no TRL, but fails on the main one's
+$(FACTORY)/.installed $(VERL)/.installed: $(VENV)/%/.installed: $(INSTALLED)
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python $(PACKAGES) > "$$($(@D)/bin/python $(PACKAGES))/main.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts \
+		--editable ".[$*]" "transformers[kernels]" $(SHADOWED)
 	touch $@
