@@ -7,12 +7,15 @@ FACTORY := $(VENV)/llamafactory
 VERL := $(VENV)/verl
 QUICK := tests/api tests/scheduler tests/sampling tests/layers tests/training tests/models/test_parity.py tests/core/test_updates.py
 BUILDS := tests/kernels/test_gpu_builds.py
+VERL_GRPO := tests/verl_plugin/test_verl_grpo.py
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+# In the environment of a rule's prerequisite. The main one's packages announce plugins that their older releases lack.
+OWN_PYTEST = OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(<D)/bin/python -m pytest -p pytest_timeout -p no:cacheprovider
 
 # Python compiles the few modules that are imported sooner than pip compiles them all, if it may keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-runs test-builds test-quick test-llamafactory test-verl lint
+.PHONY: demo test test-runs test-builds test-quick test-llamafactory test-verl test-verl-grpo lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/grpo.py
@@ -29,12 +32,15 @@ test-builds: $(INSTALLED)
 test-quick: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile -m "not hub" $(QUICK)
 
-# The main environment's packages announce pytest plugins that their older releases lack.
-test-llamafactory: TESTS := tests/llama_factory
-test-verl: TESTS := tests/verl_plugin
-test-llamafactory test-verl: test-%: $(VENV)/%/.installed
-	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(<D)/bin/python -m pytest -p pytest_timeout -p no:cacheprovider $(TESTS)
+test-llamafactory: $(FACTORY)/.installed
+	$(OWN_PYTEST) tests/llama_factory
+
+test-verl: $(VERL)/.installed
+	$(OWN_PYTEST) tests/verl_plugin --ignore $(VERL_GRPO)
+
+# Not in CI, because verl's entry point takes minutes to start its processes.
+test-verl-grpo: $(VERL)/.installed
+	$(OWN_PYTEST) $(VERL_GRPO)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 """The engine inside verl's training worker, which hands it the weights without leaving the process."""
 
 import asyncio
+import threading
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +17,7 @@ from integrations.verl.sampling import Sampling, token_output
 from rollout import RolloutEngine
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
+Outcome = TokenOutput | BaseException
 _LORA_NAME = "policy"
 
 
@@ -39,7 +42,9 @@ class ServerAdapter(BaseRollout):
         self._sampling = Sampling(self.config, self.model_config, self.engine.stats()["context_length"])
         self._lora_path = _LORA_NAME if keeps_adapter(self.model_config) else None
         self._global_steps: int | None = None
-        self._running: dict[int, asyncio.Task[TokenOutput]] = {}
+        self._running: dict[int, Future[TokenOutput]] = {}
+        self._loop = asyncio.new_event_loop()  # Ray runs `exchange` outside any
+        threading.Thread(target=self._loop.run_forever, name="rollout-verl", daemon=True).start()
         ServerAdapter.current = self
 
     async def resume(self, tags: list[str]) -> None:
@@ -75,26 +80,19 @@ class ServerAdapter(BaseRollout):
             self.engine.end_weight_update(global_steps)
         self._global_steps = global_steps
 
-    def exchange(self, requests: Mapping[int, Mapping[str, Any]], abort: bool) -> dict[int, TokenOutput | Exception]:
-        """Start these requests on the worker's event loop, and return the outcomes of those that have ended."""
+    def exchange(self, requests: Mapping[int, Mapping[str, Any]], abort: bool) -> dict[int, Outcome]:
+        """Start these requests, and return the outcomes of those that have ended."""
         for key, request in requests.items():
-            self._running[key] = asyncio.create_task(self.generate(**request))
+            self._running[key] = asyncio.run_coroutine_threadsafe(self._generate(request), self._loop)
         if abort:
             self.engine.abort_request(abort_all=True)
-        ended = {key: self._running.pop(key) for key, task in list(self._running.items()) if task.done()}
-        return {key: _outcome(task) for key, task in ended.items()}
+        ended = {key: self._running.pop(key) for key, future in list(self._running.items()) if future.done()}
+        return {key: future.exception() or future.result() for key, future in ended.items()}
 
-    async def generate(self, **request: Any) -> TokenOutput:
+    async def _generate(self, request: Mapping[str, Any]) -> TokenOutput:
         reply = await self.engine.async_generate(**self._sampling.arguments(**request), lora_path=self._lora_path)
         assert isinstance(reply, dict)
         return token_output(reply, self._global_steps)
-
-
-def _outcome(task: asyncio.Task[TokenOutput]) -> TokenOutput | Exception:
-    try:
-        return task.result()
-    except Exception as error:
-        return error
 
 
 def _buckets(weights: NamedTensors, limit: int) -> Iterator[list[tuple[str, torch.Tensor]]]:

@@ -9,7 +9,7 @@ from typing import Any
 from ray.actor import ActorHandle
 from verl.workers.rollout.replica import TokenOutput
 
-from integrations.verl.adapter import ServerAdapter
+from integrations.verl.adapter import Outcome, ServerAdapter
 
 _POLL_SECONDS = 0.01
 
@@ -26,7 +26,7 @@ class Server:
         self._workers = workers
         self._keys = count()
         self._unsent: dict[int, Mapping[str, Any]] = {}
-        self._replies: dict[int, asyncio.Future[TokenOutput | Exception]] = {}
+        self._replies: dict[int, asyncio.Future[Outcome]] = {}
         self._polling: asyncio.Task[None] | None = None
         self._open = asyncio.Event()
         self._open.set()
@@ -41,7 +41,7 @@ class Server:
         if self._polling is None or self._polling.done():
             self._polling = asyncio.create_task(self._poll())
         outcome = await asyncio.shield(reply)
-        if isinstance(outcome, Exception):
+        if isinstance(outcome, BaseException):
             raise outcome
         return outcome
 

@@ -1,15 +1,15 @@
 import os
 
 import pytest
-from entry_point import ON_CPU
+from entry_point import LOOPBACK, ON_CPU
 
-os.environ.update(ON_CPU)  # read when verl is imported
+os.environ.update(LOOPBACK | ON_CPU)  # read when Ray and verl are imported
 
 import torch.distributed as dist
 from local_trainer import LocalTrainer
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def one_rank():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}.items():

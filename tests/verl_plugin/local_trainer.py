@@ -39,7 +39,7 @@ class Handle:
     def __getattr__(self, name):
         async def call(*arguments, **keywords):
             if name == "__ray_call__":
-                return arguments[0](self._target, *arguments[1:])
+                return await asyncio.to_thread(arguments[0], self._target, *arguments[1:])
             result = getattr(self._target, name)(*arguments, **keywords)
             return await result if inspect.isawaitable(result) else result
 

@@ -4,7 +4,7 @@ from support import tiny_model
 from tiny_tokenizers import EOS, byte_level
 
 
-@pytest.mark.timeout(600)  # ten processes each import verl
+@pytest.mark.timeout(1500)  # ten processes each import verl
 def test_verls_entry_point_learns_on_two_fsdp_ranks_that_form_one_engine(tmp_path):
     tiny_model("llama", eos_token_id=EOS).save_pretrained(tmp_path)
     byte_level().save_pretrained(tmp_path)

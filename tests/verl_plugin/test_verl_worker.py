@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 import torch
+from serving import until
 from support import random_prompts, reference_logits, reference_logprobs, tiny_model
 from tiny_tokenizers import EOS, byte_level
 from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient
@@ -43,7 +44,7 @@ async def follows_training(trainer, tolerance=1e-4):
         (*LORA, "rollout.load_format=safetensors", "rollout.layered_summon=True"),
         ("++model.override_config.rms_norm_eps=0.1", "++model.override_config.rope_theta=10.0"),
     ],
-    ids=lambda overrides: " ".join(overrides),
+    ids=" ".join,
 )
 def test_samples_follow_the_trainers_weights(make_trainer, saved, overrides):
     output = asyncio.run(follows_training(make_trainer(*overrides)))
@@ -136,14 +137,13 @@ def test_sampling_parameters(make_trainer, saved):
 
 
 def test_partial_rollouts_go_on_under_new_weights(make_trainer, saved):
-    """As in trainer_mode=colocate_async. One request is running at the abort, one is on its way, and one comes later."""
+    """As in trainer_mode=colocate_async. At the abort one request runs, one is on its way, and one is to come."""
     trainer = make_trainer("rollout.load_format=auto", "rollout.response_length=400", "rollout.ignore_eos=True")
     trainer.client = FullyAsyncLLMServerClient(trainer.config, trainer.balancer)
 
     async def run():
         running = asyncio.create_task(trainer.generate(PROMPT))
-        while not trainer.engine.stats()["generated_tokens"]:
-            await asyncio.sleep(0.001)
+        await asyncio.to_thread(until, lambda: trainer.engine.stats()["generated_tokens"] > 1)
         arriving = asyncio.create_task(trainer.server.generate("id", prompt_ids=PROMPT, sampling_params={}))
         await asyncio.sleep(0)
         await trainer.server.abort_all_requests()
