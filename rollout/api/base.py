@@ -119,9 +119,14 @@ class BaseEngine:
         image_data: Any = None,
         video_data: Any = None,
         audio_data: Any = None,
-    ) -> list[list[float]]:
-        """The logprob of each token of each completion, given its prompt."""
-        call = LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, image_data, video_data, audio_data)
+        top_logprobs_num: int = 0,
+    ) -> Any:
+        """The logprob of each token of each completion, given its prompt.
+
+        With `top_logprobs_num` it is a pair: those, and for each token a dict of so many of the likeliest ids.
+        """
+        media = image_data, video_data, audio_data
+        call = LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, *media, top_logprobs_num)
         return self._backend.submit(call)
 
     async def async_logprobs(
@@ -134,8 +139,10 @@ class BaseEngine:
         image_data: Any = None,
         video_data: Any = None,
         audio_data: Any = None,
-    ) -> list[list[float]]:
-        call = LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, image_data, video_data, audio_data)
+        top_logprobs_num: int = 0,
+    ) -> Any:
+        media = image_data, video_data, audio_data
+        call = LogprobsCall(prompt_ids, completion_ids, temperature, lora_path, *media, top_logprobs_num)
         return await self._backend.async_submit(call)
 
     # Scores and embeddings
@@ -189,7 +196,7 @@ class BaseEngine:
         )
 
     def unload_lora_adapter(self, lora_name: str) -> None:
-        """Waits for the running samples."""
+        """Waits for the running samples, if one of them uses it."""
         self._backend.command("unload_lora_adapter", lora_name=lora_name)
 
     # Memory
@@ -263,7 +270,8 @@ class BaseEngine:
     def pause_generation(self, mode: str = "abort") -> None:
         """Stop computing; new requests wait.
 
-        "abort" ends every request, "retract" requeues the running ones to be recomputed, and "in_place" freezes them.
+        "abort" ends every request, and "wait" lets them finish first. "retract" requeues the running ones to be
+        recomputed, and "in_place" freezes them.
         """
         self._backend.command("pause_generation", mode=mode)
 
