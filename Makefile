@@ -61,10 +61,11 @@ $(INSTALLED): pyproject.toml
 
 # LLaMA-Factory and verl each pin an old transformers. Their environments hold what they pin, and find the rest, above
 # all torch and pip, in the main one. The main one's `kernels` would break the old transformers, hence that extra.
-$(VERL)/.installed: SHADOWED := "trl<1" # verl needs no TRL, but fails on the main one's
+# verl needs no TRL, but fails on the main one's. Without verl's own bound on transformers, pip searches for many minutes.
+$(VERL)/.installed: BOUNDS := "transformers<5.11" "trl<1"
 $(FACTORY)/.installed $(VERL)/.installed: $(VENV)/%/.installed: $(INSTALLED)
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/python $(PACKAGES) > "$$($(@D)/bin/python $(PACKAGES))/main.pth"
 	$(@D)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts \
-		--editable ".[$*]" "transformers[kernels]" $(SHADOWED)
+		--editable ".[$*]" "transformers[kernels]" $(BOUNDS)
 	touch $@

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -17,7 +17,7 @@ from integrations.verl.sampling import Sampling, token_output
 from rollout import RolloutEngine
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
-Outcome = TokenOutput | BaseException
+Outcome: TypeAlias = TokenOutput | BaseException
 _LORA_NAME = "policy"
 
 

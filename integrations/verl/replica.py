@@ -13,7 +13,7 @@ _MAX_CONCURRENCY = 1 << 20  # requests that wait at a shut gate must never leave
 class Replica(RolloutReplica):
     async def launch_servers(self) -> None:
         """The engine is running already, in the workers."""
-        server = ray.remote(Server).options(num_cpus=0, max_concurrency=_MAX_CONCURRENCY).remote(self.workers)
+        server: Any = ray.remote(Server).options(num_cpus=0, max_concurrency=_MAX_CONCURRENCY).remote(self.workers)
         await server.__ray_ready__.remote()
         self.servers = [server]
         self._server_handle = server

@@ -166,3 +166,15 @@ def test_partial_rollouts_go_on_under_new_weights(make_trainer, saved):
     assert 0 < cut < 400
     assert new[cut:].all()
     assert output.extra_fields["max_global_steps"] == 1
+
+
+def test_an_fp8_engine_quantises_what_arrives(make_trainer, saved):
+    trainer = make_trainer("rollout.quantization=fp8")
+
+    async def run():
+        await trainer.step()
+        return await trainer.generate(PROMPT, ignore_eos=True)
+
+    output = asyncio.run(run())
+    assert trainer.engine.stats()["quantization"] == "fp8"
+    assert 1e-4 < gap(trainer.model, PROMPT, output) < gap(saved[0].model, PROMPT, output) / 2
