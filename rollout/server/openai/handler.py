@@ -7,21 +7,22 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from rollout.api.generate import Reply
 from rollout.server.keys import join_salts
 from rollout.server.openai.context import openai_wording
+from rollout.server.openai.host import Host
 from rollout.server.openai.schema import GenerationRequest
-from rollout.server.service import Service
 from rollout.server.threads import off_loop
 from rollout.text.pieces import piece_bytes
 
 Json = dict[str, Any]
 B = TypeVar("B", bound=GenerationRequest)
+H = TypeVar("H", bound="Handler")
 
 _FEW_CHOICES, _FEW_ENTRIES = 64, 4096
 
@@ -33,7 +34,7 @@ class Handler(ABC, Generic[B]):
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, body: B) -> None:
+    def __init__(self, service: Host, body: B) -> None:
         self._adapter = service.choose_adapter(body.model, body.lora_path)
         self._service = service
         self._body = body
@@ -44,6 +45,10 @@ class Handler(ABC, Generic[B]):
         self.options: Json = {"rid": body.rid, "lora_path": self._adapter, "cache_salt": salt}
         if body.return_routed_experts:
             self.options.update(return_routed_experts=True, routed_experts_start_len=body.routed_experts_start_len)
+        if body.prompt_logprobs is not None:
+            if body.stream:
+                raise ValueError("prompt_logprobs is not supported in a stream")
+            self.ask_for_logprobs(body.prompt_logprobs, of_prompt=True)
         self.n = body.n or 1
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._created = int(time.time())
@@ -54,10 +59,13 @@ class Handler(ABC, Generic[B]):
             raise ValueError("the server has no tokenizer, so it cannot return text: pass return_token_ids")
 
     @classmethod
-    async def prepare(cls, service: Service, body: Any) -> Handler:
-        """Off the event loop, unless the request is small. Even few tools may ask for a large grammar."""
+    async def prepare(cls: type[H], service: Host, body: Any, *session: Any) -> H:
+        """Off the event loop, unless the request is small.
+
+        Even few tools may ask for a large grammar, and a session reads the request's media.
+        """
         with openai_wording(service):
-            return await off_loop(cls, service, body, large=bool(getattr(body, "tools", None)))
+            return await off_loop(cls, service, body, *session, large=any([getattr(body, "tools", None), *session]))
 
     @abstractmethod
     def content(self, index: int, reply: Reply, streaming: bool) -> Json:
@@ -71,21 +79,51 @@ class Handler(ABC, Generic[B]):
         """Fields for the whole reply, or for its first chunk."""
         return {}
 
+    def ask_for_logprobs(self, top: int | None, *, of_prompt: bool = False) -> None:
+        """The engine has one count for the prompt and the completion, so each reader cuts the lists to its own."""
+        most = max(top or 0, self.options.get("top_logprobs_num", 0))
+        self.options.update(return_logprob=True, top_logprobs_num=most)
+        if of_prompt:
+            self.options["logprob_start_len"] = 0
+
+    def prompt_logprobs(self, meta: Json) -> Json:
+        """vLLM's field: at each position the likeliest tokens and the given one, by id."""
+        count = self._body.prompt_logprobs
+        if count is None:
+            return {}
+        given = meta["input_token_logprobs"]
+        tops = meta.get("input_top_logprobs") or [[]] * len(given)
+        positions: list[Json | None] = []
+        for entry, top in zip(given, tops, strict=True):
+            found: Json = {}
+            # The engine does not count the tokens that are likelier than the given one, and clients sort by rank.
+            for rank, (logprob, token, _) in enumerate([*(top or [])[:count], entry], 1):
+                fields = {"logprob": logprob, "rank": rank if count else None, "decoded_token": self._text_of(token)}
+                found.setdefault(str(token), fields)
+            positions.append(None if entry[0] is None else found)
+        return {"prompt_logprobs": positions}
+
+    def _text_of(self, token: int) -> str | None:
+        return None if self.tokenizer is None else self.piece(token).decode(errors="replace")
+
     def piece(self, token: int) -> bytes:
         return b"" if self.tokenizer is None else piece_bytes(self.tokenizer, token)
 
     def spell(self, token: int) -> str:
         """OpenAI's name for a token, which may be part of a character. One without bytes has vLLM's."""
-        piece = self.piece(token)
+        piece = b"" if self._body.return_tokens_as_token_ids else self.piece(token)
         try:
             return piece.decode() or f"token_id:{token}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
     async def whole(self) -> Json:
-        result = await self._generate()
-        replies = result if isinstance(result, list) else [result]
+        replies = _as_list(await self._generate())
         return await off_loop(self._reply, replies, large=self._is_large(replies))
+
+    def whole_blocking(self) -> Json:
+        with self._call() as arguments:
+            return self._reply(_as_list(self._service.engine.generate(**arguments)))
 
     def _is_large(self, replies: list[Reply]) -> bool:
         """Whether making choices of them would hold up the event loop."""
@@ -106,14 +144,19 @@ class Handler(ABC, Generic[B]):
         return self._chunks(await self._generate(stream=True, incremental=True, coalesce=True))
 
     async def _generate(self, **streaming: Any) -> Any:
+        with self._call() as arguments:
+            return await self._service.engine.async_generate(**arguments, **streaming)
+
+    @contextmanager
+    def _call(self) -> Iterator[Json]:
+        """Around the call of `generate`, whose arguments it gives."""
         service = self._service
         self._usage.expect(self.prompts)
         shape = {"rows_have_prompts": self._body.return_token_ids}
         samples = service.measure(len(self.prompts), [self.sampling, self.options, shape], sum(map(len, self.prompts)))
         ids = self.prompts[0] if len(self.prompts) == 1 else self.prompts
         with service.admit(samples), openai_wording(service, self.prompts, self.sampling["max_new_tokens"]):
-            sampling = service.with_processors(self.sampling)
-            return await service.engine.async_generate(None, sampling, ids, **streaming, **self.options)
+            yield {"sampling_params": service.with_processors(self.sampling), "input_ids": ids, **self.options}
 
     async def _chunks(self, replies: AsyncGenerator[Reply, None]) -> AsyncGenerator[Json, None]:
         stream_options, once = self._body.stream_options, self.describe_prompt()
@@ -172,6 +215,10 @@ class Handler(ABC, Generic[B]):
         prompt = None if index in self._announced else self.prompts[index // self.n]
         self._announced.add(index)
         return {"token_ids": generated, "prompt_token_ids": prompt}
+
+
+def _as_list(result: Any) -> list[Reply]:
+    return result if isinstance(result, list) else [result]
 
 
 class _Usage:
