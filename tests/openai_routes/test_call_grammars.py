@@ -57,7 +57,7 @@ class Model:
         try:
             for token in ids_of(self.tokenizer, text):
                 matcher.accept(token)
-            return EOS in allowed(matcher)
+            return EOS in allowed(matcher, self.tokenizer)
         except ValueError:
             return False
 
@@ -65,7 +65,7 @@ class Model:
         matcher, ids = self.matcher(reading, constraints), ids_of(self.tokenizer, start)
         for token in ids:
             matcher.accept(token)
-        while (token := int(chance.choice(allowed(matcher)))) != EOS:
+        while (token := int(chance.choice(allowed(matcher, self.tokenizer)))) != EOS:
             matcher.accept(token)
             ids.append(token)
         stops = (*reading.reasoning.stops, *reading.calls.stops)
@@ -73,8 +73,8 @@ class Model:
         return next((text.removesuffix(stop) for stop in stops if text.endswith(stop)), text)
 
 
-def allowed(matcher):
-    mask = np.zeros((1, len(matcher._compiled.compute_bitmask()) // 4), np.int32)
+def allowed(matcher, tokenizer):
+    mask = np.zeros((1, -(-len(tokenizer) // 32)), np.int32)
     assert not matcher.fill_masks([matcher], mask)
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
 
@@ -172,7 +172,7 @@ def test_the_token_that_hands_over_may_be_an_eos(template, stop):
     for eos_ids in ([ids[-1], EOS], [EOS, ids[-1]]):
         matcher = Grammars(tokenizer, len(tokenizer), eos_ids).matcher("ebnf", grammar)
         for token in ids:
-            assert token in allowed(matcher)
+            assert token in allowed(matcher, tokenizer)
             ended = matcher.accept(token)
         assert (tokenizer.decode(ids[-1:]), ended) == (stop, True)
 
