@@ -4,6 +4,7 @@ import dataclasses
 import json
 import socket
 import ssl
+import tempfile
 import threading
 from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from rollout.server.openai.storage import Storage
 from rollout.server.service import Service
 from rollout.server.settings import Settings
 
+OWN = object()
 CHAT = [{"role": "user", "content": "the cat"}]
 SLOW_LINE = {
     "custom_logit_processor": "dawdle",
@@ -77,7 +79,7 @@ class Threaded(NamedTuple):
 
 
 @contextmanager
-def on_a_thread(model, tokenizer=None, *, storage=None, name="tiny", path="tiny", flags=None, **options):
+def on_a_thread(model, tokenizer=None, *, storage=OWN, name="tiny", path="tiny", flags=None, **options):
     with ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -91,6 +93,8 @@ def on_a_thread(model, tokenizer=None, *, storage=None, name="tiny", path="tiny"
         }
         given.update(flags or {})
         settings = Settings(**{field.name: given.get(field.name) for field in dataclasses.fields(Settings)})
+        if storage is OWN:  # the default folder takes one server at a time, and tests run side by side
+            storage = stack.enter_context(tempfile.TemporaryDirectory())
         stored = stack.enter_context(closing(Storage(storage and str(storage))))
         engine = stack.enter_context(RolloutEngine(model, tokenizer, device="cpu", **serving.ENGINE_OPTIONS, **options))
         service = Service(engine, settings, {"dictate": serving.dictate, "dawdle": serving.dawdle})

@@ -69,7 +69,7 @@ def test_a_batch_whose_input_no_longer_reads_fails_and_keeps_its_lines(saved, tm
 def test_the_default_folder_is_taken_up_when_its_owner_has_gone(saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     restore(tmp_path / "rollout_storage")
-    with closing(Storage("rollout_storage")) as owner, on_a_thread(saved[0].folder) as (_, client, _):
+    with closing(Storage("rollout_storage")) as owner, on_a_thread(saved[0].folder, storage=None) as (_, client, _):
         with pytest.raises(openai.InternalServerError, match="another server is using it"):
             client.files.list()
         owner.close()
@@ -78,7 +78,7 @@ def test_the_default_folder_is_taken_up_when_its_owner_has_gone(saved, tmp_path,
 
 def test_nothing_is_created_until_something_is_stored(saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with on_a_thread(saved[0].folder) as (_, client, _):
+    with on_a_thread(saved[0].folder, storage=None) as (_, client, _):
         assert list(client.files.list()) == list(client.batches.list()) == []
         with pytest.raises(openai.BadRequestError):
             client.files.create(file=b"a,b", purpose="batch")
