@@ -15,7 +15,7 @@ from rollout.common import checks, details
 from rollout.common.generate_arguments import PER_PROMPT, UNSUPPORTED
 from rollout.common.limits import MAX_CALL_TOKENS, MAX_NAME_LENGTH, MAX_SAMPLES
 from rollout.common.modalities import Modality, media_of
-from rollout.common.request import Progress, Prompt, PromptLogprobs, Request, Sample
+from rollout.common.request import Needs, Progress, Prompt, PromptLogprobs, Request, Sample
 from rollout.common.sampling_params import SamplingParams
 from rollout.core.seeds import derive
 from rollout.text.decoding import GrowingText, final_text
@@ -43,9 +43,9 @@ class Generation:
         for name in UNSUPPORTED:
             if is_given(options.get(name)):
                 raise ValueError(f"{name} is not supported")
-        self._logprob_texts, self._token_versions, self._incremental, self.coalesce = (
+        self._logprob_texts, self._token_versions, self._ranks, self._incremental, self.coalesce = (
             checks.flag(name, options.get(name) or False)
-            for name in ("return_text_in_logprobs", "return_weight_versions", "incremental", "coalesce")
+            for name in ("return_text_in_logprobs", "return_weight_versions", "return_ranks", "incremental", "coalesce")
         )
         if self._logprob_texts:
             intake.need_tokenizer("return_text_in_logprobs")
@@ -90,8 +90,11 @@ class Generation:
         start = checks.integer("logprob_start_len", start, -1, len(ids))
         if not with_logprobs and (start >= 0 or params.top_logprobs_num or params.token_ids_logprob):
             raise ValueError("logprob_start_len, top_logprobs_num and token_ids_logprob need return_logprob=True")
+        if self._ranks and not with_logprobs:
+            raise ValueError("return_ranks needs return_logprob=True")
 
         prompt = self._intake.prompt(content, params, given["names"], PromptLogprobs(start) if start >= 0 else None)
+        prompt.needs |= Needs.DETAILS.value * self._ranks
         if given["cache_salt"] not in (None, ""):
             prompt.salt(checks.string("cache_salt", given["cache_salt"], MAX_NAME_LENGTH))
         samples = self._intake.add_samples(self.request, prompt, [budget] * n, checks.integer("seed", seed))
@@ -187,6 +190,8 @@ class Generation:
             "output_token_logprobs": self._triples(list(drawn)),
         }
         for side, rows in (("input", scored), ("output", sample.details[first:count])):
+            if self._ranks:
+                meta[f"{side}_token_ranks"] = [each and details.rank(each) for each in rows]
             if prompt.params.top_logprobs_num:
                 meta[f"{side}_top_logprobs"] = [each and self._triples(details.top(each)) for each in rows]
             if prompt.params.token_ids_logprob:

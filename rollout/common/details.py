@@ -11,7 +11,9 @@ from collections.abc import Collection
 
 Pairs = list[tuple[int, float]]
 
-HEAD = struct.Struct("=ffii")  # the token's logprob, the entropy, and the numbers of top and of chosen pairs
+HEAD = struct.Struct(
+    "=ffiii"
+)  # the token's logprob, the entropy, the token's rank, and the numbers of top and of chosen pairs
 PAIR = struct.Struct("=if")
 
 
@@ -22,8 +24,11 @@ def pack(
     entropy: float,
     candidates: Collection[int],
 ) -> bytes:
+    """From a `Rollouts`, which has no ranks."""
     pairs = b"".join(PAIR.pack(*pair) for pair in (*top, *chosen))
-    return HEAD.pack(logprob, entropy, len(top), len(chosen)) + pairs + struct.pack(f"={len(candidates)}i", *candidates)
+    return (
+        HEAD.pack(logprob, entropy, 0, len(top), len(chosen)) + pairs + struct.pack(f"={len(candidates)}i", *candidates)
+    )
 
 
 def logprob(details: bytes) -> float:
@@ -33,6 +38,12 @@ def logprob(details: bytes) -> float:
 
 def entropy(details: bytes) -> float:
     value: float = HEAD.unpack_from(details)[1]
+    return value
+
+
+def rank(details: bytes) -> int:
+    """One more than the number of likelier tokens."""
+    value: int = HEAD.unpack_from(details)[2]
     return value
 
 
@@ -50,5 +61,5 @@ def candidates(details: bytes) -> list[int]:
 
 def _ends(details: bytes) -> tuple[int, int]:
     """Of the top pairs and of the chosen ones."""
-    _, _, tops, chosens = HEAD.unpack_from(details)
+    *_, tops, chosens = HEAD.unpack_from(details)
     return HEAD.size + tops * PAIR.size, HEAD.size + (tops + chosens) * PAIR.size

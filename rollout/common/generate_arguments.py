@@ -20,6 +20,7 @@ _SUPPORTED = (
     "rid",
     "return_text_in_logprobs",
     "return_weight_versions",
+    "return_ranks",
     "incremental",
     "coalesce",
 )

@@ -60,7 +60,7 @@ class PendingDetails:
     """The host's copies, which `result` may read once the stream has got past them."""
 
     asked: Asked
-    head: Tensor  # int32 [N, 3]: the token, and the bits of its logprob and of the entropy
+    head: Tensor  # int32 [N, 4]: the token, the bits of its logprob and of the entropy, and its rank
     top: Tensor | None = None  # int32 [N, most, 2]: ids, and the bits of their logprobs
     chosen: Tensor | None = None
     survivors: Tensor | None = None  # a bitmask for each line that asks for candidates
@@ -71,7 +71,7 @@ class PendingDetails:
         tops = np.zeros(len(asked), np.int32)
         if self.top is not None:
             tops = np.minimum(asked["top"], (self.top.numpy()[:, :, 1].view(np.float32) > -math.inf).sum(1))
-        heads = np.stack([head[:, 1], head[:, 2], tops, asked["chosen"]], 1).astype(np.int32)
+        heads = np.stack([*head.T[1:], tops, asked["chosen"]], 1).astype(np.int32)
         parts: list[list[bytes]] = [heads.view(f"V{HEAD.size}")[:, 0].tolist()]
         for pairs, counts in (self.top, tops), (self.chosen, asked["chosen"]):
             if pairs is not None:
@@ -131,27 +131,27 @@ class Describer:
         `raw` [N, vocab] is described in place of the logits, which then only tell the candidates.
         """
         floors = torch.where(self._truncated, thresholds[self.lines], -math.inf)
-        of = Distributions(self.lines, self._temperatures, floors, torch.where(self._single, tokens, -1))
+        of = Distributions(self.lines, self._temperatures, floors, torch.where(self._single, tokens, -1), tokens)
         if raw is None:
-            pending = self._describe(logits, of, tokens, known)
+            pending = self._describe(logits, of, known)
         else:
-            pending = self._describe(raw, of._replace(lines=torch.arange(len(raw), device=raw.device)), tokens, known)
+            pending = self._describe(raw, of._replace(lines=torch.arange(len(raw), device=raw.device)), known)
         if self._with_candidates is not None:
             masks = logits.new_empty((len(self._with_candidates), -(-logits.shape[1] // 64) * 8), dtype=torch.uint8)
             self._kernels.bitmask.pack_survivors(logits, self._with_candidates, thresholds, masks)
             pending.survivors = download(masks)
         return pending
 
-    def _describe(self, logits: Tensor, of: Distributions, tokens: Tensor, known: Tensor | None) -> PendingDetails:
-        count, vocab, most = len(tokens), logits.shape[1], int(self._asked["top"].max())
-        summary, maxima = logits.new_empty(3, count), logits.new_empty(count, -(-vocab // CHUNK)) if most else None
+    def _describe(self, logits: Tensor, of: Distributions, known: Tensor | None) -> PendingDetails:
+        count, vocab, most = len(of.tokens), logits.shape[1], int(self._asked["top"].max())
+        summary, maxima = logits.new_empty(4, count), logits.new_empty(count, -(-vocab // CHUNK)) if most else None
         self._kernels.details.summarize(logits, of, summary, maxima)
-        top, log_mass, entropy = summary[:, :, None]
+        top, log_mass, entropy, rank = summary[:, :, None]
 
         def logprobs(values: Tensor) -> Tensor:
             return (values - top) / of.temperatures[:, None] - log_mass
 
-        own = logits[of.lines, tokens][:, None]
+        own = logits[of.lines, of.tokens][:, None]
         own_logprob = (logprobs(own) if known is None else known[:, None]).clamp(min=_LOWEST)
 
         def pairs(ids: Tensor, values: Tensor, least: float) -> Tensor:
@@ -159,8 +159,8 @@ class Describer:
             listed = torch.where(values == own, own_logprob, logprobs(values)).clamp(min=least)
             return download(torch.stack([ids.int(), listed.view(torch.int32)], 2))
 
-        head = torch.cat([tokens[:, None].int(), own_logprob.view(torch.int32), entropy.view(torch.int32)], 1)
-        pending = PendingDetails(self._asked, download(head))
+        head = of.tokens[:, None].int(), own_logprob.view(torch.int32), entropy.view(torch.int32), rank.int()
+        pending = PendingDetails(self._asked, download(torch.cat(head, 1)))
         if maxima is not None:  # the top k tokens lie in the k chunks with the largest maxima
             chunks = maxima.topk(min(most, maxima.shape[1]), sorted=False).indices
             ids = (chunks[:, :, None] * CHUNK + torch.arange(CHUNK, device=logits.device)).flatten(1)

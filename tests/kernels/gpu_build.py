@@ -177,7 +177,7 @@ def details():
     """And the fp32 head."""
     logits, lines = torch.zeros(2, 151936), torch.zeros(2, dtype=torch.int64)
     for maxima in (None, logits):
-        summarize(logits, Distributions(lines, logits, logits, lines), logits, maxima)
+        summarize(logits, Distributions(lines, logits, logits, lines, lines), logits, maxima)
     masks = torch.zeros(2, 18992, dtype=torch.uint8)
     bitmask.pack_survivors(logits, lines, logits, masks)
     bitmask.apply_token_bitmask(logits, lines, masks)

@@ -26,16 +26,17 @@ def test_summarize(kernels, vocab):
     logits, lines = case(vocab)
     logits[0, 5] = math.nan
     columns = [1, 0.3, 2, 1e-5, 1e30, 1], [-math.inf, 1, -101, -math.inf, -math.inf, -math.inf], [-1, -1, -1, 7, -1, -1]
-    of = details.Distributions(lines, *(torch.tensor(column, device=DEVICE) for column in columns))
-    out, maxima = poison(3, 6), poison(6, -(-vocab // details.CHUNK))
+    of = details.Distributions(lines, *(torch.tensor(column, device=DEVICE) for column in (*columns, [7] * 6)))
+    out, maxima = poison(4, 6), poison(6, -(-vocab // details.CHUNK))
     kernels.summarize(logits, of, out, maxima)
 
     kept = logits[lines].double().where(logits[lines] >= of.floors[:, None], -math.inf)[:5]
     kept[3, :7] = kept[3, 8:] = -math.inf
     tempered = (kept - kept.amax(1, keepdim=True)) / of.temperatures[:5, None]
     expected = kept.amax(1), tempered.logsumexp(1), torch.special.entr(tempered.softmax(1)).sum(1)
-    torch.testing.assert_close(out[:, :5], torch.stack(expected).float(), rtol=0, atol=1e-5)
+    torch.testing.assert_close(out[:3, :5], torch.stack(expected).float(), rtol=0, atol=1e-5)
     assert torch.equal(maxima[:5], torch.stack([each.amax(1) for each in kept.split(details.CHUNK, 1)], 1).float())
+    assert out[3, :5].tolist() == (1 + (kept > logits[lines[:5], 7:8]).sum(1)).tolist()
     assert out[1, 5].isnan()
 
 

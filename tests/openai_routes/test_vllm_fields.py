@@ -14,8 +14,8 @@ def assert_scores(model, ids, positions, count):
     for token, row, position in zip(ids[1:], expected, positions[1:], strict=True):
         by_rank = sorted(position, key=lambda name: position[name]["rank"])
         assert [*map(int, by_rank)] == list(dict.fromkeys([*row.topk(count).indices.tolist(), token]))
-        assert [position[name]["rank"] for name in by_rank] == ([*range(1, len(by_rank) + 1)] if count else [None])
         for name, entry in position.items():
+            assert entry["rank"] == 1 + (row > row[int(name)]).sum()
             assert entry["logprob"] == pytest.approx(row[int(name)].item(), abs=1e-4)
 
 

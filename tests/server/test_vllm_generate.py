@@ -81,7 +81,8 @@ def test_top_and_prompt_logprobs_each_have_their_own_count(http, saved):
     for count, rows, tokens, positions in ((3, drawn, choice["token_ids"], tops), (1, given, PROMPT[1:], scored)):
         for row, token, position in zip(rows, tokens, positions, strict=True):
             ranks = {top: rank for rank, top in enumerate(row.topk(count).indices.tolist(), 1)}
-            assert [(each, facts["rank"]) for each, facts in position.items()] == [*{token: None, **ranks}.items()]
+            ranks = {token: 1 + int((row > row[token]).sum()), **ranks}
+            assert [(each, facts["rank"]) for each, facts in position.items()] == [*ranks.items()]
             assert [facts["logprob"] for facts in position.values()] == pytest.approx(row[[*position]], abs=1e-4)
 
 

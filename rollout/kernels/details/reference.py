@@ -18,6 +18,7 @@ class Distributions(NamedTuple):
     temperatures: Tensor
     floors: Tensor  # a token with a lower logit is impossible
     only: Tensor  # int64: the one token that is possible, or -1
+    tokens: Tensor  # int64: the one that was drawn or given
 
     def possible(self, logits: Tensor, ids: Tensor) -> Tensor:
         """`logits` [N, any] of these `ids`, with minus infinity for those that are not."""
@@ -26,7 +27,7 @@ class Distributions(NamedTuple):
 
 
 def summarize(logits: Tensor, of: Distributions, out: Tensor, maxima: Tensor | None) -> None:
-    """`out` [3, N] gets the largest logit, the log of the mass as a multiple of that token's, and the entropy.
+    """`out` [4, N] gets the largest logit, the log of the mass over that logit's, the entropy, and the token's rank.
 
     `maxima` [N, chunks] gets the largest logit of each chunk of the vocabulary.
     """
@@ -41,7 +42,8 @@ def summarize(logits: Tensor, of: Distributions, out: Tensor, maxima: Tensor | N
         if maxima is not None:
             maxima[span] = functional.pad(x, (0, -vocab % CHUNK), value=-math.inf).unflatten(1, (-1, CHUNK)).amax(2)
         top = x.amax(1)
+        out[3, span] = 1 + (x > logits[own.lines, own.tokens][:, None]).sum(1)
         tempered = x.sub_(top[:, None]).div_(own.temperatures[:, None]).clamp_(min=-1e4)
         weights = tempered.exp()
         mass = weights.sum(1)
-        out[:, span] = torch.stack([top, mass.log(), mass.log() - weights.mul_(tempered).sum(1) / mass])
+        out[:3, span] = torch.stack([top, mass.log(), mass.log() - weights.mul_(tempered).sum(1) / mass])

@@ -18,6 +18,7 @@ def _summarize(
     temperatures: tl.tensor,
     floors: tl.tensor,
     only: tl.tensor,
+    tokens: tl.tensor,
     out: tl.tensor,
     maxima: tl.tensor,
     VOCAB: tl.constexpr,
@@ -28,12 +29,14 @@ def _summarize(
     line = logits + tl.load(lines + index) * VOCAB
     rate, floor, single = 1 / tl.load(temperatures + index), tl.load(floors + index), tl.load(only + index)
     lowest, highest = tl.maximum(single, 0).to(tl.int32), tl.where(single < 0, VOCAB, single).to(tl.int32)
+    own, likelier = tl.load(line + tl.load(tokens + index)), tl.zeros([LANES], tl.float32)
     top = tl.full([], -3e38, tl.float32)
     mass, moment = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
     for start in tl.range(0, VOCAB, LANES, num_stages=4):
         ids = start + tl.arange(0, LANES)
         x = tl.load(line + ids, ids < VOCAB, other=NEVER)
         x = tl.where((x < floor) | (ids < lowest) | (ids > highest), NEVER, x)
+        likelier += (x > own).to(tl.float32)
         largest = tl.max(tl.reshape(x, [LANES // CHUNK, CHUNK]), 1)
         if maxima is not None:
             chunks = start // CHUNK + tl.arange(0, LANES // CHUNK)
@@ -48,6 +51,7 @@ def _summarize(
     tl.store(out + index, top)
     tl.store(out + count + index, tl.log(total))
     tl.store(out + 2 * count + index, tl.log(total) - tl.sum(moment) / total)
+    tl.store(out + 3 * count + index, 1 + tl.sum(likelier))
 
 
 def summarize(logits: Tensor, of: Distributions, out: Tensor, maxima: Tensor | None) -> None:

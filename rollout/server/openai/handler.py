@@ -49,6 +49,7 @@ class Handler(ABC, Generic[B]):
             if body.stream:
                 raise ValueError("prompt_logprobs is not supported in a stream")
             self.ask_for_logprobs(body.prompt_logprobs, of_prompt=True)
+            self.options["return_ranks"] = True
         self.n = body.n or 1
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._created = int(time.time())
@@ -94,12 +95,11 @@ class Handler(ABC, Generic[B]):
         given = meta["input_token_logprobs"]
         tops = meta.get("input_top_logprobs") or [[]] * len(given)
         positions: list[Json | None] = []
-        for entry, top in zip(given, tops, strict=True):
+        for entry, top, own_rank in zip(given, tops, meta["input_token_ranks"], strict=True):
             found: Json = {}
-            # The engine does not count the tokens that are likelier than the given one, and clients sort by rank.
-            for rank, (logprob, token, _) in enumerate([*(top or [])[:count], entry], 1):
-                fields = {"logprob": logprob, "rank": rank if count else None, "decoded_token": self._text_of(token)}
-                found.setdefault(str(token), fields)
+            likeliest = [*enumerate((top or [])[:count], 1)]
+            for rank, (logprob, token, _) in (*likeliest, (max(own_rank or 0, len(likeliest) + 1), entry)):
+                found.setdefault(str(token), {"logprob": logprob, "rank": rank, "decoded_token": self._text_of(token)})
             positions.append(None if entry[0] is None else found)
         return {"prompt_logprobs": positions}
 

@@ -41,6 +41,7 @@ class Generate(Body):
     token_ids_logprob: Unchecked[Ids | list[Ids] | None] = None
     return_text_in_logprobs: Unchecked[bool | None] = None
     return_weight_versions: Unchecked[bool | None] = None
+    return_ranks: Unchecked[bool | None] = None
     custom_logit_processor: Unchecked[str | list[str | None] | None] = None
     image_data: Unchecked[Images] = None
     video_data: Unchecked[Clips] = None

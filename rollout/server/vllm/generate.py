@@ -52,6 +52,7 @@ class _Call:
             "cache_salt": body.cache_salt,
             "return_logprob": params.logprobs is not None or params.prompt_logprobs is not None,
             "top_logprobs_num": self._top,
+            "return_ranks": bool(self._top) or params.prompt_logprobs is not None,
             "logprob_start_len": None if params.prompt_logprobs is None else 0,
         }
         if body.stream:
@@ -133,11 +134,12 @@ class _Call:
 
 
 def _positions(meta: Json, side: str, count: int) -> list[dict[int, Json]]:
-    """At each position its own token first, then the `count` likeliest. The rank of one outside those is not known."""
+    """At each position its own token first, then the `count` likeliest."""
     tokens: list[Triple] = meta[f"{side}_token_logprobs"]
+    tops, ranks = (meta.get(f"{side}_{name}") or [None] * len(tokens) for name in ("top_logprobs", "token_ranks"))
     positions = []
-    for (logprob, token, _), top in zip(tokens, meta.get(f"{side}_top_logprobs") or [None] * len(tokens), strict=True):
-        position = {token: {"logprob": logprob, "rank": None}}
+    for (logprob, token, _), top, own_rank in zip(tokens, tops, ranks, strict=True):
+        position = {token: {"logprob": logprob, "rank": own_rank}}
         for rank, (logprob, token, _) in enumerate((top or [])[:count], 1):
             position[token] = {"logprob": logprob, "rank": rank}
         positions.append(position)
