@@ -310,7 +310,8 @@ def _load(
         return [SharedWeights(spec, dtype, places[0][0], source)]
     else:
         reading = source.read()
-        shapes, tied = dict(reading.manifest().shapes), bool(reading.tied)
+        manifest = reading.manifest()
+        shapes, tied = dict(manifest.shapes), bool(reading.tied)
     if spec.decoder is not None:
         _check_sizes(spec.decoder, shapes)
     copies = lay_out(tied)
@@ -318,8 +319,9 @@ def _load(
         _write(copies, read_checkpoint(source, spec, copies[0]))
     else:
         # The adapter of a quantised base comes later, so that the weights are verified without it.
-        base = {name: shape for name, shape in shapes.items() if name not in reading.manifest().adapter_names}
-        _write(copies, Load(replace(reading.manifest(), shapes=base, adapter=None), lambda: reading.buckets(base)))
+        later = manifest.adapter_names
+        base = {name: shape for name, shape in shapes.items() if name not in later}
+        _write(copies, Load(replace(manifest, shapes=base, adapter=None), lambda: reading.buckets(base)))
         for copy in copies:
             copy.keeps_adapter_apart = reading.adapter is not None
     return copies
