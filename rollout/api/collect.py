@@ -26,7 +26,7 @@ def collect(samples: Sequence[Sample], intake: Intake, pad_token_id: int) -> Rol
         prompt_ids=[prompts[sample.prompt].copy() for sample in samples],
         completion_ids=[sample.ids.copy() for sample in samples],  # the texts are decoded later, from the originals
         logprobs=[sample.logprobs for sample in samples],
-        weight_versions=[_versions(sample) for sample in samples],
+        weight_versions=[sample.token_versions(0, len(sample.ids)) for sample in samples],
         seeds=[sample.seed for sample in samples],
         finish_reasons=[sample.finish.reason for sample in samples if sample.finish],
         prompt_indices=[index for index, _ in origins],
@@ -78,12 +78,3 @@ def collect_pooled(request: Request, task: str, normalize: bool) -> list[Any]:
 def _check_whole(request: Request) -> None:
     if any(sample.finish and sample.finish.reason == "abort" for sample in request.samples):
         raise AbortedError("scoring was aborted before it had finished; repeat the call")
-
-
-def _versions(sample: Sample) -> list[int]:
-    if len(sample.versions) == 1:
-        return [sample.versions[0][1]] * len(sample.ids)
-    versions: list[int] = []
-    for version, start, end in sample.version_spans(len(sample.ids)):
-        versions += [version] * (end - start)
-    return versions

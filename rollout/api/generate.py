@@ -157,9 +157,7 @@ class Generation:
         if sample in self._with_logprobs:
             meta.update(self._logprobs(sample, first, count))
         if self._token_versions:  # numbers, as in `Rollouts`, where the spans have labels
-            meta["output_token_weight_versions"] = [
-                version for version, start, end in sample.version_spans(count) for _ in range(max(start, first), end)
-            ]
+            meta["output_token_weight_versions"] = sample.token_versions(first, count)
         if sample.prompt.params.return_entropy:
             meta["output_token_entropies"] = [*map(details.entropy, sample.details[first:count])]
         if sample.prompt.params.return_candidates:

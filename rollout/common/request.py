@@ -38,9 +38,8 @@ class Needs(IntFlag):
     ROUTES = 128  # the experts of each token that is computed
 
     ADJUSTMENT = PENALTIES | BIAS | MIN_LENGTH | GRAMMAR | PROCESSOR
-    LOCKSTEP = (
-        GRAMMAR | PROCESSOR
-    )  # the host must know the last token before the next is drawn, though not to compute it
+    # The host must know the last token before the next is drawn, though not to compute it.
+    LOCKSTEP = GRAMMAR | PROCESSOR
 
 
 class Finish(NamedTuple):
@@ -243,13 +242,18 @@ class Sample:
         if not self.versions or self.versions[-1][1] != version:
             self.versions.append((len(self.ids), version))
 
+    def token_versions(self, first: int, count: int) -> list[int]:
+        """The version that drew each of `ids[first:count]`."""
+        versions: list[int] = []
+        for version, start, end in self.version_spans(count):
+            versions += [version] * (end - max(start, first))
+        return versions
+
     def version_spans(self, count: int) -> list[tuple[int, int, int]]:
         """(version, start, end) over the first `count` tokens."""
-        extra_hash_keys = list(self.versions)
-        ends = [min(start, count) for start, _ in extra_hash_keys[1:]] + [count]
-        return [
-            (version, start, end) for (start, version), end in zip(extra_hash_keys, ends, strict=False) if start < end
-        ]
+        changes = list(self.versions)
+        ends = [min(start, count) for start, _ in changes[1:]] + [count]
+        return [(version, start, end) for (start, version), end in zip(changes, ends, strict=False) if start < end]
 
 
 class Progress(NamedTuple):
