@@ -1,6 +1,6 @@
 """The distribution at one position, as far as it was asked for.
 
-It is kept as one `bytes`, which takes a tenth of the memory of lists and which the garbage collector never visits:
+It is kept as one `bytes`, which is smaller than lists and which the garbage collector never visits:
 a head, then the top pairs and the chosen pairs of (id, logprob), then the ids of the candidates.
 """
 
@@ -11,9 +11,8 @@ from collections.abc import Collection
 
 Pairs = list[tuple[int, float]]
 
-HEAD = struct.Struct(
-    "=ffiii"
-)  # the token's logprob, the entropy, the token's rank, and the numbers of top and of chosen pairs
+# The token's logprob, the entropy, the token's rank, and the numbers of top and of chosen pairs.
+HEAD = struct.Struct("=ffiii")
 PAIR = struct.Struct("=if")
 
 

@@ -39,5 +39,5 @@ def load_kernels(triton: bool, batch_invariant: bool) -> Kernels:
 
 
 def for_tensor(operator: str, x: Tensor) -> ModuleType:
-    """One of the trainer's operators, for the device of `x`."""
+    """An operator that is called without an engine's backend, for the device of `x`."""
     return import_module(f"{__name__}.{operator}.{'triton' if x.is_cuda and x.numel() else 'reference'}")

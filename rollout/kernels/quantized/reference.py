@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from rollout.kernels import torch_gemm
 from rollout.kernels.formats import QuantFormat, levels_of
+from rollout.kernels.fp8.reference import LARGEST
 
-_FP8_MAX = 448.0
 # An FP8 number of each mantissa, as large as it can be.
 _FP8_PEAKS = (448.0, 416.0, 384.0, 352.0, 320.0, 288.0, 256.0, 240.0)
 
@@ -60,9 +60,9 @@ def quantize_fp8(values: Tensor, format: QuantFormat, search: bool) -> tuple[Ten
     largest = groups.abs().amax(-1, keepdim=True).clamp_(min=1e-30)
 
     def codes_under(scales: Tensor) -> Tensor:
-        return (groups / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn)
+        return (groups / scales).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
 
-    scales = largest / _FP8_MAX
+    scales = largest / LARGEST
     if search:
         options = torch.stack([largest / peak for peak in _FP8_PEAKS])
         errors = [(codes_under(each).float() * each - groups).abs_().sum(-1, keepdim=True) for each in options]
