@@ -164,6 +164,14 @@ class Prompt:
         self.extra_hash_keys += ((0, b"salt %b" % blake2b(cache_salt.encode(errors="surrogatepass")).digest()),)
 
     @property
+    def unscored_from(self) -> int | None:
+        """The first position whose logits are still needed to score it."""
+        if self.scores is None:
+            return None
+        position = self.scores.start + len(self.scores.details)
+        return position if position < len(self.ids) - 1 else None
+
+    @property
     def adapter_number(self) -> int:
         return 0 if self.adapter is None else self.adapter.number
 

@@ -53,6 +53,10 @@ class Rows:
     def free(self) -> int:
         return len(self._free)
 
+    @property
+    def occupied(self) -> int:
+        return len(self.samples) - len(self._free)
+
     def sample(self, row: int) -> Sample:
         sample = self.samples[row]
         assert sample is not None

@@ -1,4 +1,4 @@
-"""Continuous batching: admission, chunked prefill, groups and preemption.
+"""Continuous batching: a step's decoding rows and its prefill, preemption, and the step's result.
 
 Plans run on the device in the order they are made, while the host plans on. So whatever an earlier plan writes
 counts as written, and a row that has finished may still be named by later plans: the device skips it.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
@@ -21,28 +21,24 @@ from rollout.common.step import (
     MAX_DECODE_STEPS,
     RUNNING,
     STOPPED,
-    Admission,
     BatchLimits,
     StepPlan,
     StepResult,
     no_rows,
 )
 from rollout.errors import SampleError
-from rollout.scheduler.image_blocks import lookahead, whole_blocks
-from rollout.scheduler.pages import CacheGrowth, PagePool, PageStore
+from rollout.scheduler.pages import PageStore
+from rollout.scheduler.pools import Pools
+from rollout.scheduler.prefill import Prefill, PrefillPlanner
 from rollout.scheduler.prefix import page_keys
-from rollout.scheduler.queue import Group, WaitingQueue, groups_of
+from rollout.scheduler.queue import WaitingQueue, groups_of
 from rollout.scheduler.routed_experts import RouteCache
 from rollout.scheduler.rows import Rows
 from rollout.scheduler.speculation import SpeculationPolicy
-from rollout.scheduler.states import RecurrentStates
 from rollout.scheduler.streams import StreamPacer
-from rollout.scheduler.windows import WindowPages
 
 # Repeating a step spares the host, but finished rows ride along until the end; so only small batches repeat.
 _REPEAT_ROWS = 128
-_REFILL_SHARE = 8
-_FIRST_ADMISSIONS = 128
 _EACH_STEP = (Needs.ADJUSTMENT | Needs.ROUTES).value
 
 
@@ -57,24 +53,13 @@ class Counters:
     accepted_tokens: int = 0  # draft tokens that were right
 
 
-class _Filling(NamedTuple):
-    """The row whose prompt is partly computed. The rest of its group waits for the last chunk."""
+class _Decoding(NamedTuple):
+    """As in `StepPlan`, if the step has no prefill."""
 
-    row: int
-    group: Group
-    cached: int  # pages that the prefix cache had
-    lookahead: Ints | None  # for each of its tokens, if it has bidirectional images
-
-
-@dataclass
-class _Prefill:
-    """What a plan under construction has beyond its decoding rows."""
-
-    entries: list[tuple[int, int, int, int]] = field(default_factory=list)  # (row, start, count, length)
-    draws: list[tuple[int, int]] = field(default_factory=list)  # (row, index into entries)
-    admitted: list[Admission] = field(default_factory=list)
-    copies: list[tuple[int, int, int]] = field(default_factory=list)
-    lookahead: dict[int, Ints] = field(default_factory=dict)  # by the index into entries
+    rows: Ints
+    num_decode_steps: int
+    width: int
+    repaged: Ints
 
 
 class Scheduler:
@@ -95,33 +80,32 @@ class Scheduler:
 
         `window` is the furthest that the layers of `window_store` look back; without that, the furthest that any does.
         """
-        assert state_store is None or window_store is None
         assert state_store is None or speculation == "off", "a state cannot be rolled back past a wrong draft"
         assert max_decode_steps <= MAX_DECODE_STEPS
         self._limits = limits
         self._window = window if window_store is None else None
-        self._bidirectional_images = bidirectional_images
-        self._prefix_cache = prefix_cache
         self._max_repeats = max_decode_steps
-        self.pool = PagePool(store)
-        self.states = None if state_store is None else RecurrentStates(limits, state_store)
-        self.windows = None if window_store is None or window is None else WindowPages(limits, window_store, window)
-        self._page_pools = [self.pool] if self.windows is None else [self.pool, self.windows.pool]
-        self._pools = self._page_pools + ([] if self.states is None else [self.states.pool])
+        self._pools = pools = Pools(limits, store, state_store, window_store, window)
+        self.pool, self.states, self.windows = pools.main, pools.states, pools.windows
         self.waiting = WaitingQueue()
         self.counters = Counters()
         self.version = 0
         self._rows = Rows(limits, self.pool, self.windows)
         self._routes = RouteCache(limits.page_size)
         self._streams = StreamPacer(self._rows)
-        self._growth = CacheGrowth(self._pools)
+        self._prefills = PrefillPlanner(
+            limits,
+            self.waiting,
+            self._rows,
+            pools,
+            prefix_cache=prefix_cache,
+            bidirectional_images=bidirectional_images,
+        )
         self._decoding = no_rows()  # rows that share pages are adjacent
-        self._filling: _Filling | None = None
         self._closed: list[int] = []  # rows that wait for the last step that names them
         self._planned = self._committed = 0
         self._drafting = SpeculationPolicy(speculation, limits.rows)
         self._drafted = 0  # for each row, in the steps in flight
-        self._short_of_pages = False  # at the last attempt to admit a group
 
     @property
     def running(self) -> int:
@@ -137,18 +121,15 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self.waiting and not self._occupied
+        return not self.waiting and not self._rows.occupied
 
     @property
     def load(self) -> int:
-        return self._occupied + len(self.waiting)
+        return self._rows.occupied + len(self.waiting)
 
     @property
     def is_full(self) -> bool:
-        """Whether another sample would have to wait for running ones to end."""
-        if self._short_of_pages and self.waiting:
-            return True
-        return self._rows.free < max(len(self.waiting) + 1, self._occupied // _REFILL_SHARE)
+        return self._prefills.is_full
 
     @property
     def has_room(self) -> bool:
@@ -167,21 +148,34 @@ class Scheduler:
 
         If it needs LOCKSTEP, those must be committed before its draws are made.
         """
-        rows = self._rows
         in_flight = self._planned > self._committed
-        if not self._occupied:
+        if not self._rows.occupied:
             self._drafting.reset()
-        while (paged := self._page_decoding_rows()) is None:
-            if in_flight:
-                return None
-            self._preempt_youngest()
-        decoding, num_decode_steps, width, repaged = paged
-        prefill = self._plan_prefill()
-        states = None if self.states is None else self.states.finish_plan()
-        if not len(decoding) and not prefill.entries:
-            return None
+        while True:
+            paged = self._page_decoding_rows()
+            if paged is None:
+                if in_flight:
+                    return None
+                self._preempt_youngest()
+                continue
+            prefill = self._prefills.plan()
+            plan = self._finish_plan(paged, prefill) if len(paged.rows) or prefill.entries else None
+            if prefill.refused is not None:
+                self.fail(*prefill.refused)
+            if plan is not None or prefill.refused is None:
+                return plan
+
+    def _finish_plan(self, paged: _Decoding, prefill: Prefill) -> StepPlan:
+        rows, (decoding, num_decode_steps, width, repaged) = self._rows, paged
+        for admission in prefill.admitted:
+            admission.sample.use_version(self.version)
+        for forked, cached in prefill.forked:
+            self._decoding = rows.beside_kin(self._decoding, forked, cached)
+        self.counters.cached_tokens += prefill.cached_tokens
+        self.counters.prefilled_tokens += sum(count for _, _, count, _ in prefill.entries)
         plan = self._assemble(decoding, repaged, prefill)
-        plan.states = states
+        if self.states is not None:
+            plan.states = self.states.finish_plan()
         if self.windows is not None:
             plan.windows = self.windows.finish_plan(decoding)
             plan.repaged = np.union1d(plan.repaged, plan.windows.parted)
@@ -190,7 +184,7 @@ class Scheduler:
         self._drafted += plan.num_decode_steps * (plan.width - 1)
         rows.computed[decoding] += plan.num_decode_steps
         self._planned += 1
-        rows.last_step[plan.rows] = rows.last_step[plan.draw_rows] = self._planned
+        rows.last_step[plan.rows] = rows.last_step[plan.repaged] = self._planned  # a new row has gained pages
         return plan
 
     def commit(self, plan: StepPlan, result: StepResult) -> None:
@@ -250,21 +244,19 @@ class Scheduler:
 
     def retract(self) -> None:
         """Send every running sample back to the queue, to be recomputed when its turn comes."""
-        running = np.flatnonzero(self._rows.open)
-        self._retract(running[np.argsort(-self._rows.admission_order[running])].tolist())
+        self._retract(np.flatnonzero(self._rows.open).tolist())
 
     def change_weights(self, version: int) -> None:
         """Nothing computed so far may serve another sample. Running rows go on from the keys and values they have."""
         assert self._planned == self._committed
-        if self._filling is not None:
-            self._retract_youngest()
+        self._retract(self._prefills.unfinished_rows)
         self._forget_prefixes()
         self.version = version
         for row in np.flatnonzero(self._rows.open).tolist():
             self._rows.record(row)
             self._rows.sample(row).use_version(version)
         for sample in self.waiting:
-            if _unscored_from(sample) is not None and sample.prompt.scores is not None:
+            if sample.prompt.unscored_from is not None and sample.prompt.scores is not None:
                 sample.prompt.scores.details.clear()
             if sample.routes is not None and not sample.ids:
                 sample.routes = RoutedExperts()
@@ -275,15 +267,11 @@ class Scheduler:
             self.states.audit()
 
     def flush_cache(self) -> None:
-        for pool in self._pools:
-            pool.flush()
-        self._growth.forget()
+        self._pools.flush()
 
     def forget_memory(self) -> None:
         """While no row is occupied, before the memory of pages and states goes."""
-        for pool in self._pools:
-            pool.empty()
-        self._growth.forget()
+        self._pools.empty()
         self._routes = RouteCache(self._limits.page_size)
 
     def _forget_prefixes(self) -> None:
@@ -291,13 +279,13 @@ class Scheduler:
         self.flush_cache()
         self._rows.keys[:] = [None] * len(self._rows.keys)
 
-    def _page_decoding_rows(self) -> tuple[Ints, int, int, Ints] | None:
-        """The rows that decode next, their steps and width, and which gained pages. None without room."""
+    def _page_decoding_rows(self) -> _Decoding | None:
+        """None without room."""
         rows = self._rows
         alive = rows.open[self._decoding] & (rows.computed[self._decoding] < rows.final[self._decoding])
         decoding = self._decoding = self._decoding[alive]
         if not len(decoding):
-            return decoding, 1, 1, no_rows()
+            return _Decoding(decoding, 1, 1, no_rows())
         if self._window is not None:
             rows.slide(decoding, self._window)
         computed = rows.computed[decoding]
@@ -312,9 +300,9 @@ class Scheduler:
                 drafts = min(num_decode_steps, self._drafting.num_decode_steps(shape))
                 repaged = self._page(decoding, drafts * shape.width)
                 if repaged is not None:
-                    return decoding, drafts, shape.width, repaged
+                    return _Decoding(decoding, drafts, shape.width, repaged)
         repaged = self._page(decoding, num_decode_steps)
-        return None if repaged is None else (decoding, num_decode_steps, 1, repaged)
+        return None if repaged is None else _Decoding(decoding, num_decode_steps, 1, repaged)
 
     def _page(self, decoding: Ints, tokens: int) -> Ints | None:
         """Give the rows pages for so many more tokens, even if every draft in flight is right. Returns who got any."""
@@ -324,7 +312,7 @@ class Scheduler:
         short = decoding[missing > 0]
         if len(short):
             count = int(missing[missing > 0].sum())
-            if not all(pool.reserve(count) for pool in self._page_pools):
+            if not self._pools.reserve_pages(count):
                 return None
             for page in range(int(missing.max())):
                 rows.add_page(decoding[missing > page])
@@ -344,140 +332,7 @@ class Scheduler:
         long_enough = lengths >= self._rows.min_length[rows]
         return self._rows.needs[rows] & ~(long_enough * np.int32(Needs.MIN_LENGTH.value))
 
-    def _plan_prefill(self) -> _Prefill:
-        prefill = _Prefill()
-        rows = self._rows
-        budget, size = self._limits.chunk, self._limits.page_size
-        # A step with a prompt costs more and cannot repeat. So a full engine refills rows in batches, not as each ends.
-        if self._filling is None and rows.free < min(len(self.waiting), self._occupied // _REFILL_SHARE):
-            return prefill
-        # Admission is the host's slowest work. An idle device gets a few samples soon, and then twice as many a step.
-        most = max(_FIRST_ADMISSIONS, self._occupied)
-        while budget and (self._filling is not None or (len(prefill.admitted) < most and self._admit(prefill))):
-            assert self._filling is not None
-            row, group, _, ahead = self._filling
-            start = int(rows.computed[row])
-            count = min(budget, len(group.tokens) - start)
-            if ahead is not None:
-                count = whole_blocks(ahead, start, count)
-                if not count:
-                    break
-                prefill.lookahead[len(prefill.entries)] = ahead[start : start + count]
-            budget -= count
-            prefill.entries.append((row, start, count, len(group.tokens)))
-            rows.computed[row] += count
-            rows.publish(row, group.tokens[: start + count], since=start // size)
-            if self.states is not None and rows.keys[row] is not None:
-                self.states.passed(row, group.keys, start // size + 1, (start + count) // size)
-            self.counters.prefilled_tokens += count
-            if start + count == len(group.tokens):
-                self._fork(self._filling, prefill)
-                self._filling = None
-        return prefill
-
-    def _admit(self, prefill: _Prefill) -> bool:
-        """Start on the first waiting group, if a row and pages can be had."""
-        while self.waiting and self._rows.free:
-            group = self.waiting.head
-            ahead = lookahead(group.first.prompt.images, len(group.tokens)) if self._bidirectional_images else None
-            if ahead is not None and ahead.max() >= self._limits.chunk:
-                message = f"an image's {ahead.max() + 1} tokens must be computed together: raise chunked_prefill_size"
-                self.fail(group.first.request, ValueError(message))
-                continue
-            shortage = self._try_to_admit(group, ahead, prefill)
-            if shortage is not None and not self._occupied and len(self._pools) > 1:
-                self.forget_memory()  # one pool may have grown into the memory that another needs now
-                for pool in self._pools:
-                    pool.store.shrink()
-                shortage = self._try_to_admit(group, ahead, prefill)
-            self._short_of_pages = shortage is not None
-            if shortage is None or self._occupied:
-                return shortage is None
-            store, pages = shortage
-            self.fail(group.first.request, store.shortage(pages))
-        return False
-
-    def _try_to_admit(self, group: Group, ahead: Ints | None, prefill: _Prefill) -> tuple[PageStore, int] | None:
-        """If it cannot, the store that is short, and what the group needs of it."""
-        size, second = self._limits.page_size, self.states or self.windows
-        if self._prefix_cache:
-            group.keys = page_keys(group.tokens, size, group.first.prompt.extra_hash_keys, group.keys)
-        reusable = _reusable(group) // size
-        matched = self.pool.index.match(group.keys[:reusable])
-        usable = len(matched) if second is None else second.resumable(group.keys[: len(matched)])
-        keys, cached = group.keys[:usable], np.array(matched[:usable], np.int32)
-        self.pool.hold(cached)
-        fresh = -(-len(group.tokens) // size) - usable
-        # A page to spare for each running row keeps a newcomer from being preempted at once.
-        wanted, shortage = fresh + self._occupied, None
-        if not self.pool.reserve(wanted):
-            shortage = self.pool.store, usable + fresh
-        elif self.windows is not None and not self.windows.reserve(keys, wanted):
-            shortage = self.windows.pool.store, fresh
-        elif self.states is not None and not self.states.reserve(keys):
-            shortage = self.states.pool.store, 1
-        if shortage is not None:
-            self.pool.release(cached)
-            return shortage
-        self.counters.cached_tokens += usable * size
-        self._growth.admitted(group.keys, usable, reusable)
-        [row] = self._start(group, 1, cached, fresh, usable, prefill, None).tolist()
-        self._filling = _Filling(row, group, usable, ahead)
-        if self.windows is not None:
-            self.windows.start(row, keys, fresh)
-        if self.states is not None:
-            ends = {(len(group.tokens) - 1) // size, len(matched)} if self._prefix_cache else set()
-            self.states.start(row, keys, [end for end in sorted(ends)[::-1] if end > usable])
-        return None
-
-    def _fork(self, filled: _Filling, prefill: _Prefill) -> None:
-        """Let the rest of a group draw from the leader's logits and share its full pages."""
-        rows, (leader, group, cached, _) = self._rows, filled
-        full, rest = divmod(len(group.tokens), self._limits.page_size)
-        count = min(len(group.samples), rows.free)
-        fresh = int(rest > 0)
-        drawing = np.array([leader], np.int32)
-        for pool in self._page_pools:
-            if count > 0 and not pool.reserve(count * (fresh + 1) + self._occupied - 1):  # as if admitted one by one
-                count = (pool.available - self._occupied + 1) // (fresh + 1)
-        if count > 0 and self.states is not None:
-            count = self.states.room_for(count)
-        if count > 0:
-            self.pool.hold(rows.pages[leader, :full], count)
-            siblings = self._start(group, count, rows.pages[leader, :full], fresh, cached, prefill, leader)
-            rows.computed[siblings] = len(group.tokens)
-            drawing = np.concatenate([drawing, siblings])
-            if self.windows is not None:
-                self.windows.fork(leader, siblings, full, rest)
-            if rest:
-                source = int(rows.pages[leader, full])
-                prefill.copies += [(source, page, rest) for page in rows.pages[siblings, full].tolist()]
-        if self.states is not None:
-            self.states.fork(leader, drawing[1:].tolist())
-            for row in drawing[rows.final[drawing] // self._limits.page_size > full].tolist():
-                if rows.keys[row] is not None:
-                    self.states.follow(row, full + 1)
-        prefill.draws += [(row, len(prefill.entries) - 1) for row in drawing.tolist()]
-        self._decoding = rows.beside_kin(self._decoding, drawing, cached)
-
-    @property
-    def _occupied(self) -> int:
-        return self._limits.rows - self._rows.free
-
-    def _start(
-        self, group: Group, count: int, shared: Ints, fresh: int, cached: int, prefill: _Prefill, leader: int | None
-    ) -> Ints:
-        """Give rows to the first samples of a group, for which the prefix cache had `cached` pages."""
-        samples = [self.waiting.pop(group) for _ in range(count)]
-        rows = self._rows.occupy(samples, shared, fresh, group.keys if self._prefix_cache else None)
-        for row, sample in zip(rows.tolist(), samples, strict=True):
-            sample.use_version(self.version)
-            if not sample.retractions:
-                sample.cached_tokens = cached * self._limits.page_size
-            prefill.admitted.append(Admission(row, sample, group.tokens, leader))
-        return rows
-
-    def _assemble(self, decoding: Ints, repaged: Ints, prefill: _Prefill) -> StepPlan:
+    def _assemble(self, decoding: Ints, repaged: Ints, prefill: Prefill) -> StepPlan:
         rows = decoding
         starts = self._rows.computed[decoding]
         counts = np.ones(len(decoding), np.int32)
@@ -569,8 +424,7 @@ class Scheduler:
         rows.record(row)
         rows.open[row] = False
         self._closed.append(row)
-        if self._filling is not None and self._filling.row == row:
-            self._filling = None
+        self._prefills.drop(row)
         sample = rows.sample(row)
         if sample.ids:
             # The newest token has been drawn but not computed.
@@ -601,29 +455,12 @@ class Scheduler:
 
     def _preempt_youngest(self) -> None:
         self.counters.preemptions += 1
-        self._retract_youngest()
-
-    def _retract_youngest(self) -> None:
         self._retract([int(np.where(self._rows.open, self._rows.admission_order, -1).argmax())])
 
-    def _retract(self, youngest_first: list[int]) -> None:
-        for row in youngest_first:
+    def _retract(self, rows: list[int]) -> None:
+        for row in sorted(rows, key=lambda row: -self._rows.admission_order[row]):
             assert self._planned == self._committed, "tokens in flight would be lost"
             sample = self._close(row)
             sample.retractions += 1
             self.waiting.add([sample], front=True)
         self._vacate_closed()
-
-
-def _reusable(group: Group) -> int:
-    """How many of a group's tokens may come from the prefix cache. The last is always computed, for its logits."""
-    unscored = _unscored_from(group.first)
-    return len(group.tokens) - 1 if unscored is None else min(len(group.tokens) - 1, unscored)
-
-
-def _unscored_from(sample: Sample) -> int | None:
-    """The first position whose logits are still needed to score the sample's prompt."""
-    scores = sample.prompt.scores
-    if scores is None or scores.start + len(scores.details) >= len(sample.prompt.ids) - 1:
-        return None
-    return scores.start + len(scores.details)

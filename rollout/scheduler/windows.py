@@ -52,18 +52,17 @@ class WindowPages:
         self._first[row] = end - len(held)
         self._pages[row, end - len(held) : end] = held
 
-    def fork(self, leader: int, siblings: Ints, full: int, rest: int) -> None:
-        """They share the leader's `full` pages, and get copies of the `rest` of its tokens."""
+    def fork(self, leader: int, siblings: Ints, full: int, rest: int, fresh: int) -> None:
+        """They share the leader's `full` pages, and get `fresh` ones, the first with a copy of its `rest` of tokens."""
         first = max(int(self._first[leader]), full - self._reach)
         self.pool.hold(self._pages[leader, first:full], len(siblings))
         self._pages[siblings, first:full] = self._pages[leader, first:full]
         self._first[siblings] = first
         self._shared[[leader, *siblings]] = full
+        self.add_page(siblings.repeat(fresh), np.tile(np.arange(full, full + fresh, dtype=np.int32), len(siblings)))
         if rest:
-            self.add_page(siblings, np.full(len(siblings), full))
-            self._copies += [
-                (int(self._pages[leader, full]), page, rest) for page in self._pages[siblings, full].tolist()
-            ]
+            source = int(self._pages[leader, full])
+            self._copies += [(source, page, rest) for page in self._pages[siblings, full].tolist()]
 
     def add_page(self, rows: Ints, columns: Ints) -> None:
         self._pages[rows, columns] = self.pool.take(len(rows))

@@ -142,6 +142,8 @@ def test_no_chunk_ends_inside_an_image_that_attends_in_both_directions(make_aske
     asker = make_asker("gemma3", chunked_prefill_size=size - 1)
     with pytest.raises(ValueError, match=f"{size} tokens must be computed together: raise chunked_prefill_size"):
         asker.rollout(prompts[1])
+    with pytest.raises(ValueError, match="must be computed together"):  # in the step that has admitted the first
+        asker.rollout(("No", {}), prompts[1])
     asker.assert_serves(("No image.", {}))
 
 

@@ -6,6 +6,7 @@ import psutil
 import pytest
 import torch
 from support import random_prompts, reference_logits, reference_logprobs, tiny_model
+from zoo import build
 
 MODEL = tiny_model()
 [PROMPT] = random_prompts(70)
@@ -103,3 +104,14 @@ def test_scoring_long_prompts_with_a_large_vocabulary_takes_bounded_memory(make_
     got, growth = peak_growth(engine.stats()["device"], lambda: engine.logprobs([[1]] * 50, completions))
     assert growth < vocab * 4 * chunk / 4, "not even one step's logits may be held at once"
     assert got[-1] == pytest.approx(reference_logprobs(model, [1], completions[-1]).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "phi3", "qwen3_5_text", "deepseek_v3", "gpt2"])
+def test_completions_of_one_prompt_share_it_to_the_token(make_engine, family):
+    model = build(family)
+    engine = make_engine(model, chunked_prefill_size=40)
+    prompts = [prompt for prompt in random_prompts(45, 33, 32) for _ in range(3)]
+    completions = random_prompts(*[30, 1, 7] * 3, seed=1)
+    for prompt, completion, got in zip(prompts, completions, engine.logprobs(prompts, completions), strict=True):
+        assert got == pytest.approx(reference_logprobs(model, prompt, completion).tolist(), abs=1e-4)
+    assert engine.stats()["prefilled_tokens"] == 45 + 33 + 32 + 3 * (38 + 2)

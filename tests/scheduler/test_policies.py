@@ -184,3 +184,24 @@ def test_many_streams_share_a_budget_of_chunks(monkeypatch):
         counts = [report.tokens for report in reports if report.sample is sample]
         assert (counts[0], counts[-1]) == (1, 40)
         assert 8 < len(counts) < 14
+
+
+@pytest.mark.parametrize("length", [9, 12, 13])
+@pytest.mark.parametrize("pools", [{}, {"cache": False}, {"slots": 20}, {"window": 5, "window_pages": 100}], ids=str)
+def test_scoring_computes_a_prompt_once_and_its_last_token_for_each_sample(length, pools):
+    host, sizes = Host(rows=16, **pools), [7, 1, 12, 4]
+    prompts = [tokens(length, seed) for seed in range(3)]
+    wholes = [prompt + tokens(size, size) for prompt in prompts for size in sizes]
+    request = host.add(*wholes, max_new_tokens=0, scored_from=length - 1)
+    host.finish()
+    assert [len(sample.prompt.scores.details) for sample in request.samples] == 3 * sizes
+    assert host.scheduler.counters.prefilled_tokens == 3 * (length - 1 + sum(sizes) + len(sizes))
+
+
+def test_scoring_takes_pages_only_a_few_steps_ahead():
+    host, most = Host(rows=64, chunk=8, page_size=2), 0
+    host.add(*([3, 4, *tokens(20, seed)] for seed in range(60)), max_new_tokens=0, scored_from=1)
+    while not host.scheduler.idle:
+        host.step()
+        most = max(most, host.scheduler.running)
+    assert 1 < most <= 4

@@ -37,6 +37,7 @@ class Traffic:
         moves = {
             host.step: 150,
             self.arrive: 9,
+            self.arrive_to_be_scored: 2,
             self.abort: 2,
             host.retract: 1,
             host.change_weights: 2,
@@ -70,6 +71,16 @@ class Traffic:
             request.listener = self.reports.setdefault(request, []).append
             request.paced = chance.random() < 0.5
         self.histories += [*prompts, prompts[0] + alone(request.samples[0])[0]]
+        self.requests.append(request)
+        self.host.scheduler.add(request)
+
+    def arrive_to_be_scored(self):
+        """Completions of one prompt, some of which go on."""
+        chance, prompt = self.random, self.prompt()
+        completions = [tokens(chance.randint(0, 12), chance.random()) for _ in range(chance.randint(2, 6))]
+        wholes = [prompt + completion for completion in completions]
+        request = new_request(*wholes, max_new_tokens=chance.choice([0, 0, 9]), scored_from=len(prompt) - 1)
+        self.histories.append(wholes[-1])
         self.requests.append(request)
         self.host.scheduler.add(request)
 
