@@ -20,9 +20,12 @@ from rollout.kernels.tables import RowTables, StepTokens
 from rollout.layers.cache_spec import KVCacheSpec
 from rollout.memory import Region
 from rollout.models.generic_images import injecting
+from rollout.models.generic_norms import Norms, fusing
 from rollout.models.hosted import IMPLEMENTATION, TransformersModel, parameter
 from rollout.models.network import ImageTokens
 from rollout.models.parameters import Weights
+
+_HEAD_LINES = 256  # at a time, because a graph keeps its temporaries for good
 
 # (queries [T, heads, dim], keys, values, the mask, the model's options) -> [T, heads, the values' dim]
 Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
@@ -64,6 +67,8 @@ class Probed(NamedTuple):
     width: int  # of those
     experts: Mapping[nn.Module, int]  # the modules that are told each token's experts, with their layers
     top_k: int
+    norms: Norms
+    capturable: bool = False
 
 
 def choices(arguments: Sequence[Any], options: Mapping[str, Any], count: int) -> Tensor | None:
@@ -77,7 +82,6 @@ def choices(arguments: Sequence[Any], options: Mapping[str, Any], count: int) ->
 
 class GenericDecoder:
     routes: Tensor | None = None
-    work: int | None = None
 
     def __init__(
         self,
@@ -98,6 +102,8 @@ class GenericDecoder:
         self._tables = tables
         self._caches = caches
         self._lora_blocks = lora_blocks
+        self.work = 0 if probed.capturable else None
+        self._window_slots = region.take((limits.tokens,), torch.int32) if limits.window_table else None
         self.hidden = region.take((limits.tokens, probed.width), weights.dtype)
         self._embedded = region.take((limits.tokens, weights.embedding.shape[1]), weights.dtype)
         shapes = dict.fromkeys(spec.qkv_shape for spec in probed.attention)
@@ -107,20 +113,23 @@ class GenericDecoder:
             self.routes = region.take((layers, limits.tokens, probed.top_k), torch.int32)
         self._hosted.use_attention(IMPLEMENTATION)
 
-    def forward(self, tokens: StepTokens, attention: Attention, use_lora: bool, images: ImageTokens | None) -> None:
+    def forward(
+        self, tokens: StepTokens, attention: Attention | None, use_lora: bool, images: ImageTokens | None
+    ) -> None:
+        """Without `attention`, tokens are not mixed, which serves to compile the other kernels."""
         count = len(tokens.rows)
         # For positions.
         self._kernels.embedding.embed(self._tables, tokens, self._weights.embedding, self._embedded[:count])
-        attention.begin(tokens)
+        if attention is not None:
+            attention.begin(tokens)
         positions, live = tokens.positions.clamp(min=0).long(), tokens.positions >= 0
         ids = self._tables.tokens[tokens.rows.long(), positions].long() * live
-        stored = torch.nonzero(live)[:, 0]
-        slots = {False: tokens.slots, True: torch.empty_like(tokens.slots)}  # by whether a layer has a window
-        self._kernels.embedding.window_slots(self._tables, tokens, slots[True])
-        size, layers = self._tables.page_size, iter(range(len(self._caches)))
-        cells = {windowed: (own[stored].long() // size, own[stored].long() % size) for windowed, own in slots.items()}
-        attend = partial(self._attend, attention, layers, stored, cells)
-        with attending(self._hosted, attend), ExitStack() as hooks:
+        window_slots = tokens.slots
+        if self._window_slots is not None:
+            window_slots = self._window_slots[:count]
+            self._kernels.embedding.window_slots(self._tables, tokens, window_slots)
+        attend = partial(self._attend, attention, iter(range(len(self._caches))), tokens.slots, window_slots)
+        with attending(self._hosted, attend), fusing(self._probed.norms, self._kernels), ExitStack() as hooks:
             for module, place in self._weights.adapters.layout.places.items() if use_lora else ():
                 assert isinstance(module, nn.Module)
                 hooks.enter_context(
@@ -137,25 +146,31 @@ class GenericDecoder:
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         """By the model's own forward, which may scale or cap them, with its body answering from `hidden`."""
-        body = self._probed.body
-        output = self._probed.output(last_hidden_state=hidden[None])
+        body, out = self._probed.body, out[: len(hidden)]
         bind_head(self._weights)
-        vars(body)["forward"] = lambda *_, **__: output
         try:
-            ids = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
-            return out[: len(hidden)].copy_(self._hosted.model(input_ids=ids, use_cache=False).logits[0])
+            for lines, logits in zip(hidden.split(_HEAD_LINES), out.split(_HEAD_LINES), strict=True):
+                vars(body)["forward"] = partial(self._answer, lines)
+                ids = torch.zeros(1, len(lines), dtype=torch.int64, device=lines.device)
+                logits.copy_(self._hosted.model(input_ids=ids, use_cache=False).logits[0])
         finally:
             del vars(body)["forward"]
+        return out
 
     def final(self, hidden: Tensor) -> Tensor:
         return hidden
 
     def warm_up(self, tokens: StepTokens, use_lora: bool) -> None:
-        pass
+        tokens.rows.fill_(self._tables.rows - 1)  # which has always finished
+        for count in sorted({min(1 << power, self._tables.rows, len(tokens.rows)) for power in range(14)}):
+            self.forward(tokens.first(count), None, use_lora, None)
 
     def reset(self) -> None:
         if self.routes is not None:
             self.routes.fill_(-1)  # dense layers leave theirs so
+
+    def _answer(self, hidden: Tensor, *_: Any, **__: Any) -> Any:
+        return self._probed.output(last_hidden_state=hidden[None])
 
     def _record(self, layer: int, count: int, module: nn.Module, arguments: Any, options: Any) -> None:
         chosen = choices(arguments, options, count)
@@ -165,30 +180,27 @@ class GenericDecoder:
 
     def _attend(
         self,
-        attention: Attention,
+        attention: Attention | None,
         layers: Iterator[int],
-        stored: Tensor,
-        cells: dict[bool, tuple[Tensor, Tensor]],
+        slots: Tensor,
+        window_slots: Tensor,
         q: Tensor,
         k: Tensor,
         v: Tensor,
         mask: Any,
         options: dict[str, Any],
     ) -> Tensor:
-        """Keys and values that are narrower than the cache are padded with zeros."""
         layer = next(layers)
-        pages, offsets = cells[self._probed.attention[layer].window is not None]
-        qkv = self._qkv[self._probed.attention[layer].qkv_shape][: len(q)]
-        (_, heads, width), kv_heads = q.shape, k.shape[1]
-        if min(width, v.shape[2]) < qkv.shape[2]:
-            qkv.zero_()
-        for target, part in zip(qkv.split([heads, kv_heads, kv_heads], 1), (q, k, v), strict=True):
-            target[..., : part.shape[2]] = part
-        self._caches[layer][pages, :, :, offsets] = qkv[stored, heads:].unflatten(1, (2, kv_heads))
+        spec, (count, heads, width) = self._probed.attention[layer], q.shape
+        qkv = self._qkv[spec.qkv_shape][:count]
+        self._kernels.embedding.store_kv(q, k, v, qkv, self._caches[layer], window_slots if spec.window else slots)
         scale = options.get("scaling") or width**-0.5
         scale = None if math.isclose(scale, qkv.shape[2] ** -0.5) else float(scale)
-        out = torch.empty_like(qkv[:, :heads], memory_format=torch.contiguous_format)
-        attention.attend(layer, qkv, out, ScoreMod(scale, float(options.get("softcap") or 0), options.get("s_aux")))
+        out = qkv.new_empty(count, heads, spec.dim)
+        if attention is None:
+            out.zero_()
+        else:
+            attention.attend(layer, qkv, out, ScoreMod(scale, float(options.get("softcap") or 0), options.get("s_aux")))
         return out[..., : v.shape[2]].to(q.dtype).contiguous()
 
     def _adapt(self, lora_args: LoRAArgs, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:

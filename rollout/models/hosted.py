@@ -103,6 +103,8 @@ def _build(spec: ModelSpec, device: torch.device) -> Any:
             module._buffers[key] = torch.full_like(blank, torch.nan if blank.is_floating_point() else 0, device="cpu")
         for module in model.modules():
             vars(module).pop("_is_hf_initialized", None)
+            if isinstance(module, transformers.PreTrainedModel):  # we pad nothing, and the check waits for the device
+                vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
         with torch.random.fork_rng(devices=[]):
             model.initialize_weights()
     except Exception as error:

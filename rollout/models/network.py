@@ -23,7 +23,8 @@ class ImageTokens(NamedTuple):
 class Network(Protocol):
     hidden: Tensor  # [tokens, width]: what `forward` leaves
     routes: Tensor | None  # int32 [layers, tokens, K]: the experts that it chose
-    work: int | None  # the weights that a token is multiplied by; None if `forward` cannot go into a CUDA graph
+    # The weights that a token is multiplied by. 0 keeps prompts out of CUDA graphs, and None all steps.
+    work: int | None
 
     def forward(self, tokens: StepTokens, attention: Attention, use_lora: bool, images: ImageTokens | None) -> None:
         """Find the tokens' positions, and take them through every layer. If `use_lora`, with the LoRA blocks in use."""

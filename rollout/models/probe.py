@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from contextlib import ExitStack
 from functools import partial
@@ -12,10 +13,14 @@ import transformers
 from torch import Tensor, nn
 
 from rollout.layers.cache_spec import KVCacheSpec
+from rollout.models.capturable import why_not_capturable
 from rollout.models.generic import Probed, attending, attention_function, bind_head, choices
+from rollout.models.generic_norms import find_norms
 from rollout.models.hosted import IMPLEMENTATION, TransformersModel
 from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
+
+logger = logging.getLogger("rollout")
 
 _IMPLEMENTATION = "rollout-probe"
 _TOKENS = 7
@@ -43,7 +48,7 @@ def probe(spec: ModelSpec, weights: Weights, context: int) -> Probed:
             raise ValueError("it scales queries by their index in the batch, not by their position")
         probed = _probe(weights, weights.hosted, context)
         _check_positions(weights, weights.hosted, context)
-        return probed
+        return probed._replace(capturable=_is_capturable(spec, weights, weights.hosted))
     except Exception as error:
         reason = error if type(error) is ValueError else f"its forward pass fails with our attention ({error!r})"
         raise ValueError(f"{spec.class_name} cannot be served, because {reason}") from error
@@ -103,7 +108,23 @@ def _probe(weights: Weights, hosted: TransformersModel, context: int) -> Probed:
     )
     # Routes can be reported if each layer has one set of experts, and every token takes as many.
     top_k = widths.pop() if len(widths) == 1 and len(set(experts.values())) == len(routed) else 0
-    return Probed(tuple(calls), body, type(output), output.last_hidden_state.shape[-1], experts if top_k else {}, top_k)
+    width = output.last_hidden_state.shape[-1]
+    return Probed(tuple(calls), body, type(output), width, experts if top_k else {}, top_k, find_norms(body))
+
+
+def _is_capturable(spec: ModelSpec, weights: Weights, hosted: TransformersModel) -> bool:
+    """Experts never are: transformers chooses their kernels by the number of tokens, and some of those wait."""
+    if any(name.endswith("experts") for name, _ in hosted.model.named_modules()):
+        logger.info("%s runs without CUDA graphs, because it has experts", spec.class_name)
+        return False
+    hosted.use_attention(IMPLEMENTATION)
+    zeros = torch.zeros(1, 2, dtype=torch.int64, device=weights.device)
+    with attending(hosted, lambda q, k, v, *_: _for_each_query_head(q, v)):
+        forward = partial(hosted.model, input_ids=zeros, position_ids=zeros, use_cache=False)
+        obstacle = why_not_capturable(forward, weights.device)
+    if obstacle is not None:
+        logger.info("%s runs without CUDA graphs, because of its %s", spec.class_name, obstacle)
+    return obstacle is None
 
 
 def _check_positions(weights: Weights, hosted: TransformersModel, context: int) -> None:

@@ -386,10 +386,12 @@ class Runner:
             if use_lora and first:
                 self.network.warm_up(self._tokens, use_lora)
             if self._graphs is not None:
-                for size in self._graphs.sizes if first else ():
+                # Largest first, so that the generic path's temporaries fit in memory that the graphs' pool has.
+                for size in reversed(self._graphs.sizes) if first else ():
                     self._stage(self._idle_plan(int(self._graphed_prompts > 0)), size)
                     self._graphs.capture(("forward", use_lora), size, partial(self._forward, size, use_lora))
-                for rows, width in (*((size, 1) for size in self.graph_sizes), *(shape[:2] for shape in self._drafts)):
+                shapes = [(size, 1) for size in reversed(self.graph_sizes)] + [shape[:2] for shape in self._drafts]
+                for rows, width in shapes:
                     size = rows * width
                     self._stage(self._idle_plan(0), size)
                     self._graphs.capture(("step", use_lora, width), size, partial(self._step, size, use_lora, width))

@@ -45,7 +45,7 @@ def with_lora(model, seed, **options):
     return get_peft_model(copy.deepcopy(model), config).eval()
 
 
-@pytest.mark.parametrize(("family", "expected"), [("qwen3", True), ("llama", False)])
+@pytest.mark.parametrize(("family", "expected"), [("qwen3", True), ("llama", False), ("cohere2", False)])
 def test_adapters_mixed_with_the_base(make_engine, family, expected):
     """If they are not `expected`, their graphs are captured while the base's samples run."""
     base = tiny_model(family, **SHAPE).cuda()
@@ -105,13 +105,19 @@ def test_experts(make_engine, family, shape, dtype):
         ("gemma2", {"sliding_window": 40, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24, "head_dim": 256}),
         ("gpt_oss", {"sliding_window": 40, "num_local_experts": 4, "num_experts_per_tok": 2}),
         ("gpt2", {}),
+        ("qwen3", {}),
     ],
 )
 def test_the_generic_path(make_engine, family, shape):
     exact = tiny_model(family, **{**SHAPE, **shape})
     exact.set_attn_implementation("eager")
     rounded = narrowed(exact)
-    batch = make_engine(exact, model_impl="transformers", **TIGHT).rollout(PROMPTS, n=4, max_new_tokens=BUDGETS, seed=0)
+    engine = make_engine(exact, model_impl="transformers", **TIGHT)
+    with engine.awake():
+        engine.rollout(PROMPTS, max_new_tokens=2)
+    with engine.awake():
+        batch = engine.rollout(PROMPTS, n=4, max_new_tokens=BUDGETS, seed=0)
+    assert bool(engine.stats()["graph_sizes"]) == (family != "gpt_oss")  # which has experts
     assert_as_close_as_transformers(exact, rounded, rows_of(batch), slack=1.3)  # the arithmetic is mostly theirs
 
 

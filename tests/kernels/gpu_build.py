@@ -24,7 +24,7 @@ from rollout.kernels.attention.reference import ScoreMod  # noqa: E402
 from rollout.kernels.bitmask import triton as bitmask  # noqa: E402
 from rollout.kernels.details.triton import Distributions, summarize  # noqa: E402
 from rollout.kernels.elementwise import triton as elementwise  # noqa: E402
-from rollout.kernels.embedding.triton import window_slots  # noqa: E402
+from rollout.kernels.embedding.triton import store_kv, window_slots  # noqa: E402
 from rollout.kernels.formats import QuantFormat  # noqa: E402
 from rollout.kernels.fp8 import triton as fp8  # noqa: E402
 from rollout.kernels.fp8.reference import Rows  # noqa: E402
@@ -229,6 +229,8 @@ def attention(dtype, dim, page, group=8, order="any", latent_dim=0, cached=None)
         kernels.decode(qkv, cache, tokens, qkv, score_mod, scales)
     kernels.prefill(qkv, cache, tokens, tokens.rows, 1, qkv, score_mod, scales)
     window_slots(tables, tokens, tokens.slots)
+    if not (latent_dim or cached):
+        store_kv(*qkv.split([group, 1, 1], 1), qkv, cache, tokens.slots)
 
 
 PARTS = {

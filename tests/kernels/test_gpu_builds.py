@@ -15,6 +15,7 @@ UNHURRIED |= {"_summarize", "_pack_survivors", "_apply_token_bitmask", "_bf16x3_
 KERNELS = UNHURRIED | {
     "_embed",
     "_window_slots",
+    "_store_kv",
     "_rms_norm",
     "_fused_gemm",
     "_quantized_gemm",

@@ -197,6 +197,21 @@ def test_embed(chance, dtype):
     assert results[0][0][0] == -1
 
 
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(32, 32), (24, 12), (8, 20)])
+def test_store_kv(chance, dtype, key_dim, value_dim):
+    """The three are laid out as transformers' modules may leave them."""
+    dim, slots = max(key_dim, value_dim), integers([chance.randint(17, 47), -1, 0, 15, 16])
+    q = normal(6, 5, key_dim, dtype=torch.float32).transpose(0, 1)
+    k = normal(5, 3, 2 * key_dim, dtype=dtype)[..., key_dim:]
+    v = normal(5, value_dim, 3, dtype=dtype).mT
+    before, results = normal(3, 2, 2, 3, 16, dim, dtype=dtype), []
+    for kernels in (rows_triton, rows):
+        results.append((normal(5, 12, dim, dtype=dtype), before.clone()))
+        kernels.store_kv(q, k, v, results[-1][0], results[-1][1][:, 1], slots)
+    assert all(map(torch.equal, *results))
+    assert (results[0][1] != before).any(-1).sum() == 4 * 2 * 3
+
+
 def test_copy_pages(chance, dtype):
     cache = normal(6, chance.randint(1, 3), 2, chance.randint(1, 3), 16, chance.choice([8, 24, 1100]), dtype=dtype)
     copies = integers([(4, 0, chance.randint(1, 15)), (4, 5, 15), (1, 2, 1)])

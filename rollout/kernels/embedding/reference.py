@@ -1,4 +1,4 @@
-"""Between the row tables and a step: finding its tokens, and forking a page."""
+"""Between the row tables and a step: finding its tokens, storing their keys and values, and forking a page."""
 
 from __future__ import annotations
 
@@ -31,6 +31,19 @@ def window_slots(tables: RowTables, tokens: StepTokens, out: Tensor) -> None:
     positions, size = tokens.positions.clamp(min=0).long(), tables.page_size
     slots = tables.window_pages[tokens.rows.long(), positions // size] * size + positions % size
     out.copy_(torch.where(tokens.positions >= 0, slots, -1))
+
+
+def store_kv(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor, cache: Tensor, slots: Tensor) -> None:
+    """Gather the three, each [T, its heads, at most dim], in `qkv` [T, all heads, dim], and cache the last two.
+
+    Narrower heads are padded with zeros. A token whose slot is -1 is not cached.
+    """
+    (_, heads, _), (_, _, kv_heads, size, _) = q.shape, cache.shape
+    for target, part in zip(qkv.zero_().split([heads, kv_heads, kv_heads], 1), (q, k, v), strict=True):
+        target[..., : part.shape[2]] = part
+    live = slots >= 0
+    stored = slots[live].long()
+    cache[stored // size, :, :, stored % size] = qkv[live, heads:].unflatten(1, (2, kv_heads))
 
 
 def copy_pages(cache: Tensor, copies: Tensor) -> None:

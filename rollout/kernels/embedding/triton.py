@@ -1,4 +1,4 @@
-"""The embedding lookup and the page copy in Triton."""
+"""The embedding lookup, the generic path's store of keys and values, and the page copy in Triton."""
 
 from __future__ import annotations
 
@@ -100,6 +100,74 @@ def window_slots(tables: RowTables, tokens: StepTokens, out: Tensor) -> None:
         PAGE=tables.page_size,
         BLOCK=128,
         **launch_options(out.device),
+    )
+
+
+@triton.jit(do_not_specialize=["q_token", "q_head", "k_token", "k_head", "v_token", "v_head"])
+def _store_kv(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    q_token: int,
+    q_head: int,
+    k_token: int,
+    k_head: int,
+    v_token: int,
+    v_head: int,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """The arguments that are named after an axis are its stride."""
+    pdl_wait(USE_PDL)
+    token = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS).to(tl.int64)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    kv, inside = heads - HEADS, (heads < HEADS + 2 * KV_HEADS) & (columns < DIM)
+    is_key, is_value = (kv >= 0) & (kv < KV_HEADS), inside & (kv >= KV_HEADS)
+    queries = tl.load(q + token * q_token + heads * q_head + columns, (kv < 0) & (columns < KEY_DIM), 0.0)
+    keys = tl.load(k + token * k_token + kv * k_head + columns, is_key & (columns < KEY_DIM), 0.0)
+    values = tl.load(v + token * v_token + (kv - KV_HEADS) * v_head + columns, is_value & (columns < VALUE_DIM), 0.0)
+    cells = queries.to(tl.float32) + keys.to(tl.float32) + values.to(tl.float32)  # two of which are zero
+    tl.store(qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + columns, cells, inside)
+    slot = tl.load(slots + token)
+    stored = cache + (slot // PAGE).to(tl.int64) * PAGE_STRIDE + (kv * PAGE + slot % PAGE) * DIM
+    tl.store(stored + columns, cells, masked_if(slot >= 0, inside & (kv >= 0)))
+
+
+def store_kv(q: Tensor, k: Tensor, v: Tensor, qkv: Tensor, cache: Tensor, slots: Tensor) -> None:
+    q, k, v = (each if each.stride(2) == 1 else each.contiguous() for each in (q, k, v))
+    count, all_heads, dim = qkv.shape
+    _store_kv[(count, triton.cdiv(all_heads, 8))](
+        q,
+        k,
+        v,
+        qkv,
+        cache,
+        slots,
+        *q.stride()[:2],
+        *k.stride()[:2],
+        *v.stride()[:2],
+        HEADS=q.shape[1],
+        KV_HEADS=k.shape[1],
+        KEY_DIM=k.shape[2],
+        VALUE_DIM=v.shape[2],
+        DIM=dim,
+        PAGE=cache.shape[3],
+        PAGE_STRIDE=cache.stride(0),
+        BLOCK_HEADS=8,
+        BLOCK=triton.next_power_of_2(dim),
+        **launch_options(qkv.device),
     )
 
 
