@@ -39,17 +39,19 @@ class Routers:
         chosen = torch.zeros_like(probabilities).scatter(2, probabilities.topk(self._moe.top_k).indices, 1)
         return self._moe.experts * ((chosen * shares).sum((0, 1)) * (probabilities * shares).sum((0, 1))).sum()
 
-    def _route(self, layer: int, router: Any, inputs: Any, output: Any) -> tuple[Tensor, Tensor, Tensor]:
-        if not (isinstance(output, tuple) and len(output) == 3 and not output[2].is_floating_point()):
+    def _route(self, layer: int, router: Any, inputs: Any, output: Any) -> tuple[Tensor, ...]:
+        real = [each.is_floating_point() for each in output] if isinstance(output, tuple) else []
+        if real not in ([True, True, False], [False, True, True]):
             raise UnsupportedError("in this release of transformers, the model's routers do not return their choices")
-        scores, weights, ids = output
+        order = 1 if real[0] else -1  # Granite's has the ids first in some releases
+        scores, weights, ids = output[::order]
         if self._scores is not None:
             self._scores[layer] = scores
         if self._routes is not None:
             self._check(router, scores, weights, ids)
             ids = torch.where(self._routes[:, layer] < 0, ids, self._routes[:, layer])
             weights = self._weights(router, scores, ids).to(weights.dtype)
-        return scores, weights, ids
+        return (scores, weights, ids)[::order]
 
     def _weights(self, router: Any, scores: Tensor, ids: Tensor) -> Tensor:
         """They are the model's own for these experts, so the router gets its gradient."""

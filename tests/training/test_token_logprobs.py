@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from contextlib import ExitStack
 
 import numpy as np
 import peft
@@ -167,8 +168,12 @@ def test_the_auxiliary_loss_counts_a_shared_token_for_each_sample(family):
     model, (ids, mask) = model_of(family, output_router_logits=True), padded(PROMPTS, COMPLETIONS)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     logprobs, got = token_logprobs(model, PROMPTS, COMPLETIONS, return_aux_loss=True)
-    logits = model.model(ids, attention_mask=mask, use_cache=False, output_router_logits=True).router_logits
-    expected = load_balancing_loss_func(logits, logits[0].shape[1], 2, mask)
+    logits = []  # by hooks, because DeepSeek returns them only in later releases of transformers
+    with ExitStack() as hooks:
+        for router in (module for module in model.modules() if type(module).__name__.endswith("Router")):
+            hooks.enter_context(router.register_forward_hook(lambda _, inputs, output: logits.append(output[0])))
+        model.model(ids, attention_mask=mask, use_cache=False)
+    expected = load_balancing_loss_func(tuple(logits), logits[0].shape[1], 2, mask)
     torch.testing.assert_close((logprobs, got), (padded_pass(model)[0], expected), rtol=0, atol=1e-4)
     assert_same_gradients(gradients(model, got), gradients(model, expected))
 
