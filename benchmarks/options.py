@@ -7,18 +7,17 @@ import asyncio
 import time
 
 from throughput import random_engine, timed_rollout
-from workloads import AGENT, MODELS, WORKLOADS
+from workloads import AGENT, MODELS, SCHEMA, STOP_STRINGS, WORKLOADS
 
 from rollout import RolloutEngine
 
 WIDE = WORKLOADS["wide"]
 OPTIONS = {
-    "stop": {"stop": ["</answer>", "</tool_call>"]},
+    "stop": {"stop": STOP_STRINGS},
     "return_entropy": {"return_entropy": True},
     "top_logprobs_num": {"top_logprobs_num": 20},
     "return_candidates": {"return_candidates": True, "top_k": 20, "top_p": 0.95},
-    # So many that no sample can end early.
-    "json_schema": {"json_schema": {"type": "array", "items": {"type": "string"}, "minItems": WIDE.max_out}},
+    "json_schema": {"json_schema": SCHEMA},
 }
 
 
