@@ -11,7 +11,7 @@ import openai
 import pydantic
 import pytest
 import requests
-from agents import CALL, PARAMETERS, THOUGHT, TIDE, TOOLS, assert_matches, drawn, events_of, fetch, saying, user
+from agents import CALL, PARAMETERS, THOUGHT, TIDE, TOOLS, assert_matches, drawn, events_of, fetch, saying, spelt, user
 from families import TEMPLATES
 from openai_serving import TLS, connect, on_a_thread
 from serving import until
@@ -146,6 +146,26 @@ def test_an_aborted_message_is_paused_and_goes_on_when_it_is_sent_back(qwen, url
         messages = [user("a"), {"role": "assistant", "content": paused.content}]
         send(client, False, messages=messages, extra_body=saying(engine.tokenizer, f"b{END}"))
     assert [drawn(engine.tokenizer, each) for each in fetch(url)] == [[f"{paused.content[0].text}b{END}"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "in_session", "stream"),
+    [(f"Wait.{CALL[:20]}", True, False), (f"{CALL}\n", True, True), ("<think>hm", False, False)],
+)
+def test_an_aborted_message_that_cannot_go_on_is_an_error_to_retry(qwen, url, text, in_session, stream):
+    engine, fields = qwen.engine, {"messages": [user("a")], "tools": [TOOL]}
+    said = saying(engine.tokenizer, text + " " * 900)
+    aim = engine.stats()["generated_tokens"] + len(spelt(engine.tokenizer, text))
+    with claude(url if in_session else qwen.url) as client, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(send, client, stream, 1000, **fields, extra_body=said)
+        until(lambda: engine.stats()["generated_tokens"] > aim)
+        engine.abort_request(abort_all=True)
+        with pytest.raises(anthropic.APIStatusError, match="cannot be continued") as caught:
+            running.result()
+        assert caught.value.body["error"]["type"] == "overloaded_error"
+        send(client, stream, **fields, extra_body=saying(engine.tokenizer, ANSWER))
+    if in_session:
+        assert [drawn(engine.tokenizer, each) for each in fetch(url)] == [[ANSWER]]
 
 
 def test_schemas_and_forced_calls_are_enforced(qwen):

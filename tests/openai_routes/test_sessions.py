@@ -7,7 +7,7 @@ import runpy
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -265,6 +265,26 @@ def test_an_aborted_turn_counts_unless_the_agent_asks_again(qwen, agent, then):
         agent.ask([*messages, choice.message], f"d{END}", {"continue_final_message": True})
         agent.ask([*messages, {"role": "assistant", "content": f"{part}d"}, user("e")], f"f{END}")
         assert agent.drawn() == [[f"b{END}", f"{part}d{END}", f"f{END}"]]
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "fields", "goes_on"),
+    [
+        ("qwen3", CALL[:20], {"tools": TOOLS}, False),
+        ("qwen3", "<think>hm</th", {"separate_reasoning": True}, False),
+        ("gptoss", f"{HARMONY_THOUGHT}<|channel|>comm", {"tools": TOOLS}, False),
+        ("qwen3", '{"a', {"response_format": {"type": "json_object"}}, False),
+        ("qwen3", "ab", {"regex": "[a-z]+"}, False),
+        ("qwen3", "Wait. ", {"tools": TOOLS, "parallel_tool_calls": False}, True),
+        ("qwen3", "<think>hm", {"tools": TOOLS, "tool_choice": "required", "separate_reasoning": True}, True),
+    ],
+)
+def test_a_reply_is_continued_only_where_a_new_parser_and_grammar_can_begin(agent, template, text, fields, goes_on):
+    agent.tokenizer.chat_template = TEMPLATES[template]
+    cut = agent.reply([user("a")], text, extra=fields, max_tokens=len(spelt(agent.tokenizer, text)))
+    with nullcontext() if goes_on else pytest.raises(openai.BadRequestError, match="cannot be continued"):
+        agent.ask([user("a"), cut], "b", {**fields, "continue_final_message": True}, max_tokens=1)
+    assert agent.drawn() == [[text + "b" * goes_on]]
 
 
 def test_a_prefill_is_given_and_not_drawn(agent):

@@ -157,6 +157,13 @@ class ChatHandler(Handler[ChatRequest]):
     def _may_call(self) -> bool:
         return bool(self._body.tools) and self._body.tool_choice != "none"
 
+    @property
+    def in_session(self) -> bool:
+        return self._record is not None
+
+    def can_go_on(self, index: int) -> bool:
+        return self._messages is None or self._messages.can_go_on(index)
+
     def content(self, index: int, reply: Reply, streaming: bool) -> Json:
         meta, finish = reply["meta_info"], reply["meta_info"]["finish_reason"]
         fields: Json = {"logprobs": {"content": self._logprobs(meta), "refusal": None} if self._body.logprobs else None}
@@ -165,7 +172,7 @@ class ChatHandler(Handler[ChatRequest]):
         if self._messages is not None:
             message, has_calls = self._messages.read(index, reply)
         if self._exchange is not None:
-            self._exchange.note(index, reply, message)
+            self._exchange.note(index, reply, message, self.can_go_on(index))
         if has_calls and finish and finish["type"] == "stop":
             fields["finish_reason"] = "tool_calls"
         if not message["content"] and (has_calls or (self._may_call and finish is None)):

@@ -72,6 +72,7 @@ class Messages:
         self.parses = options.separate or bool(options.functions)
         self._templated = bool(options.functions) and options.calls is None
         self._choices: dict[int, _Choice] = {}
+        self._rigid = "regex" in sampling or "ebnf" in sampling or (constraints is not None and constraints.rigid)
         # SentencePiece marks a message's first word with a space, which the template puts back in the next turn.
         marks_words = tokenizer.convert_tokens_to_string(["▁", "a"]) == "a"
         self._word_space = " " if marks_words and not options.resumed else ""
@@ -121,6 +122,12 @@ class Messages:
         choice = self._choices[index]
         return choice.read(reply), choice.calls > 0
 
+    def can_go_on(self, index: int) -> bool:
+        """From where a choice was cut off. The request that continues it begins a new parser and a new grammar."""
+        choice = self._choices[index]
+        midway = choice.parser is not None and choice.parser.cut_midway
+        return not (midway or choice.calls or (self._rigid and choice.has_content))
+
     def _new_parser(self) -> ReplyParser | TemplatedParser | None:
         if self._templated:
             return TemplatedParser(self._options, self._tokenizer)
@@ -129,10 +136,11 @@ class Messages:
 
 class _Choice:
     def __init__(self, parser: ReplyParser | TemplatedParser | None, specials: SpecialFilter, word_space: str) -> None:
-        self._parser = parser
+        self.parser = parser
         self._specials = specials
         self._word_space = word_space
         self.calls = 0
+        self.has_content = False
 
     def read(self, reply: Reply) -> Json:
         finish = reply["meta_info"]["finish_reason"]
@@ -141,8 +149,9 @@ class _Choice:
         if text:
             text, self._word_space = text.removeprefix(self._word_space), ""
         delta = Delta("", text, [])
-        if self._parser is not None:
-            delta = self._parser.read(text, last=last, cut=last and finish["type"] != "stop")
+        if self.parser is not None:
+            delta = self.parser.read(text, last=last, cut=last and finish["type"] != "stop")
+        self.has_content |= bool(delta.content)
         fields: Json = {"content": delta.content}
         if delta.reasoning:
             fields["reasoning_content"] = delta.reasoning

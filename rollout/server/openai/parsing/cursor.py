@@ -52,6 +52,10 @@ class Cursor:
             self._text, self._at = text + self._text[self._at :], 0
 
     @property
+    def uncommitted(self) -> str:
+        return self.since(0) + self._text[self._at :]
+
+    @property
     def exhausted(self) -> bool:
         return self.ended and self._at == len(self._text)
 

@@ -77,6 +77,7 @@ class ReplyParser(ABC):
         self._calls: list[Call] = []
         self._in_reasoning = self._has_reasoning = self._after_call = False
         self._parser = self._parse()
+        self.cut_midway = False  # in a call or a marker, whose rest another parser would take for text
 
     @abstractmethod
     def _parse(self) -> Parser[None]: ...
@@ -84,6 +85,9 @@ class ReplyParser(ABC):
     def read(self, text: str, *, last: bool = True, cut: bool = False) -> Delta:
         """What has become certain. The `last` piece is `cut` if the model had not finished."""
         self._cursor.feed(text)
+        if cut:
+            next(self._parser, None)
+            self.cut_midway = bool(self._cursor.uncommitted.strip())
         self._cursor.ended, self._cursor.cut = last, cut
         next(self._parser, None)
         if last and not self._after_call:

@@ -28,6 +28,7 @@ class TemplatedParser:
         self._inner = TagParser(replace(options, separate=True))
         self._whole: list[str] = []
         self._content: list[str] = []
+        self.cut_midway = False
 
     def read(self, text: str, *, last: bool = True, cut: bool = False) -> Delta:
         thought, content, _ = self._inner.read(text, last=last, cut=cut)
@@ -37,6 +38,7 @@ class TemplatedParser:
         if not last:
             return Delta(thought if separate else "", "", [])
         content = "".join(self._content)
+        self.cut_midway = cut and bool(content.strip())  # any of it may be the start of a call
         parsed = Delta("", content, []) if cut else self._parse(content)
         if separate:
             return parsed._replace(reasoning=thought + parsed.reasoning)

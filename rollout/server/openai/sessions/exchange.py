@@ -47,6 +47,11 @@ class Exchange:
         cut_off = [turn for turn in turns if turn.place == self._place and turn.finish_reason != "stop"]
         if cut_off:  # and the prefill is its reply
             turn = cut_off[-1]
+            if not turn.can_go_on:
+                raise ValueError(
+                    "the last message cannot be continued, since it was cut off in a marker, under a grammar "
+                    "or among tool calls; ask again without it"
+                )
             return Question(setting, turn.question.after, turn.question.messages, turn, array("i"), prefill)
         after, ids = next((turn for turn in reversed(turns) if turn.place < self._place), None), None
         if after is not None:
@@ -65,7 +70,7 @@ class Exchange:
         media = {kind: rest for kind, sources in self._media.items() if (rest := sources[earlier[kind] :])}
         return array("i", self._engine.tokenize(ids, **as_arguments(media)) if media else ids)
 
-    def note(self, index: int, reply: Reply, delta: Json) -> None:
+    def note(self, index: int, reply: Reply, delta: Json, can_go_on: bool) -> None:
         """What is new in a choice. It is recorded at its end, before its client can learn of that and ask again."""
         if index not in self._turns:
             self._turns[index] = Turn(self._question, self._place)
@@ -75,7 +80,7 @@ class Exchange:
         turn.versions.extend(meta["output_token_weight_versions"])
         self._deltas[index].append(delta)
         if meta["finish_reason"] is not None and turn.ids:
-            turn.finish_reason = meta["finish_reason"]["type"]
+            turn.finish_reason, turn.can_go_on = meta["finish_reason"]["type"], can_go_on
             turn.reply = fingerprint(_joined([self._question.prefill, *self._deltas.pop(index)]))
             self._record.add(turn, len(self.prompt))
 

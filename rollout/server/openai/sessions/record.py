@@ -42,6 +42,7 @@ class Turn:
     versions: array[int] = field(default_factory=lambda: array("q"))
     reply: Fingerprint = field(default_factory=lambda: Fingerprint(b""))
     finish_reason: str | None = None
+    can_go_on: bool = True  # from where it was cut off
     claimed: bool = False  # a request has gone on from it
     has_child: bool = False  # and that request was answered
     replaced: bool = False  # by a retry

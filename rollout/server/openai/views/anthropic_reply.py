@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollout.server.anthropic_errors import anthropic_error
-from rollout.server.errors import describe
+from rollout.server.errors import BusyError, describe
 from rollout.server.openai.chat import ChatHandler
 from rollout.server.openai.handler import Json
 from rollout.server.openai.views.view import Kind, View
@@ -56,6 +56,11 @@ class MessagesView(View):
         yield self._event("stop")
 
     def end(self, choice: Json, usage: Json) -> Iterator[Json]:
+        if choice["finish_reason"] == "abort":
+            # Only a session can reopen reasoning, which a template closes or drops.
+            in_thought = self._blocks and self._blocks[-1]["type"] == "thinking"
+            if not self._handler.can_go_on(0) or (in_thought and not self._handler.in_session):
+                raise BusyError("the message was aborted where it cannot be continued; send the request again")
         delta = {"stop_reason": _STOP_REASONS[choice["finish_reason"]], "stop_sequence": None}
         if choice["finish_reason"] == "stop" and choice["matched_stop"] in self._stop_sequences:
             delta = {"stop_reason": "stop_sequence", "stop_sequence": choice["matched_stop"]}
