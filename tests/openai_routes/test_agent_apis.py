@@ -96,6 +96,18 @@ def test_an_episode_of_responses_is_one_trajectory(qwen, url, family_models, str
 
 
 @pytest.mark.parametrize("stream", [False, True])
+def test_each_response_comes_back_as_one_turn_even_if_empty_or_next_to_another(qwen, url, stream):
+    tokenizer, items = qwen.engine.tokenizer, []
+    texts = [END, f"a{END}", f"{THOUGHT}b{THOUGHT}c{END}", f"d{END}", f"e{END}", f"f{END}"]
+    with connect(url) as client:
+        for index, text in enumerate(texts):
+            items += [user("?")] * (index < 2)
+            response = respond(client, stream, input=items, extra_body=saying(tokenizer, text))
+            items += response.output if index < 4 else [{"role": "assistant", "content": response.output_text}]
+    assert [drawn(tokenizer, each) for each in fetch(url)] == [texts]
+
+
+@pytest.mark.parametrize("stream", [False, True])
 def test_an_episode_of_anthropics_messages_is_one_trajectory(qwen, url, family_models, stream):
     tokenizer, messages = qwen.engine.tokenizer, [user("Tide?")]
     fields = {"system": [{"type": "text", "text": "Be brief."}], "tools": [TOOL], "thinking": {"type": "adaptive"}}
@@ -168,6 +180,22 @@ def test_an_aborted_message_that_cannot_go_on_is_an_error_to_retry(qwen, url, te
         assert [drawn(engine.tokenizer, each) for each in fetch(url)] == [[ANSWER]]
 
 
+def test_counting_tokens_does_not_change_which_of_two_equal_replies_goes_on(qwen, url):
+    tokenizer, texts = qwen.engine.tokenizer, [f"b{END}", f"{THOUGHT}b{END}"]
+    messages = [user("a"), {"role": "assistant", "content": "b"}, user("c")]
+    with claude(url) as client:
+        for text in texts:
+            send(client, False, messages=messages[:1], extra_body=saying(tokenizer, text))
+        client.messages.count_tokens(model="tiny", messages=messages)
+        send(client, False, messages=messages, extra_body=saying(tokenizer, END))
+    assert [drawn(tokenizer, each) for each in fetch(url)] == [[texts[0]], [texts[1], END]]
+
+
+def test_min_tokens_is_among_the_extensions(qwen):
+    eager = {"logit_bias": {str(qwen.engine.tokenizer.eos_token_id): 100}, "min_tokens": 3}
+    assert respond(qwen.client, False, input="a", extra_body=eager).usage.output_tokens == 4
+
+
 def test_schemas_and_forced_calls_are_enforced(qwen):
     schema = {**Tide.model_json_schema(), "additionalProperties": False}
     no_thought = {str(qwen.engine.tokenizer.convert_tokens_to_ids("<think>")): -100}
@@ -218,6 +246,7 @@ def test_thinking_and_a_tools_failure_show_in_the_prompt(qwen, url):
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         ({"input": [user([{"type": "input_file", "file_id": "f"}])]}, "input_file"),
         ({"extra_body": {"n": 2}}, "n"),
+        ({"extra_body": {"separate_reasoning": False}}, "separate_reasoning"),
     ],
 )
 def test_responses_refuses_by_name_what_it_does_not_do(qwen, fields, name):

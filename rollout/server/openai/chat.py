@@ -35,10 +35,12 @@ class ChatHandler(Handler[ChatRequest]):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Host, body: ChatRequest, record: Record | None = None) -> None:
+    def __init__(
+        self, service: Host, body: ChatRequest, record: Record | None = None, only_counts: bool = False
+    ) -> None:
         """With the `record` of a session, the prompt goes on from its ids, and the choices are added to it."""
         super().__init__(service, body)
-        self._record = record
+        self._record, self._only_counts = record, only_counts
         self._exchange: Exchange | None = None
         if record is not None:
             if body.input_ids is not None:
@@ -101,7 +103,16 @@ class ChatHandler(Handler[ChatRequest]):
             self.prompts = [render(messages)]
         else:
             setting = self._adapter, tools, _without_ending(options)
-            self._exchange = Exchange(self._record, engine, render, messages, media, setting, prefilled=prefilled)
+            self._exchange = Exchange(
+                self._record,
+                engine,
+                render,
+                messages,
+                media,
+                setting,
+                prefilled=prefilled,
+                claims=not self._only_counts,
+            )
             self.prompts = [self._exchange.prompt]
         check_length(self._service, self.prompts)
         position = dialect.position(self.prompts[0], prefilled=prefilled)

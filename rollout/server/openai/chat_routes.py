@@ -88,6 +88,6 @@ async def messages(body: MessagesRequest, request: Request, service: Served) -> 
 async def count_tokens(body: CountRequest, request: Request, service: Served) -> Response:
     name = request.path_params.get("session_id")
     record = None if name is None else request.app.state.sessions.peek(name)
-    handler = await ChatHandler.prepare(service, await off_loop(body.as_chat, service), record)
+    handler = await ChatHandler.prepare(service, await off_loop(body.as_chat, service), record, only_counts=True)
     await handler.spell_out_media()
     return reply({"input_tokens": len(handler.prompts[0])})

@@ -60,13 +60,14 @@ class Handler(ABC, Generic[B]):
             raise ValueError("the server has no tokenizer, so it cannot return text: pass return_token_ids")
 
     @classmethod
-    async def prepare(cls: type[H], service: Host, body: Any, *session: Any) -> H:
+    async def prepare(cls: type[H], service: Host, body: Any, *session: Any, **options: Any) -> H:
         """Off the event loop, unless the request is small.
 
         Even few tools may ask for a large grammar, and a session reads the request's media.
         """
         with openai_wording(service):
-            return await off_loop(cls, service, body, *session, large=any([getattr(body, "tools", None), *session]))
+            large = any([getattr(body, "tools", None), *session])
+            return await off_loop(partial(cls, service, body, *session, **options), large=large)
 
     @abstractmethod
     def content(self, index: int, reply: Reply, streaming: bool) -> Json:

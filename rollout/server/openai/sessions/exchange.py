@@ -31,9 +31,10 @@ class Exchange:
         setting: Any,
         *,
         prefilled: bool,
+        claims: bool,
     ) -> None:
         self._record, self._engine, self._render = record, engine, render
-        self._messages, self._media = messages, media
+        self._messages, self._media, self._claims = messages, media, claims
         self._place = len(messages) - prefilled  # of the reply
         self._question = question = self._ask(digest(setting), messages[-1] if prefilled else {})
         question.retried = record.aborted_answers(question)
@@ -55,7 +56,7 @@ class Exchange:
             return Question(setting, turn.question.after, turn.question.messages, turn, array("i"), prefill)
         after, ids = next((turn for turn in reversed(turns) if turn.place < self._place), None), None
         if after is not None:
-            after.claimed = True
+            after.claimed |= self._claims
             with suppress(ValueError):  # if the chat itself is at fault, it fails again below
                 ids = splice(self._render, self._engine.tokenizer, self._messages, after.place, after.ids)
         if ids is None:

@@ -23,13 +23,14 @@ class ResponsesView(View):
         super().__init__(handler)
         self._body, self._engine = body, engine
         self._numbers = count()
+        self._stem = uuid.uuid4().hex  # of all its ids, by which a later input shows where this response ends
         self._output: list[Json] = []
         self._reasoning = ""
 
     def begin(self, chunk: Json) -> Iterator[Json]:
         body = self._body
         self.result = {
-            "id": _new_id("resp"),
+            "id": f"resp_{self._stem}",
             "object": "response",
             "created_at": chunk["created"],
             "model": chunk["model"],
@@ -71,6 +72,9 @@ class ResponsesView(View):
     def end(self, choice: Json, usage: Json) -> Iterator[Json]:
         reason, drawn = choice["finish_reason"], usage["completion_tokens"]
         status = "incomplete" if reason in ("length", "abort") else "completed"
+        if not self._output and reason != "abort":  # or the turn would be missing from the next input
+            yield from self.open_text("content")
+            yield from self.close_text("content", "", cut_off=reason == "length")
         if status == "incomplete":  # the API has no word for an abort
             self.result["incomplete_details"] = {"reason": "max_output_tokens" if reason == "length" else None}
         reasoning = self._engine.tokenize(self._reasoning, add_special_tokens=False) if self._reasoning else []
@@ -94,7 +98,8 @@ class ResponsesView(View):
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
     def _add_item(self, prefix: str, **fields: Any) -> Json:
-        self._output.append({"id": _new_id(prefix), "status": "in_progress", **fields})
+        name = f"{prefix}_{self._stem}_{len(self._output)}"
+        self._output.append({"id": name, "status": "in_progress", **fields})
         return self._event("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
 
     def _end_item(self, **fields: Any) -> Json:
@@ -111,7 +116,3 @@ class ResponsesView(View):
 
 def _part(kind: Kind, text: str) -> Json:
     return {"type": _PART_TYPES[kind], "text": text, **({"annotations": []} if kind == "content" else {})}
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -14,6 +15,8 @@ from rollout.text.chat.messages import MAX_MESSAGES
 from rollout.text.chat.tools import MAX_TOOLS
 
 _Content = str | ListOf[dict[str, Any]]
+
+_OUR_ID = re.compile(r"(?:msg|rs|fc)_([0-9a-f]{32})_\d+")
 
 
 class _Item(Part):
@@ -131,6 +134,8 @@ class ResponsesRequest(ViewRequest):
             raise ValueError(f"input has {len(items)} items, and the limit is {MAX_MESSAGES}")
         for index, given in enumerate(items):
             place = f"input.{index}"
+            if index and _are_two_turns(items[index - 1], given):
+                messages.append({"role": "assistant", "content": ""})
             match item := read_part(place, given, _ITEMS, "message"):
                 case _Message(role="assistant"):
                     add_to_turn(messages, "content", _text(f"{place}.content", item.content, _TEXTS))
@@ -163,6 +168,12 @@ class ResponsesRequest(ViewRequest):
         if given is None or given.get("type") != "json_schema":
             return given
         return {"type": "json_schema", "json_schema": given}
+
+
+def _are_two_turns(first: Json, second: Json) -> bool:
+    """Of the model, with no input between them. One response may have several items, but not two messages in a row."""
+    before, after = (_OUR_ID.fullmatch(str(item.get("id"))) for item in (first, second))
+    return before[1] != after[1] if before and after else first.get("role") == second.get("role") == "assistant"
 
 
 def _function(place: str, tool: Json) -> Json:

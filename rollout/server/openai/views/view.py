@@ -20,8 +20,6 @@ from rollout.server.transport import EventStream, reply
 
 Kind = Literal["reasoning_content", "content"]  # of a block of text, by its key in a chat's message
 
-_EXTENSIONS = (*Sampling.model_fields, *ModelRequest.model_fields, "chat_template_kwargs", "cache_salt", "stream")
-
 
 class Part(BaseModel):
     """Of a request. A key that it lacks is refused by name, unless that asks for nothing."""
@@ -41,6 +39,7 @@ class ViewRequest(Sampling, ModelRequest):
     """With the chat route's extensions."""
 
     stream: bool | None = None
+    min_tokens: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
 
@@ -48,7 +47,9 @@ class ViewRequest(Sampling, ModelRequest):
         self.refuse_other_fields()
         if self.n not in (None, 1):
             raise ValueError("n is not supported here; use /v1/chat/completions")
-        given = {name: getattr(self, name) for name in _EXTENSIONS}
+        if getattr(self, "separate_reasoning", None) is False:
+            raise ValueError("separate_reasoning is not supported here as false; use /v1/chat/completions")
+        given = {name: getattr(self, name) for name in ViewRequest.model_fields}
         given |= {name: value for name, value in fields.items() if value is not None}
         usage = {"include_usage": True, "continuous_usage_stats": True} if self.stream else None
         return ChatRequest.model_validate({**given, "separate_reasoning": True, "stream_options": usage})
