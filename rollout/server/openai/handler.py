@@ -89,20 +89,15 @@ class Handler(ABC, Generic[B]):
             self.options["logprob_start_len"] = 0
 
     def prompt_logprobs(self, meta: Json) -> Json:
-        """vLLM's field: at each position the likeliest tokens and the given one, by id."""
+        """vLLM's field: at each position the given token and the likeliest, by id."""
         count = self._body.prompt_logprobs
         if count is None:
             return {}
-        given = meta["input_token_logprobs"]
-        tops = meta.get("input_top_logprobs") or [[]] * len(given)
-        positions: list[Json | None] = []
-        for entry, top, own_rank in zip(given, tops, meta["input_token_ranks"], strict=True):
-            found: Json = {}
-            likeliest = [*enumerate((top or [])[:count], 1)]
-            for rank, (logprob, token, _) in (*likeliest, (max(own_rank or 0, len(likeliest) + 1), entry)):
-                found.setdefault(str(token), {"logprob": logprob, "rank": rank, "decoded_token": self._text_of(token)})
-            positions.append(None if entry[0] is None else found)
-        return {"prompt_logprobs": positions}
+        positions = [
+            {str(token): {**facts, "decoded_token": self._text_of(token)} for token, facts in each.items()}
+            for each in ranked_positions(meta, "input", count)[1:]
+        ]
+        return {"prompt_logprobs": [None, *positions]}
 
     def _text_of(self, token: int) -> str | None:
         return None if self.tokenizer is None else self.piece(token).decode(errors="replace")
@@ -216,6 +211,21 @@ class Handler(ABC, Generic[B]):
         prompt = None if index in self._announced else self.prompts[index // self.n]
         self._announced.add(index)
         return {"token_ids": generated, "prompt_token_ids": prompt}
+
+
+def ranked_positions(meta: Json, side: str, count: int) -> list[dict[int, Json]]:
+    """At each position of the "input" or "output", by id: its own token first, then the `count` likeliest."""
+    tokens = meta[f"{side}_token_logprobs"]
+    tops, ranks = (meta.get(f"{side}_{name}") or [None] * len(tokens) for name in ("top_logprobs", "token_ranks"))
+    positions = []
+    for (logprob, token, _), top, own_rank in zip(tokens, tops, ranks, strict=True):
+        likeliest = (top or [])[:count]
+        # Clients sort by rank, so a token that only ties with the last of the likeliest comes after them.
+        position = {token: {"logprob": logprob, "rank": own_rank and max(own_rank, len(likeliest) + 1)}}
+        for rank, (logprob, token, _) in enumerate(likeliest, 1):
+            position[token] = {"logprob": logprob, "rank": rank}
+        positions.append(position)
+    return positions
 
 
 def _as_list(result: Any) -> list[Reply]:

@@ -10,15 +10,13 @@ from fastapi import APIRouter, Response
 
 from rollout.api.generate import Reply
 from rollout.server.openai.context import openai_wording
+from rollout.server.openai.handler import Json, ranked_positions
 from rollout.server.service import Served, Service
 from rollout.server.threads import off_loop
 from rollout.server.transport import CancellableRoute, EventStream, reply
 from rollout.server.vllm.schema import GenerateRequest, StreamOptions
 
 router = APIRouter(route_class=CancellableRoute)
-
-Json = dict[str, Any]
-Triple = list[Any]  # the engine's [logprob, token id, text]
 
 _FEW_ENTRIES = 2048  # of logprobs, beyond which building them would hold up the event loop
 
@@ -120,7 +118,7 @@ class _Call:
         if self._params.logprobs is None:
             return None
         content = []
-        for position in _positions(meta, "output", self._params.logprobs):
+        for position in ranked_positions(meta, "output", self._params.logprobs):
             # vLLM named the token by `token` before 0.32, and by `token_id` since. Clients of both are in use.
             entries = [{"token": f"token_id:{token}", "token_id": token, **facts} for token, facts in position.items()]
             content.append({**entries[0], "top_logprobs": entries})
@@ -129,18 +127,5 @@ class _Call:
     def _prompt_logprobs(self, meta: Json) -> list[Any] | None:
         if self._params.prompt_logprobs is None:
             return None
-        positions = _positions(meta, "input", self._params.prompt_logprobs)
+        positions = ranked_positions(meta, "input", self._params.prompt_logprobs)
         return [None, *({str(token): facts for token, facts in each.items()} for each in positions[1:])]
-
-
-def _positions(meta: Json, side: str, count: int) -> list[dict[int, Json]]:
-    """At each position its own token first, then the `count` likeliest."""
-    tokens: list[Triple] = meta[f"{side}_token_logprobs"]
-    tops, ranks = (meta.get(f"{side}_{name}") or [None] * len(tokens) for name in ("top_logprobs", "token_ranks"))
-    positions = []
-    for (logprob, token, _), top, own_rank in zip(tokens, tops, ranks, strict=True):
-        position = {token: {"logprob": logprob, "rank": own_rank}}
-        for rank, (logprob, token, _) in enumerate((top or [])[:count], 1):
-            position[token] = {"logprob": logprob, "rank": rank}
-        positions.append(position)
-    return positions
