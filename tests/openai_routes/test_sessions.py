@@ -330,8 +330,8 @@ def limited(saved, **limits):
         yield served
 
 
-def chat(served, name):
-    body = {"messages": [user("a")], "max_tokens": 2, "ignore_eos": True}
+def chat(served, name, **fields):
+    body = {"messages": [user("a")], "max_tokens": 2, "ignore_eos": True, **fields}
     return requests.post(f"{served.url}/sessions/{name}/v1/chat/completions", json=body)
 
 
@@ -351,6 +351,13 @@ def test_a_session_stops_growing_while_it_can_still_be_read(saved):
         responses = [chat(served, "a") for _ in range(5)]
         assert "--max-reply-bytes" in responses[-1].json()["message"]
         assert len(fetch(f"{served.url}/sessions/a")) == sum(response.ok for response in responses) > 1
+
+
+def test_choices_whose_copies_of_the_prompt_would_make_a_session_unreadable_are_refused(saved):
+    with limited(saved, max_reply_bytes=100_000) as served:
+        responses = [chat(served, "a", messages=[user("a" * 300)], n=n) for n in (1, 128)]
+        assert len(fetch(f"{served.url}/sessions/a")) == 1
+        assert (responses[1].status_code, "--max-reply-bytes" in responses[1].text) == (400, True)
 
 
 def test_an_unused_session_expires_and_says_so(saved, monkeypatch, caplog):

@@ -55,8 +55,11 @@ async def _answer(
     if name is None:
         return await respond(await ChatHandler.prepare(service, body))
     with ExitStack() as held:
-        record = held.enter_context(request.app.state.sessions.use(name))
-        response = await respond(await ChatHandler.prepare(service, body, record))
+        sessions = request.app.state.sessions
+        record = held.enter_context(sessions.use(name))
+        handler = await ChatHandler.prepare(service, body, record)
+        sessions.check_growth(record, (handler.n - 1) * len(handler.prompts[0]))
+        response = await respond(handler)
         return _Holding(response, held.pop_all()) if body.stream else response
 
 

@@ -55,6 +55,13 @@ class SessionStore:
                 if not (tokens or entry.requests):  # refused requests must not fill the store
                     self._remove(name)
 
+    def check_growth(self, record: Record, given: int) -> None:
+        """Before a request adds so many given tokens, which its own reply does not show."""
+        if (record.tokens + given) * _TOKEN_BYTES > self._limits.max_reply_bytes:
+            raise ValueError(
+                "with a copy of the prompt for each choice, the session might not fit in a reply (--max-reply-bytes)"
+            )
+
     def peek(self, name: str) -> Record | None:
         entry = self._find(name)
         return None if entry is None else entry.record
