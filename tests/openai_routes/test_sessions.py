@@ -7,7 +7,7 @@ import runpy
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -267,6 +267,26 @@ def test_an_aborted_turn_counts_unless_the_agent_asks_again(qwen, agent, then):
         assert agent.drawn() == [[f"b{END}", f"{part}d{END}", f"f{END}"]]
 
 
+@pytest.mark.parametrize(
+    ("template", "text", "fields", "goes_on"),
+    [
+        ("qwen3", CALL[:20], {"tools": TOOLS}, False),
+        ("qwen3", "<think>hm</th", {"separate_reasoning": True}, False),
+        ("gptoss", f"{HARMONY_THOUGHT}<|channel|>comm", {"tools": TOOLS}, False),
+        ("qwen3", '{"a', {"response_format": {"type": "json_object"}}, False),
+        ("qwen3", "ab", {"regex": "[a-z]+"}, False),
+        ("qwen3", "Wait. ", {"tools": TOOLS, "parallel_tool_calls": False}, True),
+        ("qwen3", "<think>hm", {"tools": TOOLS, "tool_choice": "required", "separate_reasoning": True}, True),
+    ],
+)
+def test_a_reply_is_continued_only_where_a_new_parser_and_grammar_can_begin(agent, template, text, fields, goes_on):
+    agent.tokenizer.chat_template = TEMPLATES[template]
+    cut = agent.reply([user("a")], text, extra=fields, max_tokens=len(spelt(agent.tokenizer, text)))
+    with nullcontext() if goes_on else pytest.raises(openai.BadRequestError, match="cannot be continued"):
+        agent.ask([user("a"), cut], "b", {**fields, "continue_final_message": True}, max_tokens=1)
+    assert agent.drawn() == [[text + "b" * goes_on]]
+
+
 def test_a_prefill_is_given_and_not_drawn(agent):
     messages = [user("a"), agent.reply([user("a")], f"b{END}"), user("c")]
     agent.ask([*messages, {"role": "assistant", "content": "Well"}], f", d{END}", {"continue_final_message": True})
@@ -310,8 +330,8 @@ def limited(saved, **limits):
         yield served
 
 
-def chat(served, name):
-    body = {"messages": [user("a")], "max_tokens": 2, "ignore_eos": True}
+def chat(served, name, **fields):
+    body = {"messages": [user("a")], "max_tokens": 2, "ignore_eos": True, **fields}
     return requests.post(f"{served.url}/sessions/{name}/v1/chat/completions", json=body)
 
 
@@ -331,6 +351,13 @@ def test_a_session_stops_growing_while_it_can_still_be_read(saved):
         responses = [chat(served, "a") for _ in range(5)]
         assert "--max-reply-bytes" in responses[-1].json()["message"]
         assert len(fetch(f"{served.url}/sessions/a")) == sum(response.ok for response in responses) > 1
+
+
+def test_choices_whose_copies_of_the_prompt_would_make_a_session_unreadable_are_refused(saved):
+    with limited(saved, max_reply_bytes=100_000) as served:
+        responses = [chat(served, "a", messages=[user("a" * 300)], n=n) for n in (1, 128)]
+        assert len(fetch(f"{served.url}/sessions/a")) == 1
+        assert (responses[1].status_code, "--max-reply-bytes" in responses[1].text) == (400, True)
 
 
 def test_an_unused_session_expires_and_says_so(saved, monkeypatch, caplog):

@@ -35,10 +35,12 @@ class ChatHandler(Handler[ChatRequest]):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Host, body: ChatRequest, record: Record | None = None) -> None:
+    def __init__(
+        self, service: Host, body: ChatRequest, record: Record | None = None, only_counts: bool = False
+    ) -> None:
         """With the `record` of a session, the prompt goes on from its ids, and the choices are added to it."""
         super().__init__(service, body)
-        self._record = record
+        self._record, self._only_counts = record, only_counts
         self._exchange: Exchange | None = None
         if record is not None:
             if body.input_ids is not None:
@@ -101,7 +103,16 @@ class ChatHandler(Handler[ChatRequest]):
             self.prompts = [render(messages)]
         else:
             setting = self._adapter, tools, _without_ending(options)
-            self._exchange = Exchange(self._record, engine, render, messages, media, setting, prefilled=prefilled)
+            self._exchange = Exchange(
+                self._record,
+                engine,
+                render,
+                messages,
+                media,
+                setting,
+                prefilled=prefilled,
+                claims=not self._only_counts,
+            )
             self.prompts = [self._exchange.prompt]
         check_length(self._service, self.prompts)
         position = dialect.position(self.prompts[0], prefilled=prefilled)
@@ -157,6 +168,13 @@ class ChatHandler(Handler[ChatRequest]):
     def _may_call(self) -> bool:
         return bool(self._body.tools) and self._body.tool_choice != "none"
 
+    @property
+    def in_session(self) -> bool:
+        return self._record is not None
+
+    def can_go_on(self, index: int) -> bool:
+        return self._messages is None or self._messages.can_go_on(index)
+
     def content(self, index: int, reply: Reply, streaming: bool) -> Json:
         meta, finish = reply["meta_info"], reply["meta_info"]["finish_reason"]
         fields: Json = {"logprobs": {"content": self._logprobs(meta), "refusal": None} if self._body.logprobs else None}
@@ -165,7 +183,7 @@ class ChatHandler(Handler[ChatRequest]):
         if self._messages is not None:
             message, has_calls = self._messages.read(index, reply)
         if self._exchange is not None:
-            self._exchange.note(index, reply, message)
+            self._exchange.note(index, reply, message, self.can_go_on(index))
         if has_calls and finish and finish["type"] == "stop":
             fields["finish_reason"] = "tool_calls"
         if not message["content"] and (has_calls or (self._may_call and finish is None)):

@@ -31,9 +31,10 @@ class Exchange:
         setting: Any,
         *,
         prefilled: bool,
+        claims: bool,
     ) -> None:
         self._record, self._engine, self._render = record, engine, render
-        self._messages, self._media = messages, media
+        self._messages, self._media, self._claims = messages, media, claims
         self._place = len(messages) - prefilled  # of the reply
         self._question = question = self._ask(digest(setting), messages[-1] if prefilled else {})
         question.retried = record.aborted_answers(question)
@@ -47,10 +48,15 @@ class Exchange:
         cut_off = [turn for turn in turns if turn.place == self._place and turn.finish_reason != "stop"]
         if cut_off:  # and the prefill is its reply
             turn = cut_off[-1]
+            if not turn.can_go_on:
+                raise ValueError(
+                    "the last message cannot be continued, since it was cut off in a marker, under a grammar "
+                    "or among tool calls; ask again without it"
+                )
             return Question(setting, turn.question.after, turn.question.messages, turn, array("i"), prefill)
         after, ids = next((turn for turn in reversed(turns) if turn.place < self._place), None), None
         if after is not None:
-            after.claimed = True
+            after.claimed |= self._claims
             with suppress(ValueError):  # if the chat itself is at fault, it fails again below
                 ids = splice(self._render, self._engine.tokenizer, self._messages, after.place, after.ids)
         if ids is None:
@@ -65,7 +71,7 @@ class Exchange:
         media = {kind: rest for kind, sources in self._media.items() if (rest := sources[earlier[kind] :])}
         return array("i", self._engine.tokenize(ids, **as_arguments(media)) if media else ids)
 
-    def note(self, index: int, reply: Reply, delta: Json) -> None:
+    def note(self, index: int, reply: Reply, delta: Json, can_go_on: bool) -> None:
         """What is new in a choice. It is recorded at its end, before its client can learn of that and ask again."""
         if index not in self._turns:
             self._turns[index] = Turn(self._question, self._place)
@@ -75,7 +81,7 @@ class Exchange:
         turn.versions.extend(meta["output_token_weight_versions"])
         self._deltas[index].append(delta)
         if meta["finish_reason"] is not None and turn.ids:
-            turn.finish_reason = meta["finish_reason"]["type"]
+            turn.finish_reason, turn.can_go_on = meta["finish_reason"]["type"], can_go_on
             turn.reply = fingerprint(_joined([self._question.prefill, *self._deltas.pop(index)]))
             self._record.add(turn, len(self.prompt))
 
