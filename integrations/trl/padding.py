@@ -11,7 +11,8 @@ def align_padding(trainer: Any) -> None:
     if hasattr(trainer.processing_class, "tokenizer"):
         # The processor pads the token types, which place the images. On the right they would miss the shorter prompts'.
         trainer.processing_class.tokenizer.padding_side = "left"
-    for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+    models = [getattr(trainer, name, None) for name in ("model", "ref_model", "teacher_model")]
+    for model in filter(None, [*models, *getattr(trainer, "teacher_models", {}).values()]):
         for module in model.modules():
             # GPT-2 and its kin learn absolute positions, and count the padding among them.
             if isinstance(getattr(module, "wpe", None), nn.Embedding) and not hasattr(module, "_skips_padding"):

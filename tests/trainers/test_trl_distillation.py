@@ -4,8 +4,9 @@ from importlib import import_module
 
 import pytest
 from datasets import Dataset
-from tiny_tokenizers import byte_level
+from tiny_tokenizers import EOS, byte_level
 from training import PROMPTS, arguments, logged, policy
+from zoo import build
 
 from integrations.trl import use_rollout
 
@@ -31,7 +32,7 @@ def saved(model, folder):
     return type(model).from_pretrained(folder)
 
 
-def trainer_for(name, tmp_path, **changes):
+def trainer_for(name, tmp_path, make=policy, **changes):
     module, data, settings = TRAINERS[name]
     kind, config = (getattr(import_module(module), name + suffix) for suffix in ("Trainer", "Config"))
     sizes = {"per_device_train_batch_size": 4, "max_completion_length": 8, "temperature": 0.8}
@@ -39,8 +40,8 @@ def trainer_for(name, tmp_path, **changes):
     if name == "SDPO":
         parts["reward_funcs"] = lambda completion_ids, **_: [sum(ids) / 1000 for ids in completion_ids]
     elif name != "SDFT":
-        parts["teacher_model"] = saved(policy(seed=1), tmp_path / "teacher")
-    return kind(saved(policy(), tmp_path / "student"), train_dataset=Dataset.from_dict(data), **parts)
+        parts["teacher_model"] = saved(make(seed=1), tmp_path / "teacher")
+    return kind(saved(make(), tmp_path / "student"), train_dataset=Dataset.from_dict(data), **parts)
 
 
 @pytest.mark.parametrize("name", TRAINERS)
@@ -52,6 +53,17 @@ def test_the_student_samples_from_its_present_weights(tmp_path, name):
     assert [gap < 1e-4 for gap in logged(trainer, "rollout/logprob_gap_max")] == [True] * 3
     assert min(logged(trainer, "rollout/tokens")) >= 4
     assert min(logged(trainer, "grad_norm")) > 0
+
+
+@pytest.mark.parametrize("name", ["Distillation", "GOLD", "IWOPD"])
+def test_a_teacher_with_learned_positions_skips_the_padding_as_its_student_does(tmp_path, name):
+    def twin(**_):
+        return build("gpt2", eos_token_id=EOS, pad_token_id=0, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+
+    trainer = trainer_for(name, tmp_path, twin, max_steps=1)
+    use_rollout(trainer)
+    trainer.train()
+    assert logged(trainer, "loss") == pytest.approx([0], abs=1e-4)
 
 
 def test_what_cannot_be_followed_is_refused(tmp_path):
