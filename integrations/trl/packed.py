@@ -37,10 +37,11 @@ Result = tuple[Tensor, Tensor | None, Tensor | None]  # logprobs, entropies and 
 class PackedPass:
     """Where it does not apply, it raises if it is `required`. If not, it keeps TRL's pass and logs why, once."""
 
-    def __init__(self, trainer: Any, callback: RolloutCallback, *, required: bool, exact: bool, shares: bool) -> None:
+    def __init__(self, trainer: Any, callback: RolloutCallback, *, required: bool, exact: bool, named: bool) -> None:
+        """`named` says whether pushes make the adapter a resident one."""
         self._trainer, self._callback = trainer, callback
         self._own: Callable[..., Result] = getattr(trainer, SEAM)
-        self._required, self._exact, self._shares = required, exact, shares
+        self._required, self._exact, self._named = required, exact, named
         self._logged: set[str] = set()
         self._temperature = trainer.temperature  # TRL's head and the sampler also keep the first
         # A subclass's pass may compute anything.
@@ -135,7 +136,8 @@ class PackedPass:
             return rollout.token_logprobs(model, prompts, completions, **options)
 
     def _check_engine(self) -> None:
-        stats, trainer = self._callback.engine.stats(), self._trainer
+        engine, trainer = self._callback.engine, self._trainer
+        stats = engine.stats()
         fp32_head = any(name.endswith("lm_head.weight") for name in stats["fp32_weights"])
         differences = {
             "is not deterministic": not stats["deterministic"],
@@ -147,8 +149,7 @@ class PackedPass:
             "has a page_size other than its default": stats["device"] != "cpu" and stats["pages"]["size"] != 64,
             "has an fp32 head, and the trainer has none": fp32_head
             and not getattr(trainer.args, "cast_lm_head_to_fp32", False),
-            "shares the weights, and so does not merge the adapter": self._shares
-            and hasattr(trainer.model, "peft_config"),
+            "does not merge the adapter": self._named or getattr(engine, "keeps_adapter_apart", False),
         }
         for difference, present in differences.items():
             if present:

@@ -65,9 +65,8 @@ def use_rollout(trainer: Any, engine: Any = None, *, packed: bool | str = "auto"
     if generates_by_turn(kind):
         trainer._generate = wraps(trainer._generate)(partial(generation.episode, trainer._generate))
     if packed:
-        packed_pass = PackedPass(
-            trainer, callback, required=packed is True, exact=exact, shares=bool(options.get("share_weights"))
-        )
+        named = (options.get("sync_options") or {}).get("adapter") is not None
+        packed_pass = PackedPass(trainer, callback, required=packed is True, exact=exact, named=named)
         setattr(trainer, SEAM, packed_pass)
         if may_regroup(trainer):
             trainer._prepare_inputs = Regrouping(trainer, lambda: packed_pass.applies)

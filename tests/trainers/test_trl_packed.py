@@ -146,6 +146,17 @@ def test_deterministic_training_is_on_policy_to_the_bit(tmp_path, changes):
     assert logged(trainer, "sampling/importance_sampling_ratio/min") == [1.0] * 3
 
 
+@pytest.mark.parametrize("how", ["named", "shared", "shared by a given engine"])
+def test_an_adapter_that_the_engine_keeps_apart_is_not_exact(tmp_path, make_engine, how):
+    trainer = trainer_for(tmp_path, extras={"peft_config": LoraConfig(target_modules="all-linear")}, max_steps=1)
+    options = {"sync_options": {"adapter": "policy"}} if how == "named" else {"share_weights": True}
+    if "given" in how:
+        options = {"engine": make_engine(trainer.model, trainer.processing_class, deterministic=True, **options)}
+    use_rollout(trainer, packed=True, deterministic=True, **options)
+    with pytest.raises(ValueError, match="does not merge the adapter"):
+        trainer.train()
+
+
 class OwnInputs(GRPOTrainer):
     def _prepare_inputs(self, batch):
         inputs = super()._prepare_inputs(batch)
