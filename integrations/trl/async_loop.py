@@ -17,15 +17,16 @@ class VersionedTurn(TurnRecord):  # type: ignore[misc,unused-ignore]
 
 
 class _Loop(AsyncRolloutLoop):  # type: ignore[misc,unused-ignore]
-    client: RolloutClient
-    context: int
+    # Under names that a `loop_cls` will not choose for its own.
+    _rollout_client: RolloutClient
+    _rollout_context: int
 
     async def generate_one_turn(self, prompt_ids: list[int]) -> VersionedTurn:
         config, oldest = self.config, self.model_version
         truncated = self.sampling_replay or bool(config.min_p)  # the loss then normalises over the candidates
-        batch = await self.client.async_rollout(
+        batch = await self._rollout_client.async_rollout(
             [prompt_ids],
-            max_new_tokens=max(1, min(config.max_completion_length, self.context - len(prompt_ids))),
+            max_new_tokens=max(1, min(config.max_completion_length, self._rollout_context - len(prompt_ids))),
             temperature=config.temperature,
             top_p=config.top_p,
             top_k=config.top_k or -1,
@@ -66,7 +67,7 @@ class _Loop(AsyncRolloutLoop):  # type: ignore[misc,unused-ignore]
 def make_loop(kind: type, client: RolloutClient, context: int, **arguments: Any) -> Any:
     """`kind` is the trainer's `loop_cls`. Whatever it overrides comes first, and finds ours through `super()`."""
     bases = (_Loop,) if kind is AsyncRolloutLoop else (kind, _Loop)
-    return type(kind.__name__, bases, {"client": client, "context": context})(**arguments)
+    return type(kind.__name__, bases, {"_rollout_client": client, "_rollout_context": context})(**arguments)
 
 
 def _as_arrays(tops: list[dict[int, float]]) -> tuple[Any, Any]:

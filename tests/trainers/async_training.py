@@ -10,6 +10,9 @@ def high_ids(completion_ids, **_):
 
 
 class Recording(AsyncRolloutLoop):
+    async def setup(self):
+        self.client = self.context = "the user's own"
+
     async def generate_one_turn(self, prompt_ids):
         turn = await super().generate_one_turn(prompt_ids)
         await asyncio.to_thread(self._note, turn)
