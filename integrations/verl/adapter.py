@@ -69,6 +69,11 @@ class ServerAdapter(BaseRollout):
     ) -> None:
         if wire_format != "named_tensors":
             raise ValueError(f"rollout.name=rollout does not support wire_format={wire_format}")
+        if self._lora_path is not None and peft_config is None and base_sync_done:
+            raise ValueError(
+                "the model's options ask for LoRA, but verl's trainer has no adapter: "
+                "FSDP needs model.lora_rank, and Megatron model.lora.rank"
+            )
         if peft_config is not None and base_sync_done:
             # Its base has come from the trainer, or from the checkpoint that the trainer read.
             self.engine.load_lora_adapter_from_tensors(_LORA_NAME, dict(weights), peft_config, check_base=False)
@@ -78,7 +83,8 @@ class ServerAdapter(BaseRollout):
                 self.engine.update_weights_from_tensor(bucket)
                 bucket.clear()  # before the next one is gathered
             self.engine.end_weight_update(global_steps)
-        self._global_steps = global_steps
+        if global_steps is not None:  # without one, verl only puts back what sleep has discarded
+            self._global_steps = global_steps
 
     def exchange(self, requests: Mapping[int, Mapping[str, Any]], abort: bool) -> dict[int, Outcome]:
         """Start these requests, and return the outcomes of those that have ended."""

@@ -27,6 +27,8 @@ class Sampling:
         refused = [name for name, value in others.items() if value not in (None, [], {})]
         if params.pop("n", 1) != 1:
             refused.append("n in sampling_params")
+        if params.setdefault("ignore_eos", config.ignore_eos) and params.get("stop_token_ids"):
+            refused.append("stop_token_ids with ignore_eos")  # vLLM would stop at them, and the engine would not
         if refused:
             raise ValueError(f"rollout.name=rollout does not support {', '.join(refused)}")
 
@@ -35,7 +37,7 @@ class Sampling:
             left = config.prompt_length + config.response_length - len(prompt_ids)
             limit = max(1, min(config.response_length, left))
         params["max_new_tokens"] = min(limit, max(1, self._context_length - len(prompt_ids)))
-        params.setdefault("ignore_eos", config.ignore_eos)
+        params["top_k"] = params.get("top_k") or -1  # 0 is no limit for vLLM and for transformers
         params.setdefault("logprob_mode", self._logprob_mode(params))
         if self._banned:
             params["logit_bias"] = {**(params.get("logit_bias") or {}), **self._banned}

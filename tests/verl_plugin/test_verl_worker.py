@@ -51,6 +51,25 @@ def test_samples_follow_the_trainers_weights(make_trainer, saved, overrides):
     assert gap(saved[0].model, PROMPT, output, 0.7) > 0.1
 
 
+@pytest.mark.parametrize("override", ["model.lora.rank=4", "model.lora_adapter_path=adapter"])
+def test_an_adapter_that_verl_does_not_train_is_refused(make_trainer, override):
+    with pytest.raises(ValueError, match=r"model\.lora_rank"):
+        asyncio.run(make_trainer(override).step())
+
+
+def test_an_update_without_a_step_keeps_the_last(make_trainer):
+    """verl makes one when it has validated with a reward model on the same GPUs."""
+    trainer = make_trainer()
+
+    async def run():
+        await trainer.step()
+        await trainer.server.sleep()
+        await trainer.worker.update_weights()
+        return await trainer.generate(PROMPT)
+
+    assert asyncio.run(run()).extra_fields["global_steps"] == 1
+
+
 def test_a_merged_adapter_arrives_as_whole_weights(make_trainer, saved):
     trainer = make_trainer(*LORA, "model.lora.merge=True")
     output = asyncio.run(follows_training(trainer, tolerance=0.15))  # verl rounds what it merges to bf16
@@ -107,10 +126,13 @@ def test_sampling_parameters(make_trainer, saved):
         assert gap(model, PROMPT, greedy) < 1e-4
         assert greedy.stop_reason == "completed"
         assert (await trainer.generate(PROMPT, top_k=1)).log_probs == pytest.approx([0] * 8, abs=1e-6)
+        assert gap(model, PROMPT, await trainer.generate(PROMPT, top_k=0)) < 1e-4
         assert (await trainer.generate(PROMPT, logprobs=False)).log_probs is None
 
         stopped = await trainer.generate(PROMPT, temperature=0, stop_token_ids=greedy.token_ids[2:3])
         assert stopped.token_ids == greedy.token_ids[:3]
+        with pytest.raises(ValueError, match="stop_token_ids with ignore_eos"):
+            await trainer.generate(PROMPT, stop_token_ids=[5], ignore_eos=True)
         assert (await trainer.generate(PROMPT, logit_bias={EOS: 100})).token_ids == [EOS]
         for length, params, expected in [(69, {}, 3), (40, {"max_tokens": 20}, 20), (75, {"max_new_tokens": 20}, 5)]:
             output = await trainer.generate(random_prompts(length)[0], ignore_eos=True, **params)
