@@ -62,7 +62,7 @@ def test_an_outlier_costs_only_its_own_group_precision():
     values[0, 0], values[1] = 1e6, 0
     back = reference.dequantize(*reference.quantize_fp8(values, FP8, search=False), FP8)
     torch.testing.assert_close(back[:, 128:], values[:, 128:], rtol=2**-4, atol=2e-5)
-    assert back[0, 0] == pytest.approx(1e6)
+    assert back[0, 0].item() == pytest.approx(1e6)
     assert not back[1].any()
 
 
