@@ -115,17 +115,21 @@ class Vision:
         special, token = self._special_ids, self._tokens[kind]
         # Releases of transformers differ in which token Gemma 3's processor calls its `image_token`.
         attribute = "boi_token" if self._config.model_type == "gemma3" else f"{kind}_token"
+        # Processors differ, also between releases, in whether they keep the two tokens around a video's placeholder.
+        around = [getattr(self._config, f"vision_{side}_token_id", None) for side in ("start", "end")]
+        wrapper = (around[0], around[1]) if kind == "video" and around[0] and around[1] else None
         lock, processor = self._processor.get()
         with lock:
             text = str(getattr(processor, attribute))
-            inputs = _call(processor, what, text=text, add_special_tokens=False, **media)
+            before, after = processor.tokenizer.convert_ids_to_tokens(list(wrapper)) if wrapper else ("", "")
+            inputs = _call(processor, what, text=before + text + after, add_special_tokens=False, **media)
             placeholder = processor.tokenizer.convert_tokens_to_ids(text)
         ids = inputs["input_ids"][0].numpy().astype(np.int32)
         if token not in ids:
             raise ValueError(f"the model's processor makes no {kind} token (id {token}) of {what}")
+        if (ids[0], ids[-1]) == wrapper:
+            ids, wrapper = ids[1:-1], None
         fixed = np.flatnonzero(np.isin(ids, special) | (ids == placeholder))
-        start, end = (getattr(self._config, f"vision_{side}_token_id", None) for side in ("start", "end"))
-        wrapper = (start, end) if start is not None and end is not None and start in ids else None
         expansion = Expansion(ids, slice(int(fixed[0]), int(fixed[-1]) + 1), placeholder, wrapper)
         return {name: value for name, value in inputs.items() if name not in self._left_out}, expansion
 

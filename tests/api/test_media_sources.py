@@ -94,6 +94,11 @@ def test_every_form_of_audio_gives_its_waveform(tmp_path):
         np.testing.assert_array_equal(audio(given), WAVE)
 
 
+def test_a_tag_in_latin_1_does_not_matter():
+    encoder = WAV.index(b"Lavf")
+    np.testing.assert_array_equal(audio(WAV[:encoder] + "é".encode("latin-1") + WAV[encoder + 1 :]), WAVE)
+
+
 def test_audio_is_resampled():
     def tone(rate):
         return 0.5 * np.sin(2000 * np.arange(rate // 2) / rate, dtype=np.float32)

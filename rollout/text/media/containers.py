@@ -28,8 +28,10 @@ def open_stream(kind: Modality, data: bytes, max_pixels: int) -> Iterator[Any]:
     av = import_av(f"decoding {kind}")
     limit = {"max_pixels": str(min(max_pixels, (1 << 31) - 1))}
     options = {"format_whitelist": _DEMUXERS[kind], "protocol_whitelist": "none", **limit}
+    # Until it dropped the argument, PyAV refused a file with a tag that is not UTF-8.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        container = av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore")
+        container = av.open(io.BytesIO(data), "r", options=options, **lenient)
     except (av.FFmpegError, OSError, ValueError):
         raise ValueError(f"the {kind} is damaged, or not {_NAMES[kind]} file: it begins with {data[:16]!r}") from None
     with container:
