@@ -30,7 +30,7 @@ def _as_rms_norm(module: Any) -> tuple[float, int] | None:
     x = torch.stack([ramp.square(), ramp * eps**0.5])[None]  # a mean that is not zero, and a line on which eps tells
     try:
         own = torch.func.functional_call(module, {"weight": ramp}, (x,))
-    except (TypeError, ValueError, RuntimeError):  # it takes a gate too, or another layout
+    except Exception:  # it takes a gate too, or another layout
         return None
     for offset in (0, 1):
         ours = reference.rms_norm(x, RMSNorm(ramp, eps, offset), torch.empty_like(x)).values

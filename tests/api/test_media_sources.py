@@ -81,7 +81,7 @@ def test_a_rate_takes_the_place_of_the_processors_count():
     processor = Gemma4VideoProcessor()
     assert video({"video": MP4, "fps": 1}, processor)[1].frames_indices == [0, 4]
     assert processor.num_frames == 32
-    with pytest.raises(ValueError, match=r"num_frames=32.*exceeds total_num_frames=8"):
+    with pytest.raises(ValueError, match=r"num_frames=32.*exceeds .?total_num_frames=8"):
         video(MP4, processor)
 
 
