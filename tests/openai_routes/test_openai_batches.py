@@ -136,7 +136,7 @@ def test_a_bad_line_fails_alone_with_its_number(client):
         "'custom_id' holds": line("HALF").replace("HALF", "\\ud800"),
         "'prompt' holds": line("half", "HALF").replace("HALF", "\\udc00"),
         "seed beside its body": '{"custom_id": "beside", "seed": 1, "body": {"prompt": "a"}}',
-        "nested": '{"a": ' + "[" * 5000,
+        "nested": '{"a": ' + "[" * 100_000,
     }
     batch = ended(client, submit(client, [line("first"), "", *bad.values(), line("last")]))
     assert batch.request_counts.model_dump() == {"total": len(bad) + 2, "completed": 2, "failed": len(bad)}
