@@ -40,7 +40,7 @@ class Routers:
         return self._moe.experts * ((chosen * shares).sum((0, 1)) * (probabilities * shares).sum((0, 1))).sum()
 
     def _route(self, layer: int, router: Any, inputs: Any, output: Any) -> tuple[Tensor, ...]:
-        real = [each.is_floating_point() for each in output] if isinstance(output, tuple) else []
+        real = [each.is_floating_point() for each in output] if isinstance(output, tuple) and len(output) == 3 else []
         if real not in ([True, True, False], [False, True, True]):
             raise UnsupportedError("in this release of transformers, the model's routers do not return their choices")
         order = 1 if real[0] else -1  # Granite's has the ids first in some releases

@@ -193,6 +193,14 @@ def test_the_samplers_routing_is_replayed(make_engine, family):
     assert (changed > 1e-4).tolist() == [False, True, False, False]
 
 
+def test_a_router_that_returns_more_than_its_choices_is_refused():
+    """As Granite's does in earlier releases of transformers, with a list among its tensors."""
+    model = model_of("qwen3_moe")
+    model.model.layers[0].mlp.gate.register_forward_hook(lambda _, inputs, output: (*output, [1, 2]))
+    with pytest.raises(UnsupportedError, match="do not return their choices"):
+        token_logprobs(model, PROMPTS, COMPLETIONS, return_aux_loss=True)
+
+
 def test_the_model_is_left_as_it_was_after_an_exception():
     model = model_of("qwen3_next")
     model.gradient_checkpointing_enable({"use_reentrant": False})
