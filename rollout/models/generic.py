@@ -161,6 +161,8 @@ class GenericDecoder:
         return hidden
 
     def warm_up(self, tokens: StepTokens, use_lora: bool) -> None:
+        if not use_lora:  # the runner's own steps, at each power of two, compile all else
+            return
         tokens.rows.fill_(self._tables.rows - 1)  # which has always finished
         for count in sorted({min(1 << power, self._tables.rows, len(tokens.rows)) for power in range(14)}):
             self.forward(tokens.first(count), None, use_lora, None)
