@@ -116,8 +116,8 @@ class Vision:
         # Releases of transformers differ in which token Gemma 3's processor calls its `image_token`.
         attribute = "boi_token" if self._config.model_type == "gemma3" else f"{kind}_token"
         # Processors differ, also between releases, in whether they keep the two tokens around a video's placeholder.
-        around = [getattr(self._config, f"vision_{side}_token_id", None) for side in ("start", "end")]
-        wrapper = (around[0], around[1]) if kind == "video" and around[0] and around[1] else None
+        start, end = (getattr(self._config, f"vision_{side}_token_id", None) for side in ("start", "end"))
+        wrapper = (start, end) if kind == "video" and start is not None and end is not None else None
         lock, processor = self._processor.get()
         with lock:
             text = str(getattr(processor, attribute))
