@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # By code, as bitsandbytes has them; and E2M1.
-_LEVELS = {
+LEVELS = {
     "nf4": (
         *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
         *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
@@ -58,4 +58,4 @@ class QuantFormat(NamedTuple):
 @cache
 def levels_of(format: QuantFormat, device: torch.device) -> Tensor | None:
     """fp32 [16]: what each code of a 4-bit float stands for. None for FP8 and integers."""
-    return torch.tensor(_LEVELS[format.kind], dtype=torch.float32, device=device) if format.kind in _LEVELS else None
+    return torch.tensor(LEVELS[format.kind], dtype=torch.float32, device=device) if format.kind in LEVELS else None

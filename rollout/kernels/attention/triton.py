@@ -78,6 +78,8 @@ def _attend_item(
     WIDTH: tl.constexpr = DIM + TAIL
     queries = (token.to(tl.int64) * (HEADS if TAIL else HEADS + 2 * KV_HEADS) + head)[:, None] * WIDTH
     q = tl.load(qkv + (queries + dims[None, :]), real[:, None] & in_dim, other=0.0)
+    if scales is not None and q.dtype == tl.bfloat16:  # one instruction makes two float16 of FP8 codes, but no bfloat16
+        q = q.to(tl.float16)
     if TAIL:
         tail = DIM + tl.arange(0, MAX_TAIL)[None, :]
         q_tail = tl.load(qkv + queries + tail, real[:, None] & (tail < WIDTH), other=0.0)

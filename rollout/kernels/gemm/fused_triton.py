@@ -34,7 +34,9 @@ def fits(scratch: Scratch) -> bool:
         return scratch.batch_invariant
     # cuBLAS multiplies faster, which outweighs the fusion once there is enough arithmetic.
     short = m <= 64 or triton.cdiv(m, 64) * 64 * hidden**2 <= 1 << 30
-    return m <= mainloop.SMALL_M or (short and scratch.aligned and not scratch.quantized)  # TMA cannot unpack
+    if scratch.quantized:
+        short = m <= mainloop.UNPACKING_M
+    return m <= mainloop.SMALL_M or (short and scratch.aligned)
 
 
 def _is_tuned_for(x: Tensor) -> bool:
@@ -43,7 +45,7 @@ def _is_tuned_for(x: Tensor) -> bool:
 
 def scratch_size(hidden: int) -> tuple[int, int, int]:
     """Elements for `Scratch.squares`, `.partial` and `.arrivals`."""
-    tiles = max(triton.cdiv(hidden, 64), 64)  # under split-K: those of a few tokens, or a quarter of the SMs
+    tiles = max(triton.cdiv(hidden, 64), 256)  # under split-K: those of a few tokens, or fewer than two for each SM
     return triton.cdiv(hidden, 16) * MAX_M.value, tiles * 4 * 64 * 64, tiles
 
 
@@ -274,14 +276,15 @@ def _launch(
     m, n, k = len(out), len(layer.weight), x.values.shape[1]
     half = n // 2 if epilogue is SWIGLU else 0
     sms, format = num_sms(out.device), layer.format
-    tall = m if format is None else mainloop.SMALL_M  # the tiles for fewer tokens divide K among their warps
     if scratch.batch_invariant:
         use_tma = _is_tuned_for(x.values) and scratch.aligned and format is None
         config = mainloop.pick_batch_invariant_config(m, n, sms, use_tma)
+    elif format is not None:
+        config = mainloop.pick_unpacking_config(m, n, k, sms, format.kind)
     elif epilogue is SWIGLU:
-        config = mainloop.pick_gated_config(tall, n, sms)
+        config = mainloop.pick_gated_config(m, n, sms)
     else:
-        config = mainloop.pick_gemm_config(tall, n, k, sms, allow_split_k=epilogue is not PLAIN and not rope_args)
+        config = mainloop.pick_gemm_config(m, n, k, sms, allow_split_k=epilogue is not PLAIN and not rope_args)
     rope_tensors: tuple[Tensor | None, ...] = (None,) * 4
     kv_heads = page_size = page_stride = 0
     if rope_args is not None:
@@ -292,7 +295,7 @@ def _launch(
     # The first layer's norm is finished. It takes the size that the others have, and so needs no kernel of its own.
     before = mainloop.pick_gemm_config(m, k, k, sms, allow_split_k=True)
     parts = 1 if epilogue.value >= BRANCH.value or scratch.batch_invariant else triton.cdiv(k, before.block_n)
-    assert x.parts <= parts
+    parts = max(parts, x.parts)  # a quantised matrix has other tiles
     adapters = lora_shrink(x.values, layer.lora_args, scratch.batch_invariant)
     _fused_gemm[(config.programs(m, n) // config.split_k, config.split_k)](
         *mainloop.operands(x.values, layer.weight, config, half, run),
@@ -333,6 +336,7 @@ def _launch(
         PAGE=page_size,
         PAGE_STRIDE=page_stride,
         num_stages=config.num_stages,
+        num_warps=config.num_warps,
         **launch_options(out.device, fp_fusion=not scratch.batch_invariant),
     )
     return int(triton.cdiv(n, config.block_n))

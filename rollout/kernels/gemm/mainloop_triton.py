@@ -12,11 +12,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rollout.kernels.fp8.convert_triton import decode
 from rollout.kernels.launch_triton import prefetch
 from rollout.kernels.operands import M_PADDING
+from rollout.kernels.quantized.unpack_triton import unpack_tile
 
 SMALL_M = 16
+UNPACKING_M = 64  # the most tokens for which a fused GEMM unpacks a quantised matrix
 PREFETCH_BYTES = tl.constexpr(8192)  # of one request
 
 
@@ -29,11 +30,13 @@ class GemmConfig(NamedTuple):
     num_stages: int
     warp_split_k: int = 1  # each warp takes a slice of K, where the tile has too few rows to divide among them
     split_k: int = 1  # programs that divide K among them; the last to finish adds up
+    num_warps: int = 4
+    unpacks: bool = False
 
     @property
     def use_tma(self) -> bool:
         """Whether the tensor memory accelerator (TMA) loads the tiles."""
-        return self.block_m >= 64
+        return self.block_m >= 64 and not self.unpacks
 
     def programs(self, m: int, n: int) -> int:
         return int(triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n) * self.split_k)
@@ -70,6 +73,13 @@ def pick_gemm_config(m: int, n: int, k: int, num_sms: int, *, allow_split_k: boo
     return GemmConfig(64, 128, 64, 4)
 
 
+def pick_unpacking_config(m: int, n: int, k: int, num_sms: int, kind: str) -> GemmConfig:
+    """For a quantised matrix. Unpacking takes arithmetic, so an SM needs more warps to keep its memory busy."""
+    block_m = max(8, triton.next_power_of_2(m))
+    config = GemmConfig(block_m, 64, 128, 4, unpacks=True)
+    return config._replace(split_k=4 if config.programs(m, n) < num_sms else 1)
+
+
 def pick_batch_invariant_config(m: int, n: int, num_sms: int, use_tma: bool) -> GemmConfig:
     """Without split-K, each sum runs through K in order, which gives the same bits with any tile."""
     if not use_tma:
@@ -97,49 +107,6 @@ def operands(x: Tensor, weight: Tensor, config: GemmConfig, half: int, run: int)
 
 
 @triton.jit
-def unpack_tile(
-    weight: tl.tensor,
-    scales: tl.tensor,
-    levels: tl.tensor,
-    rows: tl.tensor,
-    at: tl.tensor,
-    k: tl.tensor,
-    BLOCK_K: tl.constexpr,
-    GROUP: tl.constexpr,
-    KIND: tl.constexpr,
-) -> tl.tensor:
-    """fp32 [N, BLOCK_K] of a quantised matrix, for `rows` [N, 1]. GROUP and KIND are its `QuantFormat`'s."""
-    if KIND == "fp8" or KIND == "int8":
-        depth = at + tl.arange(0, BLOCK_K)[None, :]
-        bits = tl.load(weight + rows * k + depth, depth < k, 0, eviction_policy="evict_first").to(tl.int32)
-    else:
-        depth = at // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
-        pairs = tl.load(weight + rows * (k // 2) + depth, depth < k // 2, 0, eviction_policy="evict_first").to(tl.int32)
-        bits = tl.interleave(pairs >> 4, pairs & 15)
-    if KIND == "fp8":
-        values = decode(bits.to(tl.uint8), tl.float32)
-    elif KIND == "mxfp4":  # the same bits in a float16 are 2^-14 times the value, subnormal or not
-        values = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
-    elif levels is not None:
-        values = tl.load(levels + bits)
-    else:  # 2^23 plus the code: a conversion has a fraction of the throughput of an OR
-        values = (bits | 0x4B000000).to(tl.float32, bitcast=True)
-    COUNT: tl.constexpr = (BLOCK_K + GROUP - 1) // GROUP
-    groups, index = tl.cdiv(k, GROUP), at // GROUP + tl.arange(0, COUNT)[None, :]
-    values = tl.reshape(values, [rows.shape[0], COUNT, BLOCK_K // COUNT])
-    if KIND == "int4" or KIND == "int8":
-        cells = scales + 2 * (rows * groups + index)
-        factors = tl.load(cells, index < groups, 0.0).to(tl.float32)
-        values -= (tl.load(cells + 1, index < groups, 0.0).to(tl.float32) + 2.0**23)[:, :, None]
-    elif KIND == "mxfp4":  # a float32's exponent, but for 0, which is the subnormal 2^-127
-        exponents = tl.load(scales + rows * groups + index, index < groups, 0).to(tl.int32)
-        factors = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)
-    else:
-        factors = tl.load(scales + rows * groups + index, index < groups, 0.0)
-    return tl.reshape(values * factors[:, :, None], [rows.shape[0], BLOCK_K])
-
-
-@triton.jit
 def gemm_tile(
     x: tl.tensor,
     weight: tl.tensor,
@@ -158,7 +125,7 @@ def gemm_tile(
     KIND: tl.constexpr,
 ) -> tl.tensor:
     """[BLOCK_M, BLOCK_N] over `start:end` of K. The weights are the left operand, whose tile is the tall one."""
-    tokens = tl.arange(0, BLOCK_M)
+    tokens, rows = tl.arange(0, BLOCK_M), offs_n[:, None]
     if WARP_SPLIT_K == 1:
         across, down = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K)[:, None]
         offs_n, tokens = offs_n[:, None], tokens[None, :]
@@ -173,7 +140,9 @@ def gemm_tile(
         if scales is None:
             left = tl.load(weight + offs_n * k + at + across, at + across < k, 0.0, eviction_policy="evict_first")
         else:
-            left = unpack_tile(weight, scales, levels, offs_n, at, k, BLOCK_K, GROUP, KIND).to(x.dtype.element_ty)
+            left = unpack_tile(weight, scales, levels, rows, at, k, BLOCK_K, GROUP, KIND, x.dtype.element_ty)
+            if WARP_SPLIT_K > 1:
+                left = tl.permute(tl.reshape(left, [BLOCK_N, WARP_SPLIT_K, BLOCK_K // WARP_SPLIT_K]), 1, 0, 2)
         right = tl.load(x + tokens * k + at + down, (at + down < k) & (tokens < m), 0.0)
         total = tl.dot(left, right, total, input_precision="ieee")
     if WARP_SPLIT_K > 1:

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from rollout.kernels.formats import levels_of
 from rollout.kernels.gemm.fused_triton import activate
-from rollout.kernels.gemm.mainloop_triton import unpack_tile
 from rollout.kernels.launch_triton import NEVER, launch_options, masked_if, pdl_wait, shared_memory
 from rollout.kernels.lora.triton import RANK, lora_block_at
 from rollout.kernels.moe.reference import Clamp, Experts, Router, Routing
+from rollout.kernels.quantized.unpack_triton import unpack_tile
 
 _TAKEN = tl.constexpr(1 - 2**31)
 
@@ -273,8 +273,8 @@ def _grouped_gemm(
         for at in range(0, K, BLOCK_K):
             if scales is not None:
                 values = tl.load(xs + at, real[:, None] & (at + depth < K), 0.0)
-                w = unpack_tile(weights, scales, levels, offs_n[:, None].to(tl.int64), at, K, BLOCK_K, GROUP, KIND)
-                w = w.to(values.dtype)
+                lines = offs_n[:, None].to(tl.int64)
+                w = unpack_tile(weights, scales, levels, lines, at, K, BLOCK_K, GROUP, KIND, values.dtype)
             elif K % BLOCK_K:
                 values = tl.load(xs + at, real[:, None] & (at + depth < K), 0.0)
                 w = tl.load(ws + at * STEP, at + depth < K, 0.0)
