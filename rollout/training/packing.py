@@ -46,6 +46,14 @@ class Packing:
         return parents
 
     @cached_property
+    def ends(self) -> Indices:
+        """[T] where each token's descendants end. The tokens are in depth-first order, so those follow it directly."""
+        ends = np.zeros(len(self.ids), np.int64)
+        for path, _ in self.branches:
+            ends[path] = path[-1] + 1
+        return ends
+
+    @cached_property
     def pieces(self) -> list[Piece]:
         firsts = np.array([path[shared] for path, shared in self.branches])
         cuts = np.unique([*firsts, *self.parents[firsts] + 1, len(self.ids)])

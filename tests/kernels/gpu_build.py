@@ -42,6 +42,7 @@ from rollout.kernels.quantized.triton import gemm as quantized_gemm  # noqa: E40
 from rollout.kernels.sequences import Sequences  # noqa: E402
 from rollout.kernels.short_conv.triton import Conv, short_conv  # noqa: E402
 from rollout.kernels.tables import StepTokens  # noqa: E402
+from rollout.kernels.tree_attention import triton as tree_attention  # noqa: E402
 from rollout.memory import new_region  # noqa: E402
 
 HALF = "bfloat16" if CAPABILITY >= 80 else "float16"
@@ -119,8 +120,17 @@ def training():
     x, logits = torch.zeros(2, 16, 128, dtype=getattr(torch, HALF)), torch.zeros(2, 320)
     elementwise.rotate(x, x, x, -1)
     elementwise.swiglu_gradient(x, x, elementwise.swiglu(x, x))
+    elementwise.norm_and_rotate_gradient(x, x[0, 0], 1e-6, x, x, elementwise.norm_and_rotate(x, x[0, 0], 1e-6, x, x))
     for tempering in (logprobs.Tempering(1.0), logprobs.Tempering(30.0, 0.03)):
         logprobs.gradient(logits, tempering, *logprobs.statistics(logits, tempering), logits[0], logits[0])
+
+
+def tree(*dims):
+    for dim in map(int, dims):
+        x, settings = torch.zeros(2, 2, dim, dtype=torch.bfloat16), (tree_attention.Tree(*integers([[2, 2]] * 2)), 9)
+        score_mod = ScoreMod(None, 30.0, x[0, 0])
+        results = tree_attention.attend(x, x, x, *settings, score_mod)
+        tree_attention.gradients((x, x, x, *results), x, *settings, score_mod._replace(sinks=None))
 
 
 def quantized(dtype="half"):
@@ -244,6 +254,7 @@ PARTS = {
         mamba,
         experts,
         training,
+        tree,
         quantized,
         packed,
         in_fp8,

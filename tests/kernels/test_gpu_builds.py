@@ -12,6 +12,7 @@ from processes import python_path
 # These are launched in the ordinary way, after the kernel before them has ended.
 UNHURRIED = {"_copy_pages", "_score", "_rotate_heads", "_swiglu", "_softmax_statistics", "_softmax_gradient"}
 UNHURRIED |= {"_summarize", "_pack_survivors", "_apply_token_bitmask", "_bf16x3_gemm"}
+UNHURRIED |= {"_norm_and_rotate", "_tree_attention", "_tree_query_gradient", "_tree_kv_gradient"}
 KERNELS = UNHURRIED | {
     "_embed",
     "_window_slots",
@@ -53,6 +54,7 @@ KERNELS = UNHURRIED | {
 }
 WIDEST = ["attention,half,256,128", "attention,float32,128,64"]
 RARER = ["latent_attention", "mamba", "experts,700", "attention,half,512,64", "training", "in_fp8", "details"]
+RARER += ["tree,128,512"]
 QUANTIZED = ["quantized", "packed,3000,mxfp4/32/uint8,nf4/64"]  # whose largest tiles come closest to not fitting
 # Each has its compute capability, the shared memory of a program, and what gpu_build.py is to build. That is slow, so
 # deterministic mode and the rarer blocks are built only where they are tuned and where shared memory is scarcest.

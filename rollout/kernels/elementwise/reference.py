@@ -14,6 +14,22 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], 2).to(x.dtype)
 
 
+def norm_and_rotate(x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
+    """RMSNorm of each head, and then `rotate`."""
+    return rotate(functional.rms_norm(x.float(), weight.shape, weight.float(), eps), cos, sin, 1).to(x.dtype)
+
+
+def norm_and_rotate_gradient(
+    x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, gradient: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Of `x` and of `weight`."""
+    factor = (x.float().square().mean(2, keepdim=True) + eps).rsqrt()
+    unit, outer = x * factor, rotate(gradient.float(), cos, sin, -1)
+    inner = outer * weight
+    d_x = factor * (inner - unit * (inner * unit).mean(2, keepdim=True))
+    return d_x.to(x.dtype), (outer * unit).sum((0, 1)).to(weight.dtype)
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return (functional.silu(gate.float()) * up).to(gate.dtype)
 

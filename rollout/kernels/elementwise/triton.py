@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 _BLOCK = 2048
+_HEADS_AT_A_TIME = 32
 
 
 @triton.jit
@@ -47,6 +48,72 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
         enable_fp_fusion=True,
     )
     return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _norm_and_rotate(
+    x: tl.tensor,
+    weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    gradient: tl.tensor,
+    out: tl.tensor,
+    d_weight: tl.tensor,
+    count: int,
+    eps: float,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+) -> None:
+    """Over `count` heads. With a `gradient`, `out` gets that of `x`, and `d_weight` a part from each program."""
+    half = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    heads = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    cells, inside = heads.to(tl.int64) * (2 * HALF) + half, (heads < count) & (half < HALF)
+    angles = heads // HEADS * (2 * HALF) + half
+    cosines, sines = (
+        tl.load(cos + angles, inside, 0.0).to(tl.float32),
+        tl.load(sin + angles, inside, 0.0).to(tl.float32),
+    )
+    low, high = tl.load(x + cells, inside, 0.0).to(tl.float32), tl.load(x + cells + HALF, inside, 0.0).to(tl.float32)
+    low_weight, high_weight = tl.load(weight + half, half < HALF, 0.0), tl.load(weight + HALF + half, half < HALF, 0.0)
+    factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+    low, high = low * factor, high * factor
+    if gradient is None:
+        low, high = low * low_weight, high * high_weight
+        tl.store(out + cells, low * cosines - high * sines, inside)
+        tl.store(out + cells + HALF, high * cosines + low * sines, inside)
+    else:
+        first, second = tl.load(gradient + cells, inside, 0.0), tl.load(gradient + cells + HALF, inside, 0.0)
+        d_low, d_high = first * cosines + second * sines, second * cosines - first * sines
+        parts = d_weight + tl.program_id(0) * (2 * HALF) + half
+        tl.store(parts, tl.sum(d_low * low, 0, keep_dims=True), half < HALF)
+        tl.store(parts + HALF, tl.sum(d_high * high, 0, keep_dims=True), half < HALF)
+        d_low, d_high = d_low * low_weight, d_high * high_weight
+        along = tl.sum(d_low * low + d_high * high, 1, keep_dims=True) / (2 * HALF)
+        tl.store(out + cells, factor * (d_low - low * along), inside)
+        tl.store(out + cells + HALF, factor * (d_high - high * along), inside)
+
+
+def _launch_norm(x: Tensor, eps: float, *others: Tensor | None) -> None:
+    count, heads, dim = x.shape
+    _norm_and_rotate[(triton.cdiv(count * heads, _HEADS_AT_A_TIME),)](
+        x, *others, count * heads, eps, HEADS=heads, HALF=dim // 2, BLOCK_HEADS=_HEADS_AT_A_TIME, enable_fp_fusion=True
+    )
+
+
+def norm_and_rotate(x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    _launch_norm(x, eps, weight, cos, sin, None, out, None)
+    return out
+
+
+def norm_and_rotate_gradient(
+    x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, gradient: Tensor
+) -> tuple[Tensor, Tensor]:
+    programs = triton.cdiv(x.shape[0] * x.shape[1], _HEADS_AT_A_TIME)
+    d_x, parts = torch.empty_like(x), x.new_empty(programs, len(weight), dtype=torch.float32)
+    _launch_norm(x, eps, weight, cos, sin, gradient, d_x, parts)
+    return d_x, parts.sum(0).to(weight.dtype)
 
 
 @triton.jit
