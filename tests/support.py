@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 320
+KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # Triton's interpreter is off where there is a GPU
 
 
 def tiny_model(family="qwen3", seed=0, **overrides):

@@ -51,8 +51,8 @@ class Grammar(Protocol):
     def fill_masks(self, grammars: Sequence[Any], masks: Ints) -> dict[int, ValueError]:
         """For any of an engine's grammars at once: a bit for each token that may come next. Returns who has failed."""
 
-    def accept(self, token: int) -> bool:
-        """Take a drawn token; True if it ends the text."""
+    def advance(self, grammars: Sequence[Any], tokens: list[int]) -> dict[int, ValueError | None]:
+        """Likewise, a drawn token for each. Returns who has failed, and with None, whose text the token has ended."""
 
 
 class StopFilter(NamedTuple):
@@ -155,7 +155,7 @@ class Prompt:
         asked = params.top_logprobs_num or params.token_ids_logprob or params.return_entropy or params.return_candidates
         if raw_apart or asked:
             needs |= Needs.DETAILS.value
-        if needs & Needs.LOCKSTEP.value or len(self.stop_ids) > STOP_SLOTS:
+        if needs & Needs.PROCESSOR.value or len(self.stop_ids) > STOP_SLOTS:
             needs |= Needs.HOST_CHECK.value
         self.needs = needs | Needs.ROUTES.value * params.return_routed_experts
 
@@ -238,7 +238,7 @@ class Sample:
             self.stop_text.skip(self.ids)
         self.ids.append(token)
         self.logprobs.append(logprob)
-        if (self.grammar is not None and self.grammar.accept(token)) or token in self.prompt.stop_ids:
+        if token in self.prompt.stop_ids:
             return Finish("stop", token)
         if self.stop_text is None:
             return None

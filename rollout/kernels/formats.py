@@ -19,6 +19,7 @@ LEVELS = {
     "fp4": tuple(sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)),
     "mxfp4": tuple(sign * value for sign in (1, -1) for value in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)),
 }
+ROW = 1 << 20  # as a group: more than any row has
 
 
 class QuantFormat(NamedTuple):

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from rollout.kernels import for_tensor
-from rollout.kernels.formats import QuantFormat
+from rollout.kernels.formats import ROW, QuantFormat
 from rollout.kernels.fp8.reference import Rows
 from rollout.kernels.quantized import reference
 from rollout.layers.linear import UNQUANTIZED, Allocate, LinearMethod, Shapes, Stored
 
-FP8 = QuantFormat("fp8", 128)
+# e4m3 spans 15 binades, so finer scales would gain little. They would cost a third of the GEMMs' speed.
+FP8 = QuantFormat("fp8", ROW)
+BLOCK_FP8 = QuantFormat("fp8", 128)  # for checkpoints that have such scales
 
 _CHUNK = 1 << 23  # values quantised at a time, which bounds the temporaries
 MIN_GROUP = 16  # in smaller groups, the scales would outweigh the codes
@@ -54,6 +56,9 @@ Incoming = Sequence[tuple[str, Tensor | PackedMatrix]]  # a bucket, as the engin
 class QuantizedLinearMethod:
     format: QuantFormat
     search: bool = False  # as in `quantize_fp8`
+    # Values are rounded to this first. Or the engine would follow small updates of fp32 master weights, which a trainer
+    # under autocast cannot see, and the two would drift apart.
+    through: torch.dtype | None = None
     transposed: bool = False  # its values are [..., in, out]; its codes and scales never are
 
     def create(self, allocate: Allocate, shapes: Shapes, dtype: torch.dtype) -> Stored:
@@ -71,16 +76,16 @@ class QuantizedLinearMethod:
         assert not self.format.comes_packed
         for (codes, scales), matrix in zip(targets, values, strict=True):
             assert scales is not None
-            one_kernel = self.format.kind == "fp8" and not self.search and matrix.shape[-1] % self.format.group == 0
+            one_kernel = self.format == FP8 and not self.search
             no_temporaries = one_kernel and matrix.is_cuda and matrix.device == codes.device and matrix.is_contiguous()
+            no_temporaries = no_temporaries and self.through in (None, matrix.dtype)
             rows = max(1, (matrix.numel() if no_temporaries else _CHUNK) // matrix.shape[-1])
             chunks = (each.flatten(0, -2).split(rows) for each in (matrix, codes, scales))
             for chunk, *places in zip(*chunks, strict=True):
-                chunk = chunk.to(codes.device)
+                chunk = chunk.to(codes.device, self.through)
                 if one_kernel:
-                    groups = chunk.contiguous().view(-1, self.format.group)
                     with torch.cuda.device_of(codes):
-                        for_tensor("fp8", codes).quantize_into(groups, Rows(*places))
+                        for_tensor("fp8", codes).quantize_into(chunk.contiguous(), Rows(*places))
                 else:
                     for place, result in zip(places, self._quantize(chunk), strict=True):
                         place.copy_(result)
@@ -108,13 +113,16 @@ class Quantization:
     fp8: bool = False  # all of them
     formats: Mapping[str, str] = field(default_factory=dict)  # of the model's own, as in a manifest
 
-    def method_for(self, names: Sequence[str], inputs: int, transposed: bool = False) -> LinearMethod:
+    def method_for(
+        self, dtype: torch.dtype, names: Sequence[str], inputs: int, transposed: bool = False
+    ) -> LinearMethod:
         """For matrices that are multiplied as one. Without `fp8` it loses nothing: what cannot stay packed is not."""
         own = {self.formats.get(name) for name in names}
         formats = [QuantFormat.parse(each) for each in own if each is not None]
         if formats:
-            format = formats[0]._replace(group=math.gcd(inputs, *(each.group for each in formats)))
+            group = math.gcd(*(each.group for each in formats))
+            format = formats[0]._replace(group=group if group == ROW else math.gcd(inputs, group))
             by_inputs = transposed == (format.kind == "mxfp4")  # the other formats have groups along the last axis
             if by_inputs and format.group >= MIN_GROUP and all(map(format.holds, own)):
                 return QuantizedLinearMethod(format, search=True, transposed=transposed)
-        return QuantizedLinearMethod(FP8) if self.fp8 else UNQUANTIZED
+        return QuantizedLinearMethod(FP8, through=dtype) if self.fp8 else UNQUANTIZED

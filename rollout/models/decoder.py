@@ -138,10 +138,10 @@ class Decoder:
         return values
 
     def warm_up(self, tokens: StepTokens, use_lora: bool) -> None:
-        """The kernels change at 8, at 16 and at each multiple of 64; those of experts and FP8 at doublings too."""
+        """The kernels change at 8, 16, 32 and each multiple of 64; those of experts and FP8 at doublings too."""
         tokens.rows.fill_(self._tables.rows - 1)  # which has always finished
         most = len(tokens.rows)
-        counts = 8, 16, *range(64, 1024 + 128, 64), *(1 << power for power in range(11, most.bit_length())), most
+        counts = 8, 16, 32, *range(64, 1024 + 128, 64), *(1 << power for power in range(11, most.bit_length())), most
         for count in sorted({min(count, most) for count in counts}):
             self._run_layers(self._begin(tokens.first(count), None, use_lora, None), None)
 

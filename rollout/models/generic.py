@@ -19,8 +19,8 @@ from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.layers.cache_spec import KVCacheSpec
 from rollout.memory import Region
+from rollout.models.generic_fusions import Fusions, fusing
 from rollout.models.generic_images import injecting
-from rollout.models.generic_norms import Norms, fusing
 from rollout.models.hosted import IMPLEMENTATION, TransformersModel, parameter
 from rollout.models.network import ImageTokens
 from rollout.models.parameters import Weights
@@ -67,7 +67,7 @@ class Probed(NamedTuple):
     width: int  # of those
     experts: Mapping[nn.Module, int]  # the modules that are told each token's experts, with their layers
     top_k: int
-    norms: Norms
+    fusions: Fusions
     capturable: bool = False
 
 
@@ -129,7 +129,7 @@ class GenericDecoder:
             window_slots = self._window_slots[:count]
             self._kernels.embedding.window_slots(self._tables, tokens, window_slots)
         attend = partial(self._attend, attention, iter(range(len(self._caches))), tokens.slots, window_slots)
-        with attending(self._hosted, attend), fusing(self._probed.norms, self._kernels), ExitStack() as hooks:
+        with attending(self._hosted, attend), fusing(self._probed.fusions, self._kernels), ExitStack() as hooks:
             for module, place in self._weights.adapters.layout.places.items() if use_lora else ():
                 assert isinstance(module, nn.Module)
                 hooks.enter_context(

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rollout.layers.cache_spec import KVCacheSpec
 from rollout.models.capturable import why_not_capturable
 from rollout.models.generic import Probed, attending, attention_function, bind_head, choices
-from rollout.models.generic_norms import find_norms
+from rollout.models.generic_fusions import find_fusions
 from rollout.models.hosted import IMPLEMENTATION, TransformersModel
 from rollout.models.parameters import Weights
 from rollout.models.spec import ModelSpec
@@ -109,7 +109,7 @@ def _probe(weights: Weights, hosted: TransformersModel, context: int) -> Probed:
     # Routes can be reported if each layer has one set of experts, and every token takes as many.
     top_k = widths.pop() if len(widths) == 1 and len(set(experts.values())) == len(routed) else 0
     width = output.last_hidden_state.shape[-1]
-    return Probed(tuple(calls), body, type(output), width, experts if top_k else {}, top_k, find_norms(body))
+    return Probed(tuple(calls), body, type(output), width, experts if top_k else {}, top_k, find_fusions(body))
 
 
 def _is_capturable(spec: ModelSpec, weights: Weights, hosted: TransformersModel) -> bool:

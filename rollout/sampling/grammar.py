@@ -42,13 +42,17 @@ class Matcher:
             cells[:, token // 8] |= (cells[:, first // 8] >> first % 8 & 1) << token % 8
         return {line: _failure(each) for line, each in enumerate(matchers) if each.is_error()}
 
-    def accept(self, token: int) -> bool:
-        if token in self._eos_ids:  # allowed only where the text is complete
-            return True
-        self._matcher.consume_token(token)
-        if self._matcher.is_error():
-            raise _failure(self._matcher)
-        return False
+    def advance(self, grammars: Sequence[Matcher], tokens: list[int]) -> dict[int, ValueError | None]:
+        ended: dict[int, ValueError | None] = {}
+        going = []
+        for line, token in enumerate(tokens):
+            if token in self._eos_ids:  # allowed only where the text is complete
+                ended[line] = None
+            else:
+                going.append(line)
+        pairs = [(grammars[line]._matcher, tokens[line]) for line in going]
+        taken = zip(going, self._executor.consume_token_par(pairs) if pairs else (), strict=True)
+        return ended | {line: _failure(grammars[line]._matcher) for line, success in taken if not success}
 
 
 def _failure(matcher: LLMatcher) -> ValueError:

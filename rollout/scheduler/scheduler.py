@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -213,6 +213,9 @@ class Scheduler:
         rows.append(plan.draw_rows, result.tokens, result.logprobs, counts)
         self.counters.generated_tokens += int(counts.sum())
         self._count_drafts(plan, counts, result.status)
+        if plan.needs & Needs.GRAMMAR.value:
+            constrained = (counts > 0) & (plan.draw_needs & Needs.GRAMMAR.value > 0)
+            self._advance_grammars(plan.draw_rows[constrained].tolist(), result.tokens[constrained, 0].tolist())
         attended = (counts > 0) & (plan.draw_needs & Needs.HOST_CHECK.value > 0)
         if rows.watched:
             attended |= rows.may_stop(plan.draw_rows, result.tokens, counts)
@@ -385,13 +388,25 @@ class Scheduler:
             except ValueError as error:
                 self.fail(request, error)
 
+    def _advance_grammars(self, rows: list[int], tokens: list[int]) -> None:
+        """Such rows draw one token in a step."""
+        grammars: list[Any] = [self._rows.sample(row).grammar for row in rows]
+        outcomes = grammars[0].advance(grammars, tokens) if grammars else {}
+        for line, error in outcomes.items():
+            row = rows[line]
+            if self._rows.open[row] and error is not None:
+                self.fail(self._rows.sample(row).request, error)
+            elif self._rows.open[row]:
+                self._rows.record(row)
+                self._finish(row, Finish("stop", tokens[line]))
+
     def _attend(self, row: int, count: int) -> None:
         """Show a row's newest tokens to its sample one by one, and drop those drawn past a stop."""
         sample = self._rows.sample(row)
         for token, logprob in zip(*self._rows.record(row, but=count), strict=True):
             try:
                 finish = sample.accept(token, logprob)
-            except Exception as error:  # from this request's grammar or tokenizer: the others go on
+            except Exception as error:  # from this request's tokenizer: the others go on
                 self.fail(sample.request, error)
                 return
             if finish is not None:

@@ -38,10 +38,12 @@ class Patches:
         wrapped = [
             (module, name, partial(self._checkpoint, vars(module)[name])) for module, name in self._checkpointers
         ]
+        changes = [(self, "_active", True), *wrapped, *self._attributes]
+        # Plain loops: this runs again for each layer that is recomputed, while the GPU waits.
+        before = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in changes]
         with ExitStack() as undo:
-            for owner, name, value in [(self, "_active", True), *wrapped, *self._attributes]:
-                undo.callback(_put, owner, name, vars(owner).get(name, _ABSENT))
-                _put(owner, name, value)
+            undo.callback(_put, before)
+            _put(changes)
             for module, hook in self._hooks:
                 undo.enter_context(module.register_forward_hook(hook))
             yield
@@ -52,9 +54,10 @@ class Patches:
         return checkpoint(self.applied()(forward), *args, **kwargs)
 
 
-def _put(owner: object, name: str, value: Any) -> None:
+def _put(changes: list[tuple[object, str, Any]]) -> None:
     """Past `__setattr__`, which on a module or a configuration would do more."""
-    if value is _ABSENT:
-        vars(owner).pop(name, None)
-    else:
-        vars(owner)[name] = value
+    for owner, name, value in changes:
+        if value is _ABSENT:
+            owner.__dict__.pop(name, None)
+        else:
+            owner.__dict__[name] = value

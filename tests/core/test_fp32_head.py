@@ -57,7 +57,8 @@ def test_the_generic_path_refuses_it(make_engine):
 def test_routers_are_not_multiplied_in_halves_as_the_head_is(make_engine, monkeypatch):
     """An fp32 router would lose bits by that, and one in bf16 would take three products for one."""
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    engine, halved = make_engine(tiny_model("qwen3_moe", **experts), dtype="bfloat16", fp32_head=True), {}
+    model, halved = tiny_model("qwen3_moe", **experts), {}
+    engine = make_engine(model, dtype="bfloat16", fp32_head=True, disable_cuda_graph=True)
     head = layers.head
 
     def note(x, weight, out, scratch):

@@ -14,13 +14,15 @@ from rollout import token_logprobs
 pytestmark = pytest.mark.gpu
 
 PROMPTS = [prompt for prompt in random_prompts(200, 3) for _ in range(4)]
+# Every token takes every expert. One that rounding sends to another would outweigh all the other errors.
+SHAPES = {"deepseek_v3": {"num_experts_per_tok": 8, "topk_group": 2}}
 COMPLETIONS = random_prompts(150, 1, 64, 0, 90, 17, 130, 5, seed=1)
 
 
 @pytest.mark.parametrize("masters", [False, True], ids=["bf16", "autocast"])
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "gpt_oss", "qwen3_5_text", "deepseek_v3"])
 def test_it_is_as_close_to_fp32_as_the_padded_pass(family, masters):
-    exact = build(family, initializer_range=0.1, **({} if family == "deepseek_v3" else {"head_dim": 64})).cuda()
+    exact = build(family, initializer_range=0.1, **SHAPES.get(family, {"head_dim": 64})).cuda()
     model = copy.deepcopy(exact).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     for wide, parameter in zip(exact.parameters(), model.parameters(), strict=True):
@@ -33,7 +35,8 @@ def test_it_is_as_close_to_fp32_as_the_padded_pass(family, masters):
             result = run(model, PROMPTS, COMPLETIONS)
         found = gradients(model, loss_of(*result))
         errors.append(((result[0] - truth[0]).norm(), sum((found[name] - expected[name]).norm() for name in found)))
-    assert all(ours <= 1.3 * theirs for ours, theirs in zip(*errors, strict=True))
+    for ours, theirs in zip(*errors, strict=True):
+        assert ours <= 1.3 * theirs
 
 
 @pytest.mark.parametrize(

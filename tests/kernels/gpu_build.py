@@ -178,9 +178,9 @@ def in_fp8(dtype="half", dim=128):
     cache, qkv = codes[0].view(1, 2, 1, 16, 128), x[:5].view(16, 10, 128)
     rope_args = RopeArgs(StepTokens(*[ids] * 4), scales, None, cache, cache_scales=scales, key_bias=x)
     layers.rope_and_store_kv(qkv, rope_args)
-    fp8.quantize_into(x.view(-1, 128), Rows(codes, scales))
-    for m, n in ((17, 32), (17, 512), (17, 4096), (4096, 4096)) if CAPABILITY >= 89 else ():
-        fp8.gemm(Rows(codes, scales), x[:m], codes[:n], scales, None, x[:m], True)
+    fp8.quantize_into(x, Rows(codes, scales))
+    for m, groups in ((17, 1), (4096, 1), (4096, 32)) if CAPABILITY >= 89 else ():
+        fp8.gemm(Rows(codes, scales), x[:m], codes, scales[:, :groups], None, x[:m], True)
 
 
 def details():

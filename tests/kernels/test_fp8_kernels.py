@@ -10,7 +10,9 @@ from kernel_cases import DEVICE, DTYPES, assert_close, normal, poison, quantized
 from rollout.kernels.fp8 import reference
 from rollout.kernels.fp8 import triton as kernels
 from rollout.kernels.fp8.convert_triton import decode, encode
+from rollout.kernels.operands import M_PADDING
 from rollout.kernels.tables import StepTokens
+from rollout.layers.quantization import BLOCK_FP8, FP8
 from rollout.models.decoder import Decoder
 
 FINITE = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8, device=DEVICE)
@@ -38,20 +40,22 @@ def test_every_number_and_every_border_between_two_converts_as_in_torch():
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize(
     ("m", "n", "k"),
-    [(17, 70, 203), (300, 300, 256), *(pytest.param(m, 6144, 4096, marks=pytest.mark.gpu) for m in (40, 200, 3000))],
+    [(17, 70, 208), (300, 300, 256), *(pytest.param(m, 6144, 4096, marks=pytest.mark.gpu) for m in (40, 200, 3000))],
 )
-def test_gemm_against_its_emulation(dtype, m, n, k):
+@pytest.mark.parametrize("format", [FP8, BLOCK_FP8], ids=["rows", "blocks"])
+def test_gemm_against_its_emulation(format, dtype, m, n, k):
     torch.manual_seed(0)
-    method, stored = quantized(normal(n, k) * normal(n, 1) / k**0.5, "fp8/128")
+    method, stored = quantized(normal(n, k) * normal(n, 1) / k**0.5, str(format))
     x, start = (normal(m, k) * normal(m, 1).exp()).to(dtype), normal(m, n, dtype=dtype)
     x[1], x[2, 5] = 0, torch.nan
-    room = reference.Rows(torch.empty_like(x, dtype=torch.uint8), poison(m, 1))
+    padded = reference.Rows(x.new_full((m + M_PADDING, k), 255, dtype=torch.uint8), poison(m, 1))
+    room = padded._replace(codes=padded.codes[:m])
     sound = torch.arange(m, device=DEVICE) != 2
     for bias, accumulate in (None, False), (normal(n, dtype=dtype), True):
         got = start.clone()
-        kernels.gemm(room, x, *stored, bias, got, accumulate)
+        kernels.gemm(padded, x, *stored, bias, got, accumulate)
         expected = reference.dequantize(room) @ method.read(stored).T + (start.float() + bias if accumulate else 0)
-        assert_close(got[sound], expected[sound])
+        assert_close(got[sound], expected[sound], slack=1 + 2 * (k > 1000))  # Hopper sums FP8 products in 14 bits
         assert got[2].isnan().all()
     emulated = reference.quantize(x[sound].cpu())  # where torch divides, and does not multiply by a reciprocal
     assert torch.equal(room.scales[sound].cpu(), emulated.scales)
@@ -59,20 +63,12 @@ def test_gemm_against_its_emulation(dtype, m, n, k):
 
 
 @pytest.mark.parametrize("n", [256, 576, 896, 4096])
-def test_the_warm_up_meets_every_tile_before_a_graph_is_captured(monkeypatch, n):
-    monkeypatch.setattr(kernels, "num_sms", lambda _: 132)
-    monkeypatch.setattr(kernels, "quantize_into", lambda *_: None)
-    monkeypatch.setattr(kernels, "_fp8_gemm", launches := mock.MagicMock())
-    x, weight = torch.empty(9216, 0), torch.empty(n, 0, dtype=torch.uint8)
-
+def test_the_warm_up_meets_every_tile_before_a_graph_is_captured(n):
     def tiles(counts):
-        launches.reset_mock()
-        for m in counts:
-            kernels.gemm(reference.Rows(weight, x), x[:m], weight, None, None, x, False)
-        return {(call.kwargs["BLOCK_M"], call.kwargs["BLOCK_N"]) for call in launches[0].call_args_list}
+        return {kernels._pick_tile(m, n, True, 132) for m in counts if m > 16}
 
     warmed = []
     decoder = SimpleNamespace(_tables=SimpleNamespace(rows=1), _run_layers=mock.Mock())
     decoder._begin = lambda tokens, *_: warmed.append(len(tokens.rows))
-    Decoder.warm_up(decoder, StepTokens(*torch.zeros(4, len(x))), False)
-    assert tiles(warmed) == tiles(range(64, len(x), 64))
+    Decoder.warm_up(decoder, StepTokens(*torch.zeros(4, 9216)), False)
+    assert tiles(warmed) == tiles(range(17, 9216))

@@ -6,7 +6,7 @@ from quantized_files import import_bitsandbytes
 from rollout.kernels.formats import QuantFormat
 from rollout.kernels.quantized import reference
 from rollout.kernels.quantized import triton as kernels
-from rollout.layers.quantization import FP8
+from rollout.layers.quantization import BLOCK_FP8, FP8
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +19,7 @@ def seeded():
     ("format", "m", "n", "k"),
     [
         ("fp8/128", 3, 70, 203),
+        (str(FP8), 20, 70, 203),
         ("nf4/64", 40, 65, 192),
         ("fp4/32", 130, 9, 96),
         ("nf4/256", 17, 9, 512),
@@ -44,7 +45,7 @@ def test_gemm(dtype, format, m, n, k):
 def test_every_finite_fp8_number_is_unpacked_exactly():
     codes = torch.tensor([[code for code in range(256) if code % 128 != 127]], dtype=torch.uint8, device=DEVICE)
     out, ones = normal(254, 1), torch.ones(1, 2, device=DEVICE)
-    kernels.gemm(FP8, torch.eye(254, device=DEVICE), codes, ones, None, out, False)
+    kernels.gemm(BLOCK_FP8, torch.eye(254, device=DEVICE), codes, ones, None, out, False)
     assert torch.equal(out.T, codes.view(torch.float8_e4m3fn).float())
 
 
@@ -60,7 +61,7 @@ def test_every_mxfp4_number_is_unpacked_exactly(exponent):
 def test_an_outlier_costs_only_its_own_group_precision():
     values = normal(4, 300)
     values[0, 0], values[1] = 1e6, 0
-    back = reference.dequantize(*reference.quantize_fp8(values, FP8, search=False), FP8)
+    back = reference.dequantize(*reference.quantize_fp8(values, BLOCK_FP8, search=False), BLOCK_FP8)
     torch.testing.assert_close(back[:, 128:], values[:, 128:], rtol=2**-4, atol=2e-5)
     assert back[0, 0].item() == pytest.approx(1e6)
     assert not back[1].any()
@@ -69,7 +70,7 @@ def test_an_outlier_costs_only_its_own_group_precision():
 def test_fp8_under_a_scale_for_each_block_is_kept():
     values = (normal(128, 256) * normal(128, 1) ** 3 * 3).clamp(-448, 448).to(torch.float8_e4m3fn).float() * 0.0123
     for search in (True, False):
-        back = reference.dequantize(*reference.quantize_fp8(values, FP8, search), FP8)
+        back = reference.dequantize(*reference.quantize_fp8(values, BLOCK_FP8, search), BLOCK_FP8)
         assert torch.allclose(back, values, rtol=1e-6, atol=0) == search
 
 

@@ -40,8 +40,9 @@ def test_rope_and_swiglu(dtype):
 
     def run(kernels):
         rotated = (kernels.rotate(x, *angles, sign) for sign in (1, -1))
-        d_x, d_weight = kernels.norm_and_rotate_gradient(x, up[0, 0], 0.1, *angles, gradient)
-        normed = kernels.norm_and_rotate(x, up[0, 0], 0.1, *angles), d_x, d_weight[None]
+        norm = x, up[0, 0], 0.1, *angles[..., :12].repeat(1, 1, 2)
+        d_x, d_weight = kernels.norm_and_rotate_gradient(*norm, gradient)
+        normed = kernels.norm_and_rotate(*norm), d_x, d_weight[None]
         return *rotated, *normed, kernels.swiglu(x, up), *kernels.swiglu_gradient(x, up, gradient)
 
     for got, expected in zip(run(elementwise_triton), run(elementwise), strict=True):

@@ -9,7 +9,7 @@ from gptq_files import quantize, save_gptq
 from peft import LoraConfig, get_peft_model
 from quantized_files import awq_model, read_folder, save_awq, save_compressed, save_mxfp4, write_folder
 from serving import with_adapter
-from support import assert_matches, gaps, random_prompts, tiny_model
+from support import KERNEL_DEVICE, assert_matches, gaps, random_prompts, tiny_model
 
 from weight_sync import WeightSync
 from weight_sync.manifest import Manifest
@@ -75,7 +75,8 @@ def test_packing_changes_no_bit_of_the_weights(make_engine, tmp_path, build, wri
 )
 def test_they_take_their_own_size(make_engine, tmp_path, family, write, packed, bits):
     model = write(zoo.build(family, hidden_size=512, intermediate_size=1024, head_dim=32), tmp_path)
-    small, large = (make_engine(tmp_path, dequantize=each).stats()["bytes"]["weights"] for each in (False, True))
+    engines = (make_engine(tmp_path, device="cpu", dequantize=each) for each in (False, True))  # a GPU rounds to 2 MiB
+    small, large = (engine.stats()["bytes"]["weights"] for engine in engines)
     count = sum(each.numel() for name, each in model.named_parameters() if name.endswith(packed))
     assert large - small == pytest.approx(count * (32 - bits) / 8, rel=0.005)
 
@@ -125,10 +126,9 @@ def test_an_adapter_goes_on_packed_experts(make_engine, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_fused_kernels_unpack_integers(make_engine, tmp_path, device):
+def test_the_fused_kernels_unpack_integers(make_engine, tmp_path):
     model = ASYMMETRIC(tiny_model("llama", num_hidden_layers=1), tmp_path, dynamic={"down_proj": {"bits": 8}})
-    engine = make_engine(tmp_path, device=device, dtype="float16", attention_backend="triton")
+    engine = make_engine(tmp_path, device=KERNEL_DEVICE, dtype="float16", attention_backend="triton")
     assert gaps(model, engine.rollout(PROMPTS[1:], max_new_tokens=2)).max() < 2e-2
 
 

@@ -1,5 +1,6 @@
 """Weights in FP8 and in 4 bits, through the engine."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from quantized_files import import_bitsandbytes, save_bitsandbytes, save_compressed, save_fp8
 from quantized_models import WIDE, in_4_bits, in_fp8, with_qlora
 from serving import with_adapter
-from support import assert_matches, gaps, random_prompts, tiny_model
+from support import KERNEL_DEVICE, assert_matches, gaps, random_prompts, tiny_model
 
 from weight_sync import WeightSync
 
@@ -23,23 +24,36 @@ def drawn(engine, **options):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_way_in_is_rounded_to_fp8(make_engine, tmp_path, ranks):
-    # Each rank's columns are whole groups.
     first, second = (tiny_model("llama", seed, **{**WIDE, "head_dim": 64}) for seed in range(2))
     engine = make_engine(first, tp_size=ranks, quantization="fp8")
     assert engine.stats()["quantization"] == "fp8"
-    assert_matches(in_fp8(first), batch := drawn(engine))
+    assert_matches(in_fp8(first, ranks), batch := drawn(engine))
     assert gaps(first, batch).max() > 1e-2
 
     WeightSync(second, engine).push()
     engine.release_memory_occupation()
-    torch.testing.assert_close(torch.tensor(engine.get_weights_by_name(DOWN, 128)), in_fp8(second).state_dict()[DOWN])
+    torch.testing.assert_close(
+        torch.tensor(engine.get_weights_by_name(DOWN, 128)), in_fp8(second, ranks).state_dict()[DOWN]
+    )
     with engine.awake():
-        assert_matches(in_fp8(second), drawn(engine))
+        assert_matches(in_fp8(second, ranks), drawn(engine))
         first.save_pretrained(tmp_path)
         engine.update_weights_from_disk(tmp_path)
-        assert_matches(in_fp8(first), drawn(engine))
+        assert_matches(in_fp8(first, ranks), drawn(engine))
         engine.update_weights_from_tensor(second.state_dict())
-        assert_matches(in_fp8(second), drawn(engine))
+        assert_matches(in_fp8(second, ranks), drawn(engine))
+
+
+def test_fp8_does_not_follow_updates_that_a_trainer_in_bfloat16_cannot_see(make_engine):
+    model = copy.deepcopy(A)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    engine = make_engine(model, quantization="fp8", dtype="bfloat16")
+    before = engine.weights_checksum()
+    for parameter in model.parameters():
+        parameter.data *= 1 + 1e-3 * torch.randn_like(parameter).sign()
+    WeightSync(model, engine).push()
+    assert engine.weights_checksum() == before
 
 
 def test_experts_are_rounded_and_their_routers_are_not(make_engine, tmp_path):
@@ -75,11 +89,10 @@ def test_fp8_is_deterministic(make_engine):
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_fused_kernels_unpack_beside_plain_layers(make_engine, tmp_path, device):
+def test_the_fused_kernels_unpack_beside_plain_layers(make_engine, tmp_path):
     model = with_qlora(in_4_bits(A, tmp_path, skipped=["model.layers.0.mlp.down_proj"]), target_modules=["q_proj"])
-    options = {"device": device, "dtype": "float16", "attention_backend": "triton"}
-    for source, expected, quantization in (model, model, None), (A, in_fp8(A), "fp8"):
+    options = {"device": KERNEL_DEVICE, "dtype": "float16", "attention_backend": "triton"}
+    for source, expected, quantization in (model, model, None), (A, in_fp8(copy.deepcopy(A).half().float()), "fp8"):
         engine = make_engine(source, quantization=quantization, **options)
         assert gaps(expected, engine.rollout(random_prompts(16), max_new_tokens=2)).max() < 2e-2
     # More tokens are rounded to FP8 as well.

@@ -1,4 +1,4 @@
-"""What the generic path puts in CUDA graphs, and which of a model's norms it fuses. No GPU is needed to tell."""
+"""What the generic path puts in CUDA graphs, and which of a model's modules it fuses. No GPU is needed to tell."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
 from zoo import build
 
 from rollout.models.capturable import why_not_capturable
-from rollout.models.generic_norms import find_norms
+from rollout.models.generic_fusions import find_fusions
 
 WAITING = {
     "item": lambda x: x.sum().item(),
@@ -49,7 +49,12 @@ def test_which_models_decode_in_graphs(make_engine, family, overrides, capturabl
 def test_only_plain_rms_norms_are_fused():
     plain = {LlamaRMSNorm(8, 1e-5): (1e-5, 0), Gemma2RMSNorm(8): (1e-6, 1), nn.RMSNorm(8, 1e-3): (1e-3, 0)}
     others = [nn.LayerNorm(8, bias=False), Qwen3NextRMSNormGated(8), Zamba2RMSNormGated(8, 4), nn.RMSNorm((2, 8), 1e-3)]
-    assert find_norms(nn.ModuleList([*plain, *others])) == plain
+    assert find_fusions(nn.ModuleList([*plain, *others])).norms == plain
+
+
+@pytest.mark.parametrize(("family", "fused"), [("qwen3", 2), ("gemma2", 2), ("cohere2", 0), ("glm", 0), ("gpt2", 0)])
+def test_only_rope_by_halves_is_fused(family, fused):
+    assert len(find_fusions(build(family, num_hidden_layers=2)).attentions) == fused
 
 
 def test_more_lines_than_the_head_takes_at_once(make_engine):

@@ -20,7 +20,7 @@ def scheduler_of(engine):
 )
 def test_a_sliding_layer_holds_its_window_and_the_next_turn_finds_it(make_engine, options):
     model, held = pair(FAMILY)[0], []
-    engine = make_engine(model, **options)
+    engine = make_engine(model, disable_cuda_graph=True, **options)  # graphs run further ahead, on more pages
     scheduler = scheduler_of(engine)
     plan = scheduler.plan
     scheduler.plan = lambda: (held.append((scheduler.pool.held, scheduler.windows.pool.held)), plan())[1]
@@ -47,7 +47,7 @@ def test_the_memory_that_windows_leave_goes_to_the_full_layers(make_engine, monk
     for name in ("_LEAST_GROWTH", "_MOST_GROWTH"):  # in proportion to so small a model
         monkeypatch.setattr(f"rollout.runner.cache.{name}", 4096)
     model = build(FAMILY, num_hidden_layers=4, layer_types=["sliding_attention"] * 3 + ["full_attention"])
-    engine = make_engine(model)
+    engine = make_engine(model, device="cpu")  # a GPU maps no less than 2 MiB
     caches = engine._backend.loop.replicas[0].runner.caches
     # For all four layers, this is little more than half of what the samples need.
     caches.kv.budget = caches.windows.budget = 4 * 9 * (caches.kv.page_bytes + caches.windows.page_bytes)

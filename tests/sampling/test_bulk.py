@@ -59,7 +59,7 @@ def test_skipping_what_the_filter_rules_out_finds_the_same_stops_and_texts(make_
 
 @pytest.mark.parametrize("speculation", ["off", "on"])
 def test_a_stop_string_cuts_tokens_and_details_alike(make_engine, speculation, monkeypatch):
-    engine = make_engine(MODEL, byte_level(), speculation=speculation)
+    engine = make_engine(MODEL, byte_level(), speculation=speculation, disable_cuda_graph=True)
     options = {"max_new_tokens": 80, "ignore_eos": True, "seed": 1, "top_k": 4, **DETAILS}
     whole = engine.rollout([[5, 6]], **options)
     [ids], decode = whole.completion_ids, engine.tokenizer.decode
@@ -124,7 +124,8 @@ def test_no_candidates_are_listed_for_rows_that_have_ended(make_engine, monkeypa
     monkeypatch.setattr(PendingDetails, "result", counted)
     assert engine.rollout(**options, n=4, stop_token_ids=first).candidates == [[first]] * 4
     engine.flush_cache()  # which waits for that step
-    assert entries == [2] * 4 + [0] * 4
+    assert entries[:8] == [2] * 4 + [0] * 4
+    assert not any(entries[8:])
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,15 @@ def alone(sample):
     return ids, "length"
 
 
+class CountingGrammar:
+    taken = 0
+
+    def advance(self, grammars, tokens):
+        for grammar in grammars:
+            grammar.taken += 1
+        return {}
+
+
 class StopOnHost:
     """For even seeds, its filter passes the stop and one other token."""
 
@@ -66,6 +75,7 @@ def new_request(*prompts, n=1, max_new_tokens=8, seed=0, stops=False, scored_fro
             index = len(request.samples)
             stop_text = StopOnHost(seed + index) if prompt.params.stop else None
             request.samples.append(Sample(request, index, prompt, budget, seed + index, stop_text=stop_text))
+            request.samples[-1].grammar = CountingGrammar() if prompt.params.constraint else None
     return request
 
 
@@ -222,7 +232,7 @@ class Device:
             source = self.rows[int(plan.rows[plan.draw_entries[draw]])]
             assert source.prefixes[len(row.prefixes) - 1] == row.prefixes[-1], "a draw from another prompt's logits"
             if sample.prompt.needs & Needs.LOCKSTEP and sample.finish is None:
-                assert drawn == len(sample.ids), "the host is behind"
+                assert drawn == (sample.grammar.taken if sample.grammar else len(sample.ids)), "the host is behind"
             token = next_token(sample.seed, row.prefixes[-1], may_stop=not needs & Needs.MIN_LENGTH)
             row.prefixes.append(extend(row.prefixes[-1], token))
             row.versions.append(None)

@@ -1,9 +1,12 @@
 """`share_weights` with a base in bitsandbytes' 4 bits."""
 
+from functools import partial
+
 import pytest
+import quantized_models
 import torch
 from quantized_files import import_bitsandbytes
-from quantized_models import WIDE, in_4_bits, with_qlora
+from quantized_models import WIDE, with_qlora
 from support import assert_matches, gaps, random_prompts, tiny_model
 
 from rollout import StateError
@@ -13,6 +16,11 @@ A, B = (tiny_model("llama", seed, attention_bias=True, **WIDE) for seed in range
 KEYS = "model.layers.1.self_attn.k_proj"  # which is moved beside its queries
 
 
+@pytest.fixture
+def in_4_bits(request):
+    return partial(quantized_models.in_4_bits, device=request.config.getoption("--device"))
+
+
 def drawn(engine):
     return engine.rollout(random_prompts(5, 21), n=2, max_new_tokens=3)
 
@@ -20,7 +28,7 @@ def drawn(engine):
 @pytest.mark.parametrize(
     "settings", [{}, {"kind": "fp4", "double": False, "storage": "float32", "skipped": ["model.layers.0.mlp"]}]
 )
-def test_the_codes_are_shared_and_the_adapter_is_pushed(make_engine, tmp_path, settings):
+def test_the_codes_are_shared_and_the_adapter_is_pushed(make_engine, in_4_bits, tmp_path, settings):
     base, untouched = (in_4_bits(A, tmp_path, **settings) for _ in range(2))
     model = with_qlora(base)
     engine = make_engine(model, share_weights=True)
@@ -29,7 +37,8 @@ def test_the_codes_are_shared_and_the_adapter_is_pushed(make_engine, tmp_path, s
 
     sync = WeightSync(model, engine)
     for _ in range(2):
-        model(torch.tensor([[1, 2, 3]]), labels=torch.tensor([[1, 2, 3]])).loss.backward()
+        ids = torch.tensor([[1, 2, 3]], device=model.device)
+        model(ids, labels=ids).loss.backward()
         torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.1).step()
         assert gaps(model, drawn(engine)).max() > 1e-2
         sync.push()
@@ -44,7 +53,7 @@ def test_the_codes_are_shared_and_the_adapter_is_pushed(make_engine, tmp_path, s
         assert_matches(model, drawn(engine))
 
 
-def test_the_engine_holds_only_the_scales_and_the_model_can_be_saved(make_engine, tmp_path):
+def test_the_engine_holds_only_the_scales_and_the_model_can_be_saved(make_engine, in_4_bits, tmp_path):
     model = in_4_bits(A, tmp_path / "plain")
     engine = make_engine(model, share_weights=True)
     count = sum(each.numel() for name, each in A.named_parameters() if name.endswith("_proj.weight"))
@@ -61,7 +70,7 @@ def test_the_engine_holds_only_the_scales_and_the_model_can_be_saved(make_engine
         lambda state: state.offset.data.mul_(2),
     ],
 )
-def test_scales_that_have_changed_are_noticed(make_engine, tmp_path, change):
+def test_scales_that_have_changed_are_noticed(make_engine, in_4_bits, tmp_path, change):
     model = in_4_bits(A, tmp_path)
     engine = make_engine(model, share_weights=True)
     change(model.get_submodule(KEYS).weight.quant_state)
@@ -82,15 +91,15 @@ def repack_keys(model):
 
 
 @pytest.mark.parametrize("change", [replace_keys, repack_keys, lambda model: with_qlora(model, target_modules=[KEYS])])
-def test_a_model_that_has_changed_is_noticed(make_engine, tmp_path, change):
-    model = in_4_bits(A, tmp_path)
-    engine = make_engine(model, share_weights=True)
+def test_a_model_that_has_changed_is_noticed(make_engine, in_4_bits, tmp_path, change):
+    model = in_4_bits(A, tmp_path, device="cpu")  # where bitsandbytes repacks
+    engine = make_engine(model, device="cpu", share_weights=True)
     change(model)
     with pytest.raises(StateError, match=KEYS):
         drawn(engine)
 
 
-def test_another_base_is_refused(make_engine, tmp_path):
+def test_another_base_is_refused(make_engine, in_4_bits, tmp_path):
     model = in_4_bits(A, tmp_path)
     engine = make_engine(model, share_weights=True)
     with pytest.raises(ValueError, match="would overwrite"):
@@ -107,6 +116,6 @@ def test_another_base_is_refused(make_engine, tmp_path):
         ([], {"dequantize": True}, "cannot be combined"),
     ],
 )
-def test_what_cannot_be_shared_is_refused(make_engine, tmp_path, skipped, options, cause):
+def test_what_cannot_be_shared_is_refused(make_engine, in_4_bits, tmp_path, skipped, options, cause):
     with pytest.raises(ValueError, match=cause):
         make_engine(in_4_bits(A, tmp_path, skipped=skipped), share_weights=True, **options)

@@ -74,7 +74,7 @@ class PagedAttention:
         self._window = NO_WINDOW.value if window is None else window
         self._max_decoding, self._batch_invariant = max_decoding, batch_invariant
         self._gqa_group = heads // kv_heads
-        block_dim = max(16, triton.next_power_of_2(dim))
+        block_dim = max(32 if cache.dtype == torch.uint8 else 16, triton.next_power_of_2(dim))
         self._head_bytes = block_dim * (dtype or cache.dtype).itemsize
         self._shared_bytes = shared_memory(cache.device)
         self._shape = {

@@ -22,7 +22,7 @@ import triton.language as tl
 
 from rollout.kernels.attention import reference
 from rollout.kernels.attention.work_items_triton import ITEM, segment_of, segment_start
-from rollout.kernels.fp8.convert_triton import decode
+from rollout.kernels.fp8.convert_triton import decode, decode_pairs
 from rollout.kernels.launch_triton import LOG2_E, masked_if, pdl_wait, prefetch
 
 MAX_TAIL = tl.constexpr(reference.MAX_TAIL)
@@ -37,6 +37,16 @@ def _merge(
     new_max = tl.maximum(row_max, lse)
     share, alpha = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
     return merged * alpha[:, None] + values * share[:, None], new_max, total * alpha + share
+
+
+@triton.jit
+def _fp8_values(
+    first: tl.tensor, written: tl.tensor, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, dtype: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The even cells of each value, and the odd. Shared memory transposes 16 bits in bulk, and bytes one by one."""
+    pairs = tl.arange(0, BLOCK_DIM // 2)[None, :]
+    cells = first.to(tl.pointer_type(tl.uint16)) + tl.arange(0, written.shape[0])[:, None] * (DIM // 2) + pairs
+    return decode_pairs(tl.load(cells, written[:, None] & (pairs < DIM // 2), other=0), dtype)
 
 
 @triton.jit
@@ -92,7 +102,8 @@ def _attend_item(
 
     row_max = tl.full([BLOCK_M], -1e30, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
-    out = tl.zeros([BLOCK_M, BLOCK_DIM], tl.float32)
+    out = tl.zeros([BLOCK_M, BLOCK_DIM if scales is None else BLOCK_DIM // 2], tl.float32)
+    odd = out
     tile = cache + (0 if TAIL else kv_head) * (PAGE * DIM) + offsets[:, None] * WIDTH + dims[None, :]
     for index in range(first_page * TILES_PER_PAGE, end_page * TILES_PER_PAGE):
         page_start = tl.load(pages + index // TILES_PER_PAGE).to(tl.int64) * PAGE_STRIDE
@@ -100,9 +111,12 @@ def _attend_item(
         keys = index * BLOCK_N + offsets
         written = (keys <= last)[:, None] & in_dim  # the rest may hold NaN
         k = tl.load(page, written, other=0.0)
-        v = k if TAIL else tl.load(page + KV_HEADS * PAGE * DIM, written, other=0.0)
-        if scales is not None:
-            k, v = decode(k, q.dtype), decode(v, q.dtype)
+        if scales is None:
+            v = k if TAIL else tl.load(page + KV_HEADS * PAGE * DIM, written, other=0.0)
+        else:
+            first = cache + page_start + ((KV_HEADS + kv_head) * PAGE + index % TILES_PER_PAGE * BLOCK_N) * DIM
+            k = decode(k, q.dtype)
+            v, v_odd = _fp8_values(first, keys <= last, DIM, BLOCK_DIM, q.dtype)
             steps = scales + page_start // 4 + kv_head * PAGE + keys % PAGE
             k_scale = tl.load(steps, keys <= last, other=0.0)
             v_scale = tl.load(steps + KV_HEADS * PAGE, keys <= last, other=0.0)
@@ -130,10 +144,11 @@ def _attend_item(
             total = total * alpha + tl.sum(p, 1)
         if scales is not None:
             p *= (v_scale * BOOST)[None, :]
+            odd = tl.dot(p.to(v.dtype), v_odd, odd * alpha[:, None], input_precision="ieee")
         out = tl.dot(p.to(v.dtype), v, out * alpha[:, None], input_precision="ieee")
         row_max = new_max
     if scales is not None:
-        out *= 1 / BOOST
+        out = tl.interleave(out, odd) * (1 / BOOST)
     total = tl.where(total == 0, 1.0, total)  # no key was visible: the KV split gets an LSE of -1e30
     return out * (1 / total)[:, None], row_max + tl.log2(total), token, head, real
 

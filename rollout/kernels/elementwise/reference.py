@@ -8,14 +8,16 @@ from torch.nn import functional
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    """The halves of each head of [T, heads, dim], by angles [T, dim]. With a `sign` of -1, that is the gradient."""
+    """The halves of each head of [T, heads, dim], by angles [T, dim].
+
+    With a `sign` of -1 that is the gradient, if both halves have the same angles.
+    """
     low, high = x.float().chunk(2, 2)
-    cos, sin = (each[:, None, : low.shape[2]] for each in (cos, sign * sin))
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], 2).to(x.dtype)
+    return (x.float() * cos[:, None] + torch.cat([-high, low], 2) * (sign * sin[:, None])).to(x.dtype)
 
 
 def norm_and_rotate(x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
-    """RMSNorm of each head, and then `rotate`."""
+    """RMSNorm of each head, and then `rotate`. Both halves have the same angles."""
     return rotate(functional.rms_norm(x.float(), weight.shape, weight.float(), eps), cos, sin, 1).to(x.dtype)
 
 

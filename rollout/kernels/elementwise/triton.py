@@ -26,11 +26,12 @@ def _rotate_heads(
     token, half = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_HALF)[None, :]
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     cells, inside = (token * HEADS + heads) * (2 * HALF) + half, (heads < HEADS) & (half < HALF)
-    cosines = tl.load(cos + token * (2 * HALF) + half, half < HALF).to(tl.float32)
-    sines = tl.load(sin + token * (2 * HALF) + half, half < HALF).to(tl.float32) * SIGN
-    low, high = tl.load(x + cells, inside), tl.load(x + cells + HALF, inside)
-    tl.store(out + cells, low * cosines - high * sines, inside)
-    tl.store(out + cells + HALF, high * cosines + low * sines, inside)
+    angles = token * (2 * HALF) + half
+    low, high = tl.load(x + cells, inside).to(tl.float32), tl.load(x + cells + HALF, inside).to(tl.float32)
+    cosines, sines = tl.load(cos + angles, half < HALF), tl.load(sin + angles, half < HALF)
+    tl.store(out + cells, low * cosines - SIGN * high * sines, inside)
+    cosines, sines = tl.load(cos + angles + HALF, half < HALF), tl.load(sin + angles + HALF, half < HALF)
+    tl.store(out + cells + HALF, high * cosines + SIGN * low * sines, inside)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:

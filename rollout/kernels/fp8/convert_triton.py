@@ -42,3 +42,21 @@ def decode(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:  # the same bits in a float16 are 2^-8 times the value, subnormal or not
         bits = codes.to(tl.int32)
         return (((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True) * 256).to(dtype)
+
+
+@triton.jit
+def decode_pairs(pairs: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first and the second code of each uint16."""
+    if cuda_capability_geq(8, 9) and dtype == tl.float16 and not INTERPRETED:
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 sorted; .reg .b16 firsts, seconds;
+            prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {firsts, seconds}, sorted;
+            cvt.rn.f16x2.e4m3x2 $0, firsts; cvt.rn.f16x2.e4m3x2 $1, seconds; }""",
+            "=r,=r,r",
+            [pairs],
+            (tl.float16, tl.float16),
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        return decode(pairs.to(tl.uint8), dtype), decode((pairs >> 8).to(tl.uint8), dtype)

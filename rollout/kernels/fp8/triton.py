@@ -7,13 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rollout.kernels.formats import QuantFormat
+from rollout.kernels.formats import ROW, QuantFormat
 from rollout.kernels.fp8.convert_triton import encode, magnitude_bits, scale_of
 from rollout.kernels.fp8.reference import Rows
-from rollout.kernels.launch_triton import INTERPRETED, launch_options, num_sms, pdl_wait, shared_memory
+from rollout.kernels.launch_triton import INTERPRETED, launch_options, num_sms, pdl_wait
+from rollout.kernels.operands import M_PADDING
 
-GROUP = 128  # of a weight's row that share a scale, and so the depth of a tile
+_BLOCK_K = 128  # also the group of a weight's row that shares a scale, unless the whole row does
+BAND = tl.constexpr(16)  # blocks of tokens that go through the weights together, and stay in the L2 cache
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -56,74 +59,85 @@ def quantize_into(values: Tensor, rows: Rows) -> None:
 
 @triton.jit(do_not_specialize=["m"])
 def _fp8_gemm(
-    x: tl.tensor,
+    x: tl.tensor_descriptor,
     x_scales: tl.tensor,
-    weight: tl.tensor,
+    weight: tl.tensor_descriptor,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     m: int,
     n: int,
-    K: tl.constexpr,
+    k: int,
     ACCUMULATE: tl.constexpr,
+    BY_ROW: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    GROUPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    tokens = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    offs_m, offs_n = tl.minimum(tokens, m - 1).to(tl.int64), tl.minimum(columns, n - 1).to(tl.int64)
+    """The weights are the left operand, of whose rows a thread has two, and so two scales."""
+    per_band = BAND * tl.cdiv(n, BLOCK_N)
+    band, place = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
+    height = tl.minimum(tl.cdiv(m, BLOCK_M) - band, BAND)
+    first_token, first_column = (band + place % height) * BLOCK_M, place // height * BLOCK_N
+    tokens, columns = first_token + tl.arange(0, BLOCK_M)[:, None], first_column + tl.arange(0, BLOCK_N)
+    offs_n, steps = tl.minimum(columns, n - 1), tl.cdiv(k, BLOCK_K)
     pdl_wait(USE_PDL)
-    y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for group in range(GROUPS):
-        depth = group * BLOCK_K + tl.arange(0, BLOCK_K)
-        left = tl.load(x + offs_m[:, None] * K + depth[None, :], depth[None, :] < K, 0.0)
-        right = tl.load(weight + offs_n[None, :] * K + depth[:, None], depth[:, None] < K, 0.0)
-        # Hopper sums FP8 products in 14 bits, so only one group's are summed there.
-        y += tl.dot(left, right) * tl.load(scales + offs_n * GROUPS + group)[None, :]
-    y *= tl.load(x_scales + offs_m)[:, None]
+    y = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for step in range(steps):
+        left, right = weight.load([first_column, step * BLOCK_K]), tl.trans(x.load([first_token, step * BLOCK_K]))
+        if BY_ROW:
+            y = tl.dot(left, right, y)
+        else:
+            y += tl.dot(left, right) * tl.load(scales + offs_n * steps + step)[:, None]
+    if BY_ROW:
+        y *= tl.load(scales + offs_n)[:, None]
+    y = tl.trans(y) * tl.load(x_scales + tokens, tokens < m, 0.0)
     if bias is not None:
         y += tl.load(bias + offs_n)[None, :]
-    cells, live = out + offs_m[:, None] * n + columns[None, :], (tokens[:, None] < m) & (columns[None, :] < n)
+    cells, live = out + tokens.to(tl.int64) * n + columns[None, :], (tokens < m) & (columns[None, :] < n)
     if ACCUMULATE:
         y += tl.load(cells, live)
     tl.store(cells, y, live)
 
 
-def can_multiply(format: QuantFormat | None) -> bool:
-    stored = format is not None and (format.kind, format.group) == ("fp8", GROUP)
+def can_multiply(format: QuantFormat | None, inputs: int) -> bool:
+    stored = format is not None and format.kind == "fp8" and format.group in (ROW, _BLOCK_K) and inputs % 16 == 0
     return stored and bool(INTERPRETED or cuda_capability_geq(8, 9))
 
 
+def _pick_tile(m: int, n: int, by_row: bool, sms: int) -> tuple[int, int, int]:
+    """Tokens, outputs and stages, from sweeps on an H200. The smallest tile of which an SM gets at most two."""
+    for block_m, block_n, stages in (64, 64, 6), (128, 64, 4):
+        if m <= 64 or triton.cdiv(m, block_m) * triton.cdiv(n, block_n) <= 2 * sms:
+            return block_m, block_n, stages
+    return (128, 128, 3) if by_row else (128, 64, 4)
+
+
 def gemm(
-    room: Rows, x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, out: Tensor, accumulate: bool
+    room: Rows, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool
 ) -> None:
-    """Each token of `x` is rounded to FP8 first, into `room`."""
+    """Each token of `x` is rounded to FP8 first, into `room`, which has lines up to a multiple of M_PADDING."""
     assert out.is_contiguous()
-    (m, k), n, options = x.shape, len(weight), launch_options(x.device)
+    (m, k), n, by_row = x.shape, len(weight), scales.shape[1] == 1
     quantize_into(x, room)
-    # The largest tile that leaves hardly an SM without one.
-    for block_m, block_n in (128, 128), (64, 128), (64, 64), (64, 32):
-        grid = triton.cdiv(m, block_m), triton.cdiv(n, block_n)
-        if block_m < m + 64 and grid[0] * grid[1] >= 0.9 * num_sms(x.device):
-            break
-    _fp8_gemm[grid](
-        room.codes.view(torch.float8_e4m3fn),
+    block_m, block_n, stages = _pick_tile(m, n, by_row, num_sms(x.device))
+    lines = triton.cdiv(m, M_PADDING) * M_PADDING  # TMA loads that reach past the end are slow
+    _fp8_gemm[(triton.cdiv(m, block_m) * triton.cdiv(n, block_n),)](
+        TensorDescriptor(room.codes.view(torch.float8_e4m3fn), [lines, k], [k, 1], [block_m, _BLOCK_K]),
         room.scales,
-        weight.view(torch.float8_e4m3fn),
+        TensorDescriptor.from_tensor(weight.view(torch.float8_e4m3fn), [block_n, _BLOCK_K]),
         scales,
         bias,
         out,
         m,
         n,
-        K=k,
+        k,
         ACCUMULATE=accumulate,
+        BY_ROW=by_row,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        BLOCK_K=GROUP,
-        num_warps=8 if block_m == 128 else 4,
-        num_stages=4 if shared_memory(x.device) >= 200_000 else 3,
-        **options,
+        BLOCK_K=_BLOCK_K,
+        num_stages=stages,
+        **launch_options(x.device),
     )

@@ -34,8 +34,8 @@ def fits(scratch: Scratch) -> bool:
         return scratch.batch_invariant
     # cuBLAS multiplies faster, which outweighs the fusion once there is enough arithmetic.
     short = m <= 64 or triton.cdiv(m, 64) * 64 * hidden**2 <= 1 << 30
-    if scratch.quantized:
-        short = m <= mainloop.UNPACKING_M
+    if scratch.quantized:  # FP8 arithmetic is faster than unpacking
+        short = m <= mainloop.UNPACKING_M and scratch.fp8_inputs is None
     return m <= mainloop.SMALL_M or (short and scratch.aligned)
 
 

@@ -12,10 +12,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from rollout.kernels import formats
 from rollout.kernels.launch_triton import prefetch
 from rollout.kernels.operands import M_PADDING
 from rollout.kernels.quantized.unpack_triton import unpack_tile
 
+ROW = tl.constexpr(formats.ROW)
 SMALL_M = 16
 UNPACKING_M = 64  # the most tokens for which a fused GEMM unpacks a quantised matrix
 PREFETCH_BYTES = tl.constexpr(8192)  # of one request
@@ -140,13 +142,17 @@ def gemm_tile(
         if scales is None:
             left = tl.load(weight + offs_n * k + at + across, at + across < k, 0.0, eviction_policy="evict_first")
         else:
-            left = unpack_tile(weight, scales, levels, rows, at, k, BLOCK_K, GROUP, KIND, x.dtype.element_ty)
+            left = unpack_tile(
+                weight, None if GROUP == ROW else scales, levels, rows, at, k, BLOCK_K, GROUP, KIND, x.dtype.element_ty
+            )
             if WARP_SPLIT_K > 1:
                 left = tl.permute(tl.reshape(left, [BLOCK_N, WARP_SPLIT_K, BLOCK_K // WARP_SPLIT_K]), 1, 0, 2)
         right = tl.load(x + tokens * k + at + down, (at + down < k) & (tokens < m), 0.0)
         total = tl.dot(left, right, total, input_precision="ieee")
     if WARP_SPLIT_K > 1:
         total = tl.sum(total, 0)
+    if GROUP == ROW:
+        total *= tl.load(scales + rows)
     return tl.trans(total)
 
 

@@ -149,7 +149,7 @@ def add_branch(
 
 def _linear(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, *, accumulate: bool = False) -> None:
     # A few tokens wait for the weights whatever the arithmetic, so they are not rounded.
-    if scratch.fp8_inputs is not None and len(x) > SMALL_M and fp8.can_multiply(layer.format):
+    if scratch.fp8_inputs is not None and len(x) > SMALL_M and fp8.can_multiply(layer.format, x.shape[1]):
         layer = layer._replace(gemm=partial(fp8.gemm, scratch.fp8_inputs))
     layers.linear(x, layer, out, lora_triton.add, accumulate=accumulate)
 

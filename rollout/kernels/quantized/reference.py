@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rollout.kernels import torch_gemm
-from rollout.kernels.formats import QuantFormat, levels_of
+from rollout.kernels.formats import ROW, QuantFormat, levels_of
 from rollout.kernels.fp8.reference import LARGEST
 
 # An FP8 number of each mantissa, as large as it can be.
@@ -91,5 +91,7 @@ def quantize_4bit(values: Tensor, format: QuantFormat) -> tuple[Tensor, Tensor]:
 
 def _grouped(values: Tensor, format: QuantFormat) -> Tensor:
     """[..., groups, group]. The last is filled up with zeros."""
+    if format.group == ROW:
+        return values[..., None, :]
     missing = -values.shape[-1] % format.group
     return (functional.pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, format.group))

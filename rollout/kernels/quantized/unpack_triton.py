@@ -87,7 +87,10 @@ def unpack_tile(
     KIND: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """[N, BLOCK_K] of a quantised matrix, for `rows` [N, 1]. GROUP and KIND are its `QuantFormat`'s."""
+    """[N, BLOCK_K] of a quantised matrix, for `rows` [N, 1]. GROUP and KIND are its `QuantFormat`'s.
+
+    Without `scales`, those are left to the caller.
+    """
     N: tl.constexpr = rows.shape[0]
     COUNT: tl.constexpr = (BLOCK_K + GROUP - 1) // GROUP
     PER_BYTE: tl.constexpr = 1 if KIND == "fp8" or KIND == "int8" else 2
@@ -95,7 +98,9 @@ def unpack_tile(
     codes = tl.load(weight + rows * width + depth, depth < width, 0, eviction_policy="evict_first")
     codes = tl.reshape(codes, [N, COUNT, BLOCK_K // PER_BYTE // COUNT])
     groups, index = tl.cdiv(k, GROUP), at // GROUP + tl.arange(0, COUNT)[None, :]
-    if KIND == "int4" or KIND == "int8":
+    if scales is None:
+        factors = tl.full([N, COUNT], 1.0, tl.float32)
+    elif KIND == "int4" or KIND == "int8":
         cells = scales + 2 * (rows * groups + index)
         factors = tl.load(cells, index < groups, 0.0).to(tl.float32)
         zeros = tl.load(cells + 1, index < groups, 0.0).to(tl.float32)

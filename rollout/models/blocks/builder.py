@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ class Builder:
     def __init__(self, spec: DecoderSpec, table: ParameterTable, quantization: Quantization) -> None:
         self.spec = spec
         self.table = table
-        self.method_for = quantization.method_for
+        self.method_for = partial(quantization.method_for, table.dtype)
         self.projections: dict[object, Projection] = {}  # by the `id` of their weights
         self.buffers: list[Buffer] = []
 

@@ -13,7 +13,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from rollout.common import checks
-from rollout.layers.quantization import FP8 as OWN_FP8
+from rollout.layers.quantization import BLOCK_FP8
+from rollout.layers.quantization import FP8 as ROW_FP8
 from rollout.weights.quantized.reader import FLOATS, Parts, Quantized, Settings, ceil_div, only
 
 FP8 = ("F8_E4M3", "F8_E5M2")
@@ -69,5 +70,6 @@ def take_fp8(parts: Parts, name: str, scale_name: str, block: Block) -> Quantize
             strip.mul_(scale)
         return weight
 
-    fits = is_e4m3 and (width >= columns or width % OWN_FP8.group == 0)  # no group of the engine's spans two scales
-    return Quantized(shape, dequantize, str(OWN_FP8) if fits else None)
+    format = ROW_FP8 if width >= columns else BLOCK_FP8
+    fits = is_e4m3 and (format is ROW_FP8 or width % format.group == 0)  # no group of the engine's spans two scales
+    return Quantized(shape, dequantize, str(format) if fits else None)
