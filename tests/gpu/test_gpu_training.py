@@ -15,7 +15,10 @@ pytestmark = pytest.mark.gpu
 
 PROMPTS = [prompt for prompt in random_prompts(200, 3) for _ in range(4)]
 # Every token takes every expert. One that rounding sends to another would outweigh all the other errors.
-SHAPES = {"deepseek_v3": {"num_experts_per_tok": 8, "topk_group": 2}}
+SHAPES = {
+    "deepseek_v3": {"num_experts_per_tok": 8, "topk_group": 2},
+    "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 64},
+}
 COMPLETIONS = random_prompts(150, 1, 64, 0, 90, 17, 130, 5, seed=1)
 
 

@@ -13,6 +13,7 @@ from rollout.kernels.lora import triton as lora_triton
 from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks, LoRAOffsets
 from rollout.kernels.operands import M_PADDING, Linear, RMSNorm, RopeArgs, Scratch
 from rollout.kernels.tables import StepTokens
+from rollout.layers.quantization import FP8
 from rollout.memory import new_region
 
 pytestmark = [pytest.mark.parametrize("dtype", DTYPES), pytest.mark.parametrize("seed", range(3))]
@@ -129,10 +130,16 @@ def test_layer_in_fixed_order(chance, dtype, seed, most, scale):
 @pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
 @pytest.mark.parametrize(
     ("sizes", "scale"),
-    [((8, 16, 40), 0.9), *(pytest.param(each, 8, marks=pytest.mark.gpu) for each in [(8, 16, 40), (64, 300, 1100)])],
+    [
+        ((8, 16, 40), 0.9),
+        *(
+            pytest.param(each, 8, marks=pytest.mark.gpu)
+            for each in [(16, 8, 40), (8, 16, 64), (64, 32, 300), (300, 1100, 1100)]
+        ),
+    ],
 )
 def test_layer_with_quantised_weights(chance, dtype, seed, sizes, scale):
-    format = ("fp8/128", "nf4/64", "fp4/32")[seed]
+    format = ("fp8/128" if sizes[0] == 16 else str(FP8), "nf4/64", "fp4/32")[seed]
     check_layer(chance, dtype, seed, sizes[seed], scale, seed == 1, batch_invariant=seed == 2, format=format)
 
 

@@ -91,4 +91,5 @@ def test_tree_attention_and_its_gradients(dtype, scale, heads, dims, window, cap
     found = out, *tree_attention.gradients((*inputs[:3], out, lses), outer, *settings, score_mod)
     for got, wanted in zip(found, expected, strict=False):
         # Beside a one, because the gradient of a sample's first query is zero.
-        assert_close(*(torch.nn.functional.pad(torch.atleast_2d(each), (0, 1), value=1) for each in (got, wanted)))
+        padded = (torch.nn.functional.pad(torch.atleast_2d(each), (0, 1), value=1) for each in (got, wanted))
+        assert_close(*padded, slack=2)

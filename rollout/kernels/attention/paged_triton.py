@@ -23,27 +23,11 @@ class AttentionConfig(NamedTuple):
     waves: int  # programs for each SM that ranges are split for
 
 
-def _pick_block_n(page_size: int, head_bytes: int, shared_bytes: int) -> int:
+def _pick_block_n(page_size: int, head_bytes: int, shared_bytes: int, latent: bool) -> int:
     """Keys at a time: as many as leave shared memory for two stages of keys and values, and for 32 queries."""
-    fitting = (keys for keys in (64, 32) if keys <= page_size and (4 * keys + 32) * head_bytes < shared_bytes)
+    per_key = 2.5 if latent else 4  # a latent is both, and has a tail
+    fitting = (keys for keys in (64, 32) if keys <= page_size and (per_key * keys + 32) * head_bytes < shared_bytes)
     return next(fitting, 16)
-
-
-def _pick_config(
-    count: int, gqa_group: int, dim: int, head_bytes: int, shared_bytes: int, batch_invariant: bool
-) -> AttentionConfig:
-    """For `count` decoding tokens, from sweeps on an H100. `shared_bytes` is the shared memory of a program."""
-    least = max(16, triton.next_power_of_2(gqa_group))
-    if 96 * head_bytes >= shared_bytes:
-        return AttentionConfig(least, 1, 4, waves=2)
-    if 512 * head_bytes >= shared_bytes:
-        return AttentionConfig(max(32, least), 2, 4 if dim <= 256 else 8, waves=2)
-    if dim <= 64:
-        return AttentionConfig(max(64, least), 5, 4, waves=1 if count <= 8 else 2 if count <= 128 else 4)
-    # Segments are short, as are most of very many items, and light programs hide each other's start.
-    if count > (16 if batch_invariant else 256):
-        return AttentionConfig(max(32, least), 3, 2, waves=4)
-    return AttentionConfig(max(64, least), 5, 4, waves=1 if count <= 64 else 2)
 
 
 class PagedAttention:
@@ -73,8 +57,8 @@ class PagedAttention:
         self._heads, self._kv_heads, self._dim = heads, kv_heads, dim
         self._window = NO_WINDOW.value if window is None else window
         self._max_decoding, self._batch_invariant = max_decoding, batch_invariant
-        self._gqa_group = heads // kv_heads
-        block_dim = max(32 if cache.dtype == torch.uint8 else 16, triton.next_power_of_2(dim))
+        self._gqa_group, self._latent, self._fp8 = heads // kv_heads, bool(latent), cache.dtype == torch.uint8
+        block_dim = max(32 if self._fp8 else 16, triton.next_power_of_2(dim))
         self._head_bytes = block_dim * (dtype or cache.dtype).itemsize
         self._shared_bytes = shared_memory(cache.device)
         self._shape = {
@@ -85,7 +69,7 @@ class PagedAttention:
             "TAIL": tail,
             "PAGE": page_size,
             "PAGE_STRIDE": cache.stride(0),
-            "BLOCK_N": _pick_block_n(page_size, self._head_bytes, self._shared_bytes),
+            "BLOCK_N": _pick_block_n(page_size, self._head_bytes, self._shared_bytes, bool(latent)),
         }
         counts = range(1, max_decoding + 1)
         kv_splits = max(self._wanted(count) * self.tokens_per_tile(count) + 2 * count for count in counts)
@@ -102,9 +86,20 @@ class PagedAttention:
         return self._pick_config(count).block_m // self._gqa_group
 
     def _pick_config(self, count: int) -> AttentionConfig:
-        return _pick_config(
-            count, self._gqa_group, self._dim, self._head_bytes, self._shared_bytes, self._batch_invariant
-        )
+        """For `count` decoding tokens, from sweeps on an H100 and an H200."""
+        least, dim = max(16, triton.next_power_of_2(self._gqa_group)), self._dim
+        if 96 * self._head_bytes >= self._shared_bytes:
+            return AttentionConfig(least, 1, 4, waves=2)
+        if 512 * self._head_bytes >= self._shared_bytes:
+            return AttentionConfig(max(32, least), 2, 4 if dim <= 256 or self._latent else 8, waves=2)
+        if dim <= 64:
+            return AttentionConfig(max(64, least), 5, 4, waves=1 if count <= 8 else 2 if count <= 128 else 4)
+        if self._fp8 and count > 8:  # converting the codes takes many warps on each SM
+            return AttentionConfig(max(32, least), 2, 2, waves=3 if count <= 64 else 8)
+        # Segments are short, as are most of very many items, and light programs hide each other's start.
+        if count > (16 if self._batch_invariant else 256):
+            return AttentionConfig(max(32, least), 3, 2, waves=4)
+        return AttentionConfig(max(64, least), 5, 4, waves=1 if count <= 64 else 2)
 
     def _wanted(self, count: int) -> int:
         return -(-self._pick_config(count).waves * num_sms(self._device) // self._kv_heads)

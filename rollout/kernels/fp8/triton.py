@@ -80,7 +80,7 @@ def _fp8_gemm(
     band, place = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
     height = tl.minimum(tl.cdiv(m, BLOCK_M) - band, BAND)
     first_token, first_column = (band + place % height) * BLOCK_M, place // height * BLOCK_N
-    tokens, columns = first_token + tl.arange(0, BLOCK_M)[:, None], first_column + tl.arange(0, BLOCK_N)
+    tokens, columns = first_token + tl.arange(0, BLOCK_M)[None, :], first_column + tl.arange(0, BLOCK_N)[:, None]
     offs_n, steps = tl.minimum(columns, n - 1), tl.cdiv(k, BLOCK_K)
     pdl_wait(USE_PDL)
     y = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
@@ -89,13 +89,13 @@ def _fp8_gemm(
         if BY_ROW:
             y = tl.dot(left, right, y)
         else:
-            y += tl.dot(left, right) * tl.load(scales + offs_n * steps + step)[:, None]
+            y += tl.dot(left, right) * tl.load(scales + offs_n * steps + step)
     if BY_ROW:
-        y *= tl.load(scales + offs_n)[:, None]
-    y = tl.trans(y) * tl.load(x_scales + tokens, tokens < m, 0.0)
+        y *= tl.load(scales + offs_n)
+    y *= tl.load(x_scales + tokens, tokens < m, 0.0)
     if bias is not None:
-        y += tl.load(bias + offs_n)[None, :]
-    cells, live = out + tokens.to(tl.int64) * n + columns[None, :], (tokens < m) & (columns[None, :] < n)
+        y += tl.load(bias + offs_n)
+    cells, live = out + tokens.to(tl.int64) * n + columns, (tokens < m) & (columns < n)
     if ACCUMULATE:
         y += tl.load(cells, live)
     tl.store(cells, y, live)
@@ -108,6 +108,8 @@ def can_multiply(format: QuantFormat | None, inputs: int) -> bool:
 
 def _pick_tile(m: int, n: int, by_row: bool, sms: int) -> tuple[int, int, int]:
     """Tokens, outputs and stages, from sweeps on an H200. The smallest tile of which an SM gets at most two."""
+    if m <= 32 or triton.cdiv(m, 32) * triton.cdiv(n, 64) <= sms:
+        return 32, 64, 8
     for block_m, block_n, stages in (64, 64, 6), (128, 64, 4):
         if m <= 64 or triton.cdiv(m, block_m) * triton.cdiv(n, block_n) <= 2 * sms:
             return block_m, block_n, stages

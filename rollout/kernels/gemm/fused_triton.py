@@ -45,8 +45,7 @@ def _is_tuned_for(x: Tensor) -> bool:
 
 def scratch_size(hidden: int) -> tuple[int, int, int]:
     """Elements for `Scratch.squares`, `.partial` and `.arrivals`."""
-    tiles = max(triton.cdiv(hidden, 64), 256)  # under split-K: those of a few tokens, or fewer than two for each SM
-    return triton.cdiv(hidden, 16) * MAX_M.value, tiles * 4 * 64 * 64, tiles
+    return triton.cdiv(hidden, 16) * MAX_M.value, mainloop.SPLIT_CELLS, mainloop.SPLIT_TILES
 
 
 @triton.jit
@@ -280,7 +279,7 @@ def _launch(
         use_tma = _is_tuned_for(x.values) and scratch.aligned and format is None
         config = mainloop.pick_batch_invariant_config(m, n, sms, use_tma)
     elif format is not None:
-        config = mainloop.pick_unpacking_config(m, n, k, sms, format.kind)
+        config = mainloop.pick_unpacking_config(m, n, format.codes_per_byte)
     elif epilogue is SWIGLU:
         config = mainloop.pick_gated_config(m, n, sms)
     else:

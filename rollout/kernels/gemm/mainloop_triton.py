@@ -20,6 +20,7 @@ from rollout.kernels.quantized.unpack_triton import unpack_tile
 ROW = tl.constexpr(formats.ROW)
 SMALL_M = 16
 UNPACKING_M = 64  # the most tokens for which a fused GEMM unpacks a quantised matrix
+SPLIT_TILES, SPLIT_CELLS = 1024, 1 << 21  # the room of split-K: tiles, and cells of their partial sums
 PREFETCH_BYTES = tl.constexpr(8192)  # of one request
 
 
@@ -33,7 +34,7 @@ class GemmConfig(NamedTuple):
     warp_split_k: int = 1  # each warp takes a slice of K, where the tile has too few rows to divide among them
     split_k: int = 1  # programs that divide K among them; the last to finish adds up
     num_warps: int = 4
-    unpacks: bool = False
+    unpacks: bool = False  # a quantised matrix, which TMA cannot
 
     @property
     def use_tma(self) -> bool:
@@ -75,11 +76,16 @@ def pick_gemm_config(m: int, n: int, k: int, num_sms: int, *, allow_split_k: boo
     return GemmConfig(64, 128, 64, 4)
 
 
-def pick_unpacking_config(m: int, n: int, k: int, num_sms: int, kind: str) -> GemmConfig:
-    """For a quantised matrix. Unpacking takes arithmetic, so an SM needs more warps to keep its memory busy."""
-    block_m = max(8, triton.next_power_of_2(m))
-    config = GemmConfig(block_m, 64, 128, 4, unpacks=True)
-    return config._replace(split_k=4 if config.programs(m, n) < num_sms else 1)
+def pick_unpacking_config(m: int, n: int, codes_per_byte: int) -> GemmConfig:
+    """For a quantised matrix, from sweeps on an H200. Unpacking is arithmetic, so an SM needs several programs."""
+    if m <= 8 and codes_per_byte == 1:
+        return GemmConfig(8, 16, 512, 4, warp_split_k=4, unpacks=True)
+    block_m, tiles = max(8, triton.next_power_of_2(m)), triton.cdiv(n, 64)
+    fitting = (count for count in (4, 2) if tiles <= SPLIT_TILES and tiles * count * block_m * 64 <= SPLIT_CELLS)
+    split_k = next(fitting, 1)
+    # With two warps Triton uses `mma`, which for 16 tokens is faster than `wgmma` from registers.
+    block_k, stages, warps = (256, 3, 4) if m <= 8 else (128, 4, 2) if m <= 16 else (128, 3 if split_k == 1 else 4, 4)
+    return GemmConfig(block_m, 64, block_k, stages, split_k=split_k, num_warps=warps, unpacks=True)
 
 
 def pick_batch_invariant_config(m: int, n: int, num_sms: int, use_tma: bool) -> GemmConfig:

@@ -314,8 +314,8 @@ def _launch_grouped_gemm(x: Tensor, layer: Experts, out: Tensor, routing: Routin
     if layer.lora_args is not None:
         lora_blocks, place, _ = layer.lora_args[not first]
         lora = lora_blocks.stack_table, lora_blocks.rows, lora_blocks.adapters, place.start, place.b_start
-    # Levels that are looked up pass through shared memory in fp32, for which the largest tile has no room.
-    looks_up = layer.format is not None and layer.format.kind in ("nf4", "fp4")
+    # In fp32, levels that are looked up pass through shared memory, for which the largest tile has no room.
+    looks_up = layer.format is not None and layer.format.kind in ("nf4", "fp4") and x.itemsize == 4
     config = pick_grouped_gemm_config(
         min(m, 96 * experts) if looks_up else m, experts, x.itemsize, shared_memory(x.device)
     )

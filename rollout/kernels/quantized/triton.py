@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout.kernels.formats import QuantFormat, levels_of
 from rollout.kernels.gemm.mainloop_triton import gemm_tile
-from rollout.kernels.launch_triton import launch_options, pdl_wait
+from rollout.kernels.launch_triton import launch_options, num_sms, pdl_wait, shared_memory
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -44,14 +44,23 @@ def _quantized_gemm(
     tl.store(cells, y, live)
 
 
+def _pick_tile(x: Tensor, n: int) -> tuple[int, int, int]:
+    """Tokens, depth and stages. A tile of weights is unpacked once for each tile of tokens, so those are tall."""
+    m = len(x)
+    if m <= 64 or x.itemsize == 4 or shared_memory(x.device) < 200_000:
+        return 16 if m <= 16 else 64 if m <= 64 or x.itemsize == 4 else 128, 64, 3
+    if triton.cdiv(m, 128) * triton.cdiv(n, 64) < 0.7 * num_sms(x.device):  # from sweeps on an H200
+        return 64, 128, 4
+    return (128, 128, 2) if m <= 1024 else (256, 64, 3)
+
+
 def gemm(
     format: QuantFormat, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool
 ) -> None:
     assert x.is_contiguous()
     assert out.is_contiguous()
     (m, k), n = x.shape, len(weight)
-    # A tile of weights is unpacked once for each tile of tokens, so those are as tall as they can be.
-    block_m = 16 if m <= 16 else 64 if m <= 64 or x.itemsize == 4 else 128
+    block_m, block_k, stages = _pick_tile(x, n)
     _quantized_gemm[(triton.cdiv(m, block_m), triton.cdiv(n, 64))](
         x,
         weight,
@@ -67,6 +76,7 @@ def gemm(
         KIND=format.kind,
         BLOCK_M=block_m,
         BLOCK_N=64,
-        BLOCK_K=64,
+        BLOCK_K=block_k,
+        num_stages=stages,
         **launch_options(x.device),
     )
