@@ -6,6 +6,7 @@ It reads the GPU's free memory, so it needs the GPU to itself.
 from __future__ import annotations
 
 import argparse
+import gc
 
 import torch
 from handover import used_gib
@@ -45,6 +46,7 @@ def with_qlora(plain: torch.nn.Module) -> torch.nn.Module:
 
 
 def qlora(trainer: torch.nn.Module, workloads: list[str]) -> None:
+    gc.collect()
     torch.cuda.empty_cache()
     before = used_gib()
     with RolloutEngine(trainer, share_weights=True) as engine:

@@ -16,6 +16,8 @@ from torch.nn import functional
 import rollout
 from integrations.engine_options import compute_dtype
 from integrations.hf_trainer import RolloutCallback
+from integrations.trl.merging import MergedPasses, Samples, fitting, joined, may_merge
+from integrations.trl.siblings import has_trls_loss
 
 logger = logging.getLogger("rollout")
 
@@ -44,6 +46,9 @@ class PackedPass:
         self._required, self._exact, self._named = required, exact, named
         self._logged: set[str] = set()
         self._temperature = trainer.temperature  # TRL's head and the sampler also keep the first
+        # Whether a micro-batch has images is known only in its turn.
+        self._may_merge = may_merge(trainer) and not hasattr(trainer.processing_class, "image_processor")
+        self._merged = MergedPasses(trainer) if has_trls_loss(trainer) else None
         # A subclass's pass may compute anything.
         overridden = not getattr(self._own, "__module__", "").startswith(f"{trl.__name__}.")
         self._obstacle = f"the trainer has its own {SEAM}" if overridden else None
@@ -62,6 +67,8 @@ class PackedPass:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
         given = inspect.signature(self._own).bind(*args, **kwargs).arguments
+        if self._merged is not None and torch.is_grad_enabled():
+            self._merged.count()
         obstacle = self._obstacle or self._other_inputs(given)
         if obstacle is None:
             try:
@@ -97,25 +104,28 @@ class PackedPass:
         compute_aux_loss: bool = False,
         sampling_mask: Tensor | None = None,
     ) -> Result:
-        """Prompts are padded on the left, and the completions' `logits_to_keep` columns on the right."""
-        rows = input_ids.masked_fill(attention_mask == 0, -1).cpu().numpy()
-        prompts = [row[row >= 0] for row in rows[:, :-logits_to_keep]]
-        completions = [row[row >= 0] for row in rows[:, -logits_to_keep:]]
-        options = {"return_entropy": compute_entropy, "return_aux_loss": compute_aux_loss}
-        results, size = [], batch_size or len(rows)
-        for start in range(0, len(rows), size):
-            part = slice(start, start + size)
-            candidates = None if sampling_mask is None else sampling_mask[part]
-            result = self._logprobs(model, prompts[part], completions[part], candidates=candidates, **options)
-            results.append(result if isinstance(result, tuple) else (result,))
+        samples = Samples.unpadded(input_ids, attention_mask, logits_to_keep, sampling_mask)
+        size = batch_size or len(input_ids)
+        aux_losses: list[Tensor] = []
 
-        def joined(index: int) -> Tensor:
-            return torch.cat(
-                [functional.pad(each[index], (0, logits_to_keep - each[index].shape[1])) for each in results]
-            )
+        def run(own: Samples) -> Tensor:
+            """[logprobs and perhaps entropies, samples, tokens]"""
+            options = {"return_entropy": compute_entropy, "return_aux_loss": compute_aux_loss}
+            result = self._logprobs(model, own.prompts, own.completions, candidates=own.candidates, **options)
+            result = result if isinstance(result, tuple) else (result,)
+            aux_losses.extend(result[1 + compute_entropy :])
+            return torch.stack(result[: 1 + compute_entropy])
 
-        aux_loss = torch.stack([each[-1] for each in results]).mean() if compute_aux_loss else None
-        return joined(0), joined(1) if compute_entropy else None, aux_loss
+        results, parts = [], samples.split(size)
+        merges = self._may_merge and not compute_aux_loss  # which is a mean over one micro-batch
+        if merges and self._merged is not None and torch.is_grad_enabled() and len(parts) == 1:
+            results.append(self._merged.results(model, parts.pop(), run))
+        while parts:
+            count = fitting(parts, size * input_ids.shape[1]) if merges and not torch.is_grad_enabled() else 1
+            results.append(run(joined(parts[:count])))
+            del parts[:count]
+        whole = torch.cat([functional.pad(each, (0, logits_to_keep - each.shape[2])) for each in results], 1)
+        return whole[0], whole[1] if compute_entropy else None, torch.stack(aux_losses).mean() if aux_losses else None
 
     def _logprobs(self, model: Any, prompts: Any, completions: Any, **options: Any) -> Any:
         trainer = self._trainer

@@ -19,20 +19,21 @@ Inputs = dict[str, Any]
 _LOSSES = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 
 
-def may_regroup(trainer: Any) -> bool:
-    """Not if some part of the loss is a mean or a quantile over one micro-batch's tokens, or a subclass's might be."""
+def has_trls_loss(trainer: Any) -> bool:
+    """And its preparation of micro-batches. A subclass's may do anything."""
     methods = (getattr(trainer, name, None) for name in ("compute_loss", "_compute_loss", "_prepare_inputs"))
-    if not all(
-        getattr(method, "__module__", "").startswith(f"{trl.__name__}.trainer.") for method in methods if method
-    ):
-        return False
+    return all(getattr(method, "__module__", "").startswith(f"{trl.__name__}.trainer.") for method in methods if method)
+
+
+def may_regroup(trainer: Any) -> bool:
+    """Not if some part of the loss is a mean or a quantile over one micro-batch's tokens."""
     by_micro_batch = (
         getattr(trainer, "loss_type", "grpo") not in _LOSSES,
         getattr(trainer, "top_entropy_quantile", 1) < 1,
         getattr(trainer, "_entropy_bonus_enabled", False),
         getattr(trainer, "aux_loss_enabled", False),
     )
-    return not any(by_micro_batch)
+    return has_trls_loss(trainer) and not any(by_micro_batch)
 
 
 class Regrouping:

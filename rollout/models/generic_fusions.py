@@ -29,7 +29,8 @@ def find_fusions(body: nn.Module) -> Fusions:
     """The modules that compute what our kernels do, told by their results."""
     modules: list[Any] = list(body.modules())
     norms = {module: found for module in modules if (found := _as_rms_norm(module)) is not None}
-    forwards = {kind: _with_our_rope(kind.forward) for kind in set(map(type, modules))}
+    kinds: set[Any] = set(map(type, modules))
+    forwards = {kind: _with_our_rope(kind.forward) for kind in kinds}
     plain = [module for module in modules if "forward" not in vars(module)]
     return Fusions(norms, {module: partial(own, module) for module in plain if (own := forwards[type(module)])})
 

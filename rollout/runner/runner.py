@@ -198,6 +198,8 @@ class Runner:
             if self._attention.capturable:
                 self._forward(size, False)
             self._head_and_draw(size)
+        if self._sampler is not None:
+            self._sampler.warm_up()
         if self._drafts and self._sampler is not None:
             self._sampler.propose(self._tokens.rows[:1], 1)
         for use_lora in (False, True) if self._expect_adapters else (False,):

@@ -62,6 +62,17 @@ class Sampler:
         self._reports = region.take((len(self._logits), kernels.sampling.scratch_size(vocab_size)), torch.float32)
         self._matches = region.take((DRAFT_SHAPES[-1].rows, SOURCES), torch.int64)
 
+    def warm_up(self) -> None:
+        """Compile the kernels of details and of grammars, which no graph holds."""
+        asked, logits = np.zeros(1, ASKED), self._logits[:1]
+        asked["temperature"], asked["candidates"] = 1, True
+        for top in 0, 1:
+            asked["top"] = top
+            describer = Describer(self._kernels, asked, np.arange(1), self._device)
+            describer.start(logits, self._thresholds, describer.lines, None)
+        masks = logits.new_zeros(1, -(-self._vocab // 32), dtype=torch.int32).view(torch.uint8)
+        self._kernels.bitmask.apply_token_bitmask(logits, describer.lines, masks)
+
     def admit(self, admitted: Sequence[Admission]) -> None:
         for row, sample, *_ in admitted:
             if sample.prompt.needs & Needs.DETAILS.value:

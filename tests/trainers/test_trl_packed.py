@@ -1,5 +1,6 @@
 """TRL's trainers on the packed pass take the same steps as on their own."""
 
+import numpy as np
 import pytest
 import tool_use
 import torch
@@ -10,7 +11,7 @@ from trl_training import assert_on_policy, trainer_for
 from zoo import build
 
 import rollout
-from integrations.trl import use_rollout
+from integrations.trl import merging, use_rollout
 
 # Four groups a step, in four micro-batches. Plain SGD, because Adam would magnify rounding in a gradient near zero.
 SIZES = {
@@ -73,7 +74,8 @@ def ending_often():
     ],
     ids=str,
 )
-def test_the_same_losses_and_weights(tmp_path, calls, changes, regroups):
+def test_the_same_losses_and_weights(tmp_path, calls, monkeypatch, changes, regroups):
+    monkeypatch.setattr(merging, "_SHARE", 0 if regroups else 9)
     assert_same_run(
         lambda: trainer_for(
             tmp_path, model=ending_often(), prompts=[*PROMPTS, *map(str.upper, PROMPTS)], **{**SIZES, **changes}
@@ -83,7 +85,29 @@ def test_the_same_losses_and_weights(tmp_path, calls, changes, regroups):
         assert (max(map(len, calls)) == 1) == regroups
 
 
-def test_after_an_epoch_that_ends_inside_an_optimizer_step(tmp_path):
+@pytest.mark.parametrize(
+    ("changes", "passes"),
+    [
+        ({"loss_type": "grpo", "beta": 0.0, "gradient_checkpointing": True}, 2),
+        ({"num_iterations": 2, "max_steps": 3, "top_k": 30, "temperature": 0.8}, 3),
+        ({"steps_per_generation": 2}, 4),
+    ],
+    ids=str,
+)
+def test_micro_batches_that_fit_share_a_pass(tmp_path, calls, monkeypatch, changes, passes):
+    monkeypatch.setattr(merging, "_SHARE", 9)
+    assert_same_run(lambda: trainer_for(tmp_path, model=ending_often(), **{**SIZES, **changes}))
+    assert len(calls) == passes
+
+
+def test_a_pass_has_fewer_tokens_than_trls_would_have_cells():
+    prompt, other = np.arange(100), np.arange(1, 101)
+    parts = [merging.Samples([ids] * 4, [ids[:10]] * 4, None) for ids in (prompt, prompt, other)]
+    assert [merging.fitting(parts, cells) for cells in (1, 239, 240, 426, 427)] == [1, 1, 2, 2, 3]
+
+
+def test_after_an_epoch_that_ends_inside_an_optimizer_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(merging, "_SHARE", 9)
     sizes = {**SIZES, "steps_per_generation": 3, "gradient_accumulation_steps": 2, "max_steps": 3}
     assert_same_run(lambda: trainer_for(tmp_path, prompts=PROMPTS[:3], **sizes))
 

@@ -33,6 +33,7 @@ from trl import GRPOTrainer, RLOOTrainer
 from trl_training import assert_on_policy, trainer_for
 from two_ranks import record
 
+import rollout
 from integrations.hf_trainer import DriftWarning, RolloutCallback
 from integrations.trl import use_rollout
 from rollout import RolloutClient, RolloutEngine
@@ -90,6 +91,26 @@ def grpo(given, kind=GRPOTrainer, remote=False, lora=False, **changes):
     if remote:
         with RolloutClient(given.url) as client:
             assert_matches(trainer.model.eval(), client.rollout(random_prompts(5), max_new_tokens=4))
+
+
+def merged(given):
+    """One rank merges its micro-batches and the other does not. Their steps are those of TRL's own pass."""
+    weights = []
+    for packed in (False, True):
+        sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "max_steps": 2}
+        trainer = trainer_for(
+            given.folder, model=given.checkpoint, optim="sgd", learning_rate=0.05, **sizes, **given.settings
+        )
+        use_rollout(trainer, packed=packed, **SMALL)
+        with (
+            mock.patch("integrations.trl.merging._SHARE", 9 * dist.get_rank()),
+            mock.patch("rollout.token_logprobs", wraps=rollout.token_logprobs) as passes,
+        ):
+            trainer.train()
+        weights.append(torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach())
+    unmerged, fewer = everywhere(passes.call_count)
+    assert fewer <= unmerged - 4
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
 
 
 def tools(given, **changes):
@@ -168,6 +189,7 @@ def example(given):
 SCENARIOS = {
     "ddp, grpo": grpo,
     "ddp, grpo with a server": partial(grpo, remote=True),
+    "ddp, grpo with merged passes": merged,
     "ddp, callback": partial(callback, prompts=PROMPTS[:1] * 3),
     "ddp, callback with a server and one prompt": partial(callback, prompts=PROMPTS[:1], remote=True),
     "fsdp2, grpo": grpo,

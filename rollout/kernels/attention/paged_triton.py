@@ -94,6 +94,8 @@ class PagedAttention:
             return AttentionConfig(max(32, least), 2, 4 if dim <= 256 or self._latent else 8, waves=2)
         if dim <= 64:
             return AttentionConfig(max(64, least), 5, 4, waves=1 if count <= 8 else 2 if count <= 128 else 4)
+        if self._fp8 and not count:
+            return AttentionConfig(max(64, least), 2, 4, waves=1)
         if self._fp8 and count > 8:  # converting the codes takes many warps on each SM
             return AttentionConfig(max(32, least), 2, 2, waves=3 if count <= 64 else 8)
         # Segments are short, as are most of very many items, and light programs hide each other's start.

@@ -11,7 +11,7 @@ from rollout.kernels.launch_triton import NEVER
 CHUNK, LANES = tl.constexpr(reference.CHUNK), tl.constexpr(4096)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["lines", "tokens"])
 def _summarize(
     logits: tl.tensor,
     lines: tl.tensor,
