@@ -13,9 +13,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels import formats
+from rollout.kernels.gemm.unpack_triton import unpack_tile
 from rollout.kernels.launch_triton import prefetch
 from rollout.kernels.operands import M_PADDING
-from rollout.kernels.quantized.unpack_triton import unpack_tile
 
 ROW = tl.constexpr(formats.ROW)
 SMALL_M = 16

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from rollout.kernels.formats import levels_of
 from rollout.kernels.gemm.fused_triton import activate
+from rollout.kernels.gemm.unpack_triton import unpack_tile
 from rollout.kernels.launch_triton import NEVER, launch_options, masked_if, pdl_wait, shared_memory
 from rollout.kernels.lora.triton import RANK, lora_block_at
 from rollout.kernels.moe.reference import Clamp, Experts, Router, Routing
-from rollout.kernels.quantized.unpack_triton import unpack_tile
 
 _TAKEN = tl.constexpr(1 - 2**31)
 
