@@ -13,7 +13,6 @@ from rollout.kernels.formats import ROW, QuantFormat
 from rollout.kernels.fp8.convert_triton import encode, magnitude_bits, scale_of
 from rollout.kernels.fp8.reference import Rows
 from rollout.kernels.launch_triton import INTERPRETED, launch_options, num_sms, pdl_wait
-from rollout.kernels.operands import M_PADDING
 
 _BLOCK_K = 128  # also the group of a weight's row that shares a scale, unless the whole row does
 BAND = tl.constexpr(16)  # blocks of tokens that go through the weights together, and stay in the L2 cache
@@ -124,7 +123,7 @@ def gemm(
     (m, k), n, by_row = x.shape, len(weight), scales.shape[1] == 1
     quantize_into(x, room)
     block_m, block_n, stages = _pick_tile(m, n, by_row, num_sms(x.device))
-    lines = triton.cdiv(m, M_PADDING) * M_PADDING  # TMA loads that reach past the end are slow
+    lines = triton.cdiv(m, block_m) * block_m  # TMA loads that reach past the end are slow
     _fp8_gemm[(triton.cdiv(m, block_m) * triton.cdiv(n, block_n),)](
         TensorDescriptor(room.codes.view(torch.float8_e4m3fn), [lines, k], [k, 1], [block_m, _BLOCK_K]),
         room.scales,
