@@ -104,6 +104,11 @@ class ServerAdapter(BaseRollout):
 def _buckets(weights: NamedTensors, limit: int) -> Iterator[list[tuple[str, torch.Tensor]]]:
     bucket, size = [], 0
     for name, tensor in weights:
+        if ".original_module." in name or ".modules_to_save." in name:
+            raise ValueError(
+                f"rollout.name=rollout does not support an adapter with modules_to_save, and verl has sent {name}: "
+                "merge those modules into the base, and train an adapter without them"
+            )
         bucket.append((name.replace(".base_layer.", "."), tensor))  # verl names an adapter's base as vLLM does
         size += tensor.nbytes
         if size >= limit:

@@ -1,9 +1,11 @@
 """verl's real worker, with its FSDP engine, drives the adapter."""
 
 import asyncio
+import copy
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from serving import until
 from support import random_prompts, reference_logits, reference_logprobs, tiny_model
 from tiny_tokenizers import EOS, byte_level
@@ -55,6 +57,13 @@ def test_samples_follow_the_trainers_weights(make_trainer, saved, overrides):
 def test_an_adapter_that_verl_does_not_train_is_refused(make_trainer, override):
     with pytest.raises(ValueError, match=r"model\.lora_rank"):
         asyncio.run(make_trainer(override).step())
+
+
+def test_an_adapter_with_modules_to_save_is_refused(make_trainer, saved, tmp_path):
+    config = LoraConfig(r=4, task_type="CAUSAL_LM", target_modules=["q_proj"], modules_to_save=["lm_head"])
+    get_peft_model(copy.deepcopy(saved[0].model), config).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="adapter with modules_to_save"):
+        asyncio.run(make_trainer(*LORA, f"model.lora_adapter_path={tmp_path}").step())
 
 
 def test_an_update_without_a_step_keeps_the_last(make_trainer):
