@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
+from transformers import TrainerCallback
 
 _MOST_TOKENS = 16384  # more would gain nothing
 _SHARE = 0.75  # of the padded cells of TRL's largest micro-batch, so that its pass would take more memory than ours
@@ -60,25 +62,37 @@ def fitting(parts: Sequence[Samples], cells: int) -> int:
 def may_merge(trainer: Any) -> bool:
     """Not on a sharded model, whose ranks must make the same passes."""
     kind = trainer.accelerator.distributed_type.value
-    return bool(kind == "NO" or kind.startswith("MULTI_")) and not trainer.is_fsdp_enabled
+    by_itself = any(isinstance(module, FSDPModule) for module in trainer.model.modules())  # as transformers can load it
+    return bool(kind == "NO" or kind.startswith("MULTI_")) and not trainer.is_fsdp_enabled and not by_itself
+
+
+def always_calls_backward(trainer: Any) -> bool:
+    """A subclass's step may skip a micro-batch, and would lose the gradients of all that share its pass."""
+    return getattr(trainer.training_step, "__module__", "").startswith(("trl.trainer.", "transformers.trainer"))
 
 
 @dataclass
 class _Pass:
-    state: object  # the trainer's, which is new in each run
     waiting: list[Samples]  # the micro-batches that have not had their results
     results: Tensor  # [logprobs and entropies, samples, tokens]
     detached: Tensor  # the same. It collects the gradients of all micro-batches but the last
     row: int = 0
 
 
-class MergedPasses:
+class MergedPasses(TrainerCallback):
     """For the passes with gradients, of which TRL's own loss makes one for each micro-batch."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._open: _Pass | None = None
         self._before = self._seen = 0  # micro-batches of this optimizer step: before the present one, and with it
+        trainer.add_callback(self)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """A run may have stopped inside an optimizer step."""
+        self._open, self._before, self._seen = None, 0, 0
+
+    on_train_end = on_train_begin
 
     def count(self) -> None:
         """Each micro-batch, whichever pass it gets."""
@@ -87,12 +101,12 @@ class MergedPasses:
 
     def results(self, model: Any, samples: Samples, run: Callable[[Samples], Tensor]) -> Tensor:
         """What `run` gives for the present micro-batch, perhaps with more padding."""
-        if self._open is None or self._open.state is not self._trainer.state:
-            self._open, parts = None, self._mergeable(model)
+        if self._open is None:
+            parts = self._mergeable(model)
             if len(parts) < 2 or not _same(parts[0], samples):
                 return run(samples)
             results = run(joined(parts))
-            self._open = _Pass(self._trainer.state, parts, results, results.detach().requires_grad_())
+            self._open = _Pass(parts, results, results.detach().requires_grad_())
         own = self._open
         rows = slice(own.row, own.row + len(samples.prompts))
         own.row, expected = rows.stop, own.waiting.pop(0)

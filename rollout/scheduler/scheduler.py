@@ -213,6 +213,9 @@ class Scheduler:
         rows.append(plan.draw_rows, result.tokens, result.logprobs, counts)
         self.counters.generated_tokens += int(counts.sum())
         self._count_drafts(plan, counts, result.status)
+        if self.states is not None:  # the device has skipped what was planned beyond a row's end
+            for row in plan.draw_rows[np.isin(result.status, (STOPPED, FULL)) & rows.open[plan.draw_rows]].tolist():
+                rows.computed[row] = len(rows.sample(row).prompt.ids) + rows.drawn[row] - 1
         if plan.needs & Needs.GRAMMAR.value:
             constrained = (counts > 0) & (plan.draw_needs & Needs.GRAMMAR.value > 0)
             self._advance_grammars(plan.draw_rows[constrained].tolist(), result.tokens[constrained, 0].tolist())
@@ -221,9 +224,6 @@ class Scheduler:
             attended |= rows.may_stop(plan.draw_rows, result.tokens, counts)
         for draw in np.flatnonzero(attended | (result.status != RUNNING)).tolist():
             row = int(plan.draw_rows[draw])
-            if self.states is not None and result.status[draw] in (STOPPED, FULL) and rows.open[row]:
-                # The device has skipped what was planned beyond.
-                rows.computed[row] = len(rows.sample(row).prompt.ids) + rows.drawn[row] - 1
             if attended[draw] and rows.open[row]:
                 self._attend(row, int(counts[draw]))
             if result.status[draw] != RUNNING and rows.open[row]:

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from serving import with_adapter
 from support import assert_matches, random_prompts, reference_logprobs
+from tiny_tokenizers import EOS, byte_level
 from zoo import HYBRIDS, build, classifier, pair, projections
 
 from rollout import OutOfMemoryError
@@ -75,6 +76,14 @@ def test_the_next_turn_starts_from_the_last_page_of_this_one(make_engine, ending
         [ids] = engine.rollout([PROMPT], **{**options, "max_new_tokens": 60}, stop_token_ids=[stop]).completion_ids
     assert cached_tokens(engine, model, PROMPT + ids + [5, 6, 7]) == 64
     assert cached_tokens(engine, model, PROMPT + ids[:20] + [5]) == 32  # a turn that was rendered in another way
+
+
+def test_so_does_one_after_a_constrained_turn_that_ends_with_its_page(make_engine):
+    model = build(QWEN, eos_token_id=EOS)
+    engine = make_engine(model, byte_level())
+    [ids] = engine.rollout([PROMPT[:10]], regex="[x-z]{37}", max_new_tokens=80, seed=0).completion_ids
+    assert len(ids) == 38
+    assert cached_tokens(engine, model, PROMPT[:10] + ids + [5, 6, 7]) == 32
 
 
 def test_a_system_prompt_is_shared_once_two_prompts_have_parted_at_it(make_engine):

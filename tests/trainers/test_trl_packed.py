@@ -5,7 +5,10 @@ import pytest
 import tool_use
 import torch
 from peft import LoraConfig
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from training import EOS, PROMPTS, logged, policy
+from transformers import TrainerCallback
 from trl import GRPOTrainer, RLOOTrainer
 from trl_training import assert_on_policy, trainer_for
 from zoo import build
@@ -193,6 +196,46 @@ def test_a_subclass_prepares_its_own_inputs(tmp_path):
     use_rollout(trainer)
     trainer.train()
     assert logged(trainer, "grad_norm") == [0]
+
+
+class Skipping(GRPOTrainer):
+    def training_step(self, model, inputs, num_items_in_batch):
+        if self._step % 4 < 3:
+            return super().training_step(model, inputs, num_items_in_batch)
+        self._step += 1
+        return torch.zeros(())
+
+
+def test_a_subclass_that_skips_a_micro_batch_loses_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(merging, "_SHARE", 9)
+
+    def make():
+        trainer = trainer_for(tmp_path, **{**SIZES, "max_steps": 1})
+        trainer.__class__ = Skipping
+        return trainer
+
+    assert_same_run(make)
+
+
+def test_a_run_that_stops_inside_a_step_keeps_no_activations(tmp_path, monkeypatch):
+    class Stopping(TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            assert merged._open is not None
+            control.should_training_stop = True
+
+    monkeypatch.setattr(merging, "_SHARE", 9)
+    trainer = trainer_for(tmp_path, extras={"callbacks": [Stopping()]}, **SIZES)
+    use_rollout(trainer)
+    merged = trainer._get_per_token_logps_and_entropies._merged
+    trainer.train()
+    assert merged._open is None
+
+
+def test_a_model_that_has_sharded_itself_gets_a_pass_for_each_micro_batch(tmp_path, process_group):
+    trainer = trainer_for(tmp_path)
+    assert merging.may_merge(trainer)
+    fully_shard(trainer.model, mesh=init_device_mesh("cpu", (1,)))
+    assert not merging.may_merge(trainer)
 
 
 class OwnPass(GRPOTrainer):

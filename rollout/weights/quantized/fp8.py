@@ -70,6 +70,6 @@ def take_fp8(parts: Parts, name: str, scale_name: str, block: Block) -> Quantize
             strip.mul_(scale)
         return weight
 
-    format = ROW_FP8 if width >= columns else BLOCK_FP8
-    fits = is_e4m3 and (format is ROW_FP8 or width % format.group == 0)  # no group of the engine's spans two scales
+    format = ROW_FP8 if block[1] == -1 else BLOCK_FP8
+    fits = is_e4m3 and (width >= columns or width % format.group == 0)  # no group of the engine's spans two scales
     return Quantized(shape, dequantize, str(format) if fits else None)
