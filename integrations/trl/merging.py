@@ -66,11 +66,6 @@ def may_merge(trainer: Any) -> bool:
     return bool(kind == "NO" or kind.startswith("MULTI_")) and not trainer.is_fsdp_enabled and not by_itself
 
 
-def always_calls_backward(trainer: Any) -> bool:
-    """A subclass's step may skip a micro-batch, and would lose the gradients of all that share its pass."""
-    return getattr(trainer.training_step, "__module__", "").startswith(("trl.trainer.", "transformers.trainer"))
-
-
 @dataclass
 class _Pass:
     waiting: list[Samples]  # the micro-batches that have not had their results

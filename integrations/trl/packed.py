@@ -16,7 +16,7 @@ from torch.nn import functional
 import rollout
 from integrations.engine_options import compute_dtype
 from integrations.hf_trainer import RolloutCallback
-from integrations.trl.merging import MergedPasses, Samples, always_calls_backward, fitting, joined, may_merge
+from integrations.trl.merging import MergedPasses, Samples, fitting, joined, may_merge
 from integrations.trl.siblings import has_trls_loss
 
 logger = logging.getLogger("rollout")
@@ -48,7 +48,7 @@ class PackedPass:
         self._temperature = trainer.temperature  # TRL's head and the sampler also keep the first
         # Whether a micro-batch has images is known only in its turn.
         self._may_merge = may_merge(trainer) and not hasattr(trainer.processing_class, "image_processor")
-        self._merged = MergedPasses(trainer) if has_trls_loss(trainer) and always_calls_backward(trainer) else None
+        self._merged = MergedPasses(trainer) if has_trls_loss(trainer) else None
         # A subclass's pass may compute anything.
         overridden = not getattr(self._own, "__module__", "").startswith(f"{trl.__name__}.")
         self._obstacle = f"the trainer has its own {SEAM}" if overridden else None

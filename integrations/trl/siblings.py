@@ -20,9 +20,10 @@ _LOSSES = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 
 
 def has_trls_loss(trainer: Any) -> bool:
-    """And its preparation of micro-batches. A subclass's may do anything."""
-    methods = (getattr(trainer, name, None) for name in ("compute_loss", "_compute_loss", "_prepare_inputs"))
-    return all(getattr(method, "__module__", "").startswith(f"{trl.__name__}.trainer.") for method in methods if method)
+    """And its handling of micro-batches. A subclass's may do anything, such as skip one."""
+    names = "compute_loss", "_compute_loss", "_prepare_inputs", "training_step"
+    modules = (getattr(getattr(trainer, name), "__module__", "") for name in names if hasattr(trainer, name))
+    return all(module.startswith((f"{trl.__name__}.trainer.", "transformers.trainer")) for module in modules)
 
 
 def may_regroup(trainer: Any) -> bool:

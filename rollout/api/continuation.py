@@ -55,7 +55,10 @@ def _restore(sample: Sample, batch: Rollouts, row: int, intake: Intake) -> None:
     versions = checks.listing("its weight_versions", batch.weight_versions[row], len(ids))
     for token, logprob, version in zip(ids, logprobs, versions, strict=True):
         sample.use_version(version)
-        if sample.accept(token, logprob) is not None:
+        outcome = {} if sample.grammar is None else sample.grammar.advance([sample.grammar], [token])
+        if error := outcome.get(0):
+            raise error
+        if sample.accept(token, logprob) is not None or outcome:
             raise ValueError(f"row {row} has stopped at its token {len(sample.ids) - 1}, so it was not aborted")
 
     def column(values: list[list[Any]] | None) -> list[Any]:

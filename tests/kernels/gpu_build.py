@@ -74,6 +74,7 @@ def runner_of(family, shape, **options):
     with RolloutEngine(model, **{**OPTIONS, **options}) as engine, torch.inference_mode():
         runner = engine._backend.loop.replicas[0].runner
         runner._stream = mock.Mock()  # without a stream there is no warm-up
+        runner._sampler.warm_up = lambda: None  # `details` builds its kernels
         yield runner
 
 

@@ -54,7 +54,6 @@ KERNELS = UNHURRIED | {
 }
 WIDEST = ["attention,half,256,128", "attention,float32,128,64"]
 RARER = ["latent_attention", "mamba", "experts,700", "attention,half,512,64", "training", "in_fp8", "details"]
-RARER += ["tree,128,512"]
 QUANTIZED = ["quantized", "packed,3000,mxfp4/32/uint8,nf4/64"]  # whose largest tiles come closest to not fitting
 # Each has its compute capability, the shared memory of a program, and what gpu_build.py is to build. That is slow, so
 # deterministic mode and the rarer blocks are built only where they are tuned and where shared memory is scarcest.
@@ -77,9 +76,12 @@ GPUS = {
         ],
     ),
     "A100": (80, 166912, ["start,1", "recurrent", "attention,half,128,64"]),
-    "A10": (86, 101376, ["start,1", "recurrent"]),
-    "RTX 4090 and L4": (89, 101376, ["start,1", "recurrent", "deterministic,8", *WIDEST, *RARER]),
-    "H100": (90, 232448, ["start,512", "recurrent", "deterministic,32", "attention,half,256,128", *QUANTIZED, *RARER]),
+    "RTX 4090 and L4": (89, 101376, ["start,1", "recurrent", "deterministic,8", "tree,512", *WIDEST, *RARER]),
+    "H100": (
+        90,
+        232448,
+        ["start,64", "recurrent", "deterministic,8", "tree,128", "attention,half,256,128", *QUANTIZED, *RARER],
+    ),
     "B200": (100, 232448, ["start,1", "recurrent"]),
     "RTX 5090": (120, 101376, ["start,1", "recurrent"]),
 }

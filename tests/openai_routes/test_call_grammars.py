@@ -56,7 +56,7 @@ class Model:
         matcher = self.matcher(reading, constraints)
         try:
             for token in ids_of(self.tokenizer, text):
-                matcher.accept(token)
+                accept(matcher, token)
             return EOS in allowed(matcher, self.tokenizer)
         except ValueError:
             return False
@@ -64,13 +64,21 @@ class Model:
     def draw(self, reading, constraints, start, chance):
         matcher, ids = self.matcher(reading, constraints), ids_of(self.tokenizer, start)
         for token in ids:
-            matcher.accept(token)
+            accept(matcher, token)
         while (token := int(chance.choice(allowed(matcher, self.tokenizer)))) != EOS:
-            matcher.accept(token)
+            accept(matcher, token)
             ids.append(token)
         stops = (*reading.reasoning.stops, *reading.calls.stops)
         text = self.tokenizer.decode(ids)
         return next((text.removesuffix(stop) for stop in stops if text.endswith(stop)), text)
+
+
+def accept(matcher, token):
+    """Whether it ends the text."""
+    outcome = matcher.advance([matcher], [token])
+    if outcome.get(0):
+        raise outcome[0]
+    return bool(outcome)
 
 
 def allowed(matcher, tokenizer):
@@ -173,7 +181,7 @@ def test_the_token_that_hands_over_may_be_an_eos(template, stop):
         matcher = Grammars(tokenizer, len(tokenizer), eos_ids).matcher("ebnf", grammar)
         for token in ids:
             assert token in allowed(matcher, tokenizer)
-            ended = matcher.accept(token)
+            ended = accept(matcher, token)
         assert (tokenizer.decode(ids[-1:]), ended) == (stop, True)
 
 
