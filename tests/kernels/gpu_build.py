@@ -203,6 +203,13 @@ def lora_args(dtype):
     return LoRAArgs(LoRABlocks(region, tables, tables.length, dtype, 16), LoRAOffsets(2**31, 16, (16,)))
 
 
+def unfused():
+    """An MLP with an adapter, for more tokens than the fused GEMMs take."""
+    x = torch.zeros(2048, 16, dtype=getattr(torch, HALF))
+    scratch = Scratch(x, x, x.float(), x.float(), integers([0]), True)
+    layers.project_gated(Normed(x), Linear(x[:16], None, lora_args(x.dtype)), x[:, :8], scratch, x)
+
+
 def experts(*counts):
     """gpt-oss's with an adapter, for so many tokens, and DeepSeek's router."""
     dtype, ids = getattr(torch, HALF), integers([[0] * 16])
@@ -256,6 +263,7 @@ PARTS = {
         experts,
         training,
         tree,
+        unfused,
         quantized,
         packed,
         in_fp8,

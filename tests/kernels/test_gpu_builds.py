@@ -80,7 +80,16 @@ GPUS = {
     "H100": (
         90,
         232448,
-        ["start,64", "recurrent", "deterministic,8", "tree,128", "attention,half,256,128", *QUANTIZED, *RARER],
+        [
+            "start,64",
+            "recurrent",
+            "deterministic,8",
+            "tree,128",
+            "unfused",
+            "attention,half,256,128",
+            *QUANTIZED,
+            *RARER,
+        ],
     ),
     "B200": (100, 232448, ["start,1", "recurrent"]),
     "RTX 5090": (120, 101376, ["start,1", "recurrent"]),
