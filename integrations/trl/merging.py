@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 from transformers import TrainerCallback
 
-_MOST_TOKENS = 16384  # more would gain nothing
+_MOST_TOKENS = 16384  # in one pass, however large the micro-batches
 _SHARE = 0.75  # of the padded cells of TRL's largest micro-batch, so that its pass would take more memory than ours
 
 
@@ -43,7 +43,8 @@ def joined(parts: Sequence[Samples]) -> Samples:
     sets = [part.candidates for part in parts if part.candidates is not None]
     width = max((each.shape[1] for each in sets), default=0)
     sets = [functional.pad(each, (0, 0, 0, width - each.shape[1]), value=-1) for each in sets]
-    prompts, completions = ([ids for part in parts for ids in part[field]] for field in (0, 1))  # type: ignore[union-attr]
+    prompts = [ids for part in parts for ids in part.prompts]
+    completions = [ids for part in parts for ids in part.completions]
     return Samples(prompts, completions, torch.cat(sets) if sets else None)
 
 
@@ -138,5 +139,5 @@ def _reduces(model: Any) -> bool:
 
 
 def _same(first: Samples, second: Samples) -> bool:
-    ids = ([each.tobytes() for each in (*samples.prompts, *samples.completions)] for samples in (first, second))
-    return next(ids) == next(ids) and (first.candidates is None) == (second.candidates is None)
+    one, other = ([ids.tobytes() for ids in (*each.prompts, *each.completions)] for each in (first, second))
+    return one == other and (first.candidates is None) == (second.candidates is None)

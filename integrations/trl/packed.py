@@ -48,7 +48,7 @@ class PackedPass:
         self._temperature = trainer.temperature  # TRL's head and the sampler also keep the first
         # Whether a micro-batch has images is known only in its turn.
         self._may_merge = may_merge(trainer) and not hasattr(trainer.processing_class, "image_processor")
-        self._merged = MergedPasses(trainer) if has_trls_loss(trainer) else None
+        self._merged = MergedPasses(trainer) if self._may_merge and has_trls_loss(trainer) else None
         # A subclass's pass may compute anything.
         overridden = not getattr(self._own, "__module__", "").startswith(f"{trl.__name__}.")
         self._obstacle = f"the trainer has its own {SEAM}" if overridden else None

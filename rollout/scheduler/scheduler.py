@@ -394,9 +394,11 @@ class Scheduler:
         outcomes = grammars[0].advance(grammars, tokens) if grammars else {}
         for line, error in outcomes.items():
             row = rows[line]
-            if self._rows.open[row] and error is not None:
+            if not self._rows.open[row]:  # an earlier line has failed its request
+                continue
+            if error is not None:
                 self.fail(self._rows.sample(row).request, error)
-            elif self._rows.open[row]:
+            else:
                 self._rows.record(row)
                 self._finish(row, Finish("stop", tokens[line]))
 
