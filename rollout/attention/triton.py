@@ -101,7 +101,7 @@ class TritonAttention:
 
     def attend(self, layer: int, qkv: Tensor, out: Tensor, score_mod: ScoreMod = NO_SCORE_MOD) -> None:
         (kernels, cache), scales = self._by_layer[layer], self._setup.scales_of(layer)
-        if self._decoding:
-            kernels.decode(qkv, cache, self._decoding_tokens, out, score_mod, scales)
-        if self._prompt_programs:  # second, because decoding writes zeros for the tokens that it leaves out
+        if self._prompt_programs:  # first, because it has few and long programs, which leave SMs to the decoding
             kernels.prefill(qkv, cache, self._tokens, self._prompt_items, self._prompt_programs, out, score_mod, scales)
+        if self._decoding:
+            kernels.decode(qkv, cache, self._decoding_tokens, out, score_mod, scales, self._prompt_programs > 0)

@@ -103,8 +103,8 @@ def check_decode(case):
     # The copy stands in for the kernels that a layer runs between these two.
     case.kernels.decode(qkv.clone(), case.cache, tokens, out, case.score_mod, case.scales)
     if left_out:
-        assert not out[-1].any()
-        positions[-1] = -1
+        assert out[-1].isnan().all() == (positions[-1] >= 0)
+        out[-1], positions[-1] = 0, -1
     assert_close(out[positions >= 0], case.expected(qkv, rows, positions[:, None])[positions >= 0])
     assert out.isfinite().all()
 

@@ -8,8 +8,9 @@ import torch
 import triton
 from torch import Tensor
 
+from rollout.kernels.attention.merge_triton import _merge_kv_splits, _merge_segments
 from rollout.kernels.attention.reference import NO_SCORE_MOD, ScoreMod
-from rollout.kernels.attention.triton import _decode_attention, _merge_kv_splits, _merge_segments, _prefill_attention
+from rollout.kernels.attention.triton import _decode_attention, _prefill_attention
 from rollout.kernels.attention.work_items_triton import ITEM, NO_WINDOW, count_segments, list_items
 from rollout.kernels.launch_triton import launch_options, num_sms, shared_memory
 from rollout.kernels.tables import RowTables, StepTokens
@@ -145,10 +146,12 @@ class PagedAttention:
         out: Tensor,
         score_mod: ScoreMod = NO_SCORE_MOD,
         scales: Tensor | None = None,
+        beside_prefill: bool = False,
     ) -> None:
         """Write [T, heads, dim] to `out`, for the tokens of `list_items`.
 
-        It reads the items while the previous kernel may still run, so that must not be `list_items` itself.
+        It reads the items while the previous kernel may still run, so that must not be `list_items` itself. If that is
+        this layer's `prefill`, it can run `beside_prefill`.
         """
         count, pages = len(tokens.rows), self._pages
         config = self._pick_config(count)
@@ -164,6 +167,7 @@ class PagedAttention:
             self._lse,
             pages.stride(0),
             self._window,
+            int(beside_prefill),
             SHARED_BLOCK_M=config.block_m,
             PRIVATE_BLOCK_M=max(16, triton.next_power_of_2(self._gqa_group)),
             num_warps=config.num_warps,
@@ -179,6 +183,7 @@ class PagedAttention:
             self._kv_splits,
             self._lse,
             self._first_splits,
+            tokens.positions,
             out,
             score_mod.sinks,
             HEADS=self._heads,

@@ -4,7 +4,7 @@ All work is a list of items: some consecutive tokens, and a range of one row's p
 KV head, and packs the tokens' query heads of that GQA group into one tile. A prefill chunk makes items that see their
 whole range. Decoding makes two kinds, on the device: siblings against the pages they share, which are thus read once,
 and each token against its own. Long ranges are split so that they fill the GPU, and the KV splits are merged by their
-log-sum-exp (LSE), which is kept in base 2.
+log-sum-exp (LSE), in `merge_triton`.
 
 With BATCH_INVARIANT, a query's result does not depend on the step that it is in. Ranges are then split at the ends of
 segments, which lie at absolute positions, in prefill too; and the segments are merged one by one, from the first.
@@ -21,29 +21,20 @@ import triton
 import triton.language as tl
 
 from rollout.kernels.attention import reference
+from rollout.kernels.attention.merge_triton import merge, merge_sink, sink_weight
 from rollout.kernels.attention.work_items_triton import ITEM, segment_of, segment_start
-from rollout.kernels.fp8.convert_triton import decode, decode_pairs
-from rollout.kernels.launch_triton import LOG2_E, masked_if, pdl_wait, prefetch
+from rollout.kernels.fp8.convert_triton import decode_pairs
+from rollout.kernels.launch_triton import LOG2_E, pdl_wait, prefetch
 
 MAX_TAIL = tl.constexpr(reference.MAX_TAIL)
 BOOST = tl.constexpr(256.0)  # keeps a weight times its value's scale within float16's normal numbers
 
 
 @triton.jit
-def _merge(
-    merged: tl.tensor, row_max: tl.tensor, total: tl.tensor, values: tl.tensor, lse: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Take in one more segment. One in which nothing is visible changes no bit."""
-    new_max = tl.maximum(row_max, lse)
-    share, alpha = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
-    return merged * alpha[:, None] + values * share[:, None], new_max, total * alpha + share
-
-
-@triton.jit
-def _fp8_values(
+def _load_fp8(
     first: tl.tensor, written: tl.tensor, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, dtype: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The even cells of each value, and the odd. Shared memory transposes 16 bits in bulk, and bytes one by one."""
+    """The even cells of each key or value, and the odd. Shared memory moves 16 bits in bulk, and bytes one by one."""
     pairs = tl.arange(0, BLOCK_DIM // 2)[None, :]
     cells = first.to(tl.pointer_type(tl.uint16)) + tl.arange(0, written.shape[0])[:, None] * (DIM // 2) + pairs
     return decode_pairs(tl.load(cells, written[:, None] & (pairs < DIM // 2), other=0), dtype)
@@ -78,6 +69,7 @@ def _attend_item(
     """Each query's output and LSE; then its token, its head and whether it is real."""
     GQA_GROUP: tl.constexpr = HEADS // KV_HEADS
     TILES_PER_PAGE: tl.constexpr = PAGE // BLOCK_N
+    FACTOR: tl.constexpr = 2 * SCALE / CAP if CAP > 0 else LOG2_E * SCALE
     kv_head = tl.program_id(0) % KV_HEADS
     lines = tl.arange(0, BLOCK_M)
     dims = tl.arange(0, BLOCK_DIM)
@@ -88,8 +80,10 @@ def _attend_item(
     WIDTH: tl.constexpr = DIM + TAIL
     queries = (token.to(tl.int64) * (HEADS if TAIL else HEADS + 2 * KV_HEADS) + head)[:, None] * WIDTH
     q = tl.load(qkv + (queries + dims[None, :]), real[:, None] & in_dim, other=0.0)
-    if scales is not None and q.dtype == tl.bfloat16:  # one instruction makes two float16 of FP8 codes, but no bfloat16
-        q = q.to(tl.float16)
+    if scales is not None:
+        if q.dtype == tl.bfloat16:  # one instruction makes two float16 of FP8 codes, but no bfloat16
+            q = q.to(tl.float16)
+        q, q_odd = tl.split(tl.reshape(q, [BLOCK_M, BLOCK_DIM // 2, 2]))
     if TAIL:
         tail = DIM + tl.arange(0, MAX_TAIL)[None, :]
         q_tail = tl.load(qkv + queries + tail, real[:, None] & (tail < WIDTH), other=0.0)
@@ -110,27 +104,28 @@ def _attend_item(
         page = tile + page_start + index % TILES_PER_PAGE * (BLOCK_N * WIDTH)
         keys = index * BLOCK_N + offsets
         written = (keys <= last)[:, None] & in_dim  # the rest may hold NaN
-        k = tl.load(page, written, other=0.0)
         if scales is None:
+            k = tl.load(page, written, other=0.0)
             v = k if TAIL else tl.load(page + KV_HEADS * PAGE * DIM, written, other=0.0)
         else:
-            first = cache + page_start + ((KV_HEADS + kv_head) * PAGE + index % TILES_PER_PAGE * BLOCK_N) * DIM
-            k = decode(k, q.dtype)
-            v, v_odd = _fp8_values(first, keys <= last, DIM, BLOCK_DIM, q.dtype)
-            steps = scales + page_start // 4 + kv_head * PAGE + keys % PAGE
-            k_scale = tl.load(steps, keys <= last, other=0.0)
-            v_scale = tl.load(steps + KV_HEADS * PAGE, keys <= last, other=0.0)
+            first = kv_head * PAGE + index % TILES_PER_PAGE * BLOCK_N  # of the page's keys
+            codes = cache + page_start + first * DIM
+            k, k_odd = _load_fp8(codes, keys <= last, DIM, BLOCK_DIM, q.dtype)
+            v, v_odd = _load_fp8(codes + KV_HEADS * PAGE * DIM, keys <= last, DIM, BLOCK_DIM, q.dtype)
+            # Without a mask, these are a few wide loads. With one, they take a sixth of the loop's instructions.
+            steps = scales + tl.multiple_of(page_start // 4, 4) + first + offsets
+            k_scale = tl.load(steps)
+            v_scale = tl.where(keys <= last, tl.load(steps + KV_HEADS * PAGE) * BOOST, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if scales is not None:
-            scores *= k_scale[None, :]
+            scores = tl.dot(q_odd, tl.trans(k_odd), scores, input_precision="ieee")
         if TAIL:
             cells = cache + page_start + (keys % PAGE)[:, None] * WIDTH + tail
             k_tail = tl.load(cells, (keys <= last)[:, None] & (tail < WIDTH), other=0.0)
             scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
+        scores *= FACTOR if scales is None else (k_scale * FACTOR)[None, :]
         if CAP > 0:  # tanh(x) is 2 sigmoid(2x) - 1
-            scores = (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1) * (LOG2_E * CAP)
-        else:
-            scores *= LOG2_E * SCALE
+            scores = (2 * tl.sigmoid(scores) - 1) * (LOG2_E * CAP)
         # Unsigned, a key ahead of the query is further away than any window.
         distance = (position[:, None] - keys[None, :]).to(tl.uint32, bitcast=True)
         scores = tl.where(distance < window.to(tl.uint32), scores, float("-inf"))
@@ -143,7 +138,7 @@ def _attend_item(
         else:
             total = total * alpha + tl.sum(p, 1)
         if scales is not None:
-            p *= (v_scale * BOOST)[None, :]
+            p *= v_scale[None, :]
             odd = tl.dot(p.to(v.dtype), v_odd, odd * alpha[:, None], input_precision="ieee")
         out = tl.dot(p.to(v.dtype), v, out * alpha[:, None], input_precision="ieee")
         row_max = new_max
@@ -151,20 +146,6 @@ def _attend_item(
         out = tl.interleave(out, odd) * (1 / BOOST)
     total = tl.where(total == 0, 1.0, total)  # no key was visible: the KV split gets an LSE of -1e30
     return out * (1 / total)[:, None], row_max + tl.log2(total), token, head, real
-
-
-@triton.jit
-def _merge_sink(
-    merged: tl.tensor, row_max: tl.tensor, total: tl.tensor, sinks: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """As a last segment, whose value is zero."""
-    return _merge(merged, row_max, total, tl.zeros_like(merged), sinks.to(tl.float32) * LOG2_E)
-
-
-@triton.jit
-def _sink_weight(sinks: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    """The weight that a sink takes, as a multiple of 2 ** unit."""
-    return tl.exp2(tl.minimum(sinks.to(tl.float32) * LOG2_E - unit, 100.0))
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -261,12 +242,12 @@ def _prefill_attention(
                     CAP,
                     BATCH_INVARIANT,
                 )
-                result, lse, total = _merge(result, lse, total, values, own)
+                result, lse, total = merge(result, lse, total, values, own)
             if sinks is not None:
-                result, lse, total = _merge_sink(result, lse, total, tl.load(sinks + head, real, 0.0))
+                result, lse, total = merge_sink(result, lse, total, tl.load(sinks + head, real, 0.0))
             result *= (1 / total)[:, None]
         elif sinks is not None:
-            result /= 1 + _sink_weight(tl.load(sinks + head, real, 0.0), lse)[:, None]
+            result /= 1 + sink_weight(tl.load(sinks + head, real, 0.0), lse)[:, None]
         tl.store(out + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
 
 
@@ -421,7 +402,7 @@ def _attend_split_in_either_tile(
         )
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["window", "beside_prefill"])
 def _decode_attention(
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -434,6 +415,7 @@ def _decode_attention(
     lses: tl.tensor,
     row_pages: int,
     window: int,
+    beside_prefill: int,
     SHARED_BLOCK_M: tl.constexpr,
     PRIVATE_BLOCK_M: tl.constexpr,
     HEADS: tl.constexpr,
@@ -464,7 +446,9 @@ def _decode_attention(
     first += (halves * KV_HEADS + (0 if TAIL else tl.program_id(0) % KV_HEADS)) * (PAGE * DIM)
     size = tl.load(item + 7) * ((DIM + TAIL) * cache.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
     prefetch(first.to(tl.int64), tl.where(exists & (halves < (1 if TAIL else 2)), size, 0), USE_PDL)
-    pdl_wait(USE_PDL)
+    # Nothing here needs the prefill's result, so both run at once. One program waits, for the next kernel's sake.
+    if (beside_prefill == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
+        pdl_wait(USE_PDL)
     if BATCH_INVARIANT:  # segments can be many more than programs
         # Each turn reads its own item. Triton 3.6 loses a value that a loop carries on only as an inner loop's bound.
         for turn in range(index, listed, tl.num_programs(0) // KV_HEADS):
@@ -528,77 +512,3 @@ def _decode_attention(
             CAP,
             BATCH_INVARIANT,
         )
-
-
-@triton.jit
-def _merge_segments(
-    kv_splits: tl.tensor,
-    lses: tl.tensor,
-    first_splits: tl.tensor,
-    out: tl.tensor,
-    sinks: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    token = tl.program_id(0)
-    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    dims = tl.arange(0, BLOCK_DIM)[None, :]
-    first, end = tl.load(first_splits + token), tl.load(first_splits + token + 1)
-    pdl_wait(USE_PDL)
-    row_max = tl.full([BLOCK_HEADS], -1e30, tl.float32)
-    total = tl.zeros([BLOCK_HEADS], tl.float32)
-    merged = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
-    for start in range(first, end, BLOCK_SPLITS):
-        for index in tl.static_range(BLOCK_SPLITS):  # spelt out, so that the loads go together
-            lines = (start + index) * HEADS + heads
-            inside = masked_if(start + index < end, heads < HEADS)
-            values = tl.load(kv_splits + lines[:, None] * DIM + dims, inside[:, None] & (dims < DIM), other=0.0)
-            merged, row_max, total = _merge(
-                merged, row_max, total, values, tl.load(lses + lines, inside, float("-inf"))
-            )
-    if sinks is not None:
-        merged, row_max, total = _merge_sink(merged, row_max, total, tl.load(sinks + heads, heads < HEADS, 0.0))
-    merged *= (1 / tl.where(total == 0, 1.0, total))[:, None]
-    tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, (heads[:, None] < HEADS) & (dims < DIM))
-
-
-@triton.jit
-def _merge_kv_splits(
-    kv_splits: tl.tensor,
-    lses: tl.tensor,
-    first_splits: tl.tensor,
-    out: tl.tensor,
-    sinks: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    token = tl.program_id(0)
-    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    dims = tl.arange(0, BLOCK_DIM)
-    first, end = tl.load(first_splits + token), tl.load(first_splits + token + 1)
-    pdl_wait(USE_PDL)
-    row_max = tl.full([BLOCK_HEADS], -1e30, tl.float32)
-    total = tl.zeros([BLOCK_HEADS], tl.float32)
-    merged = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
-    for start in range(first, end, BLOCK_SPLITS):
-        index = start + tl.arange(0, BLOCK_SPLITS)[:, None]
-        lines, inside = index * HEADS + heads[None, :], (index < end) & (heads[None, :] < HEADS)
-        lse = tl.load(lses + lines, inside, other=float("-inf"))
-        values = tl.load(kv_splits + lines[:, :, None] * DIM + dims, inside[:, :, None] & (dims < DIM), other=0.0)
-        new_max = tl.maximum(row_max, tl.max(lse, 0))
-        lse, alpha = tl.exp2(lse - new_max[None, :]), tl.exp2(row_max - new_max)
-        total = total * alpha + tl.sum(lse, 0)
-        merged = merged * alpha[:, None] + tl.sum(values * lse[:, :, None], 0)
-        row_max = new_max
-    if sinks is not None:
-        total += _sink_weight(tl.load(sinks + heads, heads < HEADS, 0.0), row_max)
-    merged /= tl.where(total == 0, 1.0, total)[:, None]
-    tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, (heads[:, None] < HEADS) & (dims < DIM))

@@ -1,0 +1,115 @@
+"""Merges the KV splits of attention by their log-sum-exp (LSE), which is kept in base 2."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from rollout.kernels.launch_triton import LOG2_E, masked_if, pdl_wait
+
+
+@triton.jit
+def merge(
+    merged: tl.tensor, row_max: tl.tensor, total: tl.tensor, values: tl.tensor, lse: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Take in one more segment. One in which nothing is visible changes no bit."""
+    new_max = tl.maximum(row_max, lse)
+    share, alpha = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
+    return merged * alpha[:, None] + values * share[:, None], new_max, total * alpha + share
+
+
+@triton.jit
+def merge_sink(
+    merged: tl.tensor, row_max: tl.tensor, total: tl.tensor, sinks: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As a last segment, whose value is zero."""
+    return merge(merged, row_max, total, tl.zeros_like(merged), sinks.to(tl.float32) * LOG2_E)
+
+
+@triton.jit
+def sink_weight(sinks: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """The weight that a sink takes, as a multiple of 2 ** unit."""
+    return tl.exp2(tl.minimum(sinks.to(tl.float32) * LOG2_E - unit, 100.0))
+
+
+@triton.jit
+def _splits_of(
+    token: tl.tensor, first_splits: tl.tensor, positions: tl.tensor, heads: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """And those of `heads` to write. A prompt's token has no splits, and keeps its output. Padding gets zeros."""
+    first, end = tl.load(first_splits + token), tl.load(first_splits + token + 1)
+    return first, end, masked_if((end > first) | (tl.load(positions + token) < 0), heads)
+
+
+@triton.jit
+def _merge_segments(
+    kv_splits: tl.tensor,
+    lses: tl.tensor,
+    first_splits: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    sinks: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    first, end, written = _splits_of(token, first_splits, positions, heads < HEADS)
+    pdl_wait(USE_PDL)
+    row_max = tl.full([BLOCK_HEADS], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_HEADS], tl.float32)
+    merged = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
+    for start in range(first, end, BLOCK_SPLITS):
+        for index in tl.static_range(BLOCK_SPLITS):  # spelt out, so that the loads go together
+            lines = (start + index) * HEADS + heads
+            inside = masked_if(start + index < end, heads < HEADS)
+            values = tl.load(kv_splits + lines[:, None] * DIM + dims, inside[:, None] & (dims < DIM), other=0.0)
+            merged, row_max, total = merge(merged, row_max, total, values, tl.load(lses + lines, inside, float("-inf")))
+    if sinks is not None:
+        merged, row_max, total = merge_sink(merged, row_max, total, tl.load(sinks + heads, heads < HEADS, 0.0))
+    merged *= (1 / tl.where(total == 0, 1.0, total))[:, None]
+    tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, written[:, None] & (dims < DIM))
+
+
+@triton.jit
+def _merge_kv_splits(
+    kv_splits: tl.tensor,
+    lses: tl.tensor,
+    first_splits: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    sinks: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    dims = tl.arange(0, BLOCK_DIM)
+    first, end, written = _splits_of(token, first_splits, positions, heads < HEADS)
+    pdl_wait(USE_PDL)
+    row_max = tl.full([BLOCK_HEADS], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_HEADS], tl.float32)
+    merged = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
+    for start in range(first, end, BLOCK_SPLITS):
+        index = start + tl.arange(0, BLOCK_SPLITS)[:, None]
+        lines, inside = index * HEADS + heads[None, :], (index < end) & (heads[None, :] < HEADS)
+        lse = tl.load(lses + lines, inside, other=float("-inf"))
+        values = tl.load(kv_splits + lines[:, :, None] * DIM + dims, inside[:, :, None] & (dims < DIM), other=0.0)
+        new_max = tl.maximum(row_max, tl.max(lse, 0))
+        lse, alpha = tl.exp2(lse - new_max[None, :]), tl.exp2(row_max - new_max)
+        total = total * alpha + tl.sum(lse, 0)
+        merged = merged * alpha[:, None] + tl.sum(values * lse[:, :, None], 0)
+        row_max = new_max
+    if sinks is not None:
+        total += sink_weight(tl.load(sinks + heads, heads < HEADS, 0.0), row_max)
+    merged /= tl.where(total == 0, 1.0, total)[:, None]
+    tl.store(out + (token * HEADS + heads[:, None]) * DIM + dims, merged, written[:, None] & (dims < DIM))
