@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -27,13 +26,12 @@ def adjust(logits: Tensor, plan: StepPlan, tables: RowTables, kernels: Kernels) 
     return _process(logits, plan) + _constrain(logits, plan, kernels)
 
 
-def _draws(plan: StepPlan, needs: Needs) -> Iterator[tuple[int, Sample]]:
+def _draws(plan: StepPlan, needs: Needs) -> list[tuple[int, Sample]]:
     """Without the samples that have ended since the plan was made, whose draws are dropped."""
     draws = np.flatnonzero(plan.draw_needs & needs.value)
-    for draw, row in zip(draws.tolist(), plan.draw_rows[draws].tolist(), strict=True):
-        sample = plan.sample(row)
-        if sample.max_new_tokens and sample.finish is None:
-            yield draw, sample
+    samples = map(plan.samples.__getitem__, plan.draw_rows[draws].tolist())
+    members = zip(draws.tolist(), samples, strict=True)
+    return [(draw, sample) for draw, sample in members if sample and sample.max_new_tokens and sample.finish is None]
 
 
 def _penalize(logits: Tensor, plan: StepPlan, tables: RowTables) -> None:
@@ -108,7 +106,7 @@ def _process(logits: Tensor, plan: StepPlan) -> Errors:
 
 def _constrain(logits: Tensor, plan: StepPlan, kernels: Kernels) -> Errors:
     """The device is still busy with the forward pass while the masks are filled."""
-    members = [*_draws(plan, Needs.GRAMMAR)]
+    members = _draws(plan, Needs.GRAMMAR)
     grammars = [sample.grammar for _, sample in members if sample.grammar is not None]
     if not grammars:
         return []

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Sequence
-from functools import lru_cache
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, lru_cache, partial
+from itertools import compress, count
 from typing import Any
 
 import llguidance
@@ -15,6 +18,8 @@ from rollout.common.sandbox import check_cost
 
 # With free whitespace, a weak model can fill its whole budget with it.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MAX_LEXERS, _SAMPLES_PER_LEXER = 16, 64
+_LEXER_SECONDS = 0.25  # for compiling all of a grammar's
 
 
 class Matcher:
@@ -22,34 +27,27 @@ class Matcher:
 
     def __init__(self, compiled: LLMatcher, eos_ids: Sequence[int], executor: LLExecutor) -> None:
         self._compiled, self._eos_ids, self._executor = compiled, eos_ids, executor
-        self._copy: LLMatcher | None = None
 
-    @property
+    @cached_property
     def _matcher(self) -> LLMatcher:
         """Copied at the first use, so that a sample that waits takes no memory for it."""
-        if self._copy is None:
-            self._copy = self._compiled.deep_copy()
-        return self._copy
+        return self._compiled.deep_copy()
 
     def fill_masks(self, grammars: Sequence[Matcher], masks: Any) -> dict[int, ValueError]:
         from llguidance.numpy import fill_next_token_bitmask_par  # a trial's process starts sooner without NumPy
 
         matchers = [each._matcher for each in grammars]
-        fill_next_token_bitmask_par(self._executor, [(each, line) for line, each in enumerate(matchers)], masks)
+        fill_next_token_bitmask_par(self._executor, list(zip(matchers, count())), masks)
         first, *others = self._eos_ids  # llguidance is told of only one
         cells = masks.view("uint8")
         for token in others:
             cells[:, token // 8] |= (cells[:, first // 8] >> first % 8 & 1) << token % 8
-        return {line: _failure(each) for line, each in enumerate(matchers) if each.is_error()}
+        return {line: _failure(matchers[line]) for line in compress(count(), map(LLMatcher.is_error, matchers))}
 
     def advance(self, grammars: Sequence[Matcher], tokens: list[int]) -> dict[int, ValueError | None]:
-        ended: dict[int, ValueError | None] = {}
-        going = []
-        for line, token in enumerate(tokens):
-            if token in self._eos_ids:  # allowed only where the text is complete
-                ended[line] = None
-            else:
-                going.append(line)
+        eos_ids = self._eos_ids  # allowed only where the text is complete
+        ended: dict[int, ValueError | None] = {line: None for line, token in enumerate(tokens) if token in eos_ids}
+        going = [line for line in range(len(tokens)) if line not in ended] if ended else range(len(tokens))
         pairs = [(grammars[line]._matcher, tokens[line]) for line in going]
         taken = zip(going, self._executor.consume_token_par(pairs) if pairs else (), strict=True)
         return ended | {line: _failure(grammars[line]._matcher) for line, success in taken if not success}
@@ -90,8 +88,26 @@ class _Vocabulary:
         return ids
 
 
+class _Lexers:
+    """A grammar, compiled several times. A matcher's copies share its lexer and a lock, and so cannot run in parallel.
+
+    Samples that are made together lie side by side in a step, and go to one thread, so they get the same lexer.
+    """
+
+    def __init__(self, compile: Callable[[], LLMatcher]) -> None:
+        self._nth = cache(lambda index: compile())
+        started = time.thread_time()
+        self._nth(0)
+        affordable = int(_LEXER_SECONDS / max(time.thread_time() - started, 1e-4))
+        self._count = max(1, min(_MAX_LEXERS, len(os.sched_getaffinity(0)), affordable))
+        self._taken = count()
+
+    def take(self) -> LLMatcher:
+        return self._nth(next(self._taken) // _SAMPLES_PER_LEXER % self._count)
+
+
 class Grammars:
-    """Compiles each constraint once."""
+    """Keeps the constraints that it has compiled."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Sequence[int]) -> None:
         if not eos_ids:
@@ -103,12 +119,12 @@ class Grammars:
         self._compiled = lru_cache(maxsize=256)(self._compile)
 
     def matcher(self, kind: str, source: str) -> Matcher:
-        return Matcher(self._compiled(kind, source), self._eos_ids, self._executor)
+        return Matcher(self._compiled(kind, source).take(), self._eos_ids, self._executor)
 
-    def _compile(self, kind: str, source: str) -> LLMatcher:
+    def _compile(self, kind: str, source: str) -> _Lexers:
         _check_size(kind, source)
         check_cost(kind, try_grammar, kind, source, self._tokenizer.vocab_size)
-        return compile_grammar(kind, source, self._tokenizer)
+        return _Lexers(partial(compile_grammar, kind, source, self._tokenizer))
 
 
 def _check_size(kind: str, source: str) -> None:

@@ -3,11 +3,14 @@
 import json
 import math
 import re
+from unittest import mock
 
 import pytest
 import torch
 from support import VOCAB, assert_matches, random_prompts, reference_logits, tiny_model
 from tiny_tokenizers import EOS, byte_level, ids_of, sentencepiece
+
+from rollout.sampling import grammar
 
 MODEL = tiny_model()
 SCHEMA = {
@@ -107,3 +110,12 @@ def test_an_added_token_is_drawn_whole_where_the_constraint_spells_it(make_engin
     tokenizer = byte_level()
     batch = make_engine(MODEL, tokenizer).rollout([[1]], regex="<think> the cat")
     assert batch.completion_ids == [[*ids_of(tokenizer, "<think> the cat"), EOS]]
+
+
+def test_many_samples_of_one_grammar_have_several_lexers(make_engine, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(2))
+    engine = make_engine(MODEL, byte_level(), max_running_requests=160)
+    with mock.patch.object(grammar, "compile_grammar", wraps=grammar.compile_grammar) as compiling:
+        batch = engine.rollout(random_prompts(5), n=140, regex="[a-c]{2,4}", max_new_tokens=5)
+    assert compiling.call_count == 2
+    assert all(re.fullmatch("[a-c]{2,4}", text) for text in batch.texts)
