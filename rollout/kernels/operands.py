@@ -43,6 +43,7 @@ class Normed(NamedTuple):
     values: Tensor  # [T, hidden]
     parts: int = 0  # sums in `Scratch.squares`
     eps: float = 0.0
+    rounded: bool = False  # they are in `Scratch.fp8_inputs` too, until the next projection has taken them
 
 
 class RopeArgs(NamedTuple):
@@ -81,3 +82,4 @@ class Scratch(NamedTuple):
     activation: Activation = "silu"
     head_halves: Tensor | None = None  # bf16 [2, tokens, hidden], for the fp32 head of a model in bf16
     fp8_inputs: Rows | None = None  # room for any GEMM's input, if those may be rounded to FP8
+    dequantized: Tensor | None = None  # flat; room for the values of at least 64 rows of any quantised matrix

@@ -25,6 +25,8 @@ from rollout.models.decoder_weights import DecoderWeights
 from rollout.models.network import ImageTokens
 from rollout.models.parameters import Weights
 
+_DEQUANTIZED = 48 << 20  # values of a quantised matrix at a time. With a third of that, a layer took 8% to 19% longer
+
 
 class Decoder:
     def __init__(
@@ -72,8 +74,12 @@ class Decoder:
         self._scratch = new_scratch(
             kernels, region, buffer(spec.hidden_size), aligned, spec, weights.quantization is not None
         )
+        shapes = [(sum(each.modules.values()), each.inputs) for each in weights.decoder.projections.values()]
+        if weights.quantization is not None:
+            cells = max(min(outputs + 64, _DEQUANTIZED // inputs) * inputs for outputs, inputs in shapes)
+            self._scratch = self._scratch._replace(dequantized=region.take((cells,), weights.dtype))
         if weights.spec.quantization.fp8 and weights.dtype.itemsize == 2:
-            widest = max(each.inputs for each in weights.decoder.projections.values())
+            widest = max(inputs for _, inputs in shapes)
             room = Rows(buffer(widest, dtype=torch.uint8), buffer(1, dtype=torch.float32))
             self._scratch = self._scratch._replace(fp8_inputs=room)
         self._final = self._scratch.normed  # the input of the head, in its dtype

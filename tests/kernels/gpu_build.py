@@ -31,6 +31,7 @@ from rollout.kernels.fp8.reference import Rows  # noqa: E402
 from rollout.kernels.gated_delta.reference import GatedDeltaShape, GatedDeltaWeights, RecurrentState  # noqa: E402
 from rollout.kernels.gated_delta.triton import gated_delta  # noqa: E402
 from rollout.kernels.gemm import bf16x3_triton  # noqa: E402
+from rollout.kernels.gemm import w8a8_triton as w8a8  # noqa: E402
 from rollout.kernels.latent import triton as latent  # noqa: E402
 from rollout.kernels.layers import triton as layers  # noqa: E402
 from rollout.kernels.logprobs import triton as logprobs  # noqa: E402
@@ -38,6 +39,7 @@ from rollout.kernels.lora.reference import LoRAArgs, LoRABlocks, LoRAOffsets  # 
 from rollout.kernels.mamba2.triton import Scan, selective_scan  # noqa: E402
 from rollout.kernels.moe import triton as moe  # noqa: E402
 from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch  # noqa: E402
+from rollout.kernels.quantized.triton import dequantize_and_gemm  # noqa: E402
 from rollout.kernels.quantized.triton import gemm as quantized_gemm  # noqa: E402
 from rollout.kernels.sequences import Sequences  # noqa: E402
 from rollout.kernels.short_conv.triton import Conv, short_conv  # noqa: E402
@@ -48,6 +50,8 @@ from rollout.memory import new_region  # noqa: E402
 HALF = "bfloat16" if CAPABILITY >= 80 else "float16"
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 OPTIONS = {"device": "cpu", "dtype": HALF, "attention_backend": "triton", "page_size": 64}
+# Tokens, outputs, scales of a row, and whether it is gated. The interpreter's 8 SMs get one tile each of the first two.
+FP8_GEMMS = [(17, 64, 1, False), (512, 128, 1, False), (4096, 4096, 32, False), (4096, 2048, 1, True)]
 built, launch = {}, JITFunction.run
 
 
@@ -150,6 +154,7 @@ def quantized(dtype="half"):
     )
     for m in (16, 64, 128):
         quantized_gemm(layer.format, x[:m], layer.weight, scales, None, x[:m], True)
+    dequantize_and_gemm(layer.format, x.flatten(), x[:0], layer.weight[:64], scales, None, x[:0, :64], False)
     for fixed in (False, True):
         scratch = Scratch(x[:4], x[:4], scales, scales, integers([0]), True, fixed, quantized=True)
         layers.project_gated(Normed(x[:4]), layer, x[:4], scratch, x)
@@ -180,8 +185,11 @@ def in_fp8(dtype="half", dim=128):
     rope_args = RopeArgs(StepTokens(*[ids] * 4), scales, None, cache, cache_scales=scales, key_bias=x)
     layers.rope_and_store_kv(qkv, rope_args)
     fp8.quantize_into(x, Rows(codes, scales))
-    for m, groups in ((17, 1), (4096, 1), (4096, 32)) if CAPABILITY >= 89 else ():
-        fp8.gemm(Rows(codes, scales), x[:m], codes, scales[:, :groups], None, x[:m], True)
+    scratch = Scratch(x, x, scales, scales, ids, True, fp8_inputs=Rows(codes, scales))
+    layers.rms_norm(x, RMSNorm(x, 1e-6), x, scratch.fp8_inputs)
+    for m, n, groups, gated in FP8_GEMMS if CAPABILITY >= 89 else ():
+        layer, out = Linear(codes, None, None, scales[:, :groups]), x.view(-1)[: m * n].view(m, n)
+        w8a8.gemm(Normed(x[:m]), layer, out, scratch, accumulate=not gated, gated=gated)
 
 
 def details():

@@ -20,6 +20,7 @@ KERNELS = UNHURRIED | {
     "_rms_norm",
     "_fused_gemm",
     "_quantized_gemm",
+    "_dequantize",
     "_quantize_rows",
     "_fp8_gemm",
     "_act_and_mul",

@@ -77,6 +77,7 @@ def run_layer(kernels, x, residual, norm, linears, rope_args, batch_invariant=Fa
         batch_invariant=batch_invariant,
         quantized=into.format is not None,
         activation="gelu" if norm.offset else "silu",  # as in Gemma
+        dequantized=poison(64 * max(hidden, x.shape[1]) * 3, dtype=dtype),
     )
     kv_heads, _, dim = rope_args.cache.shape[3:]
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from kernel_cases import DEVICE, DTYPES, assert_close, normal, quantized
+from kernel_cases import DEVICE, DTYPES, assert_close, normal, poison, quantized
 from quantized_files import import_bitsandbytes
 
 from rollout.kernels.formats import QuantFormat
@@ -36,10 +36,13 @@ def test_gemm(dtype, format, m, n, k):
     method, stored = quantized(normal(n, k) * normal(n, 1) / k**0.5, format)
     x, start = normal(m, k, dtype=dtype), normal(m, n, dtype=dtype)
     for bias, accumulate in (None, False), (normal(n, dtype=dtype), True):
-        got, expected = start.clone(), start.clone()
+        got, in_pieces, expected = start.clone(), start.clone(), start.clone()
         kernels.gemm(method.format, x, *stored, bias, got, accumulate)
         reference.gemm(method.format, x, *stored, bias, expected, accumulate)
         assert_close(got, expected)
+        room = poison(max(64, n // 3) * k, dtype=dtype)
+        kernels.dequantize_and_gemm(method.format, room, x, *stored, bias, in_pieces, accumulate)
+        assert_close(in_pieces, expected)
 
 
 def test_every_finite_fp8_number_is_unpacked_exactly():

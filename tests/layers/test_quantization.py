@@ -94,10 +94,23 @@ def test_the_fused_kernels_unpack_beside_plain_layers(make_engine, tmp_path):
     options = {"device": KERNEL_DEVICE, "dtype": "float16", "attention_backend": "triton"}
     for source, expected, quantization in (model, model, None), (A, in_fp8(copy.deepcopy(A).half().float()), "fp8"):
         engine = make_engine(source, quantization=quantization, **options)
-        assert gaps(expected, engine.rollout(random_prompts(16), max_new_tokens=2)).max() < 2e-2
+        assert gaps(expected, engine.rollout(random_prompts(8), max_new_tokens=2)).max() < 2e-2
+        if quantization is None:  # more tokens go to a dequantised matrix
+            assert gaps(expected, engine.rollout(random_prompts(70), max_new_tokens=1)).max() < 2e-2
     # More tokens are rounded to FP8 as well.
     batch = engine.rollout(PROMPTS[1:2], n=16, max_new_tokens=1)
     assert 2e-2 < gaps(expected, batch).mean() < 0.3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", [None, "fp8"], ids=["nf4", "fp8"])
+def test_graphs_of_every_size_in_bfloat16(make_engine, tmp_path, quantization):
+    model = A if quantization else with_qlora(in_4_bits(A, tmp_path))
+    engine = make_engine(model, quantization=quantization, device="cuda", dtype="bfloat16", max_running_requests=160)
+    batch = engine.rollout(random_prompts(5, 300, 70, 17), n=40, max_new_tokens=[[*range(1, 41)]] * 4, seed=0)
+    found = gaps(in_fp8(A) if quantization else model, batch)
+    print(f"mean gap {found.mean():.4f}, largest {found.max():.3f}")
+    assert found.mean() < (0.15 if quantization else 0.02)
 
 
 def test_quantised_weights_take_their_own_size(make_engine, tmp_path):

@@ -11,8 +11,8 @@ from rollout.kernels.launch_triton import INTERPRETED
 
 @triton.jit
 def scale_of(magnitudes: tl.tensor) -> tl.tensor:
-    """[rows, 1], from `magnitude_bits` [rows, width]. A row's largest value becomes FP8's, and so loses nothing."""
-    largest = tl.max(magnitudes, 1, keep_dims=True)
+    """[..., 1], from `magnitude_bits` [..., width]. A row's largest value becomes FP8's, and so loses nothing."""
+    largest = tl.max(magnitudes, -1, keep_dims=True)
     return tl.div_rn(tl.maximum(largest, 0x0DA24260).to(tl.float32, bitcast=True), 448.0)  # at least 1e-30
 
 

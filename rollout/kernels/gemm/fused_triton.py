@@ -30,16 +30,18 @@ PRESCALE = tl.constexpr(2.0**-4)  # keeps a hidden state that is scaled but not 
 def fits(scratch: Scratch) -> bool:
     """The same answer for all GEMMs of a step, because each finishes the norm of the one before."""
     m, hidden = scratch.normed.shape
-    if scratch.batch_invariant or not _is_tuned_for(scratch.normed) or m > MAX_M.value:
+    if scratch.batch_invariant or not is_tuned_for(scratch.normed) or m > MAX_M.value:
         return scratch.batch_invariant
+    if scratch.fp8_inputs is not None:
+        return m <= mainloop.UNROUNDED_M
+    if scratch.quantized:
+        return m <= (mainloop.UNPACKING_M if scratch.aligned else mainloop.SMALL_M)
     # cuBLAS multiplies faster, which outweighs the fusion once there is enough arithmetic.
     short = m <= 64 or triton.cdiv(m, 64) * 64 * hidden**2 <= 1 << 30
-    if scratch.quantized:  # FP8 arithmetic is faster than unpacking
-        short = m <= mainloop.UNPACKING_M and scratch.fp8_inputs is None
     return m <= mainloop.SMALL_M or (short and scratch.aligned)
 
 
-def _is_tuned_for(x: Tensor) -> bool:
+def is_tuned_for(x: Tensor) -> bool:
     return x.itemsize == 2 and shared_memory(x.device) >= 200_000
 
 
@@ -65,7 +67,7 @@ def _angles(rope: tl.tensor, position: tl.tensor, pairs: tl.tensor, HALF: tl.con
 
 
 @triton.jit
-def _reduce_split_k(
+def reduce_split_k(
     y: tl.tensor,
     partial: tl.tensor,
     arrivals: tl.tensor,
@@ -214,7 +216,7 @@ def _fused_gemm(
 
     last = True
     if SPLIT_K > 1:
-        last, y = _reduce_split_k(y, partial, arrivals, real, BLOCK_M, BLOCK_N, SPLIT_K)
+        last, y = reduce_split_k(y, partial, arrivals, real, BLOCK_M, BLOCK_N, SPLIT_K)
     if last:
         if EPILOGUE < RESIDUAL_NORM:
             y *= tl.where(parts > 0, tl.rsqrt(tl.sum(sums, 0) / k + eps) / PRESCALE, 1.0)[:, None]
@@ -261,6 +263,18 @@ def _pieces(epilogue: tl.constexpr, m: int, weight: Tensor, next_weight: Tensor)
     ) // PREFETCH_BYTES.value
 
 
+def _pick_config(epilogue: tl.constexpr, x: Tensor, layer: Linear, scratch: Scratch) -> mainloop.GemmConfig:
+    (m, k), n, sms = x.shape, len(layer.weight), num_sms(x.device)
+    if scratch.batch_invariant:
+        use_tma = is_tuned_for(x) and scratch.aligned and layer.format is None
+        return mainloop.pick_batch_invariant_config(m, n, sms, use_tma)
+    if layer.format is not None:
+        return mainloop.pick_unpacking_config(m, n, layer.format.codes_per_byte, sms)
+    if epilogue is SWIGLU:
+        return mainloop.pick_gated_config(m, n, sms)
+    return mainloop.pick_gemm_config(m, n, k, sms, allow_split_k=epilogue is not PLAIN and epilogue is not ROPE)
+
+
 def _launch(
     epilogue: tl.constexpr,
     x: Normed,
@@ -275,15 +289,7 @@ def _launch(
     m, n, k = len(out), len(layer.weight), x.values.shape[1]
     half = n // 2 if epilogue is SWIGLU else 0
     sms, format = num_sms(out.device), layer.format
-    if scratch.batch_invariant:
-        use_tma = _is_tuned_for(x.values) and scratch.aligned and format is None
-        config = mainloop.pick_batch_invariant_config(m, n, sms, use_tma)
-    elif format is not None:
-        config = mainloop.pick_unpacking_config(m, n, format.codes_per_byte)
-    elif epilogue is SWIGLU:
-        config = mainloop.pick_gated_config(m, n, sms)
-    else:
-        config = mainloop.pick_gemm_config(m, n, k, sms, allow_split_k=epilogue is not PLAIN and not rope_args)
+    config = _pick_config(epilogue, x.values, layer, scratch)
     rope_tensors: tuple[Tensor | None, ...] = (None,) * 4
     kv_heads = page_size = page_stride = 0
     if rope_args is not None:

@@ -20,6 +20,7 @@ from rollout.kernels.operands import M_PADDING
 ROW = tl.constexpr(formats.ROW)
 SMALL_M = 16
 UNPACKING_M = 64  # the most tokens for which a fused GEMM unpacks a quantised matrix
+UNROUNDED_M = 8  # the same, where FP8 arithmetic is the alternative
 SPLIT_TILES, SPLIT_CELLS = 1024, 1 << 21  # the room of split-K: tiles, and cells of their partial sums
 PREFETCH_BYTES = tl.constexpr(8192)  # of one request
 
@@ -76,9 +77,11 @@ def pick_gemm_config(m: int, n: int, k: int, num_sms: int, *, allow_split_k: boo
     return GemmConfig(64, 128, 64, 4)
 
 
-def pick_unpacking_config(m: int, n: int, codes_per_byte: int) -> GemmConfig:
+def pick_unpacking_config(m: int, n: int, codes_per_byte: int, num_sms: int) -> GemmConfig:
     """For a quantised matrix, from sweeps on an H200. Unpacking is arithmetic, so an SM needs several programs."""
     if m <= 8 and codes_per_byte == 1:
+        if triton.cdiv(n, 64) > 2 * num_sms:
+            return GemmConfig(8, 64, 256, 4, unpacks=True)
         return GemmConfig(8, 16, 512, 4, warp_split_k=4, unpacks=True)
     block_m, tiles = max(8, triton.next_power_of_2(m)), triton.cdiv(n, 64)
     fitting = (count for count in (4, 2) if tiles <= SPLIT_TILES and tiles * count * block_m * 64 <= SPLIT_CELLS)
@@ -191,7 +194,11 @@ def gemm_tile_tma(
 
 @triton.jit
 def prefetch_next_weight(weight: tl.tensor, first: tl.tensor, end: tl.tensor, USE_PDL: tl.constexpr) -> None:
-    """Start pieces `first:end` of a later GEMM's weights on their way. All programs share the work."""
+    """Start pieces `first:end` of a later GEMM's weights on their way. All programs share the work.
+
+    More than a few MB gain nothing. Nor does loading a GEMM's own weights into registers before `pdl_wait`: the kernels
+    then compete for registers, and a layer took 3% less time at best.
+    """
     if USE_PDL:
         piece = tl.arange(0, 128) * tl.num_programs(0) + tl.program_id(0)
         piece = first + piece * tl.num_programs(1) + tl.program_id(1)

@@ -8,16 +8,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.fp8 import triton as fp8
+from rollout.kernels.fp8.convert_triton import encode, magnitude_bits, scale_of
+from rollout.kernels.fp8.reference import Rows
 from rollout.kernels.gemm import bf16x3_triton
 from rollout.kernels.gemm import fused_triton as fused
+from rollout.kernels.gemm import w8a8_triton as w8a8
 from rollout.kernels.gemm.fused_triton import activate, scratch_size
-from rollout.kernels.gemm.mainloop_triton import SMALL_M
+from rollout.kernels.gemm.mainloop_triton import UNPACKING_M, UNROUNDED_M
 from rollout.kernels.launch_triton import launch_options, pdl_wait
 from rollout.kernels.layers import reference as layers
 from rollout.kernels.layers.rope_triton import rope_and_store_kv
 from rollout.kernels.lora import triton as lora_triton
 from rollout.kernels.operands import Activation, Linear, Normed, RMSNorm, RopeArgs, Scratch
+from rollout.kernels.quantized.triton import dequantize_and_gemm
 
 __all__ = [
     "activate_rows",
@@ -43,6 +46,8 @@ def _rms_norm(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
     eps: float,
     OFFSET: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -54,22 +59,29 @@ def _rms_norm(
     columns = tl.arange(0, BLOCK)
     inside = columns < HIDDEN
     offsets = tl.program_id(0).to(tl.int64) * STRIDE + columns
-    scale = tl.load(weight + columns, inside).to(tl.float32)
+    scale = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     if OFFSET:
         scale += OFFSET
     pdl_wait(USE_PDL)
     values = tl.load(x + offsets, inside, other=0.0).to(tl.float32)
     if OUT_STRIDE != STRIDE:
         offsets = tl.program_id(0).to(tl.int64) * OUT_STRIDE + columns
-    tl.store(out + offsets, values * tl.rsqrt(tl.sum(values * values) / HIDDEN + eps) * scale, inside)
+    values = values * tl.rsqrt(tl.sum(values * values) / HIDDEN + eps) * scale
+    tl.store(out + offsets, values, inside)
+    if codes is not None:
+        step = scale_of(magnitude_bits(values))
+        tl.store(codes + offsets, encode(values * (1 / step)), inside)
+        tl.store(scales + tl.program_id(0) + tl.arange(0, 1), step)
 
 
-def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> Normed:
+def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor, rounded: Rows | None = None) -> Normed:
+    """It can leave the result `rounded` to FP8 as well, if `out` is contiguous."""
     count, hidden = x.shape
     _rms_norm[(count,)](
         x,
         norm.weight,
         out,
+        *(rounded or (None, None)),
         norm.eps,
         OFFSET=norm.offset,
         STRIDE=x.stride(0),
@@ -78,7 +90,7 @@ def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> Normed:
         BLOCK=triton.next_power_of_2(hidden),
         **launch_options(x.device),
     )
-    return Normed(out)
+    return Normed(out, rounded=rounded is not None)
 
 
 @triton.jit
@@ -147,25 +159,36 @@ def add_branch(
     return Normed(residual if norm is None else out)
 
 
-def _linear(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, *, accumulate: bool = False) -> None:
-    # A few tokens wait for the weights whatever the arithmetic, so they are not rounded.
-    if scratch.fp8_inputs is not None and len(x) > SMALL_M and fp8.can_multiply(layer.format, x.shape[1]):
-        layer = layer._replace(gemm=partial(fp8.gemm, scratch.fp8_inputs))
-    layers.linear(x, layer, out, lora_triton.add, accumulate=accumulate)
+def _in_fp8(x: Tensor, layer: Linear, scratch: Scratch) -> bool:
+    """Whether the GEMM is to be in FP8 arithmetic. A few tokens wait for the weights whatever the arithmetic."""
+    return scratch.fp8_inputs is not None and len(x) > UNROUNDED_M and w8a8.can_multiply(layer.format, x.shape[1])
+
+
+def _linear(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, *, accumulate: bool = False) -> None:
+    if _in_fp8(x.values, layer, scratch):
+        w8a8.gemm(x, layer, out, scratch, accumulate=accumulate)
+        if layer.lora_args is not None:
+            lora_triton.add(x.values, layer.lora_args, out)
+        return
+    # Unpacking once costs memory traffic, of which smaller GPUs have less to spare.
+    many = len(out) > (UNPACKING_M if fused.is_tuned_for(out) else 512)
+    if layer.format is not None and scratch.dequantized is not None and many:
+        layer = layer._replace(gemm=partial(dequantize_and_gemm, layer.format, scratch.dequantized))
+    layers.linear(x.values, layer, out, lora_triton.add, accumulate=accumulate)
 
 
 def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
     if fused.fits(scratch):
         fused.project(x, layer, out, scratch, next_weight)
     else:
-        _linear(x.values, layer, out, scratch)
+        _linear(x, layer, out, scratch)
 
 
 def project_branch(x: Tensor, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
     if fused.fits(scratch):
         fused.project_branch(x, layer, out, scratch, next_weight)
     else:
-        _linear(x, layer, out, scratch)
+        _linear(Normed(x), layer, out, scratch)
 
 
 def project_qkv(
@@ -195,14 +218,15 @@ def add_and_norm(
     if fused.fits(scratch) and not scratch.batch_invariant:
         return fused.add_and_norm(x, layer, residual, norm, scratch, next_weight)
     add(x, layer, residual, scratch, next_weight)
-    return rms_norm(residual, norm, scratch.normed)
+    rounds = not fused.fits(scratch) and _in_fp8(x, layer, scratch)  # as the next GEMM then most likely is
+    return rms_norm(residual, norm, scratch.normed, scratch.fp8_inputs if rounds else None)
 
 
 def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
     if fused.fits(scratch):
         fused.add(x, layer, residual, scratch, next_weight)
     else:
-        _linear(x, layer, residual, scratch, accumulate=True)
+        _linear(Normed(x), layer, residual, scratch, accumulate=True)
 
 
 @triton.jit
@@ -227,7 +251,10 @@ def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_
     if fused.fits(scratch):
         fused.project_gated(x, layer, out, scratch, next_weight)
         return
-    _linear(x.values, layer, scratch.gate_up, scratch)
+    if layer.lora_args is None and _in_fp8(x.values, layer, scratch):
+        w8a8.gemm(x, layer, out, scratch, gated=True)
+        return
+    _linear(x, layer, scratch.gate_up, scratch)
     count, width = out.shape
     _act_and_mul[(count, triton.cdiv(width, 2048))](
         scratch.gate_up, out, WIDTH=width, ACTIVATION=scratch.activation, BLOCK=2048, **launch_options(out.device)

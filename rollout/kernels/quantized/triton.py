@@ -1,4 +1,4 @@
-"""The GEMM of a quantised matrix for many tokens. For a few, `gemm.fused_triton` runs the same main loop."""
+"""The GEMMs of a quantised matrix that have no epilogue: unpacked in registers, or once for cuBLAS."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.kernels import torch_gemm
 from rollout.kernels.formats import QuantFormat, levels_of
 from rollout.kernels.gemm.mainloop_triton import gemm_tile
-from rollout.kernels.launch_triton import launch_options, num_sms, pdl_wait, shared_memory
+from rollout.kernels.gemm.unpack_triton import unpack_tile
+from rollout.kernels.launch_triton import launch_options, pdl_wait
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -44,23 +46,14 @@ def _quantized_gemm(
     tl.store(cells, y, live)
 
 
-def _pick_tile(x: Tensor, n: int) -> tuple[int, int, int]:
-    """Tokens, depth and stages. A tile of weights is unpacked once for each tile of tokens, so those are tall."""
-    m = len(x)
-    if m <= 64 or x.itemsize == 4 or shared_memory(x.device) < 200_000:
-        return 16 if m <= 16 else 64 if m <= 64 or x.itemsize == 4 else 128, 64, 3
-    if triton.cdiv(m, 128) * triton.cdiv(n, 64) < 0.7 * num_sms(x.device):  # from sweeps on an H200
-        return 64, 128, 4
-    return (128, 128, 2) if m <= 1024 else (256, 64, 3)
-
-
 def gemm(
     format: QuantFormat, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool
 ) -> None:
     assert x.is_contiguous()
     assert out.is_contiguous()
     (m, k), n = x.shape, len(weight)
-    block_m, block_k, stages = _pick_tile(x, n)
+    # A tile of weights is unpacked once for each tile of tokens, so those are tall.
+    block_m = 16 if m <= 16 else 64 if m <= 64 or x.itemsize == 4 else 128
     _quantized_gemm[(triton.cdiv(m, block_m), triton.cdiv(n, 64))](
         x,
         weight,
@@ -76,7 +69,63 @@ def gemm(
         KIND=format.kind,
         BLOCK_M=block_m,
         BLOCK_N=64,
-        BLOCK_K=block_k,
-        num_stages=stages,
+        BLOCK_K=64,
+        num_stages=3,
         **launch_options(x.device),
     )
+
+
+@triton.jit
+def _dequantize(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    levels: tl.tensor,
+    out: tl.tensor,
+    n: int,
+    k: int,
+    GROUP: tl.constexpr,
+    KIND: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    rows, at = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None], tl.program_id(0) * BLOCK_K
+    values = unpack_tile(
+        weight, scales, levels, tl.minimum(rows, n - 1), at, k, BLOCK_K, GROUP, KIND, out.dtype.element_ty
+    )
+    columns = at + tl.arange(0, BLOCK_K)[None, :]
+    pdl_wait(USE_PDL)
+    tl.store(out + rows * k + columns, values, (rows < n) & (columns < k))
+
+
+def dequantize_and_gemm(
+    format: QuantFormat,
+    room: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    accumulate: bool,
+) -> None:
+    """For so many tokens that it pays to unpack only once: into `room`, in as many pieces as that takes."""
+    n, k = len(weight), x.shape[1]
+    pieces = triton.cdiv(n, len(room) // k // 64 * 64)
+    height = triton.cdiv(n, 64 * pieces) * 64
+    for first in range(0, n, height):
+        rows = slice(first, min(first + height, n))
+        values = room[: (rows.stop - first) * k].view(-1, k)
+        _dequantize[(triton.cdiv(k, 512), triton.cdiv(len(values), 16))](
+            weight[rows],
+            scales[rows],
+            levels_of(format, x.device),
+            values,
+            len(values),
+            k,
+            GROUP=format.group,
+            KIND=format.kind,
+            BLOCK_N=16,
+            BLOCK_K=512,
+            **launch_options(x.device),
+        )
+        torch_gemm.gemm(x, values, None, None if bias is None else bias[rows], out[:, rows], accumulate)
