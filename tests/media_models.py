@@ -8,6 +8,7 @@ import av
 import numpy as np
 import torch
 import transformers
+from support import OLD_TRANSFORMERS
 from tokenizers.pre_tokenizers import ByteLevel
 from vision_models import tiny_vision_model
 
@@ -103,6 +104,8 @@ def model_of(family, seed=0):
     else:
         small = family == "gemma4"
         text = {"hidden_size_per_layer_input": 8 * small, "vocab_size_per_layer_input": 320, "global_head_dim": 32}
+        if OLD_TRANSFORMERS and not small:  # where no window applies within an image
+            text["sliding_window"] = 72
         vision = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 128}
         vision |= {"patch_size": 2, "pooling_kernel_size": 2, "use_clipped_linears": small, "standardize": not small}
         config = transformers.Gemma4Config(

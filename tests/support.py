@@ -3,11 +3,19 @@
 import random
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 320
+OLD_TRANSFORMERS = Version(transformers.__version__) < Version("5.11")  # as verl and LLaMA-Factory pin it
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # Triton's interpreter is off where there is a GPU
+
+if OLD_TRANSFORMERS:  # whose Mamba layers would each ask the hub for GPU kernels
+    from transformers.integrations import hub_kernels
+
+    hub_kernels._kernels_available = False
 
 
 def tiny_model(family="qwen3", seed=0, **overrides):

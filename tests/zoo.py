@@ -3,8 +3,9 @@
 import re
 from functools import cache
 
+import pytest
 import torch
-from support import VOCAB, tiny_model
+from support import OLD_TRANSFORMERS, VOCAB, tiny_model
 from transformers import AutoModelForSequenceClassification
 
 WINDOW = 20
@@ -78,7 +79,7 @@ HYBRIDS = {
     "granitemoehybrid": {
         **_GRANITE,
         "num_hidden_layers": 3,
-        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "layer_types": ["mamba", "attention", "mamba"],
         "mamba_n_heads": 4,
         "mamba_d_state": 16,
         "mamba_chunk_size": 16,
@@ -145,6 +146,8 @@ ON_BOTH_PATHS = [
 
 def build(family, seed=0, **overrides):
     """With eager attention, because SDPA leaves out Gemma 2's soft cap."""
+    if family == "nemotron_h" and OLD_TRANSFORMERS:
+        pytest.skip("the engine refuses it under this transformers")
     model = tiny_model(
         family, seed, **{"pad_token_id": 0, **{**MIXTURES, **HYBRIDS, **GENERIC}.get(family, {}), **overrides}
     )

@@ -9,9 +9,10 @@ import numpy as np
 import peft
 import pytest
 import torch
+from packaging.version import Version
 from safetensors.torch import load_file
 from serving import with_adapter
-from support import assert_matches, gaps, random_prompts
+from support import OLD_TRANSFORMERS, assert_matches, gaps, random_prompts
 from tiny_tokenizers import byte_level, ids_of, saying
 from zoo import LARGE_GEMMA4, MIXTURES, build, pair
 
@@ -177,6 +178,10 @@ def test_shared_experts_follow_the_model(make_engine, pytestconfig):
 
 
 def with_lora_on_experts(base, stacks=("gate_up_proj", "down_proj"), **settings):
+    if Version(peft.__version__) < Version("0.19") and base.config.model_type != "gpt_oss":
+        pytest.skip("this PEFT takes the experts' inputs for their outputs, so the engine only merges such an adapter")
+    if OLD_TRANSFORMERS and base.config.model_type == "deepseek_v3":
+        pytest.skip("this transformers cannot run the model with an adapter on its router")
     router = "router.weight" if base.config.model_type == "gpt_oss" else "gate.weight"
     targets = [*(f"experts.{name}" for name in stacks), router]
     settings = {"r": 3, "target_modules": ["q_proj"], "init_lora_weights": False, **settings}
@@ -351,6 +356,8 @@ def test_a_prompt_that_a_push_cuts_short_has_only_new_routes(make_engine, mode):
     ],
 )
 def test_routes_are_the_experts_that_the_models_own_routers_choose(make_engine, family, path):
+    if OLD_TRANSFORMERS and family.startswith("granite"):
+        pytest.skip("this transformers has no module that is called with Granite's routes")
     model, chosen = build(family, **(LARGE_GEMMA4 if family == "gemma4_text" else {})), {}
     batch = make_engine(model, model_impl=path).rollout([PROMPT], max_new_tokens=4, return_routed_experts=True)
 

@@ -67,7 +67,7 @@ def test_gemma4_with_keys_as_values_and_experts_beside_its_mlp(make_engine, tmp_
     [("gemma4_text", "model.layers.3.self_attn.k_proj.weight"), ("deepseek_v3", "model.layers.2.eh_proj.weight")],
 )
 def test_published_tensors_that_the_model_does_not_use(make_engine, tmp_path, family, idle):
-    model, file = pair(family)[0], tmp_path / "model.safetensors"
+    model, file = build(family, num_nextn_predict_layers=1), tmp_path / "model.safetensors"
     model.save_pretrained(tmp_path)
     save_file({**load_file(file), idle: torch.ones(4, 8)}, file, {"format": "pt"})
     assert_serves(make_engine(tmp_path), model)

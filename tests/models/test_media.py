@@ -17,7 +17,7 @@ from media_models import (
 )
 from PIL import Image
 from serving import with_adapter
-from support import assert_matches, reference_logprobs
+from support import OLD_TRANSFORMERS, assert_matches, reference_logprobs
 from transformers.video_utils import load_video
 from vision_models import picture
 
@@ -171,14 +171,15 @@ def test_a_videos_time_counts_against_the_context(make_asker):
         return asker.engine.rollout([asker.text("%")], video_data=[video], **{**asker.options, **options})
 
     batch = rollout(1, max_new_tokens=None)  # 26 tokens, but frames 8 positions apart
-    assert len(batch.completion_ids[0]) == 64 - 43
+    used, unit = (26, "tokens") if OLD_TRANSFORMERS else (43, "positions, with its videos' time,")
+    assert len(batch.completion_ids[0]) == 64 - used
     metadata = [{"fps": 1, "total_num_frames": 12}]
     assert (
         batch.logprobs[0]
         == asker.reference(("%", {"video": [LONG]}), batch.completion_ids[0], video_metadata=metadata)[1]
     )
-    with pytest.raises(ContextLengthError, match="43 positions, with its videos' time, and max_new_tokens=22"):
-        rollout(1, max_new_tokens=22)
+    with pytest.raises(ContextLengthError, match=f"{used} {unit} and max_new_tokens={65 - used}"):
+        rollout(1, max_new_tokens=65 - used)
     with pytest.raises(ContextLengthError, match="beyond the context length of 64"):
         rollout(0.01)
 
@@ -247,7 +248,11 @@ def test_gemma3_pans_and_scans_as_its_processor_does(make_asker):
     processor = media_processor("gemma3")
     asker, prompt = make_asker("gemma3", processor), ("Look:\n@\n@", {"image": [picture(48, 16), picture(16, 16)]})
     plain = asker.assert_serves(prompt).prompt_ids[0]
-    processor.images_kwargs = {**processor.images_kwargs, "do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}
+    crops = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}
+    if OLD_TRANSFORMERS:
+        processor.tokenizer.init_kwargs |= crops
+    else:
+        processor.images_kwargs = {**processor.images_kwargs, **crops}
     spelt = asker.assert_serves(prompt).prompt_ids[0]
     assert len(spelt) > len(plain)
     assert asker.engine.tokenize(spelt, image_data=prompt[1]["image"]) == spelt

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
+
+import torch
+import transformers
 
 from rollout.models.families.family import Family, MoESpec, PerLayerInputs, Scales, VisionFamily, attention_biases
 from rollout.models.families.gemma import GEMMA2
@@ -12,6 +16,18 @@ from rollout.models.mixers import AttentionSpec
 
 def _first_sharing(config: Any) -> int:
     return int(config.num_hidden_layers - config.num_kv_shared_layers)
+
+
+@lru_cache(1)
+def _full_layers_see_whole_images() -> bool:
+    """In most releases of transformers only the sliding layers do, but the trainer follows the installed one."""
+    config = transformers.Gemma4TextConfig(use_bidirectional_attention="vision", attn_implementation="eager")
+    with torch.device("cpu"):
+        one_image = torch.ones(1, 2, dtype=torch.long)
+        masks = transformers.Gemma4ForConditionalGeneration.create_masks_for_generate(
+            config, torch.zeros(1, 2, 1), None, None, None, mm_token_type_ids=one_image
+        )
+    return not masks["full_attention"].any()
 
 
 def _attention(config: Any, index: int, plain: AttentionSpec) -> AttentionSpec:
@@ -23,13 +39,14 @@ def _attention(config: Any, index: int, plain: AttentionSpec) -> AttentionSpec:
     source = None
     if index >= _first_sharing(config):
         source = max(earlier for earlier in range(_first_sharing(config)) if config.layer_types[earlier] == kind)
+    bidirectional = config.use_bidirectional_attention == "vision"
     return replace(
         plain,
         cache=cache,
         value_norm=True,
         keys_as_values=keys_as_values,
         source=source,
-        bidirectional_images=config.use_bidirectional_attention == "vision" and cache.window is not None,
+        bidirectional_images=bidirectional and (cache.window is not None or _full_layers_see_whole_images()),
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import transformers
 
 from rollout.models.families.deepseek import sigmoid_moe
 from rollout.models.families.family import Biases, Family, MoESpec, Names, Norms
@@ -35,8 +36,12 @@ def _moe(config: Any) -> MoESpec | None:
 
 
 def _supports(config: Any) -> bool:
-    """The releases that still say "mamba" limit the step in one way on a GPU, and in another on a CPU."""
-    return config.mamba_hidden_act == "silu" and config.moe_latent_size is None and "mamba" not in config.layer_types
+    if "mamba" in config.layer_types:  # as only the releases with that fault still call these layers
+        raise ValueError(
+            f"nemotron_h needs a newer transformers than {transformers.__version__}, whose Mamba layers limit "
+            "their time step in one way with their GPU kernels and in another without"
+        )
+    return config.mamba_hidden_act == "silu" and config.moe_latent_size is None
 
 
 NEMOTRON_H = Family(
