@@ -21,7 +21,7 @@ from rollout.weights.loader import Load, buckets_of
 from rollout.weights.origin import leading_values
 from weight_sync.manifest import Manifest, factor_names
 from weight_sync.sources.model import ModelSource
-from weight_sync.sources.plain_lora import check_settings
+from weight_sync.sources.plain_lora import check_settings, peft_release
 from weight_sync.sources.survey import magnitudes
 
 logger = logging.getLogger("rollout")
@@ -65,6 +65,8 @@ def read_adapter(name: str, settings: Mapping[str, Any], tensors: Mapping[str, t
     ranks = ModuleSetting(settings, "r", "rank_pattern")
     alphas = ModuleSetting(settings, "lora_alpha", "alpha_pattern")
     is_target = parameter_matcher(settings)
+    # PEFT 0.18 takes every stack for [experts, in, out], which the factors of a square one would not show.
+    layout = {"transposed": True} if peft_release(settings) == [0, 18] else {}
     factors, scales, stacks = {}, {}, {}
     for key, tensor in tensors.items():
         module, is_b, _ = parsed[key]
@@ -74,7 +76,7 @@ def read_adapter(name: str, settings: Mapping[str, Any], tensors: Mapping[str, t
         rank = ranks.of(target)
         experts = max(1, int(tensor.shape[is_b] // rank)) if stack and tensor.ndim == 2 else 1
         if stack:
-            stacks[stack] = {"experts": experts}
+            stacks[stack] = {"experts": experts, **layout}
         if tensor.ndim != 2 or tensor.shape[is_b] != experts * rank:
             raise ValueError(f"{key} has shape {tuple(tensor.shape)}, but the adapter's settings give it rank {rank:g}")
         own = factor_names(module)[is_b]

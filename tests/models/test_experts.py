@@ -245,6 +245,7 @@ def test_only_an_adapter_on_experts_takes_room_for_them(make_engine):
     [
         ("layers.1.mlp.experts.base_layer", {}, "lacks the tensors of model.layers.1.mlp.experts.gate_up_proj"),
         ("nothing", {"rank_pattern": {"down_proj": 6}}, "has 2 experts in .* and the model 4"),
+        ("nothing", {"peft_version": "0.18.1"}, "takes the inputs of model.layers.0.mlp.experts.* for its outputs"),
         ("nothing", {"target_parameters": ["gate.weight"]}, "has shape .* give it rank 3"),
     ],
 )

@@ -84,9 +84,14 @@ def check_alpha(settings: Mapping[str, Any]) -> None:
         raise ValueError("the adapter has lora_alpha=0, which multiplies it by 0: set it to the value used in training")
 
 
+def peft_release(settings: Mapping[str, Any]) -> list[int]:
+    """Major and minor, of the PEFT that wrote them. Empty if they do not say."""
+    return [int(number) for number in re.findall(r"\d{1,9}", str(settings.get("peft_version")))[:2]]
+
+
 def find_variant(settings: Mapping[str, Any], besides: Collection[str] = ()) -> str | None:
     """A setting, with its value, that makes the adapter more than plain LoRA or may do so."""
-    release = [int(number) for number in re.findall(r"\d{1,9}", str(settings.get("peft_version")))[:2]]
+    release = peft_release(settings)
     for name, value in settings.items():
         if not value or name in _HARMLESS or name in besides or (name, value) == ("bias", "none"):
             continue
