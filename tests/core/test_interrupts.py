@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from harness import PATIENCE, PROMPT, in_thread, settled_stats
-from interrupts import interrupt
+from interrupts import Sweep, interrupt
 from serving import with_adapter
 from support import reference_logprobs, tiny_model
 
@@ -102,11 +102,11 @@ def assert_right_or_refused(engine):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_at_every_call_of_a_command(make_engine, tmp_path, name):
     NEW.save_pretrained(tmp_path)
-    engine = make_engine(OLD, max_running_requests=4, chunked_prefill_size=32)
+    engine = make_engine(OLD, max_running_requests=4, chunked_prefill_size=32, max_total_tokens=256)
     it = SimpleNamespace(engine=engine, sync=WeightSync(NEW, engine), tensors=NEW.state_dict(), folder=tmp_path)
-    back = WeightSync(OLD, engine)
-    for step in itertools.count():
-        reached, kept = interrupt(partial(COMMANDS[name], it), step)  # a notebook keeps the traceback
+    back, sweep = WeightSync(OLD, engine), Sweep()
+    while True:
+        reached, kept = sweep.interrupt(partial(COMMANDS[name], it))  # a notebook keeps the traceback
         assert (torch.is_grad_enabled(), torch.is_inference_mode_enabled()) == (True, False)
         in_thread(assert_right_or_refused, engine).result(PATIENCE)
         engine.resume_memory_occupation()  # the end of an interrupted block may have come after the other thread's
@@ -116,7 +116,7 @@ def test_at_every_call_of_a_command(make_engine, tmp_path, name):
         if not reached:
             break
         del kept
-    assert step > 10
+    assert sweep.step > 10
     in_a_block(engine)
     assert settled_stats(engine)["released"] == ["kv_cache"]  # which a block that was left open would prevent
 

@@ -1,9 +1,7 @@
 """Ctrl-C at every call of a push to a server."""
 
-import itertools
-
 import pytest
-from interrupts import interrupt
+from interrupts import Sweep
 from served import PATIENCE, assert_serves
 
 from rollout import StateError
@@ -15,9 +13,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptio
 
 @pytest.mark.parametrize(("transport", "stride"), [("ipc", 23), ("nccl", 61)])
 def test_the_server_has_whole_weights_or_refuses_and_the_next_push_works(server, saved, transport, stride):
+    sweep = Sweep(stride)
     with WeightSync(saved[1].model, server, transport, timeout=PATIENCE) as sync:
-        for step in itertools.count(0, stride):
-            reached, _kept = interrupt(lambda: sync.push(1), step)
+        while True:
+            reached, _kept = sweep.interrupt(lambda: sync.push(1))
             spawn(server.flush_cache).result(PATIENCE)  # which waits for an update that was left open
             if server.stats()["state"] == "ready":
                 assert_serves(server, saved[server.weight_version].model)
@@ -29,4 +28,4 @@ def test_the_server_has_whole_weights_or_refuses_and_the_next_push_works(server,
             server.update_weights_from_disk(saved[0].folder, weight_version=0)
             if not reached:
                 break
-    assert step > 500
+    assert sweep.step > 500
