@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,7 @@ class RayBackend:
                 arguments["lora_path"] = folder("lora_path", arguments["lora_path"], advice)
             case "load_lora_adapter_from_tensors":
                 arguments["tensors"] = _on_host(arguments["tensors"])
+                arguments["config_dict"] = _without_enums(arguments["config_dict"])
             case "update_weights_from_disk":
                 arguments["model_path"] = folder("model_path", arguments["model_path"])
             case "update_weights_from_tensor":
@@ -135,6 +137,13 @@ def folder(name: str, path: Any, advice: str = "") -> str:
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"{name} must be a hub name or a folder, not a {type(path).__name__}{advice}")
     return str(Path(path).resolve() if path and Path(path).is_dir() else path)
+
+
+def _without_enums(settings: Any) -> Any:
+    """To unpickle one of PEFT's, the coordinator and every actor would need PEFT, and seconds to import it."""
+    if not isinstance(settings, Mapping):
+        return settings  # for the engine to refuse
+    return {name: value.value if isinstance(value, Enum) else value for name, value in settings.items()}
 
 
 def _on_host(named: Any) -> list[tuple[str, Any]]:

@@ -4,7 +4,6 @@ tests share one pool, and each death is made to show several things."""
 import asyncio
 import copy
 import inspect
-import itertools
 import os
 import pickle
 import shutil
@@ -19,6 +18,7 @@ import pytest
 import ray
 import torch
 from datasets import Dataset, load_from_disk
+from interrupts import Sweep
 from openai.types.chat import ChatCompletionMessage
 from peft import get_peft_model_state_dict
 from processes import descendants, is_gone
@@ -57,7 +57,7 @@ def trainer(trainers_group, saved):
 @pytest.fixture(scope="module")
 def shared_pool(trainers_group, trainer, saved):
     share = {"placement_group": trainers_group, "bundles": [0, 0], "gpus_per_actor": 0.25, "cpus_per_actor": 0.25}
-    # The timeout must leave both actors the time to import PEFT, on two busy cores.
+    # The timeout must leave both actors the time for their imports, on two busy cores.
     with RolloutPool(saved[0].folder, 2, **share, max_restarts=1, timeout=30, **OPTIONS) as pool:
         yield pool
 
@@ -315,39 +315,21 @@ def test_a_mapped_dataset_is_not_cached_across_a_push(pool, saved, tmp_path):
     assert len(pool.rollout(PROMPTS, max_new_tokens=1)) == len(PROMPTS)
 
 
-def interrupted_at(count, call):
-    """Whether `call` came to its `count`th call or return in the handle's code, where Ctrl-C then struck."""
-    left, files = count, (sender.__file__, backend.__file__, *map(inspect.getfile, RolloutPool.__mro__[:2]))
-
-    def strike(frame, event, _):
-        nonlocal left
-        caller = frame if event.startswith("c_") else frame.f_back
-        if caller is not None and caller.f_code.co_filename in files:
-            left -= event in ("call", "c_return")
-            if not left:
-                raise KeyboardInterrupt  # which also ends the profiling
-
-    sys.setprofile(strike)
-    try:
-        call()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.setprofile(None)
-    return not left
+def sweep_of_the_handle():
+    return Sweep(files=(sender.__file__, backend.__file__, *map(inspect.getfile, RolloutPool.__mro__[:2])))
 
 
 def test_ctrl_c_anywhere_in_a_push_leaves_the_pool_free(pool, saved):
     sync = WeightSync(saved[1].model, pool)
     sync.push()
-    checksum = pool.weights_checksum()
-    for count in itertools.count(1):
+    checksum, sweep = pool.weights_checksum(), sweep_of_the_handle()
+    while True:
         pool._backend.sender.close()  # so that each push forms a group
-        if not interrupted_at(count, sync.push):
+        if not sweep.interrupt(sync.push)[0]:
             break
         assert not pool.stats()["updating"]
         pool.flush_cache()  # which needs the pool's turn
-    assert count > 20
+    assert sweep.step > 20
     assert (pool.weights_checksum(), pool.stats()["restarts"]) == (checksum, 0)
 
 
@@ -356,12 +338,11 @@ def test_ctrl_c_anywhere_in_a_block_lets_the_next_one_release(pool):
         with pool.awake():
             pass
 
-    for count in itertools.count(1):
-        if not interrupted_at(count, block):
-            break
+    sweep = sweep_of_the_handle()
+    while sweep.interrupt(block)[0]:
         block()
         assert pool.stats()["released"] == ["kv_cache"]
-    assert count > 10
+    assert sweep.step > 10
 
 
 def test_a_later_turn_goes_to_the_actor_that_holds_its_prefix(pool):
@@ -522,6 +503,7 @@ def test_actors_killed_during_a_push_come_back_with_all_that_they_were_told(pool
             it.load_lora_adapter_from_tensors("given", *foreign)
         it.load_lora_adapter_from_tensors("given", *foreign, check_base=False)
         sync.push()
+    assert not ray.get(pool._backend._coordinator.__ray_call__.remote(lambda _: "peft" in sys.modules))
     for _ in range(2):  # these are partial
         for parameter in filter(lambda each: each.requires_grad, student.parameters()):
             parameter.data *= 1.5
