@@ -7,6 +7,8 @@ import os
 import signal
 from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ if not torch.cuda.is_available():
 os.environ["ROLLOUT_DIST_SECRET"] = "of the tests"  # or nodes would keep one in the home folder
 
 import serving
-from processes import python_path
+from processes import python_path, share_exports
 from thread_ranks import ThreadWorkers
 
 from rollout import RolloutEngine
@@ -34,10 +36,13 @@ def pytest_addoption(parser):
     parser.addoption("--engine", type=json.loads, default={}, help="JSON: more options for those, such as dp_size")
 
 
-def pytest_configure():
+def pytest_configure(config):
     """A run in the background starts with SIGINT ignored, and would hand that on to the processes of its tests."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["PYTHONPATH"] = python_path(*os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    if "TESTS_EXPORTS_FILE" not in os.environ:  # as it is in xdist's workers
+        config.add_cleanup((folder := TemporaryDirectory()).cleanup)
+        share_exports(Path(folder.name, "exports.pickle"))
     atexit.register(gc.unfreeze)  # or Triton's bindings report what `frozen_heap` holds as leaks
 
 
