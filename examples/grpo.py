@@ -86,6 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--held-out", type=int, default=HELD_OUT, help="how many of the 81 sums to evaluate on")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", default="grpo.png")
     args = parser.parse_args()
@@ -99,7 +100,7 @@ def main() -> None:
 
     chance = random.Random(args.seed)
     problems = chance.sample([(a, b) for a in range(1, 10) for b in range(1, 10)], k=81)
-    held_out, training = problems[:HELD_OUT], problems[HELD_OUT:]
+    held_out, training = problems[: args.held_out], problems[args.held_out :]
     before = evaluate(engine, held_out, "before")
 
     history = []

@@ -15,7 +15,7 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "grpo.py"
 @pytest.mark.hub
 def test_the_example_trains_on_logprobs_that_follow_its_updates(tmp_path):
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": python_path(*sys.path)}
-    command = [sys.executable, EXAMPLE, "--steps", "2"]
+    command = [sys.executable, EXAMPLE, "--steps", "2", "--held-out", "1"]
     output = subprocess.run(
         command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
     ).stdout

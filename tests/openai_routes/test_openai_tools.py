@@ -9,6 +9,7 @@ import openai
 import pydantic
 import pytest
 from openai_serving import CHAT, on_a_thread, say
+from support import tiny_model
 from tiny_tokenizers import EOS, byte_level, ids_of
 from tokenizers import AddedToken
 
@@ -50,7 +51,7 @@ def tags(request):
 
 
 @pytest.fixture(scope="module")
-def served(tags, saved):
+def served(tags):
     tokenizer = byte_level()
     tokenizer.chat_template = Path(__file__).with_name("qwen_like.jinja").read_text()
     tokenizer.add_tokens([AddedToken(word, normalized=False) for word in WORDS])
@@ -58,7 +59,8 @@ def served(tags, saved):
         special = tags == "special"
         tokenizer.add_tokens([AddedToken(tag, special=special, normalized=False) for tag in TAGS], special)
     longer = {"max_position_embeddings": 2048}  # tools take a token for each letter
-    with on_a_thread(saved[0].model, tokenizer, json_model_override_args=longer) as served:
+    model = tiny_model(eos_token_id=EOS, num_hidden_layers=1)
+    with on_a_thread(model, tokenizer, json_model_override_args=longer) as served:
         yield served
 
 

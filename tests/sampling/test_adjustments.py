@@ -8,7 +8,7 @@ import torch
 from support import VOCAB, assert_matches, random_prompts, reference_logits, tiny_model
 from transformers import RepetitionPenaltyLogitsProcessor
 
-MODEL = tiny_model()
+MODEL = tiny_model(num_hidden_layers=1)
 STOP = 11
 
 

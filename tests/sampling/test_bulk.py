@@ -18,7 +18,7 @@ from rollout.sampling.details import PendingDetails
 from rollout.text.stops import StopFilters, StopWatcher
 from rollout.text.tokenizer import Tokenizer
 
-MODEL = tiny_model()
+MODEL = tiny_model(num_hidden_layers=1)
 DETAILS = {"top_logprobs_num": 3, "token_ids_logprob": [5, 1], "return_entropy": True, "return_candidates": True}
 PIECES = [*"ab<>/ .\n日本é", "answer", "</a>", " the", "END.", "<|turn|>", "<think>", "\n\n"]
 
@@ -76,7 +76,8 @@ def test_a_stop_string_cuts_tokens_and_details_alike(make_engine, speculation, m
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_details_come_with_drafts_and_with_several_steps_at_once(make_engine, backend):
-    model = tiny_model(vocab_size=12, initializer_range=0.1, num_hidden_layers=1)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = tiny_model(vocab_size=12, initializer_range=0.1, num_hidden_layers=1, **sizes)
     engine = make_engine(model, speculation="on", attention_backend=backend)
     engine._backend.loop.replicas[0].scheduler._max_repeats = 2
     prompts = random_prompts(30, vocab=12)

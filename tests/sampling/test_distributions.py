@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 from support import VOCAB, random_prompts, reference_logits, tiny_model
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-MODEL = tiny_model()
+MODEL = tiny_model(num_hidden_layers=1)
 TRUNCATIONS = [{}, {"top_k": 6}, {"top_p": 0.7}, {"min_p": 0.2}, {"top_k": 12, "top_p": 0.8, "min_p": 0.3}]
 SETTINGS = [{"temperature": temperature, **cut} for temperature in (0, 0.6, 1, 1.5) for cut in TRUNCATIONS]
 

@@ -8,7 +8,7 @@ import torch
 from support import random_prompts, reference_logits, reference_logprobs, tiny_model
 from zoo import build
 
-MODEL = tiny_model()
+MODEL = tiny_model(num_hidden_layers=1)
 [PROMPT] = random_prompts(70)
 
 

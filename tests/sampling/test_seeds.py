@@ -7,7 +7,7 @@ import pytest
 from support import random_prompts, tiny_model
 from tiny_tokenizers import byte_level
 
-MODEL = tiny_model()
+MODEL = tiny_model(num_hidden_layers=1)
 [PROMPT] = random_prompts(6)
 
 

@@ -6,7 +6,7 @@ import pytest
 from support import assert_matches, random_prompts, tiny_model
 from tiny_tokenizers import EOS, TURN, byte_level, ids_of, saying, sentencepiece
 
-MODEL = tiny_model()
+MODEL = tiny_model(num_hidden_layers=1)
 
 
 def continuation(tokenizer, text):
