@@ -86,7 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=STEPS)
-    parser.add_argument("--held-out", type=int, default=HELD_OUT, help="how many of the 81 sums to evaluate on")
+    parser.add_argument("--held-out", type=int, default=HELD_OUT, choices=range(1, 61), metavar="N", help="of 81 sums")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", default="grpo.png")
     args = parser.parse_args()
