@@ -91,6 +91,8 @@ class PagedAttention:
         least, dim = max(16, triton.next_power_of_2(self._gqa_group)), self._dim
         if 96 * self._head_bytes >= self._shared_bytes:
             return AttentionConfig(least, 1, 4, waves=2)
+        if not count and (dim, self._head_bytes) == (256, 512) and self._shared_bytes >= 200_000 and not self._fp8:
+            return AttentionConfig(max(64, least), 3, 4, waves=1)
         if 512 * self._head_bytes >= self._shared_bytes:
             return AttentionConfig(max(32, least), 2, 4 if dim <= 256 or self._latent else 8, waves=2)
         if dim <= 64:
