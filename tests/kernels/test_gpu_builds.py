@@ -82,7 +82,7 @@ GPUS = {
         90,
         232448,
         [
-            "start,64",
+            "start,16",
             "recurrent",
             "deterministic,8",
             "tree,128",
