@@ -74,12 +74,13 @@ class Decoder:
         self._scratch = new_scratch(
             kernels, region, buffer(spec.hidden_size), aligned, spec, weights.quantization is not None
         )
-        shapes = [(sum(each.modules.values()), each.inputs) for each in weights.decoder.projections.values()]
-        if weights.quantization is not None:
+        projections = weights.decoder.projections.values()
+        if weights.quantization is not None and not kernels.batch_invariant:
+            shapes = [(sum(each.modules.values()), each.inputs) for each in projections if not each.experts]
             cells = max(min(outputs + 64, _DEQUANTIZED // inputs) * inputs for outputs, inputs in shapes)
             self._scratch = self._scratch._replace(dequantized=region.take((cells,), weights.dtype))
         if weights.spec.quantization.fp8 and weights.dtype.itemsize == 2:
-            widest = max(inputs for _, inputs in shapes)
+            widest = max(each.inputs for each in projections)
             room = Rows(buffer(widest, dtype=torch.uint8), buffer(1, dtype=torch.float32))
             self._scratch = self._scratch._replace(fp8_inputs=room)
         self._final = self._scratch.normed  # the input of the head, in its dtype
