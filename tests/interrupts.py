@@ -5,24 +5,32 @@ import sys
 from collections import Counter
 
 
-def interrupt(work, step):
-    """Ctrl-C arrives as a Python function starts or a C function returns. Here it does at the one of this number.
+def _interrupt_when(work, is_due):
+    """Ctrl-C arrives as a Python function starts or a C function returns. Here it does at the first that `is_due`.
 
-    Returns whether the work had so many, and the exception if that came out.
+    Returns whether there was one, and the exception if that came out.
     """
-    steps = itertools.count()
+    struck = []
 
     def profile(frame, event, _):
-        if event in ("call", "c_return") and next(steps) == step:
+        if event in ("call", "c_return") and is_due(frame, event):
+            struck.append(event)
             raise KeyboardInterrupt  # which also ends the profiling
 
     try:
         sys.setprofile(profile)
         work()
-        sys.setprofile(None)
     except KeyboardInterrupt as error:
         return True, error  # in no variable, with which its traceback would make a cycle
-    return next(steps) > step, None
+    finally:
+        sys.setprofile(None)
+    return bool(struck), None
+
+
+def interrupt(work, step):
+    """At the start or return of this number."""
+    steps = itertools.count()
+    return _interrupt_when(work, lambda frame, event: next(steps) == step)
 
 
 class Sweep:
@@ -37,28 +45,20 @@ class Sweep:
 
     def interrupt(self, work):
         """Returns whether the work had another point, and the exception if that came out."""
-        steps, struck = itertools.count(1), []
+        steps = itertools.count(1)
 
-        def profile(frame, event, _):
-            if event not in ("call", "c_return") or not self._counts(frame.f_back if event == "call" else frame):
-                return
-            if (step := next(steps)) > self.step:
-                self.step, point = step, (event, *_stack(frame))
-                self._seen[point] += 1
-                self._left -= self._seen[point] <= 2
-                if self._left < 0:
-                    self._left = self._stride - 1
-                    struck.append(point)
-                    raise KeyboardInterrupt
+        def is_due(frame, event):
+            if not self._counts(frame.f_back if event == "call" else frame) or (step := next(steps)) <= self.step:
+                return False
+            self.step, point = step, (event, *_stack(frame))
+            self._seen[point] += 1
+            self._left -= self._seen[point] <= 2
+            if self._left >= 0:
+                return False
+            self._left = self._stride - 1
+            return True
 
-        try:
-            sys.setprofile(profile)
-            work()
-        except KeyboardInterrupt as error:
-            return True, error
-        finally:
-            sys.setprofile(None)
-        return bool(struck), None
+        return _interrupt_when(work, is_due)
 
     def _counts(self, caller):
         return self._files is None or (caller is not None and caller.f_code.co_filename in self._files)
