@@ -29,9 +29,8 @@ def adjust(logits: Tensor, plan: StepPlan, tables: RowTables, kernels: Kernels) 
 def _draws(plan: StepPlan, needs: Needs) -> list[tuple[int, Sample]]:
     """Without the samples that have ended since the plan was made, whose draws are dropped."""
     draws = np.flatnonzero(plan.draw_needs & needs.value)
-    samples = map(plan.samples.__getitem__, plan.draw_rows[draws].tolist())
-    members = zip(draws.tolist(), samples, strict=True)
-    return [(draw, sample) for draw, sample in members if sample and sample.max_new_tokens and sample.finish is None]
+    members = zip(draws.tolist(), map(plan.sample, plan.draw_rows[draws].tolist()), strict=True)
+    return [(draw, sample) for draw, sample in members if sample.max_new_tokens and sample.finish is None]
 
 
 def _penalize(logits: Tensor, plan: StepPlan, tables: RowTables) -> None:

@@ -390,8 +390,7 @@ class Scheduler:
 
     def _advance_grammars(self, rows: list[int], tokens: list[int]) -> None:
         """Such rows draw one token in a step."""
-        samples: list[Any] = self._rows.samples
-        grammars = [samples[row].grammar for row in rows]
+        grammars: list[Any] = [self._rows.sample(row).grammar for row in rows]
         outcomes = grammars[0].advance(grammars, tokens) if grammars else {}
         for line, error in outcomes.items():
             row = rows[line]
