@@ -194,11 +194,7 @@ def gemm_tile_tma(
 
 @triton.jit
 def prefetch_next_weight(weight: tl.tensor, first: tl.tensor, end: tl.tensor, USE_PDL: tl.constexpr) -> None:
-    """Start pieces `first:end` of a later GEMM's weights on their way. All programs share the work.
-
-    More than a few MB gain nothing. Nor does loading a GEMM's own weights into registers before `pdl_wait`: the kernels
-    then compete for registers, and a layer took 3% less time at best.
-    """
+    """Start pieces `first:end` of a later GEMM's weights on their way. All programs share the work."""
     if USE_PDL:
         piece = tl.arange(0, 128) * tl.num_programs(0) + tl.program_id(0)
         piece = first + piece * tl.num_programs(1) + tl.program_id(1)
