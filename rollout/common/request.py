@@ -216,7 +216,7 @@ class Sample:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     details: list[bytes] = field(default_factory=list)
-    versions: list[tuple[int, int]] = field(default_factory=list)  # (first token, weight version)
+    versions: tuple[tuple[int, int], ...] = ()  # (first token, weight version)
     pooled: list[float] | None = None
     routes: RoutedExperts | None = None
     finish: Finish | None = None
@@ -248,7 +248,7 @@ class Sample:
     def use_version(self, version: int) -> None:
         """Tokens from here on are drawn with this version of the weights."""
         if not self.versions or self.versions[-1][1] != version:
-            self.versions.append((len(self.ids), version))
+            self.versions += ((len(self.ids), version),)
 
     def token_versions(self, first: int, count: int) -> list[int]:
         """The version that drew each of `ids[first:count]`."""
@@ -259,7 +259,7 @@ class Sample:
 
     def version_spans(self, count: int) -> list[tuple[int, int, int]]:
         """(version, start, end) over the first `count` tokens."""
-        changes = list(self.versions)
+        changes = self.versions
         ends = [min(start, count) for start, _ in changes[1:]] + [count]
         return [(version, start, end) for (start, version), end in zip(changes, ends, strict=False) if start < end]
 
@@ -323,16 +323,24 @@ class Request:
         sample.grammar = None  # its state can be large
         with self.lock:
             self.finished += 1
-            if self._ended:
-                return
             last = self.finished == len(self.samples)
+            if self._ended:
+                if last:
+                    self._let_go()
+                return
             if last:
                 self._end()
             self.report(sample)
             if self._groups:
                 self._count(sample.prompt)
             if last:
+                self._let_go()
                 self.future.set_result(None)
+
+    def _let_go(self) -> None:
+        """Or the samples and their request, a cycle, would keep all their tokens until a full garbage collection."""
+        for sample in self.samples:
+            sample.request = _ENDED
 
     def _count(self, prompt: Prompt) -> None:
         self._unfinished[prompt] -= 1
@@ -359,3 +367,7 @@ class Request:
             if not self._ended:
                 self._end()
                 self.future.set_exception(error)
+
+
+_ENDED = Request()  # of the samples whose own request has finished. Nobody listens to it, and failing it does nothing
+_ENDED._end()

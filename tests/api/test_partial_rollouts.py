@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import pickle
 import weakref
 
@@ -15,6 +16,7 @@ from tiny_tokenizers import EOS, byte_level
 from vision_models import never_drawn, picture, placeholder, tiny_processor, tiny_vision_model
 
 from rollout import Rollouts
+from rollout.common.request import Sample
 from weight_sync import WeightSync
 
 PROMPTS = random_prompts(20, 5, 9, vocab=250)
@@ -170,6 +172,34 @@ def test_leftovers_do_not_keep_the_batches_that_they_were_in(make_engine):
     gone, left = weakref.ref(batch), Rollouts.concat([batch.split()[1]])
     del batch
     assert (gone(), len(left.texts)) == (None, 4)
+
+
+def live_samples(engine):
+    settled_stats(engine)
+    return sum(type(each) is Sample for each in gc.get_objects())
+
+
+@pytest.mark.parametrize(
+    ("call", "kept"),
+    [
+        (lambda engine: engine.rollout(PROMPTS, stop=["zz"], return_entropy=True, **CALL).completion_ids, 0),
+        (lambda engine: asyncio.run(engine.async_rollout(PROMPTS, **CALL)).completion_ids, 0),
+        (lambda engine: engine.logprobs(PROMPTS, PROMPTS), 0),
+        (lambda engine: engine.generate(input_ids=PROMPTS, sampling_params={"max_new_tokens": 3}), 0),
+        (lambda engine: [*engine.generate(input_ids=PROMPTS, sampling_params={"max_new_tokens": 3}, stream=True)], 0),
+        (lambda engine: engine.rollout(PROMPTS, finish_groups=1, **CALL).split()[1], 4),
+    ],
+    ids=["rollout", "async", "logprobs", "generate", "stream", "leftovers"],
+)
+def test_samples_go_without_the_garbage_collector(make_engine, request, call, kept):
+    engine = make_engine(A, byte_level())
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    before = live_samples(engine)
+    result = call(engine)
+    assert len(result)
+    assert live_samples(engine) - before == kept
 
 
 def test_bad_input(make_engine):
