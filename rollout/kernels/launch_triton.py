@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.compiler import CompiledKernel
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from rollout.common import step
@@ -43,15 +44,43 @@ def shared_memory(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
+def leave_room(kernel: CompiledKernel | None) -> None:
+    """For what a launch has returned. From its next launch on, the kernel lets those after it start on its SMs.
+
+    An SM divides its memory between L1 cache and shared memory while it is idle, to suit the next program. One that
+    needs little would keep the next GEMM out, whose programs would then crowd onto the other SMs.
+    """
+    if kernel is not None and kernel.function and kernel.metadata.launch_pdl:
+        _prefer_shared_memory(kernel)
+
+
+@cache
+def _prefer_shared_memory(kernel: CompiledKernel) -> None:
+    from rollout.memory.cuda import prefer_shared_memory
+
+    prefer_shared_memory(kernel.function)
+
+
 @triton.jit
-def pdl_wait(USE_PDL: tl.constexpr) -> None:
-    """Wait for the previous kernel to end, then let the next one start.
+def pdl_wait(USE_PDL: tl.constexpr, TRIGGER: tl.constexpr = True) -> None:
+    """Wait for the previous kernel to end. Then let the next one start, unless that is left to `pdl_trigger`.
 
     In that order, a kernel can only overlap its direct predecessor. So before this call it may read whatever older
     kernels wrote, and it must write nothing. Every program has to come through here, even one with no work.
     """
     if USE_PDL:
         gdc_wait()
+        if TRIGGER:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def pdl_trigger(USE_PDL: tl.constexpr) -> None:
+    """Let the next kernel start, which takes a microsecond. A kernel that is shorter does so before its own wait.
+
+    The next then overlaps the previous one as well, so that must write nothing that any but this kernel reads.
+    """
+    if USE_PDL:
         gdc_launch_dependents()
 
 
@@ -82,3 +111,15 @@ def fast_log2(x: tl.tensor) -> tl.tensor:
         return tl.log2(x)
     else:
         return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def fast_sigmoid(x: tl.tensor) -> tl.tensor:
+    """A third of the instructions of `tl.sigmoid`, most of which serve results below 2**-126. Here those are 0."""
+    if INTERPRETED:
+        return tl.sigmoid(x)
+    else:
+        divisor = 1 + tl.exp2(x * -LOG2_E)
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, is_pure=True, pack=1
+        )

@@ -21,6 +21,12 @@ def _checked(reply: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+def prefer_shared_memory(function: int) -> None:
+    """Have a kernel's SMs set aside as much of their L1 cache for shared memory as they can."""
+    carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    _checked(driver.cuFuncSetAttribute(driver.CUfunction(function), carveout, 100))
+
+
 class CudaRegion(Region):
     def __init__(self, device: torch.device, name: str) -> None:
         super().__init__(device, name)

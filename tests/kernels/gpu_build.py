@@ -218,6 +218,15 @@ def unfused():
     layers.project_gated(Normed(x), Linear(x[:16], None, lora_args(x.dtype)), x[:, :8], scratch, x)
 
 
+def long_k():
+    """A projection whose K splits are added up by the norm's kernel."""
+    weight = torch.zeros(64, 2048, dtype=getattr(torch, HALF))
+    for x in weight[:8], weight:
+        hidden, room = x[:, :64].contiguous(), weight.float().flatten()
+        scratch = Scratch(hidden, x, room, room, integers([0]), True)
+        layers.add_and_norm(x, Linear(weight, weight[0]), hidden, RMSNorm(weight[0], 1e-6), scratch, weight)
+
+
 def experts(*counts):
     """gpt-oss's with an adapter, for so many tokens, and DeepSeek's router."""
     dtype, ids = getattr(torch, HALF), integers([[0] * 16])
@@ -272,6 +281,7 @@ PARTS = {
         training,
         tree,
         unfused,
+        long_k,
         quantized,
         packed,
         in_fp8,

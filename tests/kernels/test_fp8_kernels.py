@@ -12,6 +12,7 @@ from rollout.kernels.fp8 import reference
 from rollout.kernels.fp8 import triton as kernels
 from rollout.kernels.fp8.convert_triton import decode, encode
 from rollout.kernels.gemm import w8a8_triton as w8a8
+from rollout.kernels.gemm.configs import pick_fp8_config
 from rollout.kernels.layers import triton as layers
 from rollout.kernels.operands import M_PADDING, Linear, Normed, RMSNorm, Scratch
 from rollout.kernels.tables import StepTokens
@@ -120,7 +121,7 @@ def test_the_norm_rounds_the_input_of_the_next_gemm(dtype, monkeypatch):
 @pytest.mark.parametrize("n", [256, 576, 896, 2560, 4096, 6144])
 def test_the_warm_up_meets_every_tile_before_a_graph_is_captured(n, k, gated):
     def tiles(counts):
-        return {w8a8.pick_tile(m, n, k, True, gated, 132) for m in counts if m > 8}
+        return {pick_fp8_config(m, n, k, 132, by_row=True, gated=gated) for m in counts if m > 8}
 
     warmed = []
     decoder = SimpleNamespace(_tables=SimpleNamespace(rows=1), _run_layers=mock.Mock())

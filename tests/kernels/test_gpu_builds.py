@@ -49,7 +49,6 @@ KERNELS = UNHURRIED | {
     "_sort_by_expert",
     "_grouped_gemm",
     "_combine",
-    "_merge_segments",
     "_search_ngrams",
     "_write_drafts",
 }
@@ -87,12 +86,13 @@ GPUS = {
             "deterministic,8",
             "tree,128",
             "unfused",
+            "long_k",
             "attention,half,256,128",
             *QUANTIZED,
             *RARER,
         ],
     ),
-    "B200": (100, 232448, ["start,1", "recurrent"]),
+    "B200": (100, 232448, ["start,1", "recurrent", "long_k"]),
     "RTX 5090": (120, 101376, ["start,1", "recurrent"]),
 }
 

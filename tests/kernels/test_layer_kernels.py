@@ -144,9 +144,25 @@ def test_layer_with_quantised_weights(chance, dtype, seed, sizes, scale):
     check_layer(chance, dtype, seed, sizes[seed], scale, seed == 1, batch_invariant=seed == 2, format=format)
 
 
-def check_layer(chance, dtype, seed, most, scale, adapted, batch_invariant=False, format=None):
+@pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
+@pytest.mark.parametrize(
+    ("most", "sizes"),
+    [
+        (8, (40, 296)),
+        (40, (72, 200)),
+        *(pytest.param(most, (896, 2432), marks=pytest.mark.gpu) for most in (8, 32, 128, 256)),
+    ],
+)
+def test_layer_whose_k_splits_are_added_by_the_norm(chance, dtype, seed, most, sizes, monkeypatch):
+    add_branch, stacks = layers_triton.add_branch, []
+    monkeypatch.setattr(layers_triton, "add_branch", lambda *given: stacks.append(len(given[0])) or add_branch(*given))
+    check_layer(chance, dtype, seed, most, 1, adapted=seed == 2, sizes=sizes)
+    assert [splits > 1 for splits in stacks] == [True] * (dtype.itemsize == 2)
+
+
+def check_layer(chance, dtype, seed, most, scale, adapted, batch_invariant=False, format=None, sizes=None):
     count, unit = chance.randint(most - 6, most), 1 if not seed else 64 if format else 8
-    hidden, inner = (chance.randint(-(-8 // unit), int(150 * scale) // unit) * unit for _ in range(2))
+    hidden, inner = sizes or (chance.randint(-(-8 // unit), int(150 * scale) // unit) * unit for _ in range(2))
     dim = chance.choice([[8, 24], [16, 32, 64, 128], [64, 128]][seed])
     rope_args = random_rotation(chance, count, dim, qk_norm=seed == most % 3 != 1, dtype=dtype)
     heads = rope_args.cache.shape[3] * (chance.randint(1, 1 + int(scale)) + 2)

@@ -8,11 +8,11 @@ import torch
 import triton
 from torch import Tensor
 
-from rollout.kernels.attention.merge_triton import _merge_kv_splits, _merge_segments
+from rollout.kernels.attention.merge_triton import _merge_kv_splits
 from rollout.kernels.attention.reference import NO_SCORE_MOD, ScoreMod
 from rollout.kernels.attention.triton import _decode_attention, _prefill_attention
 from rollout.kernels.attention.work_items_triton import ITEM, NO_WINDOW, count_segments, list_items
-from rollout.kernels.launch_triton import launch_options, num_sms, shared_memory
+from rollout.kernels.launch_triton import launch_options, leave_room, num_sms, shared_memory
 from rollout.kernels.tables import RowTables, StepTokens
 from rollout.memory import Region
 
@@ -106,6 +106,12 @@ class PagedAttention:
             return AttentionConfig(max(32, least), 3, 2, waves=4)
         return AttentionConfig(max(64, least), 5, 4, waves=1 if count <= 64 else 2)
 
+    def _pick_merge_tile(self, count: int) -> tuple[int, int]:
+        """Heads and KV splits. Few tokens have many splits each, and many tokens have few."""
+        if count <= 64:
+            return (1, 16) if count <= 16 else (2, 4)
+        return max(1, 1024 // self._shape["BLOCK_DIM"]), 2
+
     def _wanted(self, count: int) -> int:
         return -(-self._pick_config(count).waves * num_sms(self._device) // self._kv_heads)
 
@@ -157,7 +163,7 @@ class PagedAttention:
         """
         count, pages = len(tokens.rows), self._pages
         config = self._pick_config(count)
-        _decode_attention[(self._programs(count) * self._kv_heads,)](
+        kernel = _decode_attention[(self._programs(count) * self._kv_heads,)](
             qkv,
             cache,
             scales,
@@ -176,12 +182,9 @@ class PagedAttention:
             num_stages=config.num_stages,
             **self._constants(score_mod),
         )
-        # Few tokens have many KV splits each, and many tokens have few.
-        block_heads, block_splits = (
-            (1, 16) if count <= 16 else (2, 4) if count <= 256 else (max(1, 512 // self._shape["BLOCK_DIM"]), 2)
-        )
-        merge = _merge_segments if self._batch_invariant else _merge_kv_splits
-        merge[(count, triton.cdiv(self._heads, block_heads))](
+        leave_room(kernel)
+        block_heads, block_splits = self._pick_merge_tile(count)
+        kernel = _merge_kv_splits[(count, triton.cdiv(self._heads, block_heads))](
             self._kv_splits,
             self._lse,
             self._first_splits,
@@ -193,10 +196,12 @@ class PagedAttention:
             BLOCK_DIM=self._shape["BLOCK_DIM"],
             BLOCK_HEADS=block_heads,
             BLOCK_SPLITS=block_splits,
+            BATCH_INVARIANT=self._batch_invariant,
             num_warps=4 if block_heads >= 8 else 1,
             num_stages=1,
             **launch_options(self._device, fp_fusion=not self._batch_invariant),
         )
+        leave_room(kernel)
 
     def prefill(
         self,

@@ -4,6 +4,9 @@ When a GEMM is short, the time between kernels matters as much as the kernels. R
 state, which no program has. So the GEMM that updates the residual leaves it scaled by the norm's weight, beside each
 program's sum of squares, and the next GEMM applies the one factor that is missing. Those sums depend on the tiles, so
 in batch-invariant mode RMSNorm and RoPE have their own kernels, and every GEMM is made here.
+
+With split-K, the last program of a tile adds up. That is slow for large tiles, so a GEMM whose result goes into the
+residual leaves its partial sums to a kernel of their own, which has whole tokens and makes the whole norm.
 """
 
 from __future__ import annotations
@@ -15,15 +18,25 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.formats import levels_of
-from rollout.kernels.gemm import mainloop_triton as mainloop
-from rollout.kernels.gemm.mainloop_triton import PREFETCH_BYTES, gemm_tile, gemm_tile_tma, prefetch_next_weight
-from rollout.kernels.launch_triton import launch_options, num_sms, pdl_wait, shared_memory
+from rollout.kernels.gemm import configs
+from rollout.kernels.gemm.configs import GemmConfig
+from rollout.kernels.gemm.mainloop_triton import gemm_tile, gemm_tile_tma, operands, prefetch_next_weight
+from rollout.kernels.launch_triton import (
+    fast_sigmoid,
+    launch_options,
+    leave_room,
+    num_sms,
+    pdl_trigger,
+    pdl_wait,
+    shared_memory,
+)
 from rollout.kernels.lora.triton import expand_tile, lora_shrink
 from rollout.kernels.operands import Linear, Normed, RMSNorm, RopeArgs, Scratch
 
 MAX_M = tl.constexpr(1024)
-# BRANCH is PLAIN for a narrow output, which may use split-K. RESIDUAL is RESIDUAL_NORM without the norm.
-PLAIN, SWIGLU, ROPE, BRANCH, RESIDUAL_NORM, RESIDUAL = map(tl.constexpr, range(6))
+# BRANCH is PLAIN for a narrow output, which may use split-K. PARTIAL stores the sum of each K split, in fp32.
+# RESIDUAL is RESIDUAL_NORM without the norm.
+PLAIN, SWIGLU, ROPE, BRANCH, PARTIAL, RESIDUAL_NORM, RESIDUAL = map(tl.constexpr, range(7))
 PRESCALE = tl.constexpr(2.0**-4)  # keeps a hidden state that is scaled but not yet normed within float16
 
 
@@ -33,12 +46,12 @@ def fits(scratch: Scratch) -> bool:
     if scratch.batch_invariant or not is_tuned_for(scratch.normed) or m > MAX_M.value:
         return scratch.batch_invariant
     if scratch.fp8_inputs is not None:
-        return m <= mainloop.UNROUNDED_M
+        return m <= configs.UNROUNDED_M
     if scratch.quantized:
-        return m <= (mainloop.UNPACKING_M if scratch.aligned else mainloop.SMALL_M)
+        return m <= (configs.UNPACKING_M if scratch.aligned else configs.SMALL_M)
     # cuBLAS multiplies faster, which outweighs the fusion once there is enough arithmetic.
     short = m <= 64 or triton.cdiv(m, 64) * 64 * hidden**2 <= 1 << 30
-    return m <= mainloop.SMALL_M or (short and scratch.aligned)
+    return m <= configs.SMALL_M or (short and scratch.aligned)
 
 
 def is_tuned_for(x: Tensor) -> bool:
@@ -47,17 +60,17 @@ def is_tuned_for(x: Tensor) -> bool:
 
 def scratch_size(hidden: int) -> tuple[int, int, int]:
     """Elements for `Scratch.squares`, `.partial` and `.arrivals`."""
-    return triton.cdiv(hidden, 16) * MAX_M.value, mainloop.SPLIT_CELLS, mainloop.SPLIT_TILES
+    return triton.next_power_of_2(triton.cdiv(hidden, 16)) * MAX_M.value, configs.SPLIT_CELLS, configs.SPLIT_TILES
 
 
 @triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2y)
-        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        return x * fast_sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "relu2":
         return tl.where(x < 0, 0.0, x * x)
     else:
-        return x * tl.sigmoid(x)
+        return x * fast_sigmoid(x)
 
 
 @triton.jit
@@ -93,7 +106,7 @@ def reduce_split_k(
     return last, y
 
 
-@triton.jit(do_not_specialize=["m", "parts", "early", "pieces"])
+@triton.jit(do_not_specialize=["m", "early", "late"])
 def _fused_gemm(
     x: tl.tensor,
     weight: tl.tensor,
@@ -105,13 +118,12 @@ def _fused_gemm(
     n: int,
     k: int,
     squares: tl.tensor,
-    parts: int,
     eps: float,
     partial: tl.tensor,
     arrivals: tl.tensor,
     next_weight: tl.tensor,
     early: int,
-    pieces: int,
+    late: int,
     norm: tl.tensor,
     normed: tl.tensor,
     positions: tl.tensor,
@@ -139,7 +151,9 @@ def _fused_gemm(
     SPLIT_K: tl.constexpr,
     USE_TMA: tl.constexpr,
     MANY_M_TILES: tl.constexpr,
+    LATE_TRIGGER: tl.constexpr,
     PARTS: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
     HALF: tl.constexpr,
     RUN: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -147,7 +161,10 @@ def _fused_gemm(
     PAGE_STRIDE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Rows of the weight that are HALF apart come in pairs: a gate and its up, or the two halves of a head."""
+    """Rows of the weight that are HALF apart come in pairs: a gate and its up, or the two halves of a head.
+
+    `squares` is [M, BLOCK_PARTS]. The GEMM that finishes a norm reads PARTS of each token's.
+    """
     blocks = tl.cdiv(m, BLOCK_M) if MANY_M_TILES else 1
     tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     tokens, index = block * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
@@ -160,11 +177,13 @@ def _fused_gemm(
         offs_n = tl.minimum(columns, n - 1)
     real, width = tokens[:, None] < m, n // 2 if HALF else n
     offs_out, live = tokens[:, None] * width + columns[None, :], real & (columns[None, :] < width)
-    span = tl.cdiv(tl.cdiv(k, BLOCK_K), SPLIT_K) * BLOCK_K
+    span = tl.cdiv(tl.cdiv(k, BLOCK_K), tl.num_programs(1) if EPILOGUE == PARTIAL else SPLIT_K) * BLOCK_K
     start = tl.program_id(1) * span
     end = tl.minimum(start + span, k)
     if bias is not None:
         shift = tl.load(bias + offs_n).to(tl.float32)
+        if EPILOGUE == PARTIAL:
+            shift = tl.where(tl.program_id(1) == 0, shift, 0.0)
     if EPILOGUE == ROPE:
         position = tl.load(positions + tokens, tokens < m, 0)
         slot = tl.load(slots + tokens[:, None], real, -1)
@@ -174,17 +193,17 @@ def _fused_gemm(
         scale = tl.load(norm + offs_n).to(tl.float32) * PRESCALE
         if NORM_OFFSET:
             scale += NORM_OFFSET * PRESCALE
-    if EPILOGUE >= RESIDUAL_NORM:
+    if EPILOGUE >= PARTIAL:
         prefetch_next_weight(next_weight, 0, early, USE_PDL)
 
     # With adapters, the kernel before this one is `lora_shrink`, whose result is needed only at the end.
     if table is None:
-        pdl_wait(USE_PDL)
+        pdl_wait(USE_PDL, not LATE_TRIGGER)
     if EPILOGUE >= RESIDUAL_NORM:
         residual = tl.load(out + offs_out, live, 0.0)
-    else:
-        part = tl.arange(0, PARTS)[:, None]
-        sums = tl.load(squares + part * MAX_M + tokens[None, :], (part < parts) & (tokens[None, :] < m), 0.0)
+    if PARTS:
+        part = tl.arange(0, BLOCK_PARTS)[None, :]
+        sums = tl.load(squares + tokens[:, None] * BLOCK_PARTS + part, real & (part < PARTS), 0.0)
     if USE_TMA:
         y = gemm_tile_tma(x, weight, block, tile, start, end, BLOCK_M, BLOCK_N, BLOCK_K, HALF, RUN)
     else:
@@ -194,7 +213,9 @@ def _fused_gemm(
             x, weight, scales, levels, offs_n, start, end, left, k, BLOCK_M, BLOCK_N, BLOCK_K, WARP_SPLIT_K, GROUP, KIND
         )
     # Memory would now stand idle until the next GEMM has its inputs.
-    prefetch_next_weight(next_weight, early, pieces, USE_PDL)
+    prefetch_next_weight(next_weight, early, late, USE_PDL)
+    if LATE_TRIGGER and table is None:
+        pdl_trigger(USE_PDL)
     if table is not None:
         pdl_wait(USE_PDL)
         if tl.program_id(1) == 0:
@@ -218,8 +239,8 @@ def _fused_gemm(
     if SPLIT_K > 1:
         last, y = reduce_split_k(y, partial, arrivals, real, BLOCK_M, BLOCK_N, SPLIT_K)
     if last:
-        if EPILOGUE < RESIDUAL_NORM:
-            y *= tl.where(parts > 0, tl.rsqrt(tl.sum(sums, 0) / k + eps) / PRESCALE, 1.0)[:, None]
+        if PARTS:
+            y *= (tl.rsqrt(tl.sum(sums, 1) * (1 / k) + eps) * (1 / PRESCALE))[:, None]
         if bias is not None:
             y += shift[None, :]
         if EPILOGUE == SWIGLU:
@@ -244,35 +265,36 @@ def _fused_gemm(
             y = tl.where(live, y + residual, 0.0)
             tl.store(out + offs_out, y, live)
             tl.store(normed + offs_out, y * scale[None, :], live)
-            tl.store(squares + tile * MAX_M + tokens, tl.sum(y * y, 1), tokens < m)
+            tl.store(squares + tokens * BLOCK_PARTS + tile, tl.sum(y * y, 1), tokens < m)
+        elif EPILOGUE == PARTIAL:
+            tl.store(partial + tl.program_id(1) * m * n + offs_out, y, live)
         elif EPILOGUE == RESIDUAL:
             tl.store(out + offs_out, y + residual, live)
         else:
             tl.store(out + offs_out, y, live)
 
 
-def _pieces(epilogue: tl.constexpr, m: int, weight: Tensor, next_weight: Tensor) -> tuple[int, int]:
-    """How much of the next weights to fetch before this GEMM has its inputs, and how much in all."""
+def _prefetched(epilogue: tl.constexpr, m: int, weight: Tensor, next_weight: Tensor) -> tuple[int, int]:
+    """The bytes of the next weights to fetch before this GEMM has its inputs, and those to fetch at its end."""
     # The attention of one or two tokens leaves memory idle for long enough to fetch a small GEMM whole. Memory
     # would then be idle through that GEMM too.
     long_gap = 8 << 20 if m <= 2 else 0
-    early = weight.nbytes // 2 if epilogue.value >= RESIDUAL_NORM.value and weight.nbytes <= long_gap else 0
+    early = weight.nbytes // 2 if epilogue.value >= PARTIAL.value and weight.nbytes <= long_gap else 0
+    early = min(early, next_weight.nbytes) // 128 * 128
     late = max(4 << 20, long_gap if epilogue is PLAIN or epilogue is ROPE else 0)
-    return min(next_weight.nbytes, early) // PREFETCH_BYTES.value, min(
-        next_weight.nbytes, early + late
-    ) // PREFETCH_BYTES.value
+    return early, min(late, next_weight.nbytes - early)
 
 
-def _pick_config(epilogue: tl.constexpr, x: Tensor, layer: Linear, scratch: Scratch) -> mainloop.GemmConfig:
+def _pick_config(epilogue: tl.constexpr, x: Tensor, layer: Linear, scratch: Scratch) -> GemmConfig:
     (m, k), n, sms = x.shape, len(layer.weight), num_sms(x.device)
     if scratch.batch_invariant:
         use_tma = is_tuned_for(x) and scratch.aligned and layer.format is None
-        return mainloop.pick_batch_invariant_config(m, n, sms, use_tma)
+        return configs.pick_batch_invariant_config(m, n, k, sms, use_tma)
     if layer.format is not None:
-        return mainloop.pick_unpacking_config(m, n, layer.format.codes_per_byte, sms)
+        return configs.pick_unpacking_config(m, n, layer.format.codes_per_byte, sms)
     if epilogue is SWIGLU:
-        return mainloop.pick_gated_config(m, n, sms)
-    return mainloop.pick_gemm_config(m, n, k, sms, allow_split_k=epilogue is not PLAIN and epilogue is not ROPE)
+        return configs.pick_gated_config(m, n, k, sms)
+    return configs.pick_gemm_config(m, n, k, sms, allow_split_k=epilogue is not PLAIN and epilogue is not ROPE)
 
 
 def _launch(
@@ -284,12 +306,13 @@ def _launch(
     next_weight: Tensor,
     norm: RMSNorm | None = None,
     rope_args: RopeArgs | None = None,
+    config: GemmConfig | None = None,
 ) -> int:
     """Returns the number of tiles along N."""
     m, n, k = len(out), len(layer.weight), x.values.shape[1]
     half = n // 2 if epilogue is SWIGLU else 0
-    sms, format = num_sms(out.device), layer.format
-    config = _pick_config(epilogue, x.values, layer, scratch)
+    format, config = layer.format, config or _pick_config(epilogue, x.values, layer, scratch)
+    tiles = int(triton.cdiv(n, config.block_n))
     rope_tensors: tuple[Tensor | None, ...] = (None,) * 4
     kv_heads = page_size = page_stride = 0
     if rope_args is not None:
@@ -297,13 +320,9 @@ def _launch(
         (kv_heads, page_size, dim), page_stride = rope_args.cache.shape[2:], rope_args.cache.stride(0)
         half = dim // 2
     run = config.block_n // 2 if rope_args is None else math.gcd(config.block_n // 2, half)
-    # The first layer's norm is finished. It takes the size that the others have, and so needs no kernel of its own.
-    before = mainloop.pick_gemm_config(m, k, k, sms, allow_split_k=True)
-    parts = 1 if epilogue.value >= BRANCH.value or scratch.batch_invariant else triton.cdiv(k, before.block_n)
-    parts = max(parts, x.parts)  # a quantised matrix has other tiles
     adapters = lora_shrink(x.values, layer.lora_args, scratch.batch_invariant)
-    _fused_gemm[(config.programs(m, n) // config.split_k, config.split_k)](
-        *mainloop.operands(x.values, layer.weight, config, half, run),
+    kernel = _fused_gemm[(config.programs(m, n) // config.split_k, config.split_k)](
+        *operands(x.values, layer.weight, config, half, run),
         layer.scales,
         format and levels_of(format, out.device),
         layer.bias,
@@ -312,12 +331,11 @@ def _launch(
         n,
         k,
         scratch.squares,
-        x.parts,
         x.eps,
         scratch.partial,
         scratch.arrivals,
         next_weight,
-        *_pieces(epilogue, m, layer.weight, next_weight),
+        *_prefetched(epilogue, m, layer.weight, next_weight),
         norm and norm.weight,
         scratch.normed,
         *rope_tensors,
@@ -331,10 +349,12 @@ def _launch(
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
         WARP_SPLIT_K=config.warp_split_k,
-        SPLIT_K=config.split_k,
+        SPLIT_K=1 if epilogue is PARTIAL else config.split_k,
         USE_TMA=config.use_tma,
-        MANY_M_TILES=config.block_m > mainloop.SMALL_M,
-        PARTS=triton.next_power_of_2(parts),
+        MANY_M_TILES=config.block_m > configs.SMALL_M,
+        LATE_TRIGGER=config.late_trigger,
+        PARTS=x.parts,
+        BLOCK_PARTS=triton.next_power_of_2(tiles if epilogue is RESIDUAL_NORM else x.parts),
         HALF=half,
         RUN=run,
         KV_HEADS=kv_heads,
@@ -344,7 +364,8 @@ def _launch(
         num_warps=config.num_warps,
         **launch_options(out.device, fp_fusion=not scratch.batch_invariant),
     )
-    return int(triton.cdiv(n, config.block_n))
+    leave_room(kernel)
+    return tiles
 
 
 def project(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
@@ -376,6 +397,16 @@ def project_gated(x: Normed, layer: Linear, out: Tensor, scratch: Scratch, next_
 
 def add(x: Tensor, layer: Linear, residual: Tensor, scratch: Scratch, next_weight: Tensor) -> None:
     _launch(RESIDUAL, Normed(x), layer, residual, scratch, next_weight)
+
+
+def partial_sums(x: Tensor, layer: Linear, scratch: Scratch, next_weight: Tensor) -> Tensor | None:
+    """The projection as fp32 [K splits, M, N]. None, and nothing is launched, where it is faster in one piece."""
+    (m, k), n = x.shape, len(layer.weight)
+    config = None if layer.format is not None else configs.pick_partial_config(m, n, k, num_sms(x.device))
+    if config is None:
+        return None
+    _launch(PARTIAL, Normed(x), layer, scratch.normed, scratch, next_weight, config=config)
+    return scratch.partial[: config.split_k * m * n].view(-1, m, n)
 
 
 def add_and_norm(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -13,23 +11,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels.formats import ROW, QuantFormat
 from rollout.kernels.fp8.triton import quantize_into
+from rollout.kernels.gemm.configs import pick_fp8_config
 from rollout.kernels.gemm.fused_triton import activate, reduce_split_k
 from rollout.kernels.launch_triton import INTERPRETED, launch_options, num_sms, pdl_wait, shared_memory
 from rollout.kernels.operands import Linear, Normed, Scratch
 
 BLOCK_K = tl.constexpr(128)  # also the group of a weight's row that shares a scale, unless the whole row does
 BAND = tl.constexpr(16)  # blocks of tokens that go through the weights together, and stay in the L2 cache
-
-
-class Tile(NamedTuple):
-    block_m: int
-    block_n: int
-    num_stages: int
-    split_k: int = 1
-
-    def programs(self, m: int, n: int) -> int:
-        """Without split-K."""
-        return int(triton.cdiv(m, self.block_m) * triton.cdiv(n, self.block_n))
 
 
 @triton.jit
@@ -139,21 +127,6 @@ def can_multiply(format: QuantFormat | None, inputs: int) -> bool:
     return stored and bool(INTERPRETED or cuda_capability_geq(8, 9))
 
 
-def pick_tile(m: int, n: int, k: int, by_row: bool, gated: bool, sms: int) -> Tile:
-    """From sweeps over whole layers on an H200: the smallest tile of which an SM gets one, and else two."""
-    if gated:
-        return Tile(32, 64, 4) if m <= 32 else Tile(64, 64, 4) if m <= 64 or not by_row else Tile(128, 64, 3)
-    for tile in Tile(32, 64, 8), Tile(64, 64, 6):
-        if tile.programs(m, n) <= sms and k > 2 * n:
-            return tile._replace(num_stages=6, split_k=2)
-        if tile.programs(m, n) <= sms or m <= tile.block_m:
-            return tile
-    programs = Tile(128, 64, 8).programs(m, n)
-    if programs <= 2 * sms or not by_row:
-        return Tile(128, 64, 8 if programs <= sms else 4)
-    return Tile(128, 128, 3)
-
-
 def gemm(
     x: Normed, layer: Linear, out: Tensor, scratch: Scratch, *, accumulate: bool = False, gated: bool = False
 ) -> None:
@@ -165,13 +138,13 @@ def gemm(
         quantize_into(x.values, scratch.fp8_inputs, exact=False)
     (m, n), k, by_row = out.shape, layer.weight.shape[1], layer.scales.shape[1] == 1
     codes, weight = (each.view(torch.float8_e4m3fn) for each in (scratch.fp8_inputs.codes, layer.weight))
-    tile = pick_tile(m, n, k, by_row, gated, num_sms(out.device))
-    stage_bytes = (tile.block_m + tile.block_n * (1 + gated)) * BLOCK_K.value
-    lines = triton.cdiv(m, tile.block_m) * tile.block_m  # TMA loads that reach past the end are slow
-    _fp8_gemm[(tile.programs(m, n), tile.split_k)](
-        TensorDescriptor(codes, [lines, k], [k, 1], [tile.block_m, BLOCK_K.value]) if _has_tma() else codes,
+    config = pick_fp8_config(m, n, k, num_sms(out.device), by_row=by_row, gated=gated)
+    stage_bytes = (config.block_m + config.block_n * (1 + gated)) * BLOCK_K.value
+    lines = triton.cdiv(m, config.block_m) * config.block_m  # TMA loads that reach past the end are slow
+    _fp8_gemm[(config.programs(m, n) // config.split_k, config.split_k)](
+        TensorDescriptor(codes, [lines, k], [k, 1], [config.block_m, BLOCK_K.value]) if _has_tma() else codes,
         scratch.fp8_inputs.scales,
-        TensorDescriptor.from_tensor(weight, [tile.block_n, BLOCK_K.value]) if _has_tma() else weight,
+        TensorDescriptor.from_tensor(weight, [config.block_n, BLOCK_K.value]) if _has_tma() else weight,
         layer.scales,
         layer.bias,
         out,
@@ -183,10 +156,10 @@ def gemm(
         ACCUMULATE=accumulate,
         ACTIVATION=scratch.activation if gated else None,
         BY_ROW=by_row,
-        BLOCK_M=tile.block_m,
-        BLOCK_N=tile.block_n,
-        SPLIT_K=tile.split_k,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        SPLIT_K=config.split_k,
         USE_TMA=_has_tma(),
-        num_stages=min(tile.num_stages, shared_memory(out.device) // stage_bytes),
+        num_stages=min(config.num_stages, shared_memory(out.device) // stage_bytes),
         **launch_options(out.device),
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout.kernels import operands
 from rollout.kernels.fp8.convert_triton import encode, magnitude_bits, scale_of
-from rollout.kernels.launch_triton import launch_options, masked_if, pdl_wait
+from rollout.kernels.launch_triton import launch_options, leave_room, masked_if, pdl_trigger, pdl_wait
 from rollout.kernels.operands import RopeArgs
 
 SLOW_ROTATION = tl.constexpr(operands.SLOW_ROTATION)
@@ -42,6 +42,7 @@ def _rope_and_store_kv(
     USE_PDL: tl.constexpr,
 ) -> None:
     """A lane has two cells of a head. The first PAIRS lanes rotate theirs, and the others share the rest."""
+    pdl_trigger(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     half = tl.arange(0, BLOCK_HALF)[None, :]
@@ -108,7 +109,7 @@ def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
     count, all_heads, dim = qkv.shape
     kv_heads, page_size = cache.shape[2:4]
     q_norm, eps, offset = (None, 0.0, 0) if norms is None else norms[0]
-    _rope_and_store_kv[(count, triton.cdiv(all_heads, 16))](
+    kernel = _rope_and_store_kv[(count, triton.cdiv(all_heads, 16))](
         qkv,
         projected,
         tokens.positions,
@@ -134,3 +135,4 @@ def rope_and_store_kv(qkv: Tensor, rope_args: RopeArgs) -> None:
         BLOCK_HALF=triton.next_power_of_2(dim // 2),
         **launch_options(qkv.device),
     )
+    leave_room(kernel)

@@ -13,9 +13,9 @@ from rollout.kernels.fp8.reference import Rows
 from rollout.kernels.gemm import bf16x3_triton
 from rollout.kernels.gemm import fused_triton as fused
 from rollout.kernels.gemm import w8a8_triton as w8a8
+from rollout.kernels.gemm.configs import UNPACKING_M, UNROUNDED_M
 from rollout.kernels.gemm.fused_triton import activate, scratch_size
-from rollout.kernels.gemm.mainloop_triton import UNPACKING_M, UNROUNDED_M
-from rollout.kernels.launch_triton import launch_options, pdl_wait
+from rollout.kernels.launch_triton import launch_options, leave_room, pdl_trigger, pdl_wait
 from rollout.kernels.layers import reference as layers
 from rollout.kernels.layers.rope_triton import rope_and_store_kv
 from rollout.kernels.lora import triton as lora_triton
@@ -77,7 +77,7 @@ def _rms_norm(
 def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor, rounded: Rows | None = None) -> Normed:
     """It can leave the result `rounded` to FP8 as well, if `out` is contiguous."""
     count, hidden = x.shape
-    _rms_norm[(count,)](
+    kernel = _rms_norm[(count,)](
         x,
         norm.weight,
         out,
@@ -90,6 +90,7 @@ def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor, rounded: Rows | None = None)
         BLOCK=triton.next_power_of_2(hidden),
         **launch_options(x.device),
     )
+    leave_room(kernel)
     return Normed(out, rounded=rounded is not None)
 
 
@@ -103,11 +104,13 @@ def _add_branch(
     gain: tl.tensor,
     scale: float,
     eps: float,
+    SPLIT_K: tl.constexpr,
     OFFSET: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    pdl_trigger(USE_PDL)
     columns = tl.arange(0, BLOCK)
     inside = columns < HIDDEN
     offsets = tl.program_id(0).to(tl.int64) * HIDDEN + columns
@@ -117,6 +120,8 @@ def _add_branch(
         weight = tl.load(norm + columns, inside, 0.0).to(tl.float32) + OFFSET
     pdl_wait(USE_PDL)
     values = tl.load(branch + offsets, inside, 0.0).to(tl.float32)
+    for split in tl.static_range(1, SPLIT_K):
+        values += tl.load(branch + split * HIDDEN * tl.num_programs(0) + offsets, inside, 0.0)
     before = tl.load(residual + offsets, inside, 0.0)
     if post_norm is not None:
         values *= tl.rsqrt(tl.sum(values * values) / HIDDEN + eps) * post_weight
@@ -137,11 +142,12 @@ def add_branch(
     out: Tensor,
     gain: Tensor | None = None,
 ) -> Normed:
-    count, hidden = branch.shape
+    """`branch` is [T, hidden], or a stack of those to be added up."""
+    (count, hidden), split_k = residual.shape, len(branch) if branch.dim() == 3 else 1
     either = post_norm or norm  # where there are both, they have one eps and offset
     assert either is not None
     block = triton.next_power_of_2(hidden)
-    _add_branch[(count,)](
+    kernel = _add_branch[(count,)](
         branch,
         post_norm and post_norm.weight,
         residual,
@@ -150,12 +156,14 @@ def add_branch(
         gain,
         float(scale),
         either.eps,
+        SPLIT_K=split_k,
         OFFSET=either.offset,
         HIDDEN=hidden,
         BLOCK=block,
-        num_warps=4 if block <= 2048 else 8,
+        num_warps=16 if split_k > 1 else 4 if block <= 2048 else 8,
         **launch_options(out.device),
     )
+    leave_room(kernel)
     return Normed(residual if norm is None else out)
 
 
@@ -216,6 +224,9 @@ def add_and_norm(
     x: Tensor, layer: Linear, residual: Tensor, norm: RMSNorm, scratch: Scratch, next_weight: Tensor
 ) -> Normed:
     if fused.fits(scratch) and not scratch.batch_invariant:
+        partial_sums = fused.partial_sums(x, layer, scratch, next_weight)
+        if partial_sums is not None:
+            return add_branch(partial_sums, None, 1.0, residual, norm, scratch.normed)
         return fused.add_and_norm(x, layer, residual, norm, scratch, next_weight)
     add(x, layer, residual, scratch, next_weight)
     rounds = not fused.fits(scratch) and _in_fp8(x, layer, scratch)  # as the next GEMM then most likely is

@@ -22,7 +22,7 @@ RAW, SAMPLED = tl.constexpr(sampler.RAW), tl.constexpr(sampler.SAMPLED)
 MULTIPLIER_0, MULTIPLIER_1, MULTIPLIER_2 = (tl.constexpr(m % (1 << 32)) for m in sampler.MULTIPLIERS)
 LN_2 = tl.constexpr(0.6931471805599453)
 
-_SLICE = 4096  # of the vocabulary, for one program. Fixed, so that sums do not depend on the batch
+_SLICE = 1024  # of the vocabulary, for one program. Fixed, so that sums do not depend on the batch
 _FIELDS = 5  # what a slice reports: its largest logit, its mass, and its winner's score, id and logit
 
 
@@ -223,7 +223,7 @@ def _report(
         VOCAB=vocab,
         SLICE=_SLICE,
         SLICES=slices,
-        num_warps=4,
+        num_warps=1,
         **launch_options(logits.device),
     )
     # One warp: with more, one could read the row's status after another has changed it.
