@@ -29,7 +29,7 @@ def main() -> None:
         speedup = np.exp(np.log(seconds[model, "SGLang"] / seconds[model, "rollout"]).mean())
         axes.set(title=f"{model}: {speedup:.1f}x as fast", xticks=places, xticklabels=list(WORKLOADS))
         axes.margins(y=0.1)
-    figure.supylabel("seconds on one H200 (lower is better)", fontsize=10)
+    figure.supylabel("seconds on one H100 (lower is better)", fontsize=10)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(DOCS / "rollouts.png", dpi=110)
 
