@@ -108,9 +108,9 @@ class PagedAttention:
 
     def _pick_merge_tile(self, count: int) -> tuple[int, int]:
         """Heads and KV splits. Few tokens have many splits each, and many tokens have few."""
-        if count <= 64:
+        if count <= 128:
             return (1, 16) if count <= 16 else (2, 4)
-        return max(1, 1024 // self._shape["BLOCK_DIM"]), 2
+        return max(1, 512 // self._shape["BLOCK_DIM"]), 2
 
     def _wanted(self, count: int) -> int:
         return -(-self._pick_config(count).waves * num_sms(self._device) // self._kv_heads)

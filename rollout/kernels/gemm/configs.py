@@ -40,18 +40,17 @@ def pick_gated_config(m: int, n: int, k: int, num_sms: int) -> GemmConfig:
     """For the gate and up projection, a layer's widest GEMM. Its tiles are small enough for two to share an SM."""
     if m > SMALL_M:
         config = GemmConfig(64, 64, 64, 6)
-        if m <= 64 and config.programs(m, n) <= 2 * num_sms and k <= 1024:
-            return config
-        config = GemmConfig(64, 128, 64, 4)
-        if m <= 64 or config.programs(m, n) <= 2 * num_sms:
-            return config
-        return GemmConfig(128, 128, 64, 3)
+        if m > 64 or config.programs(m, n) > 2 * num_sms:
+            config = GemmConfig(64, 128, 64, 4)
+        if m > 64 and config.programs(m, n) > 2 * num_sms:
+            config = GemmConfig(128, 128, 64, 3)
+        return config._replace(late_trigger=k > 1024)
     config = GemmConfig(8 if m <= 8 else 16, 64, 128, 4)
     if config.programs(m, n) <= 2 * num_sms:
         return config
     if m <= 8:
         return GemmConfig(8, 16, 512, 4, warp_split_k=4, late_trigger=True)
-    return config._replace(num_stages=6)
+    return config._replace(num_stages=6, late_trigger=True)
 
 
 def pick_partial_config(m: int, n: int, k: int, num_sms: int) -> GemmConfig | None:
@@ -69,11 +68,12 @@ def pick_gemm_config(m: int, n: int, k: int, num_sms: int, *, allow_split_k: boo
     if m <= 8:
         return GemmConfig(8, 16, 256, 6 if allow_split_k else 5, warp_split_k=4)
     if m <= SMALL_M:
-        if allow_split_k:
-            return GemmConfig(16, 64, 128, 4, split_k=4 if long_k else 2)
-        narrow = GemmConfig(16, 16, 256, 5, warp_split_k=4)
-        return narrow if narrow.programs(m, n) <= num_sms else GemmConfig(16, 64, 128, 6)
-    finest = GemmConfig(64, 64, 64, 6, split_k=4) if long_k else GemmConfig(64, 32, 128, 5 if allow_split_k else 4)
+        narrow = GemmConfig(16, 16, 256, 4 if allow_split_k else 5, warp_split_k=4)
+        if narrow.programs(m, n) <= num_sms and k <= 1024:
+            return narrow
+        return GemmConfig(16, 64, 128, 4, split_k=4 if long_k else 2) if allow_split_k else GemmConfig(16, 64, 128, 6)
+    stages = 5 if allow_split_k or m <= 64 else 4  # with 4, a program fits beside one of `pick_partial_config`
+    finest = GemmConfig(64, 64, 64, 6, split_k=4) if long_k else GemmConfig(64, 32, 128, stages)
     for config in (finest, GemmConfig(64, 64, 128, 6), GemmConfig(64, 128, 128, 4)):
         if config.programs(m, n) <= num_sms:
             return config
