@@ -22,7 +22,7 @@ class GemmConfig(NamedTuple):
     block_k: int
     num_stages: int
     warp_split_k: int = 1  # each warp takes a slice of K, where the tile has too few rows to divide among them
-    split_k: int = 1  # programs that divide K among them; the last to finish adds up
+    split_k: int = 1  # programs that divide K among them
     num_warps: int = 4
     unpacks: bool = False  # a quantised matrix, which TMA cannot
     late_trigger: bool = False  # the next kernel starts near the end, since it would take room from this one

@@ -5,8 +5,8 @@ state, which no program has. So the GEMM that updates the residual leaves it sca
 program's sum of squares, and the next GEMM applies the one factor that is missing. Those sums depend on the tiles, so
 in batch-invariant mode RMSNorm and RoPE have their own kernels, and every GEMM is made here.
 
-With split-K, the last program of a tile adds up. That is slow for large tiles, so a GEMM whose result goes into the
-residual leaves its partial sums to a kernel of their own, which has whole tokens and makes the whole norm.
+With split-K, the last program of a tile adds up. That is slow for large tiles, so an unquantised GEMM with a long K
+may instead leave its partial sums to `add_branch`, which has whole tokens and makes the whole norm.
 """
 
 from __future__ import annotations
