@@ -61,16 +61,26 @@ def test_a_replica_sleeps_takes_weights_aborts_and_reports_a_dead_worker(cluster
                 assert (expected - torch.tensor(output.log_probs)).abs().max() < 1e-4
                 assert output.extra_fields["global_steps"] == step
 
-        # One caller's calls start in order, so the abort finds this request.
+        # Ray starts an async actor's calls in any order, so now and then the abort comes first and finds nothing.
         long = {"max_tokens": 450, "ignore_eos": True}
-        running = servers.server_handles[0].generate.remote(request_id="id", prompt_ids=[1], sampling_params=long)
+        for _ in range(5):
+            running = servers.server_handles[0].generate.remote(request_id="id", prompt_ids=[1], sampling_params=long)
+            await sync.abort_replicas()
+            await sync.resume_generation_replicas()
+            if (await running).stop_reason == "aborted":
+                break
+        else:
+            pytest.fail("no abort has ended the request")
+
         await sync.abort_replicas()
-        assert (await running).stop_reason == "aborted"
+        late = asyncio.create_task(generate(PROMPTS[0], max_tokens=1))
+        await asyncio.sleep(2)
+        assert not late.done()
         await sync.resume_generation_replicas()
-        assert (await generate(PROMPTS[0])).stop_reason == "completed"
+        assert (await late).stop_reason == "completed"
 
         ray.kill(group.workers[0])
         with pytest.raises(ray.exceptions.RayError):
             await generate(PROMPTS[0], **long)
 
-    asyncio.run(run())
+    asyncio.run(asyncio.wait_for(run(), 300))  # unlike pytest's timeout, it shows which await is stuck
