@@ -93,6 +93,11 @@ class Rows:
         if (stops is not None and stops.filter is None) or (request.listener is not None and not request.paced):
             self.needs[row] |= Needs.HOST_CHECK.value
 
+    def needs_at(self, rows: Ints, lengths: Ints) -> Ints:
+        """What the rows need for the draw that follows so many tokens."""
+        long_enough = lengths >= self.min_length[rows]
+        return self.needs[rows] & ~(long_enough * np.int32(Needs.MIN_LENGTH.value))
+
     def may_stop(self, rows: Ints, tokens: Ints, counts: Ints) -> NDArray[np.bool_]:
         """Whether any of each row's new tokens could complete a stop string. The arguments are those of `append`."""
         wanted = self._wanted_classes[rows, None]

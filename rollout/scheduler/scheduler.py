@@ -1,4 +1,4 @@
-"""Continuous batching: a step's decoding rows and its prefill, preemption, and the step's result.
+"""Continuous batching: joins decode and prefill into a step, preempts, and closes the rows that have ended.
 
 Plans run on the device in the order they are made, while the host plans on. So whatever an earlier plan writes
 counts as written, and a row that has finished may still be named by later plans: the device skips it.
@@ -6,27 +6,15 @@ counts as written, and a row that has finished may still be named by later plans
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollout.common.request import Finish, Ints, Needs, Request, RoutedExperts, Sample
-from rollout.common.step import (
-    BROKEN,
-    FULL,
-    MAX_DECODE_STEPS,
-    RUNNING,
-    STOPPED,
-    BatchLimits,
-    StepPlan,
-    StepResult,
-    no_rows,
-)
-from rollout.errors import SampleError
+from rollout.common.step import FULL, STOPPED, BatchLimits, StepPlan, StepResult
+from rollout.scheduler import outputs
+from rollout.scheduler.decode import Decode, DecodePlanner
 from rollout.scheduler.pages import PageStore
 from rollout.scheduler.pools import Pools
 from rollout.scheduler.prefill import Prefill, PrefillPlanner
@@ -34,12 +22,7 @@ from rollout.scheduler.prefix import page_keys
 from rollout.scheduler.queue import WaitingQueue, groups_of
 from rollout.scheduler.routed_experts import RouteCache
 from rollout.scheduler.rows import Rows
-from rollout.scheduler.speculation import SpeculationPolicy
 from rollout.scheduler.streams import StreamPacer
-
-# Repeating a step spares the host, but finished rows ride along until the end; so only small batches repeat.
-_REPEAT_ROWS = 128
-_EACH_STEP = (Needs.ADJUSTMENT | Needs.ROUTES).value
 
 
 @dataclass
@@ -51,15 +34,6 @@ class Counters:
     preemptions: int = 0
     draft_steps: int = 0  # counted for each row
     accepted_tokens: int = 0  # draft tokens that were right
-
-
-class _Decoding(NamedTuple):
-    """As in `StepPlan`, if the step has no prefill."""
-
-    rows: Ints
-    num_decode_steps: int
-    width: int
-    repaged: Ints
 
 
 class Scheduler:
@@ -81,10 +55,7 @@ class Scheduler:
         `window` is the furthest that the layers of `window_store` look back; without that, the furthest that any does.
         """
         assert state_store is None or speculation == "off", "a state cannot be rolled back past a wrong draft"
-        assert max_decode_steps <= MAX_DECODE_STEPS
         self._limits = limits
-        self._window = window if window_store is None else None
-        self._max_repeats = max_decode_steps
         self._pools = pools = Pools(limits, store, state_store, window_store, window)
         self.pool, self.states, self.windows = pools.main, pools.states, pools.windows
         self.waiting = WaitingQueue()
@@ -101,11 +72,16 @@ class Scheduler:
             prefix_cache=prefix_cache,
             bidirectional_images=bidirectional_images,
         )
-        self._decoding = no_rows()  # rows that share pages are adjacent
+        self._decodes = DecodePlanner(
+            limits,
+            self._rows,
+            pools,
+            window=window if window_store is None else None,
+            max_decode_steps=max_decode_steps,
+            speculation=speculation,
+        )
         self._closed: list[int] = []  # rows that wait for the last step that names them
         self._planned = self._committed = 0
-        self._drafting = SpeculationPolicy(speculation, limits.rows)
-        self._drafted = 0  # for each row, in the steps in flight
 
     @property
     def running(self) -> int:
@@ -149,28 +125,26 @@ class Scheduler:
         If it needs LOCKSTEP, those must be committed before its draws are made.
         """
         in_flight = self._planned > self._committed
-        if not self._rows.occupied:
-            self._drafting.reset()
         while True:
-            paged = self._page_decoding_rows()
-            if paged is None:
+            decode = self._decodes.plan()
+            if decode is None:
                 if in_flight:
                     return None
                 self._preempt_youngest()
                 continue
             prefill = self._prefills.plan()
-            plan = self._finish_plan(paged, prefill) if len(paged.rows) or prefill.entries else None
+            plan = self._finish_plan(decode, prefill) if len(decode.rows) or prefill.entries else None
             if prefill.refused is not None:
                 self.fail(*prefill.refused)
             if plan is not None or prefill.refused is None:
                 return plan
 
-    def _finish_plan(self, paged: _Decoding, prefill: Prefill) -> StepPlan:
-        rows, (decoding, num_decode_steps, width, repaged) = self._rows, paged
+    def _finish_plan(self, decode: Decode, prefill: Prefill) -> StepPlan:
+        rows, (decoding, num_decode_steps, width, repaged) = self._rows, decode
         for admission in prefill.admitted:
             admission.sample.use_version(self.version)
         for forked, cached in prefill.forked:
-            self._decoding = rows.beside_kin(self._decoding, forked, cached)
+            self._decodes.add(forked, cached)
         self.counters.cached_tokens += prefill.cached_tokens
         self.counters.prefilled_tokens += sum(count for _, _, count, _ in prefill.entries)
         plan = self._assemble(decoding, repaged, prefill)
@@ -181,8 +155,7 @@ class Scheduler:
             plan.repaged = np.union1d(plan.repaged, plan.windows.parted)
         if not prefill.entries:
             plan.num_decode_steps, plan.width = num_decode_steps, width
-        self._drafted += plan.num_decode_steps * (plan.width - 1)
-        rows.computed[decoding] += plan.num_decode_steps
+        self._decodes.advance(plan)
         self._planned += 1
         rows.last_step[plan.rows] = rows.last_step[plan.repaged] = self._planned  # a new row has gained pages
         return plan
@@ -204,30 +177,29 @@ class Scheduler:
         if result.failure is not None:
             for request in {rows.sample(row).request for row in np.flatnonzero(rows.open).tolist()}:
                 self.fail(request, result.failure)
-        for sample, error in result.errors:
-            self.fail(sample.request, error)
+        for sample, cause in result.errors:
+            self.fail(sample.request, cause)
 
         if result.details:
-            self._keep_details(result)
+            for request, entries in outputs.keep_details(rows, result).items():
+                try:
+                    request.count_details(entries)
+                except ValueError as error:
+                    self.fail(request, error)
         counts = result.counts * rows.open[plan.draw_rows]
         rows.append(plan.draw_rows, result.tokens, result.logprobs, counts)
         self.counters.generated_tokens += int(counts.sum())
-        self._count_drafts(plan, counts, result.status)
+        draft_steps, accepted = self._decodes.commit(plan, counts, result.status)
+        self.counters.draft_steps += draft_steps
+        self.counters.accepted_tokens += accepted
         if self.states is not None:  # the device has skipped what was planned beyond a row's end
             for row in plan.draw_rows[np.isin(result.status, (STOPPED, FULL)) & rows.open[plan.draw_rows]].tolist():
                 rows.computed[row] = len(rows.sample(row).prompt.ids) + rows.drawn[row] - 1
-        if plan.needs & Needs.GRAMMAR.value:
-            constrained = (counts > 0) & (plan.draw_needs & Needs.GRAMMAR.value > 0)
-            self._advance_grammars(plan.draw_rows[constrained].tolist(), result.tokens[constrained, 0].tolist())
-        attended = (counts > 0) & (plan.draw_needs & Needs.HOST_CHECK.value > 0)
-        if rows.watched:
-            attended |= rows.may_stop(plan.draw_rows, result.tokens, counts)
-        for draw in np.flatnonzero(attended | (result.status != RUNNING)).tolist():
-            row = int(plan.draw_rows[draw])
-            if attended[draw] and rows.open[row]:
-                self._attend(row, int(counts[draw]))
-            if result.status[draw] != RUNNING and rows.open[row]:
-                self._finish_as_device_says(row, int(result.status[draw]))
+        for row, ending in outputs.endings(rows, plan, result, counts):
+            if isinstance(ending, Finish):
+                self._finish(row, ending)
+            else:
+                self.fail(rows.sample(row).request, ending)
         if rows.watched:
             self._streams.report(everything=self._planned == self._committed)
         self._vacate_closed()
@@ -282,59 +254,6 @@ class Scheduler:
         self.flush_cache()
         self._rows.keys[:] = [None] * len(self._rows.keys)
 
-    def _page_decoding_rows(self) -> _Decoding | None:
-        """None without room."""
-        rows = self._rows
-        alive = rows.open[self._decoding] & (rows.computed[self._decoding] < rows.final[self._decoding])
-        decoding = self._decoding = self._decoding[alive]
-        if not len(decoding):
-            return _Decoding(decoding, 1, 1, no_rows())
-        if self._window is not None:
-            rows.slide(decoding, self._window)
-        computed = rows.computed[decoding]
-        if self.windows is not None:
-            self.windows.slide(decoding, computed)
-        num_decode_steps = min(self._max_repeats, self._limits.page_size, max(1, _REPEAT_ROWS // len(decoding)))
-        shape = self._drafting.shape(len(decoding))
-        if num_decode_steps > 1 or shape is not None:
-            plain = not (self._needs(decoding, computed + 1) & _EACH_STEP).any()
-            num_decode_steps = min(num_decode_steps, int((rows.final[decoding] - computed).max())) if plain else 1
-            if plain and shape is not None:
-                drafts = min(num_decode_steps, self._drafting.num_decode_steps(shape))
-                repaged = self._page(decoding, drafts * shape.width)
-                if repaged is not None:
-                    return _Decoding(decoding, drafts, shape.width, repaged)
-        repaged = self._page(decoding, num_decode_steps)
-        return None if repaged is None else _Decoding(decoding, num_decode_steps, 1, repaged)
-
-    def _page(self, decoding: Ints, tokens: int) -> Ints | None:
-        """Give the rows pages for so many more tokens, even if every draft in flight is right. Returns who got any."""
-        rows = self._rows
-        ends = np.minimum(rows.computed[decoding] + (self._drafted + tokens), rows.final[decoding])
-        missing = -(-ends // self._limits.page_size) - rows.end_page[decoding]
-        short = decoding[missing > 0]
-        if len(short):
-            count = int(missing[missing > 0].sum())
-            if not self._pools.reserve_pages(count):
-                return None
-            for page in range(int(missing.max())):
-                rows.add_page(decoding[missing > page])
-        return short
-
-    def _count_drafts(self, plan: StepPlan, counts: Ints, status: Ints) -> None:
-        if plan.width > 1:
-            self._drafted -= plan.num_decode_steps * (plan.width - 1)
-            accepted = np.maximum(counts - plan.num_decode_steps, 0)
-            self._rows.computed[plan.rows] += accepted
-            self.counters.draft_steps += int((counts - accepted).sum())
-            self.counters.accepted_tokens += int(accepted.sum())
-            counts = counts[(status == RUNNING) & (counts > 0)]
-        self._drafting.record(plan, counts)
-
-    def _needs(self, rows: Ints, lengths: Ints) -> Ints:
-        long_enough = lengths >= self._rows.min_length[rows]
-        return self._rows.needs[rows] & ~(long_enough * np.int32(Needs.MIN_LENGTH.value))
-
     def _assemble(self, decoding: Ints, repaged: Ints, prefill: Prefill) -> StepPlan:
         rows = decoding
         starts = self._rows.computed[decoding]
@@ -366,7 +285,7 @@ class Scheduler:
             routed=np.flatnonzero(self._rows.needs[rows] & Needs.ROUTES.value).astype(np.int32),
             draw_rows=draw_rows,
             draw_entries=draw_entries,
-            draw_needs=self._needs(draw_rows, (starts + counts)[draw_entries]),
+            draw_needs=self._rows.needs_at(draw_rows, (starts + counts)[draw_entries]),
             admitted=prefill.admitted,
             repaged=repaged,
             copies=prefill.copies,
@@ -374,62 +293,6 @@ class Scheduler:
             page_table=self._rows.pages,
             samples=self._rows.samples,
         )
-
-    def _keep_details(self, result: StepResult) -> None:
-        samples, entries = self._rows.samples, Counter[Request]()
-        for row, details, size in chain.from_iterable(result.details):
-            sample = samples[row]
-            if sample is not None and sample.finish is None:
-                sample.details.append(details)
-                entries[sample.request] += size
-        for request, count in entries.items():
-            try:
-                request.count_details(count)
-            except ValueError as error:
-                self.fail(request, error)
-
-    def _advance_grammars(self, rows: list[int], tokens: list[int]) -> None:
-        """Such rows draw one token in a step."""
-        grammars: list[Any] = [self._rows.sample(row).grammar for row in rows]
-        outcomes = grammars[0].advance(grammars, tokens) if grammars else {}
-        for line, error in outcomes.items():
-            row = rows[line]
-            if not self._rows.open[row]:  # an earlier line has failed its request
-                continue
-            if error is not None:
-                self.fail(self._rows.sample(row).request, error)
-            else:
-                self._rows.record(row)
-                self._finish(row, Finish("stop", tokens[line]))
-
-    def _attend(self, row: int, count: int) -> None:
-        """Show a row's newest tokens to its sample one by one, and drop those drawn past a stop."""
-        sample = self._rows.sample(row)
-        for token, logprob in zip(*self._rows.record(row, but=count), strict=True):
-            try:
-                finish = sample.accept(token, logprob)
-            except Exception as error:  # from this request's tokenizer: the others go on
-                self.fail(sample.request, error)
-                return
-            if finish is not None:
-                self._rows.drawn[row] = len(sample.ids)
-                del sample.details[len(sample.ids) :]
-                self._finish(row, finish)
-                return
-            if len(sample.ids) < sample.max_new_tokens and not sample.request.paced:
-                sample.request.report(sample)
-
-    def _finish_as_device_says(self, row: int, status: int) -> None:
-        self._rows.record(row)
-        sample = self._rows.sample(row)
-        if status == BROKEN:
-            message = (
-                f"token {len(sample.ids)} of sample {sample.index} has no valid distribution: its logits hold NaN or "
-                "infinity, or every token is ruled out. float16 can overflow where bfloat16 does not"
-            )
-            self.fail(sample.request, SampleError(message))
-        else:
-            self._finish(row, Finish("stop", sample.ids[-1]) if status == STOPPED else Finish("length"))
 
     def _finish(self, row: int, finish: Finish) -> None:
         sample = self._close(row)
@@ -460,7 +323,7 @@ class Scheduler:
 
     def _vacate_closed(self) -> None:
         if self._closed:
-            self._decoding = self._decoding[self._rows.open[self._decoding]]
+            self._decodes.drop_closed()
             closed, self._closed = self._closed, []
             for row in closed:
                 if self._rows.last_step[row] <= self._committed:

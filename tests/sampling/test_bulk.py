@@ -79,7 +79,7 @@ def test_details_come_with_drafts_and_with_several_steps_at_once(make_engine, ba
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = tiny_model(vocab_size=12, initializer_range=0.1, num_hidden_layers=1, **sizes)
     engine = make_engine(model, speculation="on", attention_backend=backend)
-    engine._backend.loop.replicas[0].scheduler._max_repeats = 2
+    engine._backend.loop.replicas[0].scheduler._decodes._max_repeats = 2
     prompts = random_prompts(30, vocab=12)
     options = {"max_new_tokens": [[9, 20]] if backend == "triton" else [[9, 60]], "temperature": 0.5, "top_k": 3}
     batch = engine.rollout(prompts, n=2, seed=0, **options, **DETAILS)
