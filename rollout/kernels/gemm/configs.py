@@ -5,7 +5,7 @@ A GEMM is x [M, K] times the transpose of weight [N, K]: M counts tokens, N outp
 
 from __future__ import annotations
 
-from math import ceil
+from math import ceil, prod
 from typing import NamedTuple
 
 SMALL_M = 16
@@ -32,8 +32,12 @@ class GemmConfig(NamedTuple):
         """Whether the tensor memory accelerator (TMA) loads the tiles."""
         return self.block_m >= 64 and not self.unpacks
 
+    def grid(self, m: int, n: int) -> tuple[int, int]:
+        """Tiles, and the K splits of each."""
+        return ceil(m / self.block_m) * ceil(n / self.block_n), self.split_k
+
     def programs(self, m: int, n: int) -> int:
-        return ceil(m / self.block_m) * ceil(n / self.block_n) * self.split_k
+        return prod(self.grid(m, n))
 
 
 def pick_gated_config(m: int, n: int, k: int, num_sms: int) -> GemmConfig:

@@ -321,7 +321,7 @@ def _launch(
         half = dim // 2
     run = config.block_n // 2 if rope_args is None else math.gcd(config.block_n // 2, half)
     adapters = lora_shrink(x.values, layer.lora_args, scratch.batch_invariant)
-    kernel = _fused_gemm[(config.programs(m, n) // config.split_k, config.split_k)](
+    kernel = _fused_gemm[config.grid(m, n)](
         *operands(x.values, layer.weight, config, half, run),
         layer.scales,
         format and levels_of(format, out.device),

@@ -141,7 +141,7 @@ def gemm(
     config = pick_fp8_config(m, n, k, num_sms(out.device), by_row=by_row, gated=gated)
     stage_bytes = (config.block_m + config.block_n * (1 + gated)) * BLOCK_K.value
     lines = triton.cdiv(m, config.block_m) * config.block_m  # TMA loads that reach past the end are slow
-    _fp8_gemm[(config.programs(m, n) // config.split_k, config.split_k)](
+    _fp8_gemm[config.grid(m, n)](
         TensorDescriptor(codes, [lines, k], [k, 1], [config.block_m, BLOCK_K.value]) if _has_tma() else codes,
         scratch.fp8_inputs.scales,
         TensorDescriptor.from_tensor(weight, [config.block_n, BLOCK_K.value]) if _has_tma() else weight,
