@@ -17,15 +17,21 @@ from rollout.scheduler.rows import Rows
 Ending = Finish | Exception  # an error fails the row's whole request
 
 
-def keep_details(rows: Rows, result: StepResult) -> Counter[Request]:
-    """Returns how many entries each request has gained."""
+def keep_details(rows: Rows, result: StepResult) -> list[tuple[Request, ValueError]]:
+    """Returns the requests that now hold too many, and must fail."""
     samples, entries = rows.samples, Counter[Request]()
     for row, details, size in chain.from_iterable(result.details):
         sample = samples[row]
         if sample is not None and sample.finish is None:
             sample.details.append(details)
             entries[sample.request] += size
-    return entries
+    failures = []
+    for request, count in entries.items():
+        try:
+            request.count_details(count)
+        except ValueError as error:
+            failures.append((request, error))
+    return failures
 
 
 def endings(rows: Rows, plan: StepPlan, result: StepResult, counts: Ints) -> Iterator[tuple[int, Ending]]:

@@ -177,15 +177,12 @@ class Scheduler:
         if result.failure is not None:
             for request in {rows.sample(row).request for row in np.flatnonzero(rows.open).tolist()}:
                 self.fail(request, result.failure)
-        for sample, cause in result.errors:
-            self.fail(sample.request, cause)
+        for sample, error in result.errors:
+            self.fail(sample.request, error)
 
         if result.details:
-            for request, entries in outputs.keep_details(rows, result).items():
-                try:
-                    request.count_details(entries)
-                except ValueError as error:
-                    self.fail(request, error)
+            for request, error in outputs.keep_details(rows, result):
+                self.fail(request, error)
         counts = result.counts * rows.open[plan.draw_rows]
         rows.append(plan.draw_rows, result.tokens, result.logprobs, counts)
         self.counters.generated_tokens += int(counts.sum())
