@@ -27,12 +27,6 @@ def merge_sink(
 
 
 @triton.jit
-def sink_weight(sinks: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    """The weight that a sink takes, as a multiple of 2 ** unit."""
-    return tl.exp2(tl.minimum(sinks.to(tl.float32) * LOG2_E - unit, 100.0))
-
-
-@triton.jit
 def _merge_kv_splits(
     kv_splits: tl.tensor,
     lses: tl.tensor,

@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 
 from rollout.kernels.attention import reference
-from rollout.kernels.attention.merge_triton import merge, merge_sink, sink_weight
+from rollout.kernels.attention.merge_triton import merge, merge_sink
 from rollout.kernels.attention.work_items_triton import ITEM, segment_of, segment_start
 from rollout.kernels.fp8.convert_triton import decode_pairs
 from rollout.kernels.launch_triton import LOG2_E, pdl_wait, prefetch
@@ -214,8 +214,8 @@ def _prefill_attention(
             CAP,
             BATCH_INVARIANT,
         )
+        total = tl.full([BLOCK_M], 1.0, tl.float32)
         if BATCH_INVARIANT:
-            total = tl.full([BLOCK_M], 1.0, tl.float32)
             for later in range(segment + 1, segment_of(end_page - 1) + 1):
                 values, own, token, head, real = _attend_item(
                     qkv,
@@ -243,11 +243,10 @@ def _prefill_attention(
                     BATCH_INVARIANT,
                 )
                 result, lse, total = merge(result, lse, total, values, own)
-            if sinks is not None:
-                result, lse, total = merge_sink(result, lse, total, tl.load(sinks + head, real, 0.0))
+        if sinks is not None:
+            result, lse, total = merge_sink(result, lse, total, tl.load(sinks + head, real, 0.0))
+        if BATCH_INVARIANT or sinks is not None:
             result *= (1 / total)[:, None]
-        elif sinks is not None:
-            result /= 1 + sink_weight(tl.load(sinks + head, real, 0.0), lse)[:, None]
         tl.store(out + (token.to(tl.int64) * HEADS + head)[:, None] * DIM + dims, result, real[:, None] & (dims < DIM))
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 SMALL_M = 16
 UNPACKING_M = 64  # the most tokens for which a fused GEMM unpacks a quantised matrix
 UNROUNDED_M = 8  # the same, where FP8 arithmetic is the alternative
+FP8_BLOCK_K = 128  # also the group of a weight's row that shares a scale, unless the whole row does
 SPLIT_TILES, SPLIT_CELLS = 1024, 1 << 21  # the room of split-K: tiles, and cells of their partial sums
 
 
@@ -114,13 +115,17 @@ def pick_batch_invariant_config(m: int, n: int, k: int, num_sms: int, use_tma: b
 def pick_fp8_config(m: int, n: int, k: int, num_sms: int, *, by_row: bool, gated: bool) -> GemmConfig:
     """For FP8 arithmetic: the smallest tile of which an SM gets one, and else two."""
     if gated:
-        return GemmConfig(32 if m <= 32 else 64, 64, 128, 4) if m <= 64 or not by_row else GemmConfig(128, 64, 128, 3)
-    for config in GemmConfig(32, 64, 128, 8), GemmConfig(64, 64, 128, 6):
+        if m > 64 and by_row:
+            return GemmConfig(128, 64, FP8_BLOCK_K, 3)
+        return GemmConfig(32 if m <= 32 else 64, 64, FP8_BLOCK_K, 4)
+    for config in GemmConfig(32, 64, FP8_BLOCK_K, 8), GemmConfig(64, 64, FP8_BLOCK_K, 6):
         if config.programs(m, n) <= num_sms and k > 2 * n:
             return config._replace(num_stages=6, split_k=2)
         if config.programs(m, n) <= num_sms or m <= config.block_m:
             return config
-    programs = GemmConfig(128, 64, 128, 8).programs(m, n)
-    if programs <= 2 * num_sms or not by_row:
-        return GemmConfig(128, 64, 128, 8 if programs <= num_sms else 4)
-    return GemmConfig(128, 128, 128, 3)
+    config = GemmConfig(128, 64, FP8_BLOCK_K, 8)
+    if config.programs(m, n) <= num_sms:
+        return config
+    if config.programs(m, n) <= 2 * num_sms or not by_row:
+        return config._replace(num_stages=4)
+    return GemmConfig(128, 128, FP8_BLOCK_K, 3)

@@ -11,12 +11,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rollout.kernels.formats import ROW, QuantFormat
 from rollout.kernels.fp8.triton import quantize_into
-from rollout.kernels.gemm.configs import pick_fp8_config
+from rollout.kernels.gemm.configs import FP8_BLOCK_K, pick_fp8_config
 from rollout.kernels.gemm.fused_triton import activate, reduce_split_k
 from rollout.kernels.launch_triton import INTERPRETED, launch_options, num_sms, pdl_wait, shared_memory
 from rollout.kernels.operands import Linear, Normed, Scratch
 
-BLOCK_K = tl.constexpr(128)  # also the group of a weight's row that shares a scale, unless the whole row does
+BLOCK_K = tl.constexpr(FP8_BLOCK_K)
 BAND = tl.constexpr(16)  # blocks of tokens that go through the weights together, and stay in the L2 cache
 
 
@@ -123,7 +123,7 @@ def _has_tma() -> bool:
 
 
 def can_multiply(format: QuantFormat | None, inputs: int) -> bool:
-    stored = format is not None and format.kind == "fp8" and format.group in (ROW, BLOCK_K.value) and inputs % 16 == 0
+    stored = format is not None and format.kind == "fp8" and format.group in (ROW, FP8_BLOCK_K) and inputs % 16 == 0
     return stored and bool(INTERPRETED or cuda_capability_geq(8, 9))
 
 
@@ -139,12 +139,12 @@ def gemm(
     (m, n), k, by_row = out.shape, layer.weight.shape[1], layer.scales.shape[1] == 1
     codes, weight = (each.view(torch.float8_e4m3fn) for each in (scratch.fp8_inputs.codes, layer.weight))
     config = pick_fp8_config(m, n, k, num_sms(out.device), by_row=by_row, gated=gated)
-    stage_bytes = (config.block_m + config.block_n * (1 + gated)) * BLOCK_K.value
+    stage_bytes = (config.block_m + config.block_n * (1 + gated)) * config.block_k
     lines = triton.cdiv(m, config.block_m) * config.block_m  # TMA loads that reach past the end are slow
     _fp8_gemm[config.grid(m, n)](
-        TensorDescriptor(codes, [lines, k], [k, 1], [config.block_m, BLOCK_K.value]) if _has_tma() else codes,
+        TensorDescriptor(codes, [lines, k], [k, 1], [config.block_m, config.block_k]) if _has_tma() else codes,
         scratch.fp8_inputs.scales,
-        TensorDescriptor.from_tensor(weight, [config.block_n, BLOCK_K.value]) if _has_tma() else weight,
+        TensorDescriptor.from_tensor(weight, [config.block_n, config.block_k]) if _has_tma() else weight,
         layer.scales,
         layer.bias,
         out,
