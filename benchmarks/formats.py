@@ -6,13 +6,10 @@ It reads the GPU's free memory, so it needs the GPU to itself.
 from __future__ import annotations
 
 import argparse
-import gc
 
 import torch
-from handover import used_gib
 from peft import LoraConfig, get_peft_model
-from sync import gap, random_trainer, time_pushes
-from throughput import timed_rollout
+from sync import random_trainer, time_pushes, with_shared_weights
 from transformers import BitsAndBytesConfig
 from workloads import MODELS, WORKLOADS
 
@@ -45,21 +42,6 @@ def with_qlora(plain: torch.nn.Module) -> torch.nn.Module:
     return model.eval()
 
 
-def qlora(trainer: torch.nn.Module, workloads: list[str]) -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-    before = used_gib()
-    with RolloutEngine(trainer, share_weights=True) as engine:
-        distance = gap(trainer, engine)
-        torch.cuda.empty_cache()
-        print(f"NF4, with the KV cache released: {used_gib() - before:.2f} GiB more than the trainer alone")
-        print(f"  logprob gap to the trainer: {distance:.3f}; a push: {time_pushes(WeightSync(trainer, engine))}")
-        with engine.awake():
-            for name in workloads:
-                timed_rollout(engine, WORKLOADS[name], seed=99, cap=16)
-                print(f"  {name}: {timed_rollout(engine, WORKLOADS[name], seed=0):.2f} s")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="qwen3-8b")
@@ -68,4 +50,4 @@ if __name__ == "__main__":
     model = random_trainer(MODELS[args.model])
     pushes(model)
     model = with_qlora(model)
-    qlora(model, args.workloads)
+    with_shared_weights(model, args.workloads)

@@ -6,13 +6,16 @@ It reads the GPU's free memory, so it needs the GPU to itself.
 from __future__ import annotations
 
 import argparse
+import gc
 import statistics
+from collections.abc import Sequence
 
 import torch
 from handover import GIB, milliseconds, used_gib
 from server import random_server
+from throughput import timed_rollout
 from transformers import AutoConfig, AutoModelForCausalLM
-from workloads import MODELS
+from workloads import MODELS, WORKLOADS
 
 from rollout import RolloutClient, RolloutEngine
 from weight_sync import WeightSync
@@ -48,7 +51,8 @@ def by_handles(trainer: torch.nn.Module, client: RolloutClient) -> None:
     print(f"  logprob gap to the trainer: {stale:.3f} before, {gap(trainer, client):.3f} after")
 
 
-def with_shared_weights(trainer: torch.nn.Module) -> None:
+def with_shared_weights(trainer: torch.nn.Module, workloads: Sequence[str] = ()) -> None:
+    gc.collect()
     torch.cuda.empty_cache()
     before = used_gib()
     with RolloutEngine(trainer, share_weights=True) as engine:
@@ -56,6 +60,10 @@ def with_shared_weights(trainer: torch.nn.Module) -> None:
         torch.cuda.empty_cache()
         print(f"shared weights, with the KV cache released: {used_gib() - before:.2f} GiB more than the trainer alone")
         print(f"  logprob gap to the trainer: {distance:.3f}; a push: {time_pushes(WeightSync(trainer, engine))}")
+        with engine.awake():
+            for name in workloads:
+                timed_rollout(engine, WORKLOADS[name], seed=99, cap=16)
+                print(f"  {name}: {timed_rollout(engine, WORKLOADS[name], seed=0):.2f} s")
 
 
 def random_trainer(config: dict) -> torch.nn.Module:
