@@ -48,7 +48,8 @@ def leave_room(kernel: CompiledKernel | None) -> None:
     """For what a launch has returned. From its next launch on, the kernel lets those after it start on its SMs.
 
     An SM divides its memory between L1 cache and shared memory while it is idle, to suit the next program. One that
-    needs little would keep the next GEMM out, whose programs would then crowd onto the other SMs.
+    needs little would keep the next GEMM out, whose programs would then crowd onto the other SMs. It is not
+    for every kernel: that slows steps with LoRA by up to 9%, and does little for other models.
     """
     if kernel is not None and kernel.function and kernel.metadata.launch_pdl:
         _prefer_shared_memory(kernel)
