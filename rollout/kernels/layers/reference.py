@@ -85,11 +85,7 @@ def add_branch(
     out: Tensor,
     gain: Tensor | None = None,
 ) -> Normed:
-    """residual = (residual + scale * post_norm(branch)) * gain, and then its norm, if any, for the next projection.
-
-    `branch` is [T, hidden], or [K splits, T, hidden] to be added up.
-    """
-    branch = branch.sum(0) if branch.dim() == 3 else branch
+    """residual = (residual + scale * post_norm(branch)) * gain, and then its norm, if any, for the next projection."""
     total = residual + scale * (branch.float() if post_norm is None else _normed(branch, post_norm))
     residual.copy_(total if gain is None else total * gain)
     return Normed(residual) if norm is None else rms_norm(residual, norm, out)

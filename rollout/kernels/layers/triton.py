@@ -142,6 +142,7 @@ def add_branch(
     out: Tensor,
     gain: Tensor | None = None,
 ) -> Normed:
+    """`branch` is [T, hidden], or a stack of those to be added up."""
     (count, hidden), split_k = residual.shape, len(branch) if branch.dim() == 3 else 1
     either = post_norm or norm  # where there are both, they have one eps and offset
     assert either is not None
